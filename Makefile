@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+
+.PHONY: run install test test-slow lint format
+
+run: install
+	$(BIN)/stoker serve $(MODEL) $(ARGS)
+
+install: .venv/.built
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.built: pyproject.toml native/CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	@echo "Installing stoker into .venv and compiling its kernels"
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | .venv/.built
+	@echo "Installing the test tools, which include PyTorch"
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""An inference engine and server for open language models."""

@@ -1,0 +1,1 @@
+"""Reading models: the hub, safetensors, GGUF and tokenizers."""

@@ -1,0 +1,73 @@
+"""A tensor that is read only when a back end asks for its rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.formats import FORMATS, Format
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+_FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Rows of blocks. The last axis is the columns; all the others, flattened, are the rows.
+
+    `read(start, stop)` returns those rows as contiguous bytes, `[stop - start, format.row_bytes(columns)]`,
+    and may be called from several threads at once.
+    """
+
+    name: str
+    format: Format
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Bytes]
+
+    @classmethod
+    def from_floats(cls, name: str, values: NDArray[np.floating]) -> "Weight":
+        rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
+        return cls(name, FORMATS["F32"], values.shape, lambda start, stop: rows[start:stop])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.row_bytes(self.columns)
+
+    def slice_rows(self, first: int, count: int) -> "Weight":
+        return replace(
+            self, shape=(count, self.columns), read=lambda start, stop: self.read(first + start, first + stop)
+        )
+
+    def take_rows(self, order: NDArray[np.integer]) -> "Weight":
+        """Row i of the result is row `order[i]`. Meant for orders that move rows only a short way."""
+
+        def read(start: int, stop: int) -> Bytes:
+            wanted = order[start:stop]
+            first = int(wanted.min())
+            return self.read(first, int(wanted.max()) + 1)[wanted - first]
+
+        return replace(self, shape=(len(order), self.columns), read=read)
+
+    def float_rows(self, start: int, stop: int) -> Floats:
+        data = self.read(start, stop)
+        if self.format.name in _FLOAT_TYPES:
+            return data.view(_FLOAT_TYPES[self.format.name]).astype(np.float32)
+        import gguf  # only small tensors come this way, and most models have none
+
+        return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self.format.name]), np.float32)
+
+    def floats(self) -> Floats:
+        return self.float_rows(0, self.rows).reshape(self.shape)

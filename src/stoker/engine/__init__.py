@@ -1,0 +1,1 @@
+"""Scheduling, caching and stopping. Nothing here knows a device."""

@@ -1,0 +1,78 @@
+"""What goes into the engine and what comes out. All of it is plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. A field left as None takes the model's own default."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    params: SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """One token's log-probability, and the likeliest `(token id, logprob)` pairs at its position."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """A request's first event. `logprobs`, if asked for, has one entry for each prompt token but the first."""
+
+    cached_tokens: int
+    logprobs: tuple[Logprob, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """One step of one choice. Its last has a `finish_reason`; with `max_tokens=0` that one has no token.
+
+    `text` is what may be shown now: part of a character or of a stop string is held for a later event.
+    """
+
+    choice: int
+    token_id: int | None
+    text: str
+    logprob: Logprob | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The last event of a request that the engine could not finish."""
+
+    message: str
+
+
+Event = Prefilled | Generated | Failed

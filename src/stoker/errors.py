@@ -1,0 +1,26 @@
+"""Errors whose message is meant for the user: one line that names the cause."""
+
+
+class StokerError(Exception):
+    """The base of every error that stoker raises on purpose."""
+
+
+class ConfigError(StokerError, ValueError):
+    """A setting is invalid, or cannot be met on this machine."""
+
+
+class ModelError(StokerError):
+    """A model is missing, partial, corrupt or unsupported."""
+
+
+class RequestError(StokerError, ValueError):
+    """A request cannot be served as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(StokerError):
+    """The engine failed, or was closed, while it held a request."""
