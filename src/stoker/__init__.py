@@ -1,1 +1,47 @@
 """An inference engine and server for open language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stoker.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
+
+if TYPE_CHECKING:
+    from stoker.engine.request import Logprob, SamplingParams
+    from stoker.llm import LLM
+    from stoker.runtime.results import Choice, Completion, Delta
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "Choice",
+    "Completion",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "Logprob",
+    "ModelError",
+    "RequestError",
+    "SamplingParams",
+    "StokerError",
+]
+
+# Imported on first use, so that `import stoker` and `stoker --help` do not wait for numpy and the kernels.
+_LAZY = {
+    "LLM": "stoker.llm",
+    "Choice": "stoker.runtime.results",
+    "Completion": "stoker.runtime.results",
+    "Delta": "stoker.runtime.results",
+    "Logprob": "stoker.engine.request",
+    "SamplingParams": "stoker.engine.request",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,30 @@
+"""One input file and its output file."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker.batch.lines import read_lines
+from stoker.batch.results import Results
+from stoker.batch.runner import Runner
+from stoker.config import Config
+from stoker.errors import ConfigError
+from stoker.runtime.model import Model
+
+
+class BatchFiles:
+    """Both files are checked on opening, before any time goes into loading a model."""
+
+    def __init__(self, config: Config, source: Path, output: Path) -> None:
+        self._config = config
+        self.lines = read_lines(source)
+        if output.exists() and output.samefile(source):
+            raise ConfigError(f"the output {output} is the input file; choose another")
+        self.results = Results(output, {line.id for line in self.lines}, config.model)
+        self.pending = [line for line in self.lines if line.id not in self.results.done]
+
+    def run(self, model: Model, on_result: Callable[[], None]) -> None:
+        # Twice what can run, so that the engine always has a request waiting.
+        Runner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.max_num_seqs)
+
+    def close(self) -> None:
+        self.results.close()

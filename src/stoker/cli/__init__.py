@@ -1,0 +1,40 @@
+"""The `stoker` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import stoker
+from stoker.cli import batch, chat, serve
+from stoker.cli.terminal import print_error, show_logs
+from stoker.errors import StokerError
+
+# Plain help: the boxed kind cuts long flags short on a narrow terminal.
+app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (serve.serve, chat.chat, batch.batch):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Run open language models."""
+
+
+def main() -> None:
+    show_logs()
+    try:
+        app(prog_name="stoker")
+    except StokerError as error:
+        print_error(error)
+        sys.exit(1)

@@ -1,0 +1,70 @@
+"""Gives a command a flag for each setting."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stoker.config import Config, Setting, resolve, settings_of
+from stoker.errors import ConfigError
+
+Command = Callable[..., None]
+
+_METAVARS = {int: "N", float: "NUMBER"}
+
+
+def with_settings(command: Command) -> Command:
+    """Replace a command's first parameter, a Config, with MODEL, `--config` and the flags of that Config's class."""
+    first, *own = inspect.signature(command).parameters.values()
+    config_class = first.annotation
+    settings = settings_of(config_class)
+
+    def run(model_argument: str | None, config_file: Path | None, **values: Any) -> None:
+        given = {setting.name: values.pop(setting.name) for setting in settings}
+        if model_argument is not None:
+            if given["model"] not in (None, model_argument):
+                raise ConfigError(f"two models given: {model_argument} and {given['model']}")
+            given["model"] = model_argument
+        command(resolve(config_class, given, config_file), **values)
+
+    # An optional MODEL would swallow the argument that follows it.
+    takes_arguments = any(isinstance(each.annotation.__metadata__[0], typer.models.ArgumentInfo) for each in own)
+    model = typer.Argument(metavar="MODEL", help=settings[0].about.help)
+    file = typer.Option(
+        "--config", metavar="FILE", help="A TOML file of settings. STOKER_* variables override it, and flags both."
+    )
+    parameters = [
+        _parameter(
+            "model_argument", Annotated[str | None, model], inspect.Parameter.empty if takes_arguments else None
+        ),
+        *(each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own),
+        _parameter("config_file", Annotated[Path | None, file]),
+        *(_flag(setting) for setting in settings),
+    ]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _flag(setting: Setting) -> inspect.Parameter:
+    """Every flag is text and defaults to None, so that parsing and precedence stay with the config."""
+    kind: Any = str | None
+    name, help_text = setting.flag, setting.about.help
+    metavar = "SIZE" if setting.about.size else "|".join(setting.choices) or _METAVARS.get(setting.kind, "TEXT")
+    if setting.kind is bool:
+        kind, name, metavar = bool | None, f"{name}/--no-{name[2:]}", ""
+    if setting.kind is tuple:
+        kind, help_text = list[str] | None, f"{help_text} May be repeated."
+    elif setting.name == "model":
+        help_text = "The same as MODEL."
+    elif setting.default is not None:
+        help_text += f" Default: {setting.default_text}."
+    option = typer.Option(name, metavar=metavar, help=help_text, show_default=False)
+    return _parameter(setting.name, Annotated[kind, option])
+
+
+def _parameter(name: str, annotation: object, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)

@@ -1,0 +1,107 @@
+"""Turns a settings class's annotations into parsers and checks."""
+
+import dataclasses
+import os
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.config.sizes import format_size, parse_size
+from stoker.errors import ConfigError
+
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of text"}
+
+
+@dataclass(frozen=True)
+class About:
+    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB"."""
+
+    help: str
+    least: int | None = None
+    most: int | None = None
+    size: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: type
+    choices: tuple[str, ...]
+    default: Any
+    secret: bool
+    about: About
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"STOKER_{self.name.upper()}"
+
+    @property
+    def default_text(self) -> str:
+        if self.kind is bool:
+            return "on" if self.default else "off"
+        return format_size(self.default) if self.about.size else str(self.default)
+
+    def parse(self, value: object) -> object:
+        """The checked value of text from a flag or variable, or of a TOML or Python value."""
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, str):
+            try:
+                value = self._from_text(value)
+            except (KeyError, ValueError):
+                raise self._refusal(value) from None
+        elif isinstance(value, list):
+            value = tuple(value)
+        self.check(value)
+        return value
+
+    def check(self, value: Any) -> None:
+        if value is None and self.default is None:
+            return
+        accepted: tuple[type, ...] = (int, float) if self.kind is float else (self.kind,)
+        if type(value) not in accepted:
+            raise self._refusal(value)
+        if self.choices and value not in self.choices:
+            raise self._refusal(value)
+        if self.kind is tuple and not all(isinstance(item, str) and item for item in value):
+            raise self._refusal(value)
+        if value == "":
+            raise ConfigError(f"{self.name} must not be empty")
+        if self.about.least is not None and value < self.about.least:
+            raise ConfigError(f"{self.name} must be at least {self.about.least}, not {value}")
+        if self.about.most is not None and value > self.about.most:
+            raise ConfigError(f"{self.name} must be at most {self.about.most}, not {value}")
+
+    def _from_text(self, text: str) -> object:
+        if self.about.size:
+            return parse_size(text)
+        if self.kind is bool:
+            return _SWITCHES[text.strip().lower()]
+        if self.kind is tuple:
+            return tuple(item.strip() for item in text.split(",") if item.strip())
+        return text.strip().lower() if self.choices else self.kind(text)
+
+    def _refusal(self, value: object) -> ConfigError:
+        expected = "a size such as 512MiB or 2GiB" if self.about.size else " or ".join(self.choices)
+        given = "" if self.secret else f", not {value!r}"
+        return ConfigError(f"{self.name} must be {expected or _KINDS[self.kind]}{given}")
+
+
+def settings_of(config_class: type) -> tuple[Setting, ...]:
+    return tuple(_setting(field) for field in dataclasses.fields(config_class))
+
+
+def _setting(field: dataclasses.Field[Any]) -> Setting:
+    annotation, about = typing.get_args(field.type)
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]
+    origin = typing.get_origin(annotation)
+    choices = typing.get_args(annotation) if origin is Literal else ()
+    kind = str if choices else origin or annotation
+    return Setting(field.name, kind, choices, field.default, secret=not field.repr, about=about)

@@ -1,0 +1,86 @@
+"""Merges given values, `STOKER_*` variables and a TOML file, in that order of precedence."""
+
+import difflib
+import logging
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stoker.config.schema import Setting, settings_of
+from stoker.config.settings import Config, ServerConfig
+from stoker.errors import ConfigError
+from stoker.textfile import read_text
+
+C = TypeVar("C", bound=Config)
+
+# One file or environment serves every command, so a server's setting is never unknown there.
+_KNOWN = {setting.name: setting for setting in settings_of(ServerConfig)}
+
+
+def resolve(config_class: type[C], given: Mapping[str, object], file: Path | None = None) -> C:
+    """Build a config. A given value of None counts as not given."""
+    settings = {setting.name: setting for setting in settings_of(config_class)}
+    values: dict[str, Any] = _from_file(file) if file else {}
+    values |= _from_environment(setting for name, setting in settings.items() if given.get(name) is None)
+    for name, value in given.items():
+        if name not in settings:
+            raise ConfigError(_unknown(name, settings))
+        if value is not None:
+            values[name] = settings[name].parse(value)
+    if "model" not in values:
+        raise ConfigError("no model given: name a hub id, a folder of safetensors or a GGUF file")
+    return config_class(**{name: value for name, value in values.items() if name in settings})
+
+
+def _from_file(path: Path) -> dict[str, object]:
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    values = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name not in _KNOWN:
+            hint = " (settings go at the top level, not in a table)" if isinstance(value, dict) else ""
+            raise ConfigError(f"{path}: {_unknown(key, _KNOWN)}{hint}")
+        if name in values:
+            raise ConfigError(f"{path}: {name} is set twice")
+        values[name] = _parse(_KNOWN[name], value, source=str(path))
+    return values
+
+
+def _from_environment(settings: Iterable[Setting]) -> dict[str, object]:
+    _warn_of_misspelt_variables()
+    values = {}
+    for setting in settings:
+        text = os.environ.get(setting.variable)
+        # An empty variable counts as unset, but an empty key must not leave a server open.
+        if text or (text is not None and setting.name == "api_key"):
+            values[setting.name] = _parse(setting, text, source=setting.variable)
+    return values
+
+
+def _warn_of_misspelt_variables() -> None:
+    # Not an error: Kubernetes, for one, sets STOKER_SERVICE_HOST and the like for a service named stoker.
+    for variable in os.environ:
+        name = variable.removeprefix("STOKER_").lower()
+        if variable.startswith("STOKER_") and name not in _KNOWN and (meant := _closest(name, _KNOWN)):
+            logging.getLogger("stoker").warning("ignoring %s; did you mean %s?", variable, _KNOWN[meant].variable)
+
+
+def _parse(setting: Setting, value: object, source: str) -> object:
+    try:
+        return setting.parse(value)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}") from None
+
+
+def _unknown(name: str, known: Iterable[str]) -> str:
+    meant = _closest(name, known)
+    return f"unknown setting {name!r}" + (f"; did you mean {meant!r}?" if meant else "")
+
+
+def _closest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)), None)

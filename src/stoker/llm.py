@@ -1,0 +1,164 @@
+"""The Python API."""
+
+import dataclasses
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Literal, Self, overload
+
+from stoker.chat.conversation import read_conversation
+from stoker.config import Config, resolve
+from stoker.engine.request import Generated, SamplingParams
+from stoker.errors import RequestError
+from stoker.runtime.job import Job
+from stoker.runtime.model import Model
+from stoker.runtime.results import Completion, Delta, as_delta
+
+Prompt = str | Sequence[int]
+Prompts = list[str] | list[list[int]] | list[Prompt]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Stream = Generator[Delta, None, None]
+
+
+class LLM:
+    """A model loaded in this process. Threads may share one, and their requests are batched together.
+
+    `settings` are those of `stoker serve` that concern the model, such as `threads=4` or `quant="q8_0"`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._model = Model.load(resolve(Config, {"model": model, **settings}), progress=sys.stderr.isatty())
+        self._close = weakref.finalize(self, self._model.engine.close)
+
+    @property
+    def max_model_len(self) -> int:
+        """The context: the most tokens in a prompt and its answer together."""
+        return self._model.engine.max_model_len
+
+    @overload
+    def generate(
+        self, prompt: Prompt | Prompts, params: Params = None, *, stream: Literal[True], **sampling: Any
+    ) -> Stream: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, params: Params = None, *, stream: Literal[False] = False, **sampling: Any
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, params: Params = None, *, stream: Literal[False] = False, **sampling: Any
+    ) -> list[Completion]: ...
+    def generate(
+        self, prompt: Any, params: Params = None, *, stream: bool = False, **sampling: Any
+    ) -> Completion | list[Completion] | Stream:
+        """Continue a text or a list of token ids, or each in a list of those.
+
+        `sampling` sets fields of `SamplingParams`, on top of `params`, which may hold one for each prompt.
+        """
+        items = prompt if isinstance(prompt, str) else _as_list(prompt)
+        single = isinstance(items, str) or any(isinstance(item, Integral) for item in items[:1])
+        prompts = [
+            self._model.text_prompt(each) if isinstance(each, str) else _as_list(each)
+            for each in ([items] if single else items)
+        ]
+        return self._run(prompts, params, sampling, single=single, stream=stream)
+
+    @overload
+    def chat(
+        self, messages: Messages | Sequence[Messages], params: Params = None, *, stream: Literal[True], **options: Any
+    ) -> Stream: ...
+    @overload
+    def chat(
+        self, messages: Messages, params: Params = None, *, stream: Literal[False] = False, **options: Any
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], params: Params = None, *, stream: Literal[False] = False, **options: Any
+    ) -> list[Completion]: ...
+    def chat(
+        self,
+        messages: Any,
+        params: Params = None,
+        *,
+        stream: bool = False,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        **sampling: Any,
+    ) -> Completion | list[Completion] | Stream:
+        """Answer a list of `{"role": ..., "content": ...}` messages, or each in a list of such lists."""
+        single = not (isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages))
+        conversations = [
+            read_conversation(
+                each,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for each in ([messages] if single else messages)
+        ]
+        prompts = [self._model.chat_prompt(conversation) for conversation in conversations]
+        return self._run(prompts, params, sampling, single=single, stream=stream)
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._model.tokenize(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return self._model.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def close(self) -> None:
+        """Stop the engine. Requests in flight, and later ones, raise EngineError."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self, prompts: list[list[int]], params: Params, sampling: dict[str, Any], *, single: bool, stream: bool
+    ) -> Completion | list[Completion] | Stream:
+        job = Job(self._model.engine, zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True))
+        if stream:
+            return self._stream(job)
+        ended = threading.Event()
+        with job.running(ended.set, each_event=False):
+            if prompts:
+                ended.wait()
+        completions = job.completions()
+        return completions[0] if single else completions
+
+    def _stream(self, job: Job) -> Stream:
+        # A method, so that a stream keeps its LLM, and with it the engine, alive.
+        news = threading.Event()
+        with job.running(news.set, each_event=True):
+            while not job.exhausted:
+                news.wait()
+                news.clear()
+                for index, event in job.take():
+                    if isinstance(event, Generated):
+                        yield as_delta(index, event)
+        job.raise_if_failed()
+
+
+def _as_list(items: Any) -> list[Any]:
+    if hasattr(items, "tolist"):
+        items = items.tolist()
+    if not isinstance(items, list | tuple | range):
+        raise RequestError(f"a prompt must be text or a list of token ids, not {type(items).__name__}", "prompt")
+    return list(items)
+
+
+def _params_for_each(count: int, params: Params, sampling: Mapping[str, Any]) -> list[SamplingParams]:
+    known = [field.name for field in dataclasses.fields(SamplingParams)]
+    for name in sampling:
+        if name not in known:
+            raise RequestError(f"unknown sampling parameter {name!r}; there are {', '.join(known)}", name)
+    each = params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * count
+    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+        raise RequestError(f"params must be a SamplingParams, or a list of {count}: one for each prompt", "params")
+    return [dataclasses.replace(one, **sampling) for one in each]

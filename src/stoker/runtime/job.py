@@ -1,0 +1,81 @@
+"""Requests that are checked, submitted, read and aborted together."""
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from stoker.engine.engine import Engine
+from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
+from stoker.errors import EngineError
+from stoker.runtime.results import Completion, as_completion
+
+
+class Job:
+    """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
+
+    def __init__(self, engine: Engine, work: Iterable[tuple[Sequence[int], SamplingParams]]) -> None:
+        """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can."""
+        self.id = uuid.uuid4().hex
+        self.requests = [Request(f"{self.id}-{index}", *each) for index, each in enumerate(work)]
+        for request in self.requests:
+            engine.check(request)
+        self._engine = engine
+        self._log: list[tuple[int, Prefilled | Generated]] = []
+        self._taken = 0
+        self._open_choices = sum(request.params.n for request in self.requests)
+        self._failure: Failed | None = None
+
+    @contextmanager
+    def running(self, wake: Callable[[], object], *, each_event: bool) -> Iterator[None]:
+        """Submit the requests, and abort what is left of them on the way out.
+
+        `wake` is called on the engine's thread: once when the job ends or, with `each_event`, at every event.
+        """
+        try:
+            for index, request in enumerate(self.requests):
+                self._engine.submit(request, partial(self._record, index, wake, each_event))
+            yield
+        finally:
+            if self._open_choices:
+                for request in self.requests:
+                    self._engine.abort(request.id)
+
+    @property
+    def ended(self) -> bool:
+        return self._failure is not None or not self._open_choices
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the job has ended and `take` has given all its events."""
+        return self.ended and self._taken == len(self._log)
+
+    def take(self) -> list[tuple[int, Prefilled | Generated]]:
+        """The events since the last call, each with its request's index."""
+        events = self._log[self._taken :]
+        self._taken += len(events)
+        return events
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise EngineError(self._failure.message)
+
+    def completions(self) -> list[Completion]:
+        """The results of a job that has ended. Raises EngineError if it failed."""
+        self.raise_if_failed()
+        events: list[list[Event]] = [[] for _ in self.requests]
+        for index, event in self._log:
+            events[index].append(event)
+        return [as_completion(*each) for each in zip(self.requests, events, strict=True)]
+
+    def _record(self, index: int, wake: Callable[[], object], each_event: bool, event: Event) -> None:
+        if self.ended:
+            return
+        if isinstance(event, Failed):
+            self._failure = event
+        else:
+            self._log.append((index, event))
+            if isinstance(event, Generated) and event.finish_reason:
+                self._open_choices -= 1
+        if each_event or self.ended:
+            wake()

@@ -1,0 +1,1 @@
+"""The HTTP server: one package or module for each protocol."""

@@ -1,0 +1,53 @@
+"""The ASGI app: routes, error handlers and guards."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from stoker.config import ServerConfig
+from stoker.errors import EngineError, StokerError
+from stoker.runtime.model import Model
+from stoker.server import openai, tokens
+from stoker.server.bodies import check_model_name
+from stoker.server.errors import HttpError
+from stoker.server.guards import guard
+from stoker.server.transport import Handler, JsonResponse, error_response, json_endpoint
+
+
+def create_app(model: Model, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    app.state.model, app.state.config = model, config
+    card = openai.model_card(model, created=int(time.time()))
+
+    async def health(request: Request) -> Response:
+        if not model.engine.healthy:
+            raise EngineError("the engine has stopped")
+        return JsonResponse({"status": "ok"})
+
+    async def list_models(request: Request) -> Response:
+        return JsonResponse({"object": "list", "data": [card]})
+
+    async def show_model(request: Request) -> Response:
+        check_model_name(model, request.path_params["name"])
+        return JsonResponse(card)
+
+    app.add_route("/health", health)
+    app.add_route("/v1/models", list_models)
+    app.add_route("/v1/models/{name:path}", show_model)
+    handlers: dict[str, Handler] = {**openai.ROUTES, **tokens.ROUTES}
+    for path, handle in handlers.items():
+        app.add_route(path, json_endpoint(handle), methods=["POST"])
+    for kind in (StokerError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _on_error)
+    return guard(app, config, on_loopback=on_loopback)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(error)
+    response = error_response(HttpError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,68 @@
+"""JSON bodies into typed requests, with errors that name the field."""
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+
+from stoker.errors import RequestError
+from stoker.runtime.model import Model
+from stoker.server.errors import HttpError
+
+Json = dict[str, Any]
+T = TypeVar("T", bound=msgspec.Struct)
+
+_LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*?)(?:\[\.\.\.\])?`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+def parse_object(data: bytes, what: str = "the body") -> Json:
+    try:
+        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except UnicodeDecodeError:
+        raise RequestError(f"{what} is not valid UTF-8", code="invalid_json") from None
+    except RecursionError:
+        raise RequestError(f"{what} is nested too deeply", code="invalid_json") from None
+    except msgspec.DecodeError as error:
+        problem = str(error).removeprefix("JSON is malformed: ")
+        raise RequestError(f"{what} is not valid JSON: {problem}", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise RequestError(f"{what} must be a JSON object", code="invalid_json")
+    return value
+
+
+def convert(body: Json, schema: type[T]) -> T:
+    """Check the types of the fields that `schema` knows. Null counts as absent, but `max_tokens: null` is no limit."""
+    given = {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
+    try:
+        return msgspec.convert(given, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        if located := _LOCATED.fullmatch(str(error)):
+            problem = located["problem"].replace("`", "")
+            raise RequestError(f"{located['path']}: {problem[0].lower()}{problem[1:]}", located["path"]) from None
+        if missing := _MISSING.fullmatch(str(error)):
+            raise RequestError(f"{missing[1]} is required", missing[1]) from None
+        raise RequestError(str(error)) from None
+
+
+def check_model_name(model: Model, name: str | None) -> None:
+    if name and name != model.name:
+        message = f"the model {name!r:.200} does not exist; this server has {model.name!r}"
+        raise HttpError(404, message, "model", "model_not_found")
+
+
+@contextmanager
+def wire_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Make errors name the fields that the client sent, where the engine calls them something else."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        # Clients recognise an overlong prompt by its wording.
+        message = str(error) if error.code else re.sub(rf"^{error.param}\b", name, str(error))
+        raise RequestError(message, name, error.code) from None

@@ -1,0 +1,36 @@
+"""What a protocol makes of a request: a job for the engine, and the wording of its answer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from stoker.runtime.job import Job
+from stoker.server.bodies import Json
+
+
+@dataclass
+class Exchange(ABC):
+    job: Job
+    streamed: bool
+
+    @property
+    def is_bulky(self) -> bool:
+        """Whether wording the answer may take long enough to hold up other clients."""
+        return any(
+            each.params.logprobs is not None or each.params.prompt_logprobs is not None for each in self.job.requests
+        )
+
+    @abstractmethod
+    def answer(self) -> Json:
+        """The whole answer, once the job has ended."""
+
+    @abstractmethod
+    def frames(self) -> bytes:
+        """The stream's frames for the job's new events."""
+
+    @abstractmethod
+    def last_frames(self) -> bytes:
+        """What closes the stream, once the job has ended well or failed."""
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """A frame that tells a waiting client that the stream is alive."""

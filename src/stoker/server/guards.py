@@ -1,0 +1,79 @@
+"""Who may call the server. Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnections."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.config import ServerConfig
+from stoker.server.errors import HttpError
+from stoker.server.transport import error_response
+
+_Check = Callable[[Scope, Headers], None]
+
+
+def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
+    """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
+    if config.api_key:
+        app = _checked(app, partial(_check_key, config.api_key.encode()))
+    if config.cors:
+        app = CORSMiddleware(app, allow_origins=config.cors, allow_methods=["*"], allow_headers=["*"])
+    if "*" not in config.cors:
+        app = _checked(app, partial(_check_origin, config.cors))
+    if (on_loopback or config.allowed_host) and "*" not in config.allowed_host:
+        names = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
+        app = _checked(app, partial(_check_host, names))
+    return app
+
+
+def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
+    async def checked_app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                check(scope, Headers(scope=scope))
+        except HttpError as error:
+            await error_response(error)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return checked_app
+
+
+def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
+    if scope["path"] == "/health":
+        return
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered):
+        raise HttpError(401, "missing or wrong API key; send `Authorization: Bearer KEY`", code="invalid_api_key")
+
+
+def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> None:
+    # CORS alone only hides the answer: a form on any site could still make the server work.
+    origin, host = headers.get("origin"), headers.get("host")
+    if origin is not None and origin not in (*allowed, f"http://{host}", f"https://{host}"):
+        raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
+
+
+def _check_host(allowed: set[str], scope: Scope, headers: Headers) -> None:
+    # DNS rebinding needs a name, so any address passes.
+    name = _host_name(headers.get("host", "localhost"))
+    if name not in allowed and not _is_address(name):
+        raise HttpError(403, f"the host {name!r} is not allowed; see --allowed-host", code="host_not_allowed")
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r":\d*$", "", host).lower().removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""The server's socket: reserved before the model loads, and opened to clients after."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stoker.errors import ConfigError
+
+
+class Listener:
+    def __init__(self, host: str, port: int) -> None:
+        self._wanted = f"{host}:{port}"
+        with self._explaining_failure():
+            addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+            self.socket = socket.socket(family, kind, protocol)
+            self._allow_reuse(True)
+            try:
+                self.socket.bind(address)
+            except OSError:
+                self.socket.close()
+                raise
+            # Linux lets two sockets bind one port if both allow reuse and neither listens yet.
+            self._allow_reuse(False)
+        self._address, self._port = self.socket.getsockname()[:2]
+
+    @property
+    def on_loopback(self) -> bool:
+        return ipaddress.ip_address(self._address).is_loopback
+
+    @property
+    def url(self) -> str:
+        host = f"[{self._address}]" if ":" in self._address else self._address
+        return f"http://{host}:{self._port}"
+
+    def listen(self) -> None:
+        with self._explaining_failure():
+            self._allow_reuse(True)
+            self.socket.listen(socket.SOMAXCONN)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _allow_reuse(self, allow: bool) -> None:
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allow)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "not a valid host name")
+            raise ConfigError(f"cannot listen on {self._wanted}: {cause}; see --host and --port") from None

@@ -1,0 +1,47 @@
+"""`/tokenize` and `/detokenize`, in vLLM's form."""
+
+import msgspec
+
+from stoker.errors import RequestError
+from stoker.runtime.model import Model
+from stoker.server.bodies import Json, check_model_name, convert
+from stoker.server.openai.chat import conversation_of
+from stoker.server.openai.logprobs import token_name
+from stoker.server.openai.unsupported import refuse_unsupported
+
+
+class _TokenizeRequest(msgspec.Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _DetokenizeRequest(msgspec.Struct):
+    tokens: list[int]
+    model: str | None = None
+    skip_special_tokens: bool = False
+
+
+def tokenize(model: Model, body: Json) -> Json:
+    request = convert(body, _TokenizeRequest)
+    check_model_name(model, request.model)
+    if (request.prompt is None) == (body.get("messages") is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    if request.prompt is not None:
+        ids = model.tokenize(request.prompt, add_special_tokens=request.add_special_tokens is not False)
+    else:
+        refuse_unsupported(body)
+        text = model.template.render(conversation_of(body))
+        ids = model.tokenize(text, add_special_tokens=bool(request.add_special_tokens))
+    names = [token_name(model.tokenizer, each) for each in ids] if request.return_token_strs else None
+    return {"count": len(ids), "max_model_len": model.engine.max_model_len, "tokens": ids, "token_strs": names}
+
+
+def detokenize(model: Model, body: Json) -> Json:
+    request = convert(body, _DetokenizeRequest)
+    check_model_name(model, request.model)
+    return {"prompt": model.detokenize(request.tokens, skip_special_tokens=request.skip_special_tokens)}
+
+
+ROUTES = {"/tokenize": tokenize, "/detokenize": detokenize}

@@ -1,0 +1,70 @@
+"""Runs the app under uvicorn, and stops it."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from stoker.config import ServerConfig
+from stoker.runtime.model import Model
+from stoker.server.app import create_app
+from stoker.server.listener import Listener
+
+logger = logging.getLogger("stoker")
+
+# Under the ten seconds that `docker stop` waits before it kills.
+_DRAIN_SECONDS = 8.0
+_FAREWELL_SECONDS = 1.0
+
+
+class WebServer(uvicorn.Server):
+    """SIGTERM gives requests in flight a while to finish. Ctrl-C, or a second signal, fails them at once."""
+
+    def __init__(self, model: Model, config: ServerConfig, listener: Listener) -> None:
+        app = create_app(model, config, on_loopback=listener.on_loopback)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                server_header=False,
+                # Longer than clients and load balancers keep an idle connection, so that none reuses a closing one.
+                timeout_keep_alive=75,
+            )
+        )
+        self._model = model
+        self._listener = listener
+        self._drain_until = float("inf")
+
+    def serve_until_stopped(self) -> None:
+        self._listener.listen()
+        self.run([self._listener.socket])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        logger.info("Ready: serving %s at %s/v1", self._model.name, self._listener.url)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        drains = sig == signal.SIGTERM and not self.should_exit
+        self._drain_until = time.monotonic() + (_DRAIN_SECONDS if drains else 0)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        cutoff = asyncio.create_task(self._cut_off_stragglers())
+        await super().shutdown(sockets)
+        cutoff.cancel()
+
+    async def _cut_off_stragglers(self) -> None:
+        while time.monotonic() < self._drain_until:
+            await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._model.engine.close)
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
