@@ -1,0 +1,22 @@
+"""A model as it is stored, in the same terms whatever its container."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.checkpoint.weight import Weight
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`config` and `weights` use Hugging Face's keys, tensor names and row order, even for a GGUF file.
+
+    `generation` holds only the sampling defaults that the model sets. `load_tokenizer` may run on any thread.
+    """
+
+    name: str
+    config: Mapping[str, Any]
+    weights: Mapping[str, Weight]
+    generation: Mapping[str, Any]
+    load_tokenizer: Callable[[], Tokenizer]

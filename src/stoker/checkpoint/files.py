@@ -1,0 +1,86 @@
+"""Reading a model's files, so that every failure is one line that names the file."""
+
+import json
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.checkpoint.weight import Bytes
+from stoker.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_CAUSE = 1000
+
+
+def model_error(source: object, cause: str) -> ModelError:
+    """Causes quote names from the file, which may be of any length and hold line breaks or terminal escapes."""
+    if len(cause) > _LONGEST_CAUSE:
+        cause = f"{cause[: _LONGEST_CAUSE // 2]} ... {cause[-_LONGEST_CAUSE // 2 :]}"
+    return ModelError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{source}: {cause}"))
+
+
+class File:
+    """An open file that threads may read at once. It closes when nothing refers to it.
+
+    Reads are copies, since the pages of a mapping would count as resident beside the repacked weights.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+        except OSError as error:
+            raise self.error(f"cannot be opened: {error.strerror}") from error
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise self.error("is not a regular file")
+        self.size = status.st_size
+        if self.size == 0:
+            raise self.error("is empty")
+        if self.read(0, min(self.size, len(_LFS_POINTER))).tobytes() == _LFS_POINTER:
+            raise self.error("is a git-lfs pointer, not the file itself; run `git lfs pull`")
+
+    def error(self, cause: str) -> ModelError:
+        return model_error(self.path, cause)
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise self.error(f"is truncated or corrupt: {what} runs past the end of its {self.size} bytes")
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        done = 0
+        while done < size:
+            try:
+                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+            except OSError as error:
+                raise self.error(f"cannot be read: {error.strerror}") from error
+            if count == 0:
+                raise self.error(f"is truncated: it ends before byte {offset + size}")
+            done += count
+        return data
+
+    def text(self) -> str:
+        try:
+            return str(self.read(0, self.size).data, "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise self.error(f"is not UTF-8 text (byte {error.start})") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(File(path).text())
+    except (ValueError, RecursionError) as error:
+        raise model_error(path, f"is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise model_error(path, "must hold a JSON object")
+    return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if os.path.lexists(path) else {}

@@ -1,0 +1,50 @@
+"""A Hugging Face folder: config.json, safetensors and a tokenizer."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stoker.checkpoint import selection
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import File, model_error, read_json, read_optional_json
+from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
+from stoker.checkpoint.generation import sampling_defaults
+from stoker.checkpoint.safetensors import read_safetensors
+from stoker.checkpoint.tensors import add_shard
+from stoker.checkpoint.weight import Weight
+
+
+def open_folder(folder: Path, name: str) -> Checkpoint:
+    names = set(selection.list_folder(folder))
+    selection.require_safetensors_model(names, folder)
+    config_path, generation_path = folder / selection.CONFIG, folder / "generation_config.json"
+    config, generation = read_json(config_path), read_optional_json(generation_path)
+    eos_ids = _eos_ids(config, config_path) + _eos_ids(generation, generation_path)
+    if isinstance(text_config := config.get("text_config"), dict):
+        eos_ids += _eos_ids(text_config, config_path)
+    return Checkpoint(
+        name=name,
+        config=config,
+        weights=_read_shards(folder, selection.choose_shards(names, folder)),
+        generation=sampling_defaults(generation, generation_path),
+        load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
+    )
+
+
+def _read_shards(folder: Path, shards: dict[str, set[str]]) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    for name, promised in shards.items():
+        file = File(folder / name)
+        shard = read_safetensors(file)
+        if missing := promised - shard.keys():
+            raise file.error(f"lacks tensor {min(missing)}, which {selection.SHARD_INDEX} places there")
+        add_shard(weights, shard, file)
+    return weights
+
+
+def _eos_ids(settings: dict[str, Any], path: Path) -> list[int]:
+    value = settings.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token_id) is int for token_id in ids):
+        raise model_error(path, f"eos_token_id must be an integer or a list of them, not {value!r}")
+    return list(ids)

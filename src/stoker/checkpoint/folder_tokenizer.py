@@ -1,0 +1,74 @@
+"""The tokenizer of a Hugging Face folder: tokenizer.json, completed by the files beside it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from stoker.checkpoint.files import File, model_error, read_optional_json
+from stoker.checkpoint.tokenizer import Tokenizer, library_errors
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenizer:
+    path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if not os.path.lexists(path):
+        raise model_error(folder, "has no tokenizer.json; transformers' tokenizer.save_pretrained() writes one")
+    config = read_optional_json(config_path)
+    special_tokens = _special_tokens(folder / "special_tokens_map.json") | _special_tokens(config_path)
+    with library_errors(path):
+        backend = tokenizers.Tokenizer.from_str(File(path).text())
+    with library_errors(config_path):
+        _add_configured_tokens(backend, config, special_tokens.values())
+    template = _chat_template(folder, config)
+    with library_errors(path):
+        return Tokenizer(backend, eos_ids=eos_ids, chat_template=template, special_tokens=special_tokens)
+
+
+def _special_tokens(path: Path) -> dict[str, str]:
+    settings = read_optional_json(path)
+    tokens = {}
+    for role in _ROLES:
+        match settings.get(role):
+            case None | "":
+                pass
+            case str(text) | {"content": str(text)}:
+                tokens[role] = text
+            case other:
+                raise model_error(path, f"{role} must be a string, not {other!r}")
+    return tokens
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: Iterable[str]) -> None:
+    """transformers adds the tokens that only the configuration lists, so models are trained with them."""
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    missing = {
+        token["content"]: {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+        for _, token in listed
+        if token["content"] not in present
+    }
+    for text in named:
+        if text not in present and backend.token_to_id(text) is not None:
+            missing.setdefault(text, {"special": True, "normalized": False})
+    backend.add_tokens([tokenizers.AddedToken(text, **flags) for text, flags in missing.items()])
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if os.path.lexists(path := folder / "chat_template.jinja"):
+        return File(path).text()
+    path, template = folder / "tokenizer_config.json", config.get("chat_template")
+    if template is None:
+        path = folder / "chat_template.json"
+        template = read_optional_json(path).get("chat_template")
+    if template is None or isinstance(template, str):
+        return template
+    for entry in template if isinstance(template, list) else ():
+        match entry:
+            case {"name": "default", "template": str(text)}:
+                return text
+    raise model_error(path, "chat_template must be a string, or a list of named templates with one called default")

@@ -1,0 +1,1 @@
+"""GGUF files, translated into Hugging Face's terms."""

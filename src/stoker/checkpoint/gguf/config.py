@@ -1,0 +1,92 @@
+"""GGUF metadata as a config.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.checkpoint.gguf.architectures import Architecture
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.weight import Weight
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_YARN_SETTINGS = {
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_log_multiplier": "mscale_all_dim",
+}
+
+
+def translate_config(
+    metadata: Metadata, prefix: str, architecture: Architecture, stored: Mapping[str, Weight]
+) -> dict[str, Any]:
+    """`stored` holds the tensors under their GGUF names."""
+    config: dict[str, Any] = {"model_type": architecture.model_type, **architecture.constants}
+    for setting in architecture.settings:
+        key = f"{prefix}.{setting.key}"
+        value = _positive(metadata, key, setting.kind) or (setting.default and setting.default(config))
+        if not value:
+            raise metadata.file.error(f"lacks a value for {key}")
+        config[setting.name] = value
+    if "token_embd.weight" not in stored:
+        raise metadata.file.error("lacks tensor token_embd.weight")
+    config["vocab_size"] = stored["token_embd.weight"].rows
+    config["tie_word_embeddings"] = "output.weight" not in stored
+    for tensor in architecture.tensors:
+        if tensor.bias_flag:
+            config[tensor.bias_flag] = f"{tensor.gguf_name.format(0)}.bias" in stored
+    for name in ("bos_token_id", "eos_token_id"):
+        config[name] = metadata.get(f"tokenizer.ggml.{name}", int)
+    rotated = _positive(metadata, f"{prefix}.rope.dimension_count", int) or config["head_dim"]
+    if rotated > config["head_dim"]:
+        raise metadata.file.error(f"{prefix}.rope.dimension_count is {rotated}, but a head has {config['head_dim']}")
+    if rotated < config["head_dim"]:
+        config["partial_rotary_factor"] = rotated / config["head_dim"]
+    config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
+    if ROPE_DIVISORS in stored:
+        config["rope_frequency_divisors"] = _divisors(metadata, stored[ROPE_DIVISORS], int(rotated) // 2)
+    return config
+
+
+def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] = float) -> float | None:
+    """None for zero too, which llama.cpp takes as unset."""
+    value: float | None = metadata.get(key, kind)
+    if value and not 0 < value < (2**31 if kind is int else math.inf):
+        raise metadata.file.error(f"{key} has an impossible value, {value}")
+    return value or None
+
+
+def _rope_scaling(metadata: Metadata, rope: str, context: int) -> dict[str, Any] | None:
+    kind = metadata.get_or(f"{rope}.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise metadata.file.error(f"has unsupported rope scaling {kind}; supported: none, linear, yarn")
+    factor = _positive(metadata, f"{rope}.scaling.factor") or _positive(metadata, f"{rope}.scale_linear")
+    if kind == "none" or factor is None:
+        return None
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": factor}
+    return scaling | _yarn(metadata, f"{rope}.scaling", factor, context) if kind == "yarn" else scaling
+
+
+def _yarn(metadata: Metadata, prefix: str, factor: float, context: int) -> dict[str, Any]:
+    extrapolation = metadata.get_or(f"{prefix}.yarn_ext_factor", 1.0)
+    if extrapolation >= 0 and extrapolation != 1:
+        raise metadata.file.error(f"{prefix}.yarn_ext_factor is {extrapolation}; only 1 is supported")
+    original = _positive(metadata, f"{prefix}.original_context_length", int) or context
+    yarn: dict[str, Any] = {"original_max_position_embeddings": original}
+    yarn |= {name: value for key, name in _YARN_SETTINGS.items() if (value := _positive(metadata, f"{prefix}.{key}"))}
+    if "mscale_all_dim" in yarn:
+        yarn["mscale"] = 1.0
+    # This key multiplies YaRN's own scale, where Hugging Face's attention_factor replaces it.
+    if multiplier := _positive(metadata, f"{prefix}.attn_factor"):
+        growth = 0.1 * math.log(max(factor, 1))
+        own_scale = (1 + growth) / (1 + growth * yarn.get("mscale_all_dim", 0))
+        yarn["attention_factor"] = multiplier * yarn.get("attention_factor", own_scale)
+    return yarn
+
+
+def _divisors(metadata: Metadata, weight: Weight, count: int) -> list[float]:
+    divisors: list[float] = weight.floats().tolist() if weight.shape == (count,) else []
+    if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
+        raise metadata.file.error(f"tensor {ROPE_DIVISORS} must hold {count} positive numbers")
+    return divisors

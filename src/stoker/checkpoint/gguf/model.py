@@ -1,0 +1,63 @@
+"""A GGUF file, or the parts of a split one, as a checkpoint."""
+
+from functools import partial
+from pathlib import Path
+
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.generation import sampling_defaults
+from stoker.checkpoint.gguf.architectures import ARCHITECTURES
+from stoker.checkpoint.gguf.config import translate_config
+from stoker.checkpoint.gguf.header import Header, read_header
+from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
+from stoker.checkpoint.gguf.weights import translate_weights
+from stoker.checkpoint.selection import gguf_parts
+from stoker.checkpoint.tensors import add_shard, checked_weights
+from stoker.checkpoint.weight import Weight
+
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+
+def open_gguf(path: Path, name: str) -> Checkpoint:
+    headers = _read_parts(path)
+    metadata = headers[0].metadata
+    file = metadata.file
+    prefix = metadata.require("general.architecture", str)
+    if prefix not in ARCHITECTURES:
+        raise file.error(f"has unsupported architecture {prefix}; supported: {', '.join(ARCHITECTURES)}")
+    stored: dict[str, Weight] = {}
+    for header in headers:
+        add_shard(stored, checked_weights(header.metadata.file, header.tensors), header.metadata.file)
+    if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
+        raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
+    config = translate_config(metadata, prefix, ARCHITECTURES[prefix], stored)
+    sampling = {setting: metadata.values.get(key) for setting, key in SAMPLING_KEYS.items()}
+    return Checkpoint(
+        name=name,
+        config=config,
+        weights=translate_weights(file, ARCHITECTURES[prefix], config, stored),
+        generation=sampling_defaults(sampling, file.path),
+        load_tokenizer=partial(load_gguf_tokenizer, metadata),
+    )
+
+
+def _read_parts(path: Path) -> list[Header]:
+    parts = [path.with_name(part) for part in gguf_parts(path.name)]
+    headers = []
+    for index, part in enumerate(parts):
+        if not part.exists():
+            raise model_error(part, f"is missing (part {index + 1} of {len(parts)})")
+        header = read_header(File(part))
+        number, count = header.metadata.get_or("split.no", 0) + 1, header.metadata.get("split.count", int) or 1
+        if (number, count) != (index + 1, len(parts)):
+            raise model_error(
+                part, f"is part {number} of {count}, so its name must end -{number:05}-of-{count:05}.gguf"
+            )
+        headers.append(header)
+    return headers

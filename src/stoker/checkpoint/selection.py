@@ -1,0 +1,106 @@
+"""Which of the files in a folder or a repository make up the model. Names are relative, with `/`."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from stoker.checkpoint.files import model_error, read_json
+
+CONFIG = "config.json"
+SHARD_INDEX = "model.safetensors.index.json"
+SIDE_FILES = (
+    CONFIG,
+    SHARD_INDEX,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+_SPLIT = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Two levels are enough: repositories keep split quantisations one folder down."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.[gG][gG][uU][fF]")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def gguf_parts(name: str) -> list[str]:
+    """Every part of a split file, from the name of any one."""
+    split = _SPLIT.fullmatch(name)
+    if not split or not 1 <= int(split["part"]) <= int(split["count"]):
+        return [name]
+    stem, count, suffix = split.group("stem", "count", "suffix")
+    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
+
+
+def choose_gguf(names: Collection[str], quant: str | None, source: object) -> str | None:
+    """The first part of the GGUF model that is meant, or None if the safetensors are."""
+    models = sorted({gguf_parts(name)[0] for name in names if _is_gguf_model(name)})
+    if quant is None and (not models or (CONFIG in names and _safetensors(names))):
+        return None
+    if not models:
+        raise model_error(source, f"has no GGUF files to choose {quant} from")
+    matches = models if quant is None else _matching(models, quant)
+    if len(matches) == 1:
+        return matches[0]
+    if not matches:
+        raise model_error(source, f"has no GGUF file for {quant}; it has {', '.join(map(_stem, models))}")
+    listed = ", ".join(map(_stem, matches))
+    raise model_error(source, f"has several GGUF files; choose with MODEL:QUANT or MODEL:FILE among {listed}")
+
+
+def require_safetensors_model(names: Collection[str], source: object) -> None:
+    if "adapter_config.json" in names and CONFIG not in names:
+        raise model_error(source, "holds an adapter, not a whole model")
+    if not _safetensors(names) and SHARD_INDEX not in names:
+        if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in names):
+            raise model_error(source, "has only PyTorch (.bin, .pt) weights; convert them to safetensors or GGUF")
+        raise model_error(source, "has no model weights (model.safetensors, its shards, or a GGUF file)")
+    if CONFIG not in names:
+        raise model_error(source, f"has no {CONFIG}")
+
+
+def choose_shards(names: Collection[str], folder: Path) -> dict[str, set[str]]:
+    """Each safetensors file, with the tensors that the index in `folder` promises it holds."""
+    if "model.safetensors" in names:  # as in transformers, it wins over an index left by an earlier save
+        return {"model.safetensors": set()}
+    if SHARD_INDEX not in names:
+        return {name: set() for name in _safetensors(names)}
+    index = folder / SHARD_INDEX
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise model_error(index, "has no weight_map")
+    shards: dict[str, set[str]] = {}
+    for tensor, shard in weight_map.items():
+        if not isinstance(shard, str) or shard not in names:  # this also keeps reads inside the folder
+            raise model_error(index, f"names the shard {shard}, which is missing")
+        shards.setdefault(shard, set()).add(tensor)
+    return dict(sorted(shards.items()))
+
+
+def _safetensors(names: Collection[str]) -> list[str]:
+    own = (name for name in names if "/" not in name and not name.startswith((".", "consolidated", "adapter_")))
+    return sorted(name for name in own if name.endswith(".safetensors"))
+
+
+def _is_gguf_model(name: str) -> bool:
+    base = PurePosixPath(name).name.lower()
+    return base.endswith(".gguf") and not re.search(r"^\.|mmproj|^imatrix|imatrix\.gguf$", base)
+
+
+def _stem(name: str) -> str:
+    split = _SPLIT.fullmatch(name)
+    return split["stem"] if split else re.sub(r"(?i)\.gguf$", "", name)
+
+
+def _matching(models: list[str], quant: str) -> list[str]:
+    wanted = _stem(quant).lower()
+    # No underscore may follow the tag, or Q4_K would find Q4_K_M.
+    tag = re.compile(rf"(^|[-_./]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
+    return [name for name in models if _stem(name).lower() == wanted] or [
+        name for name in models if tag.search(_stem(name))
+    ]

@@ -1,0 +1,99 @@
+"""Text to tokens and back."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import tokenizers
+
+from stoker.checkpoint.files import model_error
+from stoker.checkpoint.pieces import spelling_of
+from stoker.checkpoint.text_stream import TextStream
+from stoker.errors import ModelError, RequestError
+
+__all__ = ["TextStream", "Tokenizer", "library_errors"]
+
+# Many models end a turn with a token that their files do not list as an EOS.
+_END_OF_TURN = frozenset(
+    (
+        *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
+        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
+    )
+)
+_LONG_TEXT = 1000  # characters: about half a millisecond of holding the GIL
+
+
+class Tokenizer:
+    """Safe to share between threads. `unused_ids` only pad the vocabulary, and have no text."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        eos_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+        special_tokens: Mapping[str, str] | None = None,
+        unused_ids: Iterable[int] = (),
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._spelling = spelling_of(backend)
+        added = backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._added_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
+        self._added_bytes.update(dict.fromkeys(unused_ids, b""))
+        self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self.chat_template = chat_template
+        self.special_tokens: Mapping[str, str] = dict(special_tokens or {})
+        stop_ids: set[int | None] = {*eos_ids, *_end_of_turn_ids({token.content: i for i, token in added.items()})}
+        if "eos_token" in self.special_tokens:
+            stop_ids.add(backend.token_to_id(self.special_tokens["eos_token"]))
+        self.stop_ids: frozenset[int] = frozenset(i for i in stop_ids if i is not None and 0 <= i < self.vocab_size)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+        if len(text) < _LONG_TEXT:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        else:  # only the batch calls release the GIL
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        stream = self.stream((), skip_special_tokens=skip_special_tokens)
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Empty for an id outside the vocabulary, since embedding tables are often padded."""
+        if token_id in self._added_bytes:
+            return self._added_bytes[token_id]
+        piece = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
+        return self._spelling.piece_bytes(piece) if piece else b""
+
+    def stream(self, prompt: Sequence[int], *, skip_special_tokens: bool) -> TextStream:
+        """The text that follows `prompt`: its first space is dropped only if the prompt has no text."""
+        token_bytes = self._ordinary_token_bytes if skip_special_tokens else self.token_bytes
+        return TextStream(token_bytes, strip_space=self._spelling.space_prefix and not any(map(token_bytes, prompt)))
+
+    def _ordinary_token_bytes(self, token_id: int) -> bytes:
+        return b"" if token_id in self._special_ids else self.token_bytes(token_id)
+
+
+def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:
+    # In gpt-oss's format <|end|> closes a message, and the turn goes on.
+    names = _END_OF_TURN - {"<|end|>"} if "<|return|>" in added else _END_OF_TURN
+    return [added[name] for name in names if name in added]
+
+
+@contextmanager
+def library_errors(source: object) -> Iterator[None]:
+    """`tokenizers` reports bad input as a bare Exception, or as a Rust panic, which is not even that."""
+    try:
+        yield
+    except (ModelError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise model_error(source, f"cannot build the tokenizer: {error}") from error
