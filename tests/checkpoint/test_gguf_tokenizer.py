@@ -1,0 +1,95 @@
+import pytest
+
+from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
+from stoker.checkpoint.open import open_checkpoint
+from tests.checkpoint.builders import TOKENS, refusal, vocab_vectors, write_gguf
+
+
+@pytest.fixture
+def build(tmp_path):
+    def load(template=None, **changes):
+        keys = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+        path = write_gguf(tmp_path / "m.gguf", keys=keys | {"tokenizer.chat_template": template})
+        return open_checkpoint(str(path)).load_tokenizer()
+
+    return load
+
+
+def pieces(tokenizer, text, add_special_tokens=False):
+    return [TOKENS[token_id] for token_id in tokenizer.encode(text, add_special_tokens=add_special_tokens)]
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "refact"])
+def test_llama_cpp_vectors(name):
+    tokenizer, vectors = vocab_vectors(name)
+    assert len(vectors) > 40
+    for text, ids in vectors:
+        assert tokenizer.encode(text, add_special_tokens=False) == ids
+        assert tokenizer.decode(ids) == text
+
+
+def test_every_pre_tokenizer_keeps_all_of_the_text(build):
+    text = "  We'LL pay $1234.50,\r\n\n\tfor ÉcoleNormale 我想 🦙 \x00 "
+    for name in PRE_TOKENIZERS:
+        tokenizer = build(pre=name)
+        assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-2", "ab c 123 123"),
+        ("dbrx", "ab c 123 123"),
+        ("llama-bpe", "<s> abc 123 123"),
+        ("qwen2", "ab c 1 2 3 1 2 3"),
+    ],
+)
+def test_the_pre_tokenizer_decides_digits_merges_and_bos(build, pre, expected):
+    assert pieces(build(pre=pre), "abc123123", add_special_tokens=True) == expected.split()
+
+
+def test_bos_and_eos_follow_the_file(build):
+    tokenizer = build(add_bos_token=True, add_eos_token=True)
+    assert pieces(tokenizer, "a", add_special_tokens=True) == ["<s>", "a", "</s>"]
+    assert pieces(tokenizer, "a") == ["a"]
+    assert pieces(build(pre="llama-bpe", add_bos_token=False), "a", add_special_tokens=True) == ["a"]
+
+
+def test_token_types(build):
+    tokenizer = build(template="{{ messages }}", eot_token_id=9)
+    assert pieces(tokenizer, "a<|eot_id|><think>") == ["a", "<|eot_id|>", "<think>"]
+    assert tokenizer.decode([0, 3, 4]) == "<s><think>"
+    assert tokenizer.decode([0, 3, 4], skip_special_tokens=True) == "<think>"
+    assert tokenizer.stop_ids == {1, 2, 9}
+    assert tokenizer.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
+    assert (tokenizer.chat_template, tokenizer.vocab_size) == ("{{ messages }}", len(TOKENS))
+
+
+@pytest.mark.parametrize(("prefix", "expected"), [(None, [1, 3, 4, 8, 9]), (False, [1, 4, 8, 9])])
+def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(build, prefix, expected):
+    tokenizer = build(
+        model="llama",
+        tokens=["<unk>", "<s>", "</s>", "▁", "a", "b", "c", "ab", "bc", "<0x0A>"],
+        scores=[0.0] * 7 + [-2.0, -1.0, 0.0],
+        token_type=[2, 3, 3, 1, 1, 1, 1, 1, 1, 6],
+        bos_token_id=1,
+        add_space_prefix=prefix,
+    )
+    assert tokenizer.encode("abc\n", add_special_tokens=True) == expected
+    assert tokenizer.decode([3, 4, 9]) == ("a\n" if prefix is None else " a\n")
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"pre": "novel"}, "unsupported pre-tokenizer novel; supported: default, gpt-2"),
+        ({"model": "bert"}, "unsupported tokenizer bert; supported: gpt2, llama"),
+        ({"merges": None}, "lacks tokenizer.ggml.merges"),
+        ({"merges": ["x y"]}, "not in the vocabulary"),
+        ({"token_type": [1]}, f"must hold {len(TOKENS)} numbers"),
+        ({"tokens": [*TOKENS[:-1], "a"]}, "'a' is in the vocabulary twice"),
+        ({"eos_token_id": 9999}, "eos_token_id is 9999"),
+    ],
+)
+def test_refusals(build, changes, expected):
+    assert expected in refusal(build, **changes)

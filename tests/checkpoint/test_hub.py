@@ -1,0 +1,125 @@
+import pytest
+from huggingface_hub import constants
+
+from stoker.checkpoint.open import open_checkpoint
+from tests.checkpoint.builders import refusal, write_folder, write_gguf
+from tests.checkpoint.mock_hub import MockHub
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = MockHub()
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    server.publish("acme/tiny", write_folder(tmp_path / "tiny", config={"version": 1}))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def quants(hub, tmp_path):
+    folder = tmp_path / "quants"
+    for length, name in enumerate(["m-Q4_K_M", "m-Q4_K_S", "m.BF16", "m.f16", "mmproj-m-f16"], 1):
+        write_gguf(folder / f"{name}.gguf", settings={"context_length": length})
+    write_gguf(folder / "Q8_0" / "m[1]-Q8_0.gguf", split=2)
+    hub.publish("acme/gguf", folder)
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub, tmp_path):
+    folder = write_folder(tmp_path / "big", sharded=True)
+    needed = sorted(path.name for path in folder.iterdir())
+    for extra in ("onnx/config.json", "original/model.safetensors", "consolidated.safetensors", "x.bin", "x.gguf"):
+        (folder / extra).parent.mkdir(exist_ok=True)
+        (folder / extra).write_text(extra)
+    hub.publish("acme/big", folder)
+    for _ in range(2):
+        checkpoint = open_checkpoint("acme/big")
+        assert checkpoint.weights.keys() == {"a", "b"}
+        assert checkpoint.load_tokenizer().vocab_size == 259
+        assert sorted(hub.downloads) == needed
+
+
+def test_revisions(hub, tmp_path):
+    commit = hub.publish("acme/tiny", write_folder(tmp_path / "v2", config={"version": 2}), "refs/pr/2")
+    for offline in (False, True):
+        assert open_checkpoint("acme/tiny", offline=offline).config["version"] == 1
+        assert open_checkpoint("acme/tiny@refs/pr/2", offline=offline).config["version"] == 2
+        assert open_checkpoint("acme/tiny", revision=commit, offline=offline).config["version"] == 2
+    assert "has no revision v9" in refusal(open_checkpoint, "acme/tiny@v9")
+    assert "more than one revision" in refusal(open_checkpoint, "acme/tiny@a", revision="b")
+
+
+def test_a_moved_branch_is_followed(hub, tmp_path):
+    open_checkpoint("acme/tiny")
+    hub.publish("acme/tiny", write_folder(tmp_path / "v2", config={"version": 2}))
+    assert open_checkpoint("acme/tiny").config["version"] == 2
+
+
+@pytest.mark.parametrize("guard", ["private", "gated"])
+def test_tokens(hub, guard):
+    getattr(hub, guard)["acme/tiny"] = "right"
+    assert guard in refusal(open_checkpoint, "acme/tiny")
+    assert "wrong" not in refusal(open_checkpoint, "acme/tiny", token="wrong")
+    assert open_checkpoint("acme/tiny", token="right").config["version"] == 1
+
+
+@pytest.mark.parametrize("by_environment", [False, True])
+def test_offline_mode_sends_nothing(hub, monkeypatch, by_environment):
+    open_checkpoint("acme/tiny")
+    hub.requests = 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", by_environment)
+    assert open_checkpoint("acme/tiny", offline=not by_environment).config["version"] == 1
+    assert "not cached, and offline mode" in refusal(open_checkpoint, "acme/other", offline=not by_environment)
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("failure", ["outage", "no server"])
+def test_an_unreachable_hub_falls_back_to_the_cache_with_one_line(hub, caplog, failure):
+    open_checkpoint("acme/tiny")
+    hub.outage = True
+    if failure == "no server":
+        hub.stop()
+    caplog.clear()
+    assert open_checkpoint("acme/tiny").config["version"] == 1
+    (line,) = [record.getMessage() for record in caplog.records if record.name.startswith("stoker")]
+    assert "using the cached copy" in line
+    assert "cannot be reached" in refusal(open_checkpoint, "acme/other")
+
+
+@pytest.mark.parametrize(("tag", "length"), [("q4_k_m", 1), ("m-Q4_K_S.gguf", 2), ("bf16@main", 3), ("F16", 4)])
+def test_a_quantisation_is_chosen_by_its_tag(hub, quants, tag, length):
+    for offline in (False, True):
+        assert open_checkpoint(f"acme/gguf:{tag}", offline=offline).config["max_position_embeddings"] == length
+    assert len(hub.downloads) == 1
+
+
+def test_a_split_quantisation_in_a_subfolder(hub, quants):
+    for offline in (False, True):
+        assert len(open_checkpoint("acme/gguf@main:Q8_0", offline=offline).weights) == 3
+    assert sorted(hub.downloads) == [f"Q8_0/m[1]-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize("model", ["acme/gguf:Q4_K", "acme/gguf"])
+def test_a_miss_lists_what_is_there(hub, quants, model):
+    assert refusal(open_checkpoint, model).endswith("Q8_0/m[1]-Q8_0, m-Q4_K_M, m-Q4_K_S, m.BF16, m.f16")
+    assert not hub.downloads
+
+
+def test_pytorch_weights_are_refused_before_any_download(hub, tmp_path):
+    folder = write_folder(tmp_path / "old")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    hub.publish("acme/old", folder)
+    assert "only PyTorch" in refusal(open_checkpoint, "acme/old")
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize("model", ["./absent", "/absent/model", "models/absent.gguf", "a/b/c", "two\nlines"])
+def test_a_missing_path_is_not_sent_to_the_hub(hub, model):
+    assert "no such file or folder" in refusal(open_checkpoint, model)
+    assert hub.requests == 0
