@@ -49,7 +49,8 @@ def write_gguf(path, *, architecture="llama", settings=None, keys=None, tensors=
     prefixed = {f"{architecture}.{key}": value for key, value in (SETTINGS | (settings or {})).items()}
     for key, value in (prefixed | TOKENIZER | (keys or {})).items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     base = {"token_embd.weight": floats(8, 32), "blk.0.attn_k.weight": floats(16, 32), "output_norm.weight": floats(32)}
     for name, tensor in (base | (tensors or {})).items():
         if isinstance(tensor, tuple):
