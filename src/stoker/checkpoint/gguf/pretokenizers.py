@@ -33,7 +33,7 @@ def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
 
 
 def _cased(digits: str, ending: str = "") -> str:
-    """As the models were trained. llama.cpp approximates this, and differs on combining marks."""
+    """As the models were trained. llama.cpp approximates this, and differs on marks and non-ASCII case."""
     words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
