@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stoker.config import Config, Setting, resolve, settings_of
+from stoker.config import Setting, resolve, settings_of
 from stoker.errors import ConfigError
 
 Command = Callable[..., None]

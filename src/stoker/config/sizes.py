@@ -2,13 +2,13 @@
 
 import re
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
     """Bytes in "4096", "2GiB" or "2G" (powers of 1024), or "2GB" (powers of 1000)."""
     match = _SIZE.fullmatch(text.strip())
-    if not match:
+    if not match or ("." in text and not match[2]):
         raise ValueError(text)
     number, prefix, suffix = match.groups("")
     base = 1000 if suffix.lower() == "b" else 1024
