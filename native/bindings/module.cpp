@@ -1,0 +1,21 @@
+#include "bindings/bindings.h"
+#include "kernels.h"
+#include "thread_pool.h"
+
+NB_MODULE(_native, module) {
+  using namespace stoker;
+  // A model that is still open at exit holds native objects, which is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("PANEL_ROWS") = kPanelRows;
+  module.def("head_page_elements", head_page_elements);
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>()).def_prop_ro("threads", &ThreadPool::threads);
+  bind_weights(module);
+  bind_plan(module);
+  bind_sampler(module);
+}

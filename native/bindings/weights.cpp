@@ -1,0 +1,47 @@
+#include <cmath>
+
+#include "bindings/bindings.h"
+#include "step.h"
+#include "weights/matrix.h"
+#include "weights/quantize.h"
+
+namespace stoker {
+namespace {
+
+void pack(const Matrix& matrix, Array<uint8_t, 1> memory, int first_row, Array<const uint8_t, 2> stored) {
+  require(memory.size() >= matrix.bytes(), "the memory is too small for the matrix");
+  require(stored.shape(1) == matrix.stored_row_bytes() && stored.shape(0) <= size_t(matrix.rows), "the rows do not fit the matrix");
+  nb::gil_scoped_release released;
+  matrix.pack(memory.data(), first_row, stored.data(), int(stored.shape(0)));
+}
+
+void quantize(const std::string& format, Array<const float, 2> values, std::optional<Array<const float, 1>> importance,
+              Array<uint8_t, 2> out) {
+  const Quantizer& quantizer = find_quantizer(format);
+  const size_t columns = values.shape(1), blocks = columns / quantizer.block_size;
+  require(columns % quantizer.block_size == 0 && out.shape(0) == values.shape(0) && out.shape(1) == blocks * quantizer.block_bytes &&
+              (!importance || importance->size() == columns),
+          "the values, their importance and the output must be the same whole blocks");
+  nb::gil_scoped_release released;
+  int finite = 1;
+  for (const float value : std::span(values.data(), values.size())) finite &= std::abs(value) < INFINITY;
+  require(finite, "a weight is not finite");
+  for (size_t block = 0; block < values.shape(0) * blocks; block++)
+    quantizer.round_block(values.data() + block * quantizer.block_size,
+                          importance ? importance->data() + block % blocks * quantizer.block_size : nullptr,
+                          out.data() + block * quantizer.block_bytes);
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& module) {
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<std::string, int, int, bool, bool>(), "format"_a, "rows"_a, "columns"_a, "scaled"_a, "biased"_a)
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def_prop_ro("scales_at", &Matrix::scales_at)
+      .def_prop_ro("biases_at", &Matrix::biases_at)
+      .def("pack", pack, "memory"_a.noconvert(), "first_row"_a, "stored"_a);
+  module.def("quantize", quantize, "format"_a, "values"_a, "importance"_a.none(), "out"_a.noconvert());
+}
+
+}  // namespace stoker

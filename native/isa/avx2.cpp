@@ -1,0 +1,43 @@
+// AVX2 with FMA and F16C: x86 processors since 2013.
+#include "isa/x86_256.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kIntegerTile = 4, kWidenedTile = 4, kFloatTile = 6;
+
+namespace isa {
+
+// Narrow codes are summed in 16 bits. The sums may wrap on the way, but a whole group's fits.
+template <int Bias, bool Wide>
+struct Dot {
+  __m256i sum;
+
+  INLINE void start(const int16_t* starts) {
+    sum = Bias ? broadcast_four(starts) : _mm256_setzero_si256();
+    if constexpr (Bias == 4) sum = _mm256_srai_epi16(sum, 1);
+    if constexpr (Bias > 8) sum = _mm256_slli_epi16(sum, Bias / 16);
+  }
+
+  INLINE void add(IntRegister codes, const int8_t* four) {
+    const __m256i weights = __m256i(codes), inputs = broadcast_four(four);
+    if constexpr (Wide)
+      sum = _mm256_add_epi32(sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))));
+    else
+      sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs));
+    // Left alone, GCC regroups the additions and spills every product.
+    asm("" : "+x"(sum));
+  }
+
+  INLINE IntRegister total() const { return IntRegister(Wide ? sum : add_pairs(sum)); }
+};
+
+}  // namespace isa
+}  // namespace
+}  // namespace stoker
+
+#include "kernels/table.h"
+
+namespace stoker {
+extern constexpr Kernels kAvx2Kernels = make_table("avx2");
+}

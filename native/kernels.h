@@ -1,0 +1,79 @@
+// What an instruction set supplies. Kernels run on one thread and own no memory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "weights/layout.h"
+
+namespace stoker {
+
+enum class Activation { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu };
+
+constexpr int kPageTokens = 32;
+constexpr int kSpanPages = 8;
+constexpr int kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kMaxHeadSize = 512;
+
+constexpr int padded(int size) { return (size + kPanelRows - 1) / kPanelRows * kPanelRows; }
+
+// One KV head's share of a page is float panels: keys as [16 tokens][dimension][token], with tokens along the
+// lanes, then values as [16 dimensions][token][dimension].
+constexpr size_t head_page_elements(int head_size) { return size_t(kPageTokens) * (head_size + padded(head_size)); }
+
+// Softmax attention over some of the keys, not yet divided by `sum`. It is followed in memory by padded(head size)
+// weighted values.
+struct alignas(16) Partial {
+  float max, sum;
+  float* values() { return reinterpret_cast<float*>(this + 1); }
+  const float* values() const { return reinterpret_cast<const float*>(this + 1); }
+  static constexpr size_t bytes(int head_size) { return sizeof(Partial) + sizeof(float) * padded(head_size); }
+};
+
+struct SpanQuery {
+  const float* query;
+  int first, last;  // It sees keys [first, last), counted from the span's start.
+  Partial* out;
+};
+
+struct Span {
+  // The span's pages, then the next span's, to prefetch. Those that no query sees may be null.
+  const uint8_t* pages[2 * kSpanPages];
+  int head_size;
+  float scale;
+};
+
+// One head's tokens, for 32 columns of its state. Rows lie `*_stride` floats apart.
+struct DeltaRun {
+  const float *queries, *keys, *values, *gates;  // A gate is a pair: decay, then beta.
+  float* out;
+  size_t key_stride, value_stride;
+  int key_size, tokens;
+};
+constexpr int kDeltaColumns = 32;
+
+struct Kernels {
+  const char* name;
+  // sums[token][16] = panel times each input: QuantizedStrips for an integer layout, else floats.
+  void (*multiply[kLayoutCount])(const uint8_t* panel, int columns, const void* const* inputs, int tokens, float* sums);
+  void (*decode_row[kLayoutCount])(const uint8_t* panel, int columns, int row, float* out);
+  void (*quantize)(const float* in, int size, QuantizedStrip* out);
+  void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
+  void (*gate)(Activation activation, float limit, const float* gate, const float* up, int size, float* out);
+  // Indexed by whether the cache is fp32.
+  void (*store_kv[2])(const float* key, const float* value, int head_size, int slot, uint8_t* page);
+  void (*attend[2])(const Span& span, const SpanQuery* queries, int count);
+  void (*fold)(Partial& total, const Partial& next, int head_size);
+  // out = silu(sum of taps[i] * inputs[i])
+  void (*convolve)(const float* const* inputs, const float* const* taps, int width, int size, float* out);
+  void (*delta_rule)(const DeltaRun& run, float* state);
+  float (*max)(const float* in, int size);
+  // out = exp((in - shift) * scale); returns the sum.
+  float (*exp)(const float* in, int size, float shift, float scale, float* out);
+};
+
+// The instruction sets that this processor runs, fastest first.
+std::vector<const Kernels*> supported_kernels();
+const Kernels& find_kernels(const std::string& name);
+
+}  // namespace stoker

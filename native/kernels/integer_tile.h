@@ -1,0 +1,101 @@
+// Integer weights times int8 activations. Each group's sum is exact, and groups are added in order, so a token's
+// result is the same in every tile.
+#pragma once
+
+#include "kernels/integer_panel.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kPrefetchBytes = 2048;
+// From here it pays to unpack the weights once, rather than once a tile.
+constexpr int kWidenFromTokens = 17;
+// A widened run of this many strips stays in a 32 KiB first-level cache.
+constexpr int kWidenStrips = 32;
+
+template <Layout L, int Tokens>
+__attribute__((noinline)) void integer_tile(const uint8_t* __restrict panel, int first_strip, int strips,
+                                            const void* const* inputs, float* __restrict sums) {
+  constexpr int kGroups = kStrip / L.group, kSteps = L.group / 4;
+  const QuantizedStrip* rows[Tokens];
+  UNROLL for (int t = 0; t < Tokens; t++) rows[t] = static_cast<const QuantizedStrip*>(inputs[t]) + first_strip;
+
+  each_strip<L>(panel, strips, [&](const uint8_t* header, const uint8_t* codes, int group, int strip) INLINED {
+    if constexpr (L.scales != Scales::kFloat) {
+      constexpr int kStripBytes = L.block_bytes() / (L.block / kStrip);
+      UNROLL for (int line = 0; line < kStripBytes; line += 64)
+        __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
+    }
+    repeat<kGroups>([&](auto part) INLINED {
+      constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
+      isa::Dot<L.bias, L.wide> dots[Tokens][kParts];
+      UNROLL for (int t = 0; t < Tokens; t++) {
+        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip].starts[kSum]);
+      }
+      repeat<kSteps>([&](auto within) INLINED {
+        constexpr int kStep = decltype(part)::value * kSteps + within;
+        const Ints weights = read_codes<L, kStep>(codes);
+        UNROLL for (int t = 0; t < Tokens; t++) {
+          UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t][strip].values + 4 * kStep);
+        }
+      });
+      const GroupScales scales = read_scales<L>(header, group + part);
+      UNROLL for (int t = 0; t < Tokens; t++) {
+        const QuantizedStrip& input = rows[t][strip];
+        Floats sum = fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
+        if constexpr (L.offsets) sum = fma(scales.offset, splat(input.sums[kSum]), sum);
+        store(sum, sums + t * kLanes);
+      }
+    });
+  });
+}
+
+template <Layout L>
+void multiply_integers(const uint8_t* panel, int columns, const void* const* inputs, int tokens, float* sums) {
+  const int strips = columns / kStrip;
+  for (int t = 0; t < tokens; t++) store(splat(0), sums + t * kLanes);
+  if (tokens < kWidenFromTokens)
+    return in_tiles<kIntegerTile>(tokens, [&](auto size, int first) INLINED {
+      integer_tile<L, size>(panel, 0, strips, inputs + first, sums + first * kLanes);
+    });
+
+  alignas(64) uint8_t wide[widened(L).panel_bytes(kWidenStrips * kStrip)];
+  for (int first_strip = 0; first_strip < strips; first_strip += kWidenStrips) {
+    const int run = lesser(kWidenStrips, strips - first_strip);
+    const int run_bytes = int(L.panel_bytes(run * kStrip)), share = run_bytes * kWidenedTile / tokens;
+    widen<L>(panel, run, wide);
+    panel += run_bytes;
+    const uint8_t* ahead = panel;
+    in_tiles<kWidenedTile>(tokens, [&](auto size, int first) INLINED {
+      // Each tile fetches its share of the next run.
+      for (const uint8_t* end = ahead + share; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
+      integer_tile<widened(L), size>(wide, first_strip, run, inputs + first, sums + first * kLanes);
+    });
+  }
+}
+
+void quantize(const float* in, int size, QuantizedStrip* out) {
+  for (const float* end = in + size; in < end; in += kStrip, out++) {
+    const Floats halves[2] = {load(in), load(in + kLanes)};
+    const float largest = max_lanes(max(abs(halves[0]), abs(halves[1])));
+    const float inverse = largest > 1e-30f ? 127.f / largest : 0.f;
+    // The second term is zero unless an input is not finite. Rounding would hide that.
+    const float scale = largest / 127.f + sum_lanes(halves[0] + halves[1]) * 0.f;
+    uint32_t pairs[3][2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Ints values = as_ints(fma(halves[half], splat(inverse), splat(kRounder))) - as_ints(splat(kRounder));
+      store_i8(values, out->values + half * kLanes);
+      const auto four = fold_to_four<FourInts>(values, [](auto a, auto b) INLINED { return a + b; });
+      pairs[1 + half][0] = uint32_t(four[0]) + four[1], pairs[1 + half][1] = uint32_t(four[2]) + four[3];
+    }
+    UNROLL for (int pair = 0; pair < 2; pair++) pairs[0][pair] = pairs[1][pair] + pairs[2][pair];
+    out->scale = scale;
+    UNROLL for (int sum = 0; sum < 3; sum++) {
+      out->sums[sum] = scale * float(int32_t(pairs[sum][0] + pairs[sum][1]));
+      UNROLL for (int pair = 0; pair < 2; pair++) out->starts[sum][pair] = int16_t(-8 * pairs[sum][pair]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stoker

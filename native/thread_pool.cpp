@@ -1,0 +1,96 @@
+#include "thread_pool.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace stoker {
+namespace {
+
+// Longer than Python takes between two steps, so that workers stay awake through a generation.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kSpinsBeforeYield = 256;
+
+// Yields after a few microseconds, so that the server's own threads get a core.
+void relax(int spins) {
+  if (spins >= kSpinsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+int checked(int threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  return threads;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : threads_(checked(threads)), shares_(new Share[threads]) {
+  for (int self = 1; self < threads; self++) workers_.emplace_back([this, self] { work(self); });
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    std::lock_guard lock(sleep_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void ThreadPool::share(int count, Call call, const void* task) {
+  call_ = call, task_ = task;
+  for (int i = 0; i < threads_; i++) {
+    shares_[i].next.store(int(int64_t(count) * i / threads_), std::memory_order_relaxed);
+    shares_[i].end = int(int64_t(count) * (i + 1) / threads_);
+  }
+  job_++;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(sleep_);
+    wake_.notify_all();
+  }
+  drain(0);
+  job_++;
+  for (int spins = 0; inside_ > 0; spins += spins < kSpinsBeforeYield) relax(spins);
+}
+
+void ThreadPool::drain(int self) {
+  for (int turn = 0; turn < threads_; turn++) {
+    Share& share = shares_[(self + turn) % threads_];
+    while (share.next.load(std::memory_order_relaxed) < share.end)
+      if (const int i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end) call_(task_, i);
+  }
+}
+
+uint64_t ThreadPool::await_job(uint64_t seen) {
+  uint64_t job = seen;
+  const auto changed = [&] { return (job = job_) != seen || stopping_; };
+  for (int spins = 0; spins < kSpinsBeforeYield; spins++) {
+    if (changed()) return job;
+    relax(spins);
+  }
+  for (const auto until = std::chrono::steady_clock::now() + kSpinTime; std::chrono::steady_clock::now() < until;) {
+    if (changed()) return job;
+    relax(kSpinsBeforeYield);
+  }
+  std::unique_lock lock(sleep_);
+  sleepers_++;
+  wake_.wait(lock, changed);
+  sleepers_--;
+  return job;
+}
+
+void ThreadPool::work(int self) {
+  for (uint64_t job = 0; !stopping_;) {
+    job = await_job(job);
+    if (job % 2 == 0) continue;
+    inside_++;
+    // The job may have closed meanwhile, and then its fields are the caller's again.
+    if (job_ == job) drain(self);
+    inside_--;
+  }
+}
+
+}  // namespace stoker

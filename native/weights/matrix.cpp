@@ -1,0 +1,147 @@
+#include "weights/matrix.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "weights/unpackers.h"
+
+namespace stoker {
+namespace {
+
+template <int Bits>
+void pack_plane(const uint8_t* codes, int shift, uint8_t* lane) {
+  constexpr int kSteps = 8 / Bits;
+  constexpr uint32_t kMask = 0x01010101u * ((1 << Bits) - 1);
+  for (int vector = 0; vector < Bits; vector++) {
+    uint32_t packed = 0;
+    for (int step = 0; step < kSteps; step++) {
+      uint32_t four;
+      std::memcpy(&four, codes + 4 * (vector * kSteps + step), 4);
+      packed |= (four >> shift & kMask) << step * Bits;
+    }
+    std::memcpy(lane + vector * kVectorBytes, &packed, 4);
+  }
+}
+
+template <LayoutId Id>
+void pack_block(const uint16_t* halves, const uint8_t* bytes, const uint8_t* codes, int row, uint8_t* out) {
+  constexpr Layout L = kLayouts[Id];
+  for (int i = 0; i < L.halves; i++) std::memcpy(out + 2 * (i * kPanelRows + row), halves + i, 2);
+  for (int i = 0; i < L.bytes; i++) out[(2 * L.halves + i) * kPanelRows + row] = bytes[i];
+  for (int strip = 0; strip < L.block / kStrip; strip++) {
+    uint8_t* lane = out + L.header_bytes() + strip * L.bits * kVectorBytes + 4 * row;
+    pack_plane<L.low_bits()>(codes + strip * kStrip, 0, lane);
+    if constexpr (L.bits > L.low_bits())
+      pack_plane<L.bits - L.low_bits()>(codes + strip * kStrip, L.low_bits(), lane + L.low_bits() * kVectorBytes);
+  }
+}
+
+template <LayoutId Id, int Size, int Bytes, auto Unpack>
+void pack_integers(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+  constexpr Layout L = kLayouts[Id];
+  constexpr int kParts = Size / L.block;
+  const size_t blocks = columns / Size;
+  unpackers::Block unpacked;
+  for (size_t block = 0; block < blocks; block++)
+    for (int row = 0; row < rows; row++) {
+      Unpack(stored + (row * blocks + block) * Bytes, unpacked);
+      for (int part = 0; part < kParts; part++)
+        pack_block<Id>(unpacked.halves, unpacked.bytes + part * L.bytes, unpacked.codes + part * L.block, row,
+                       panel + (block * kParts + part) * L.block_bytes());
+    }
+}
+
+template <int Size>
+void transpose(const uint8_t* stored, size_t row_bytes, int rows, size_t columns, uint8_t* out) {
+  constexpr size_t kRun = 64;
+  for (size_t first = 0; first < columns; first += kRun)
+    for (int row = 0; row < rows; row++)
+      for (size_t column = first; column < std::min(first + kRun, columns); column++)
+        std::memcpy(out + (column * kPanelRows + row) * Size, stored + row * row_bytes + column * Size, Size);
+}
+
+template <int Size>
+void pack_floats(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+  transpose<Size>(stored, size_t(columns) * Size, rows, columns, panel);
+}
+
+void pack_scaled_f8(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+  constexpr Layout L = kLayouts[kF8Block];
+  const size_t blocks = columns / L.block, row_bytes = blocks * (4 + L.block);
+  for (size_t block = 0; block < blocks; block++, stored += 4 + L.block, panel += L.block_bytes()) {
+    transpose<4>(stored, row_bytes, rows, 1, panel);
+    transpose<1>(stored + 4, row_bytes, rows, L.block, panel + L.header_bytes());
+  }
+}
+
+struct Format {
+  const char* name;
+  LayoutId layout;
+  int block_size, block_bytes;
+  void (*pack_panel)(const uint8_t* stored, int rows, int columns, uint8_t* panel);
+};
+
+template <LayoutId Id, int Size, int Bytes, auto Unpack>
+constexpr Format integers(const char* name) {
+  return {name, Id, Size, Bytes, pack_integers<Id, Size, Bytes, Unpack>};
+}
+
+constexpr Format kFormats[] = {
+    {"F32", kF32, 1, 4, pack_floats<4>},
+    {"F16", kF16, 1, 2, pack_floats<2>},
+    {"BF16", kBF16, 1, 2, pack_floats<2>},
+    {"F8_E4M3", kF8, 1, 1, pack_floats<1>},
+    {"F8_E4M3_B128", kF8Block, 128, 132, pack_scaled_f8},
+    integers<kQ8_0, 32, 34, unpackers::q8_0>("Q8_0"),
+    integers<kQ4_0, 32, 18, unpackers::q4<1>>("Q4_0"),
+    integers<kQ4_1, 32, 20, unpackers::q4<2>>("Q4_1"),
+    integers<kQ5_0, 32, 22, unpackers::q5<1>>("Q5_0"),
+    integers<kQ5_1, 32, 24, unpackers::q5<2>>("Q5_1"),
+    integers<kQ2_K, 256, 84, unpackers::q2_k>("Q2_K"),
+    integers<kQ3_K, 256, 110, unpackers::q3_k>("Q3_K"),
+    integers<kQ4_K, 256, 144, unpackers::q4_k<false>>("Q4_K"),
+    integers<kQ5_K, 256, 176, unpackers::q4_k<true>>("Q5_K"),
+    integers<kQ6_K, 256, 210, unpackers::q6_k>("Q6_K"),
+    integers<kIQ4_NL, 32, 18, unpackers::q4<1>>("IQ4_NL"),
+    integers<kIQ4_XS, 256, 136, unpackers::iq4_xs>("IQ4_XS"),
+    integers<kMXFP4, 32, 17, unpackers::mxfp4>("MXFP4"),
+    integers<kNVFP4, 64, 36, unpackers::nvfp4>("NVFP4"),
+    integers<kMXFP4, 32, 17, unpackers::paired<0, 1, 32>>("MXFP4_PAIRS"),
+    integers<kNVFP4, 32, 18, unpackers::paired<0, 2, 32>>("NVFP4_PAIRS"),
+    integers<kInt4G32, 32, 19, unpackers::paired<1, 1, 32>>("INT4_G32"),
+    integers<kInt4G128, 128, 67, unpackers::paired<1, 1, 128>>("INT4_G128"),
+};
+
+int find_format(const std::string& name) {
+  for (size_t i = 0; i < std::size(kFormats); i++)
+    if (name == kFormats[i].name) return int(i);
+  throw std::invalid_argument("no kernel reads the format " + name);
+}
+
+}  // namespace
+
+Matrix::Matrix(const std::string& name, int rows, int columns, bool scaled, bool biased)
+    : format(find_format(name)),
+      layout(kFormats[format].layout),
+      rows(rows),
+      columns(columns),
+      scaled(scaled),
+      biased(biased) {
+  if (rows <= 0 || columns <= 0 || columns % kFormats[format].block_size)
+    throw std::invalid_argument("a matrix must be a positive number of rows of whole blocks");
+}
+
+size_t Matrix::stored_row_bytes() const {
+  return size_t(columns / kFormats[format].block_size) * kFormats[format].block_bytes;
+}
+
+void Matrix::pack(uint8_t* memory, int first_row, const uint8_t* stored, int count) const {
+  if (first_row < 0 || first_row % kPanelRows || count > rows - first_row)
+    throw std::invalid_argument("rows to pack must start a panel and lie inside the matrix");
+  for (int row = 0; row < count; row += kPanelRows)
+    kFormats[format].pack_panel(stored + row * stored_row_bytes(), std::min(kPanelRows, count - row), columns,
+                                memory + (first_row + row) / kPanelRows * panel_bytes());
+}
+
+}  // namespace stoker
