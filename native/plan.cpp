@@ -14,7 +14,8 @@ void Plan::check(const Batch& batch) const {
   int64_t rows = 0;
   for (const Chunk& chunk : batch.chunks) {
     require(chunk.row == rows && chunk.count > 0, "chunks must follow one another");
-    require(chunk.position >= 0 && chunk.position < INT32_MAX - kSpanTokens - chunk.count, "a position is out of range");
+    require(chunk.position >= 0 && chunk.position < INT32_MAX - kSpanTokens - chunk.count,
+            "a position is out of range");
     rows += chunk.count;
   }
   require(size_t(rows) == batch.tokens.size(), "chunks must cover the tokens");

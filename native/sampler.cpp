@@ -82,8 +82,12 @@ class Row {
     return values[count - 1];
   }
 
-  std::span<const float> run(size_t i) const { return logits_.subspan(i * kRun, std::min(kRun, logits_.size() - i * kRun)); }
-  float weigh(size_t i, float scale, float* out) const { return kernels_.exp(run(i).data(), int(run(i).size()), largest_, scale, out); }
+  std::span<const float> run(size_t i) const {
+    return logits_.subspan(i * kRun, std::min(kRun, logits_.size() - i * kRun));
+  }
+  float weigh(size_t i, float scale, float* out) const {
+    return kernels_.exp(run(i).data(), int(run(i).size()), largest_, scale, out);
+  }
 
   const Kernels& kernels_;
   std::span<const float> logits_;

@@ -15,7 +15,8 @@ class OwningPlan : public Plan {
   OwningPlan(const OwningPlan&) = delete;
 
   Buffer buffer(Array<float, 2> memory, bool wanted) {
-    require(memory.shape(1) > 0 && memory.shape(0) <= INT32_MAX && memory.shape(1) <= INT32_MAX, "a buffer's shape is out of range");
+    require(memory.shape(1) > 0 && memory.shape(0) <= INT32_MAX && memory.shape(1) <= INT32_MAX,
+            "a buffer's shape is out of range");
     const Buffer buffer = {keep(memory), int(memory.shape(0)), int(memory.shape(1)), wanted};
     declare(buffer);
     return buffer;
@@ -26,9 +27,12 @@ class OwningPlan : public Plan {
     return {&matrices_.emplace_back(matrix), keep(memory)};
   }
 
-  ops::Slots slots(Array<uint8_t, 2> memory, size_t offset) { return {keep(memory), memory.shape(0), memory.shape(1), offset}; }
+  ops::Slots slots(Array<uint8_t, 2> memory, size_t offset) {
+    return {keep(memory), memory.shape(0), memory.shape(1), offset};
+  }
 
-  ops::ExpertStore expert_store(const std::vector<std::pair<Matrix, size_t>>& parts, Array<uint8_t, 2> blobs, Array<int32_t, 1> table) {
+  ops::ExpertStore expert_store(const std::vector<std::pair<Matrix, size_t>>& parts, Array<uint8_t, 2> blobs,
+                                Array<int32_t, 1> table) {
     require(parts.size() == 3, "an expert is a gate, an up and a down matrix");
     const auto part = [&](int i) { return ops::ExpertPart{&matrices_.emplace_back(parts[i].first), parts[i].second}; };
     return {part(0), part(1), part(2), slots(blobs, 0), {keep(table), table.size()}};
@@ -51,12 +55,20 @@ std::span<const Row> rows_of(const Array<const int32_t, 2>& array) {
   return {reinterpret_cast<const Row*>(array.data()), array.shape(0)};
 }
 
-void run(OwningPlan& plan, Array<const int32_t, 1> tokens, Array<const int32_t, 2> chunks, Array<const int32_t, 1> wanted,
-         Array<const int32_t, 3> tables, Array<const int32_t, 2> snapshots, std::optional<Array<const int32_t, 2>> rope_positions) {
+void run(OwningPlan& plan, Array<const int32_t, 1> tokens, Array<const int32_t, 2> chunks,
+         Array<const int32_t, 1> wanted, Array<const int32_t, 3> tables, Array<const int32_t, 2> snapshots,
+         std::optional<Array<const int32_t, 2>> rope_positions) {
   require(tables.shape(1) == chunks.shape(0), "each chunk needs its page tables");
-  require(!rope_positions || (rope_positions->shape(0) == 3 && rope_positions->shape(1) == tokens.size()), "each token needs three positions");
-  const Batch batch = {{tokens.data(), tokens.size()}, rows_of<Chunk>(chunks), {wanted.data(), wanted.size()}, rows_of<Snapshot>(snapshots),
-                       tables.data(), int(tables.shape(0)), int(tables.shape(2)), rope_positions ? rope_positions->data() : nullptr};
+  require(!rope_positions || (rope_positions->shape(0) == 3 && rope_positions->shape(1) == tokens.size()),
+          "each token needs three positions");
+  const Batch batch = {{tokens.data(), tokens.size()},
+                       rows_of<Chunk>(chunks),
+                       {wanted.data(), wanted.size()},
+                       rows_of<Snapshot>(snapshots),
+                       tables.data(),
+                       int(tables.shape(0)),
+                       int(tables.shape(2)),
+                       rope_positions ? rope_positions->data() : nullptr};
   nb::gil_scoped_release released;
   plan.run(batch);
 }
@@ -64,7 +76,8 @@ void run(OwningPlan& plan, Array<const int32_t, 1> tokens, Array<const int32_t, 
 // Makes a builder a method that appends what it builds.
 template <class... Arguments>
 void bind_op(nb::class_<OwningPlan>& plan, const char* name, Op (*build)(Arguments...)) {
-  plan.def(name, [name, build](OwningPlan& self, Arguments... arguments) { self.add(name, build(std::move(arguments)...)); });
+  plan.def(name,
+           [name, build](OwningPlan& self, Arguments... arguments) { self.add(name, build(std::move(arguments)...)); });
 }
 
 }  // namespace

@@ -10,17 +10,33 @@ namespace {
 
 void pack(const Matrix& matrix, Array<uint8_t, 1> memory, int first_row, Array<const uint8_t, 2> stored) {
   require(memory.size() >= matrix.bytes(), "the memory is too small for the matrix");
-  require(stored.shape(1) == matrix.stored_row_bytes() && stored.shape(0) <= size_t(matrix.rows), "the rows do not fit the matrix");
+  require(stored.shape(1) == matrix.stored_row_bytes() && stored.shape(0) <= size_t(matrix.rows),
+          "the rows do not fit the matrix");
   nb::gil_scoped_release released;
   matrix.pack(memory.data(), first_row, stored.data(), int(stored.shape(0)));
+}
+
+void decode(const std::string& format, Array<const uint8_t, 2> stored, Array<float, 2> out) {
+  const int rows = int(out.shape(0)), columns = int(out.shape(1));
+  const Matrix panel(format, kPanelRows, columns, false, false);
+  require(stored.shape(0) == out.shape(0) && stored.shape(1) == panel.stored_row_bytes(),
+          "the rows do not fit the output");
+  nb::gil_scoped_release released;
+  const auto decode_row = supported_kernels()[0]->decode_row[panel.layout];
+  std::vector<uint8_t> memory(panel.bytes());
+  for (int row = 0; row < rows; row++) {
+    if (row % kPanelRows == 0)
+      panel.pack(memory.data(), 0, stored.data() + row * stored.shape(1), std::min(kPanelRows, rows - row));
+    decode_row(memory.data(), columns, row % kPanelRows, out.data() + size_t(row) * columns);
+  }
 }
 
 void quantize(const std::string& format, Array<const float, 2> values, std::optional<Array<const float, 1>> importance,
               Array<uint8_t, 2> out) {
   const Quantizer& quantizer = find_quantizer(format);
   const size_t columns = values.shape(1), blocks = columns / quantizer.block_size;
-  require(columns % quantizer.block_size == 0 && out.shape(0) == values.shape(0) && out.shape(1) == blocks * quantizer.block_bytes &&
-              (!importance || importance->size() == columns),
+  require(columns % quantizer.block_size == 0 && out.shape(0) == values.shape(0) &&
+              out.shape(1) == blocks * quantizer.block_bytes && (!importance || importance->size() == columns),
           "the values, their importance and the output must be the same whole blocks");
   nb::gil_scoped_release released;
   int finite = 1;
@@ -41,6 +57,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("scales_at", &Matrix::scales_at)
       .def_prop_ro("biases_at", &Matrix::biases_at)
       .def("pack", pack, "memory"_a.noconvert(), "first_row"_a, "stored"_a);
+  module.def("decode", decode, "format"_a, "stored"_a, "out"_a.noconvert());
   module.def("quantize", quantize, "format"_a, "values"_a, "importance"_a.none(), "out"_a.noconvert());
 }
 

@@ -22,7 +22,8 @@ struct Dot {
   INLINE void add(IntRegister codes, const int8_t* four) {
     const __m256i weights = __m256i(codes), inputs = broadcast_four(four);
     if constexpr (Wide)
-      sum = _mm256_add_epi32(sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))));
+      sum = _mm256_add_epi32(
+          sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))));
     else
       sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs));
     // Left alone, GCC regroups the additions and spills every product.

@@ -83,7 +83,8 @@ __attribute__((noinline)) void attention_tile(const Span& span, const SpanQuery*
 // Every query must see at least one key.
 template <Element E>
 void attend(const Span& span, const SpanQuery* queries, int count) {
-  in_tiles<kFloatTile>(count, [&](auto size, int first) INLINED { attention_tile<E, size>(span, queries + first, first == 0); });
+  in_tiles<kFloatTile>(
+      count, [&](auto size, int first) INLINED { attention_tile<E, size>(span, queries + first, first == 0); });
 }
 
 void fold(Partial& total, const Partial& next, int head_size) {

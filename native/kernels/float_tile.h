@@ -7,7 +7,9 @@ namespace stoker {
 namespace {
 
 template <Element E>
-constexpr int kColumnBytes = kLanes * (E == Element::kF32 ? 4 : E == Element::kF8 ? 1 : 2);
+constexpr int kColumnBytes = kLanes * (E == Element::kF32  ? 4
+                                       : E == Element::kF8 ? 1
+                                                           : 2);
 
 template <Element E>
 INLINE Floats load_column(const uint8_t* in, Floats f8_scale) {
@@ -29,7 +31,7 @@ INLINE void accumulate(Floats (&sums)[Tokens], const uint8_t* panel, int columns
   size_t column = 0;
   for (; column + kRun <= size_t(columns); column += kRun) {
     UNROLL for (int line = 0; line < kRun * kColumnBytes<E>; line += 64)
-      __builtin_prefetch(panel + column * kColumnBytes<E> + ahead + line);
+        __builtin_prefetch(panel + column * kColumnBytes<E> + ahead + line);
     UNROLL for (int i = 0; i < kRun; i++) add_column(column + i);
   }
   for (; column < size_t(columns); column++) add_column(column);

@@ -77,8 +77,8 @@ template <Layout L, class Body>
 INLINE void each_strip(const uint8_t* panel, int strips, Body body) {
   constexpr int kStrips = L.block / kStrip;
   for (int first = 0; first < strips; first += kStrips, panel += L.block_bytes()) {
-    _Pragma("GCC unroll 1") for (int strip = 0; strip < kStrips; strip++)
-      body(panel, panel + L.header_bytes() + strip * L.bits * kVectorBytes, strip * (kStrip / L.group), first + strip);
+    _Pragma("GCC unroll 1") for (int strip = 0; strip < kStrips; strip++) body(
+        panel, panel + L.header_bytes() + strip * L.bits * kVectorBytes, strip * (kStrip / L.group), first + strip);
   }
 }
 

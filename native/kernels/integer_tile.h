@@ -24,7 +24,7 @@ __attribute__((noinline)) void integer_tile(const uint8_t* __restrict panel, int
     if constexpr (L.scales != Scales::kFloat) {
       constexpr int kStripBytes = L.block_bytes() / (L.block / kStrip);
       UNROLL for (int line = 0; line < kStripBytes; line += 64)
-        __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
+          __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
     }
     repeat<kGroups>([&](auto part) INLINED {
       constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
@@ -42,7 +42,8 @@ __attribute__((noinline)) void integer_tile(const uint8_t* __restrict panel, int
       const GroupScales scales = read_scales<L>(header, group + part);
       UNROLL for (int t = 0; t < Tokens; t++) {
         const QuantizedStrip& input = rows[t][strip];
-        Floats sum = fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
+        Floats sum =
+            fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
         if constexpr (L.offsets) sum = fma(scales.offset, splat(input.sums[kSum]), sum);
         store(sum, sums + t * kLanes);
       }

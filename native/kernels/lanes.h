@@ -25,14 +25,14 @@ INLINE auto each(Part part) {
 }
 #define EACH(expression) each([&]([[maybe_unused]] int i) INLINED { return expression; })
 
-#define LANEWISE(op)                                          \
-  template <class R>                                          \
-  INLINE Lanes<R> operator op(Lanes<R> a, Lanes<R> b) {       \
-    return EACH(a.parts[i] op b.parts[i]);                    \
-  }                                                           \
-  template <class R, class Scalar>                            \
-  INLINE Lanes<R> operator op(Lanes<R> a, Scalar b) {         \
-    return EACH(a.parts[i] op b);                             \
+#define LANEWISE(op)                                    \
+  template <class R>                                    \
+  INLINE Lanes<R> operator op(Lanes<R> a, Lanes<R> b) { \
+    return EACH(a.parts[i] op b.parts[i]);              \
+  }                                                     \
+  template <class R, class Scalar>                      \
+  INLINE Lanes<R> operator op(Lanes<R> a, Scalar b) {   \
+    return EACH(a.parts[i] op b);                       \
   }
 LANEWISE(+)
 LANEWISE(-)
@@ -54,7 +54,9 @@ INLINE Floats as_floats(Ints a) { return EACH(FloatRegister(a.parts[i])); }
 INLINE Ints as_ints(Floats a) { return EACH(IntRegister(a.parts[i])); }
 INLINE Floats abs(Floats a) { return as_floats(as_ints(a) & 0x7fffffff); }
 
-INLINE Floats load(const void* in) { return EACH(read<FloatRegister>(static_cast<const float*>(in) + i * kRegisterLanes)); }
+INLINE Floats load(const void* in) {
+  return EACH(read<FloatRegister>(static_cast<const float*>(in) + i * kRegisterLanes));
+}
 INLINE Ints load_ints(const uint8_t* in) { return EACH(read<IntRegister>(in + 4 * i * kRegisterLanes)); }
 INLINE Ints load_u8(const uint8_t* in) { return EACH(isa::load_u8(in + i * kRegisterLanes)); }
 INLINE Ints load_i8(const uint8_t* in) { return EACH(isa::load_i8(in + i * kRegisterLanes)); }
@@ -75,13 +77,15 @@ INLINE void store_i8(Ints value, int8_t* out) {
 
 // For a row's last vector, which may have fewer than 16 floats left.
 INLINE Floats load_up_to(const float* in, int count, float fill = 0) {
-  if (count >= kLanes) [[likely]] return load(in);
+  if (count >= kLanes) [[likely]]
+    return load(in);
   float lanes[kLanes];
   for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? in[i] : fill;
   return load(lanes);
 }
 INLINE void store_up_to(Floats value, int count, float* out) {
-  if (count >= kLanes) [[likely]] return store(value, out);
+  if (count >= kLanes) [[likely]]
+    return store(value, out);
   float lanes[kLanes];
   store(value, lanes);
   std::memcpy(out, lanes, count * sizeof(float));

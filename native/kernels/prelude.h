@@ -45,7 +45,8 @@ using Constant = std::integral_constant<int, N>;
 // Calls body(Constant<0>) to body(Constant<N - 1>).
 template <int N, class Body>
 INLINE void repeat(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) INLINED { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      INLINED { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 // Covers `count` items with calls of body(Constant<size>, first), in tiles of at most Most.

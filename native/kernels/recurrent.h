@@ -20,9 +20,10 @@ void delta_rule(const DeltaRun& run, float* __restrict state) {
   constexpr int kWide = kDeltaColumns / kLanes;
   Floats recalled[kWide] = {};
   for (int row = 0; row < run.key_size; row++) {
-    __builtin_prefetch(state + (row + 16) * kDeltaColumns), __builtin_prefetch(state + (row + 16) * kDeltaColumns + kLanes);
-    UNROLL for (int i = 0; i < kWide; i++)
-      recalled[i] = fma(load(state + row * kDeltaColumns + i * kLanes), splat(run.keys[row]), recalled[i]);
+    __builtin_prefetch(state + (row + 16) * kDeltaColumns),
+        __builtin_prefetch(state + (row + 16) * kDeltaColumns + kLanes);
+    UNROLL for (int i = 0; i < kWide; i++) recalled[i] =
+        fma(load(state + row * kDeltaColumns + i * kLanes), splat(run.keys[row]), recalled[i]);
   }
   for (int t = 0; t < run.tokens; t++) {
     const float *query = run.queries + t * run.key_stride, *key = run.keys + t * run.key_stride;

@@ -26,9 +26,8 @@ void gate(Activation activation, float limit, const float* gates, const float* u
     case Activation::kSilu:
       return apply([](Floats x, Floats up) INLINED { return x * sigmoid(x) * up; });
     case Activation::kGeluTanh:
-      return apply([](Floats x, Floats up) INLINED {
-        return x * sigmoid(fma(x * x * 0.044715f, x, x) * 1.59576912f) * up;
-      });
+      return apply([](Floats x, Floats up)
+                       INLINED { return x * sigmoid(fma(x * x * 0.044715f, x, x) * 1.59576912f) * up; });
     case Activation::kSigmoid:
       return apply([](Floats x, Floats up) INLINED { return sigmoid(x) * up; });
     case Activation::kClampedSwiglu:

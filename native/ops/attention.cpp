@@ -81,7 +81,9 @@ class Attention {
     const int32_t* table = batch.table(layer_.shape.group, index);
     for (int i = 0; i < chunk.count; i++) {
       const int position = chunk.position + i;
-      const int first = !window ? 0 : layer_.shape.chunked ? position - position % window : std::max(0, position - window + 1);
+      const int first = !window                ? 0
+                        : layer_.shape.chunked ? position - position % window
+                                               : std::max(0, position - window + 1);
       tokens_[chunk.row + i] = {table, position, first, chunk.causal ? position + 1 : end, 0};
     }
     for (int page = tokens_[chunk.row].first / kPageTokens; page * kPageTokens < end; page++)
@@ -112,7 +114,8 @@ class Attention {
       const bool full = token.first <= span * kSpanTokens && token.last >= (span + 1) * kSpanTokens;
       const auto joins = [&](int index) {
         const SharedSpan& other = shared_[index];
-        const int32_t *own = token.table + span * kSpanPages, *theirs = tokens_[other.rows[0]].table + span * kSpanPages;
+        const int32_t *own = token.table + span * kSpanPages,
+                      *theirs = tokens_[other.rows[0]].table + span * kSpanPages;
         return int(other.rows.size() + 1) * layer_.heads_each <= kTaskQueries &&
                (own == theirs || (full && other.full && std::equal(own, own + kSpanPages, theirs)));
       };
@@ -132,8 +135,8 @@ class Attention {
     // A thread takes one head's tokens in order, since neighbouring tokens' keys share cache lines.
     step_.each_row(rows * layer_.kv_heads, 4 * size_, [&](int i) {
       const int row = i % rows, head = i / rows, position = tokens_[row].position;
-      step_.kernels.store_kv[layer_.shape.fp32](layer_.keys.row(row) + head * size_, layer_.values.row(row) + head * size_,
-                                                size_, position % kPageTokens,
+      step_.kernels.store_kv[layer_.shape.fp32](layer_.keys.row(row) + head * size_,
+                                                layer_.values.row(row) + head * size_, size_, position % kPageTokens,
                                                 page(tokens_[row].table[position / kPageTokens], head));
     });
   }
@@ -141,7 +144,8 @@ class Attention {
   Span span_of(const Token& token, int span, int kv_head) const {
     Span out = {{}, size_, layer_.shape.scale};
     for (int i = 0; i < 2 * kSpanPages && span * kSpanPages + i < step_.batch.table_width; i++)
-      if (const int number = token.table[span * kSpanPages + i]; layer_.pages.has(number)) out.pages[i] = page(number, kv_head);
+      if (const int number = token.table[span * kSpanPages + i]; layer_.pages.has(number))
+        out.pages[i] = page(number, kv_head);
     return out;
   }
 
@@ -151,11 +155,14 @@ class Attention {
             std::min(kSpanTokens, tokens_[row].last - start), out};
   }
 
-  Partial* nth(uint8_t* partials, size_t index) const { return reinterpret_cast<Partial*>(partials + index * partial_bytes_); }
+  Partial* nth(uint8_t* partials, size_t index) const {
+    return reinterpret_cast<Partial*>(partials + index * partial_bytes_);
+  }
 
   Partial* split_partial(int row, int head, int span) const {
     const Token& token = tokens_[row];
-    return nth(partials_, token.partials * heads_ + size_t(head) * (token.end_span() - token.first_span()) + span - token.first_span());
+    return nth(partials_, token.partials * heads_ + size_t(head) * (token.end_span() - token.first_span()) + span -
+                              token.first_span());
   }
 
   void finish(const Partial& total, int row, int head) const {
@@ -173,7 +180,8 @@ class Attention {
       int active = 0;
       for (int i = 0; i < count; i++)
         if (const int row = block.row + i / each; tokens_[row].sees(span))
-          queries[active++] = query(row, kv_head * each + i % each, span, nth(span == tokens_[row].first_span() ? totals : latest, i));
+          queries[active++] =
+              query(row, kv_head * each + i % each, span, nth(span == tokens_[row].first_span() ? totals : latest, i));
       step_.kernels.attend[layer_.shape.fp32](span_of(tokens_[block.row], span, kv_head), queries, active);
       for (int i = 0; i < count; i++)
         if (const Token& token = tokens_[block.row + i / each]; token.sees(span) && span != token.first_span())
@@ -216,7 +224,8 @@ class Attention {
 Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out) {
   require(shape.head_size > 0 && shape.head_size <= kMaxHeadSize, "attention heads can be at most 512 wide");
   require(same_shape(queries, out) && same_shape(keys, values) && !queries.wanted && !keys.wanted &&
-              keys.width % shape.head_size == 0 && queries.width % keys.width == 0 && shape.window >= 0 && shape.group >= 0,
+              keys.width % shape.head_size == 0 && queries.width % keys.width == 0 && shape.window >= 0 &&
+              shape.group >= 0,
           "attention does not fit its inputs");
   const int kv_heads = keys.width / shape.head_size, heads_each = queries.width / keys.width;
   const size_t head_page_bytes = head_page_elements(shape.head_size) * (shape.fp32 ? 4 : 2);

@@ -13,14 +13,16 @@ void choose(const float* logits, int experts, int count, float* chosen, float* b
   for (int expert = 0; expert < experts; expert++) {
     if (expert >= count && !(logits[expert] > best[count - 1])) continue;
     int place = std::min(expert, count - 1);
-    for (; place > 0 && logits[expert] > best[place - 1]; place--) best[place] = best[place - 1], chosen[place] = chosen[place - 1];
+    for (; place > 0 && logits[expert] > best[place - 1]; place--)
+      best[place] = best[place - 1], chosen[place] = chosen[place - 1];
     best[place] = logits[expert], chosen[place] = float(expert);
   }
 }
 
 void require_part(const ExpertStore& store, const ExpertPart& part, int rows, int columns) {
   require(part.matrix->rows == rows && part.matrix->columns == columns, "an expert does not fit its input");
-  require(Slots{nullptr, 0, store.blobs.bytes, part.offset}.fit(part.matrix->bytes()), "an expert does not fit its blob");
+  require(Slots{nullptr, 0, store.blobs.bytes, part.offset}.fit(part.matrix->bytes()),
+          "an expert does not fit its blob");
 }
 
 }  // namespace
@@ -65,7 +67,8 @@ Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weig
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
 
-    const Inputs rows = prepare_inputs(step, in.data, tokens, in.width, is_integer(*store.gate.matrix) || is_integer(*store.up.matrix));
+    const Inputs rows =
+        prepare_inputs(step, in.data, tokens, in.width, is_integer(*store.gate.matrix) || is_integer(*store.up.matrix));
     const Inputs grouped = {step.scratch.take<const void*>(uses), step.scratch.take<const void*>(uses)};
     int* places = step.scratch.take<int>(uses);
     float* scales = step.scratch.take<float>(uses);
@@ -83,7 +86,9 @@ Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weig
       for (int expert = 0; expert < expert_count; expert++) {
         if (starts[expert] == starts[expert + 1]) continue;
         require(store.blobs.has(store.slots[expert]), "a routed expert is not in memory");
-        const auto part = [&](const ExpertPart& part) { return Weights{part.matrix, store.blobs.at(store.slots[expert]) + part.offset}; };
+        const auto part = [&](const ExpertPart& part) {
+          return Weights{part.matrix, store.blobs.at(store.slots[expert]) + part.offset};
+        };
         products[count++] = make_product(part, size_t(starts[expert]), starts[expert + 1] - starts[expert]);
       }
       multiply(step, {products, count});
@@ -91,13 +96,21 @@ Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weig
 
     float* hidden = step.scratch.take<float>(size_t(uses) * inner);
     each_expert([&](auto part, size_t first, int count) {
-      return Product{part(store.gate), part(store.up), gating, grouped.from(int(first)), count, hidden + first * inner,
+      return Product{part(store.gate),
+                     part(store.up),
+                     gating,
+                     grouped.from(int(first)),
+                     count,
+                     hidden + first * inner,
                      weigh_inputs ? scales + first : nullptr};
     });
     const Inputs activated = prepare_inputs(step, hidden, uses, inner, is_integer(*store.down.matrix));
     float* results = step.scratch.take<float>(size_t(uses) * out.width);
     each_expert([&](auto part, size_t first, int count) {
-      return Product{.weights = part(store.down), .inputs = activated.from(int(first)), .tokens = count, .out = results + first * out.width};
+      return Product{.weights = part(store.down),
+                     .inputs = activated.from(int(first)),
+                     .tokens = count,
+                     .out = results + first * out.width};
     });
 
     step.each_row(tokens, chosen * out.width, [&](int token) {

@@ -20,7 +20,8 @@ Op embed(Weights table, float scale, Buffer out) {
       const int token = step.batch.tokens[row];
       if (token < 0) return;
       float* values = out.row(row);
-      step.kernels.decode_row[table.matrix->layout](table.panel(token / kPanelRows), out.width, token % kPanelRows, values);
+      step.kernels.decode_row[table.matrix->layout](table.panel(token / kPanelRows), out.width, token % kPanelRows,
+                                                    values);
       const float factor = table.scales() ? table.scales()[token] * scale : scale;
       for (int i = 0; i < out.width; i++) values[i] *= factor;
     });
@@ -45,7 +46,8 @@ Op gated_linear(Buffer in, Weights gate, Weights up, Gating gating, Buffer out) 
   require_maps(gate, in, out), require_maps(up, in, out);
   return [=](const Step& step) {
     const int tokens = step.rows(in);
-    const Inputs inputs = prepare_inputs(step, in.data, tokens, in.width, is_integer(*gate.matrix) || is_integer(*up.matrix));
+    const Inputs inputs =
+        prepare_inputs(step, in.data, tokens, in.width, is_integer(*gate.matrix) || is_integer(*up.matrix));
     const Product product = {gate, up, gating, inputs, tokens, out.data};
     multiply(step, {&product, 1});
   };
@@ -78,10 +80,14 @@ Op low_rank(Buffer in, std::vector<std::optional<LowRank>> adapters, Buffer out)
       float* low = step.scratch.take<float>(size_t(tokens) * rank);
       float* changes = step.scratch.take<float>(size_t(tokens) * out.width);
       const Product down = {.weights = pair.down, .inputs = inputs, .tokens = tokens, .out = low};
-      const Product up = {.weights = pair.up, .inputs = prepare_inputs(step, low, tokens, rank, false), .tokens = tokens, .out = changes};
+      const Product up = {.weights = pair.up,
+                          .inputs = prepare_inputs(step, low, tokens, rank, false),
+                          .tokens = tokens,
+                          .out = changes};
       multiply(step, {&down, 1}), multiply(step, {&up, 1});
       step.each_row(tokens, out.width, [&](int i) {
-        for (int column = 0; column < out.width; column++) out.row(rows[i])[column] += changes[size_t(i) * out.width + column];
+        for (int column = 0; column < out.width; column++)
+          out.row(rows[i])[column] += changes[size_t(i) * out.width + column];
       });
     }
   };

@@ -60,7 +60,8 @@ Inputs prepare_inputs(const Step& step, const float* data, int rows, int width, 
   QuantizedStrip* strips = step.scratch.take<QuantizedStrip>(rows * stride);
   inputs.quantized = step.scratch.take<const void*>(rows);
   for (int row = 0; row < rows; row++) inputs.quantized[row] = strips + row * stride;
-  step.each_row(rows, width, [&](int row) { step.kernels.quantize(data + size_t(row) * width, width, strips + row * stride); });
+  step.each_row(rows, width,
+                [&](int row) { step.kernels.quantize(data + size_t(row) * width, width, strips + row * stride); });
   return inputs;
 }
 

@@ -11,7 +11,9 @@ struct Inputs {
   const void** floats = nullptr;
   const void** quantized = nullptr;
 
-  const void* const* rows_for(const Matrix& matrix) const { return kLayouts[matrix.layout].integer() ? quantized : floats; }
+  const void* const* rows_for(const Matrix& matrix) const {
+    return kLayouts[matrix.layout].integer() ? quantized : floats;
+  }
   Inputs from(int first) const { return {floats + first, quantized ? quantized + first : nullptr}; }
 };
 

@@ -11,7 +11,8 @@ constexpr int kMaxTaps = 8;
 
 void check_slots(const Batch& batch, const Slots& states) {
   for (const Chunk& chunk : batch.chunks) require(states.has(chunk.state), "a state is outside the cache");
-  for (const Snapshot& snapshot : batch.snapshots) require(states.has(snapshot.slot), "a snapshot is outside the cache");
+  for (const Snapshot& snapshot : batch.snapshots)
+    require(states.has(snapshot.slot), "a snapshot is outside the cache");
   require(std::ranges::is_sorted(batch.snapshots, {}, &Snapshot::row), "snapshots must be in order");
 }
 
@@ -26,7 +27,8 @@ std::span<const Snapshot> snapshots_in(const Batch& batch, const Chunk& chunk) {
 
 Op causal_conv(Buffer in, Vector taps, Slots states, Buffer out) {
   const int width = int(taps.size()) / in.width, kept = width - 1;
-  require(same_shape(in, out) && !in.wanted && in.data != out.data && taps.size() % in.width == 0 && width >= 1 && width <= kMaxTaps,
+  require(same_shape(in, out) && !in.wanted && in.data != out.data && taps.size() % in.width == 0 && width >= 1 &&
+              width <= kMaxTaps,
           "a convolution does not fit its input, or has more than 8 taps");
   require(states.fit(sizeof(float) * kept * in.width), "a convolution's state does not fit its slot");
   return [=](const Step& step) {
@@ -41,13 +43,15 @@ Op causal_conv(Buffer in, Vector taps, Slots states, Buffer out) {
     step.each_row(step.rows(in), width * in.width, [&](int row) {
       const Chunk& chunk = std::ranges::upper_bound(batch.chunks, row, {}, &Chunk::row)[-1];
       const float *inputs[kMaxTaps], *weights[kMaxTaps];
-      for (int tap = 0; tap < width; tap++) inputs[tap] = input(chunk, row - kept + tap), weights[tap] = &taps[tap * in.width];
+      for (int tap = 0; tap < width; tap++)
+        inputs[tap] = input(chunk, row - kept + tap), weights[tap] = &taps[tap * in.width];
       step.kernels.convolve(inputs, weights, width, in.width, out.row(row));
     });
     step.each_row(int(batch.chunks.size()), width * in.width, [&](int index) {
       const Chunk& chunk = batch.chunks[index];
       const auto save = [&](int row, int slot) {
-        for (int i = 0; i < kept; i++) std::copy_n(input(chunk, row + 1 - kept + i), in.width, state_at(states, slot) + i * in.width);
+        for (int i = 0; i < kept; i++)
+          std::copy_n(input(chunk, row + 1 - kept + i), in.width, state_at(states, slot) + i * in.width);
       };
       for (const Snapshot& snapshot : snapshots_in(batch, chunk)) save(snapshot.row, snapshot.slot);
       save(chunk.row + chunk.count - 1, chunk.state);
@@ -87,10 +91,11 @@ Op delta_rule(DeltaInputs in, int key_size, Vector decay_rates, Vector decay_bia
       int row = chunk.row;
       const auto advance_to = [&](int end) {
         if (end == row) return;
-        step.kernels.delta_rule({in.queries.row(row) + key_at, in.keys.row(row) + key_at,
-                                 in.values.row(row) + strip * kDeltaColumns, gates + 2 * (head * rows + row),
-                                 out.row(row) + strip * kDeltaColumns, size_t(in.keys.width), size_t(out.width), key_size, end - row},
-                                state);
+        step.kernels.delta_rule(
+            {in.queries.row(row) + key_at, in.keys.row(row) + key_at, in.values.row(row) + strip * kDeltaColumns,
+             gates + 2 * (head * rows + row), out.row(row) + strip * kDeltaColumns, size_t(in.keys.width),
+             size_t(out.width), key_size, end - row},
+            state);
         row = end;
       };
       for (const Snapshot& snapshot : snapshots_in(batch, chunk)) {

@@ -26,7 +26,8 @@ Op add(Buffer a, Buffer b, float b_scale, Buffer out) {
 }
 
 Op gate(Buffer gates, Buffer ups, Gating gating, Buffer out) {
-  require(same_shape(ups, out) && same_rows(gates, ups) && (gates.width == ups.width || gates.width == 1) && ups.data != out.data,
+  require(same_shape(ups, out) && same_rows(gates, ups) && (gates.width == ups.width || gates.width == 1) &&
+              ups.data != out.data,
           "gates do not fit what they gate");
   return [=](const Step& step) {
     step.each_row(step.rows(out), 2 * out.width, [&](int row) {
@@ -40,7 +41,8 @@ Op gate(Buffer gates, Buffer ups, Gating gating, Buffer out) {
 Op select_wanted(Buffer in, Buffer out) {
   require(in.width == out.width && !in.wanted && out.wanted, "wanted rows come from all rows");
   return [=](const Step& step) {
-    step.each_row(step.rows(out), in.width, [&](int row) { std::copy_n(in.row(step.batch.wanted[row]), in.width, out.row(row)); });
+    step.each_row(step.rows(out), in.width,
+                  [&](int row) { std::copy_n(in.row(step.batch.wanted[row]), in.width, out.row(row)); });
   };
 }
 

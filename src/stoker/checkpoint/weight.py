@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import _native
 from stoker.checkpoint.formats import FORMATS, Format
 
 Bytes = NDArray[np.uint8]
@@ -21,13 +22,16 @@ class Weight:
     """Rows of blocks. The last axis is the columns; all the others, flattened, are the rows.
 
     `read(start, stop)` returns those rows as contiguous bytes, `[stop - start, format.row_bytes(columns)]`,
-    and may be called from several threads at once.
+    and may be called from several threads at once. Each row is multiplied by its entry in `row_scales`.
+    Stored column j is column `column_order[j]` of the weight.
     """
 
     name: str
     format: Format
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes]
+    row_scales: Floats | None = None
+    column_order: NDArray[np.int32] | None = None
 
     @classmethod
     def from_floats(cls, name: str, values: NDArray[np.floating]) -> "Weight":
@@ -48,7 +52,10 @@ class Weight:
 
     def slice_rows(self, first: int, count: int) -> "Weight":
         return replace(
-            self, shape=(count, self.columns), read=lambda start, stop: self.read(first + start, first + stop)
+            self,
+            shape=(count, self.columns),
+            read=lambda start, stop: self.read(first + start, first + stop),
+            row_scales=None if self.row_scales is None else self.row_scales[first : first + count],
         )
 
     def take_rows(self, order: NDArray[np.integer]) -> "Weight":
@@ -59,15 +66,27 @@ class Weight:
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 
-        return replace(self, shape=(len(order), self.columns), read=read)
+        scales = None if self.row_scales is None else self.row_scales[order]
+        return replace(self, shape=(len(order), self.columns), read=read, row_scales=scales)
+
+    def equals(self, other: "Weight") -> bool:
+        runs = ((start, min(start + 256, self.rows)) for start in range(0, self.rows, 256))
+        alike = (self.format, self.shape) == (other.format, other.shape)
+        return alike and all(np.array_equal(self.read(*run), other.read(*run)) for run in runs)
 
     def float_rows(self, start: int, stop: int) -> Floats:
-        data = self.read(start, stop)
-        if self.format.name in _FLOAT_TYPES:
-            return data.view(_FLOAT_TYPES[self.format.name]).astype(np.float32)
-        import gguf  # only small tensors come this way, and most models have none
-
-        return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[self.format.name]), np.float32)
+        values = _decode(self.format, self.read(start, stop))
+        if self.row_scales is not None:
+            values = values * self.row_scales[start:stop, None]
+        return values if self.column_order is None else values[:, np.argsort(self.column_order)]
 
     def floats(self) -> Floats:
         return self.float_rows(0, self.rows).reshape(self.shape)
+
+
+def _decode(format: Format, data: Bytes) -> Floats:
+    if format.name in _FLOAT_TYPES:
+        return np.asarray(data.view(_FLOAT_TYPES[format.name]), np.float32)
+    values = np.empty((len(data), data.shape[1] // format.block_bytes * format.block_size), np.float32)
+    _native.decode(format.name, data, values)
+    return values

@@ -1,0 +1,214 @@
+"""A traced model: a list of operations that belongs to no back end. `ops.py` says what each computes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.weight import Floats, Weight
+
+Routing = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """`width` floats for each token of the batch or, if `wanted`, for each token whose result is wanted."""
+
+    width: int
+    wanted: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """x -> weight @ x + bias. It is rows `source_rows` (by default, all) of the checkpoint's module `name`.
+
+    A `sensitive` one is small and steers the rest, as a router does, so it is never quantised.
+    """
+
+    name: str
+    weight: Weight
+    bias: Floats | None = None
+    source_rows: NDArray[np.intp] | None = None
+    sensitive: bool = False
+
+    def take(self, rows: NDArray[np.intp]) -> "Projection":
+        contiguous = np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows)))
+        return replace(
+            self,
+            weight=self.weight.slice_rows(int(rows[0]), len(rows)) if contiguous else self.weight.take_rows(rows),
+            bias=None if self.bias is None else self.bias[rows],
+            source_rows=rows if self.source_rows is None else self.source_rows[rows],
+        )
+
+
+@dataclass(frozen=True)
+class Gating:
+    activation: Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"] = "silu"
+    limit: float = 0.0
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back attention sees: everything, the last `window` tokens, or to the start of a chunk of that size."""
+
+    window: int = 0
+    chunked: bool = False
+
+    def first_key(self, position: int) -> int:
+        if not self.window:
+            return 0
+        return position - position % self.window if self.chunked else max(0, position - self.window + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Op):
+    """An operation with matrices. Passes that change weights need to know no more about it."""
+
+    projections: tuple[Projection, ...]
+
+    def map(self, change: Callable[[Projection], Projection]) -> Self:
+        return replace(self, projections=tuple(map(change, self.projections)))
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Weighted):
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Weighted):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class GatedLinear(Weighted):
+    gating: Gating
+
+    def unfused(self) -> tuple[Linear, "Gate"]:
+        halves = replace(self.outputs[0]), replace(self.outputs[0])
+        return Linear(self.inputs, halves, self.projections), Gate(halves, self.outputs, self.gating)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Weighted):
+    """`projections` is the gate, up and down of each expert in turn."""
+
+    gating: Gating
+    weigh_inputs: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Op):
+    """Adds `up @ down @ inputs[0]` to `inputs[1]` in place, with the `(down, up)` of each row's own adapter."""
+
+    adapters: tuple[tuple[Projection, Projection] | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class RmsNorm(Op):
+    weight: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Op):
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Gate(Op):
+    gating: Gating
+
+
+@dataclass(frozen=True, eq=False)
+class SelectWanted(Op):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class RopeAngles(Op):
+    frequencies: Floats
+    axes: tuple[int, ...]
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Rope(Op):
+    head_size: int
+    interleaved: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleByPosition(Op):
+    strength: float
+    period: int
+    shift: int
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    head_size: int
+    scale: float
+    reach: Reach
+    sinks: Floats | None
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Op):
+    routing: Routing
+
+
+@dataclass(frozen=True, eq=False)
+class CausalConv(Op):
+    taps: Floats
+
+    @property
+    def state_floats(self) -> int:
+        return (len(self.taps) - 1) * self.inputs[0].width
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Op):
+    key_size: int
+    decay_rates: Floats
+    decay_biases: Floats
+
+    @property
+    def state_floats(self) -> int:
+        return self.key_size * self.outputs[0].width
+
+
+@dataclass(frozen=True)
+class Program:
+    """`body` takes tokens to `hidden`. `head` takes that to `logits`, and runs on a few rows at a time."""
+
+    body: tuple[Op, ...]
+    head: tuple[Op, ...]
+    hidden: Value
+    logits: Value
+    context: int
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.body + self.head
+
+    def weight_bytes(self) -> Counter[str]:
+        """By format."""
+        sizes: Counter[str] = Counter()
+        for weight in {each.weight for op in self.ops if isinstance(op, Weighted) for each in op.projections}:
+            sizes[weight.format.name] += weight.nbytes
+        return sizes
+
+    def rewrite(self, change: Callable[[Op], Sequence[Op]]) -> "Program":
+        """A pass: puts `change(op)` in place of each operation."""
+        body, head = (tuple(new for op in ops for new in change(op)) for ops in (self.body, self.head))
+        return replace(self, body=body, head=head)

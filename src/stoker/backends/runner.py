@@ -1,0 +1,119 @@
+"""What the engine asks of a back end: run a ragged batch, and keep the cache's bytes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.backends.program import Reach
+from stoker.checkpoint.weight import Floats
+
+NO_PAGE = -1
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """Layers with the same reach form a group, with its own pages. Recurrent layers share one state a sequence.
+
+    Each group is a pool of equal slots. States are the pool after the last group.
+    """
+
+    page_tokens: int
+    reaches: tuple[Reach, ...]
+    page_bytes: tuple[int, ...]
+    state_bytes: int = 0
+
+    @property
+    def slot_bytes(self) -> tuple[int, ...]:
+        return (*self.page_bytes, self.state_bytes) if self.state_bytes else self.page_bytes
+
+    def pages(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def peak_pages(self, reach: Reach, tokens: int, step_tokens: int) -> int:
+        """The most pages that a sequence holds on its way to `tokens`."""
+        held = self.pages(tokens)
+        return min(held, self.pages(reach.window + step_tokens) + 1) if reach.window else held
+
+    def peak_bytes(self, tokens: int, step_tokens: int) -> int:
+        """With a spare page and state, from which a cached prefix is copied."""
+        groups = zip(self.reaches, self.page_bytes, strict=True)
+        return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's tokens in a batch, from `position` on. `tables` has its pages for each group.
+
+    `snapshots` are `(position, slot)`, in order: the recurrent state before that position is copied to that slot.
+    A negative token takes the next row of `embeddings`. `rope_positions` is `[3, tokens]`.
+    """
+
+    tokens: Sequence[int]
+    position: int
+    tables: Sequence[Sequence[int]]
+    state: int = -1
+    snapshots: Sequence[tuple[int, int]] = ()
+    adapter: int = -1
+    causal: bool = True
+    embeddings: Floats | None = None
+    rope_positions: NDArray[np.int32] | None = None
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """Changes to logits before sampling: add `bias`, apply `repetition_penalty` to `seen`, then add `penalties`."""
+
+    bias: Mapping[int, float]
+    repetition_penalty: float
+    seen: Sequence[int]
+    penalties: Mapping[int, float]
+
+
+@dataclass(slots=True)
+class Readout:
+    """What to make of one row's logits: sample a token, or score the given one. `top` asks for logprobs."""
+
+    row: int
+    choice: Sampling | int
+    top: int | None = None
+    adjustments: Adjustments | None = None
+
+
+class Reading(NamedTuple):
+    """`token` is -1 if the logits allowed none."""
+
+    token: int
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Batch:
+    chunks: list[Chunk]
+    readouts: list[Readout]
+
+
+class CacheMemory(Protocol):
+    def copy_slot(self, pool: int, source: int, target: int) -> None: ...
+
+    def discard_slot(self, pool: int, slot: int) -> None:
+        """Its contents are no longer needed, so its memory may go back to the system."""
+
+
+class Runner(CacheMemory, Protocol):
+    layout: CacheLayout
+    vocab_size: int
+
+    def step(self, batch: Batch) -> list[Reading]:
+        """One reading for each readout."""

@@ -1,0 +1,87 @@
+"""The engine's narrow interface: submit, abort, events. It runs on a thread of its own."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.engine.choice import Task
+from stoker.engine.core import Core
+from stoker.engine.request import Event, Failed, Request
+from stoker.engine.validation import Limits, check_request
+from stoker.errors import EngineError
+
+log = logging.getLogger("stoker")
+
+
+class Engine:
+    """Every method may be called from any thread."""
+
+    def __init__(self, core: Core, tokenizer: Tokenizer, defaults: Mapping[str, Any], limits: Limits) -> None:
+        self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
+        self._tokenizer, self._defaults, self._limits = tokenizer, defaults, limits
+        self._inbox: SimpleQueue[Task | str | None] = SimpleQueue()  # work, an id to abort, or the end
+        self._lock = threading.RLock()
+        self._ended: str | None = None
+        self._thread = threading.Thread(target=self._serve, args=(core,), name="stoker-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # the interpreter must not end under a running kernel
+
+    @property
+    def healthy(self) -> bool:
+        return self._ended is None
+
+    def check(self, request: Request) -> None:
+        check_request(request, self._limits)
+
+    def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
+        """`sink` is called on the engine's thread, and must not block."""
+        self.check(request)
+        task = Task(request, sink, self._defaults, self._tokenizer, self.max_model_len)
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            self._inbox.put(task)
+
+    def abort(self, request_id: str) -> None:
+        self._inbox.put(request_id)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._end("the engine was closed")
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self._ended = self._ended or reason
+            self._inbox.put(None)
+
+    def _serve(self, core: Core) -> None:
+        try:
+            while self._receive(core):
+                core.step()
+        except BaseException as error:
+            log.exception("the engine stopped")
+            self._end(f"the engine stopped: {error!r}")
+        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for task in (*core.tasks.values(), *unread):
+            if isinstance(task, Task):
+                with suppress(Exception):
+                    task.sink(Failed(str(self._ended)))
+
+    def _receive(self, core: Core) -> bool:
+        """Takes in every message, and waits for one while there is nothing to run."""
+        while not core.scheduler or not self._inbox.empty():
+            message = self._inbox.get()
+            if message is None:
+                return False
+            if isinstance(message, Task):
+                core.add(message)
+            else:
+                core.abort(message)
+        return True

@@ -1,0 +1,144 @@
+"""From settings to a running engine."""
+
+import ctypes
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from stoker import _native
+from stoker.backends.native.cache import CacheMap
+from stoker.backends.native.lowering import Resources, activation_bytes
+from stoker.backends.native.packing import Packer
+from stoker.backends.native.runner import NativeRunner, shared_pool
+from stoker.backends.program import Program
+from stoker.backends.quantize import quantize_program
+from stoker.backends.runner import Batch, Chunk, Readout, Runner
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.open import open_checkpoint
+from stoker.checkpoint.quantize import target_format
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
+from stoker.engine.cache import Cache, CacheBudget
+from stoker.engine.core import Core
+from stoker.engine.engine import Engine
+from stoker.engine.request import SamplingParams
+from stoker.engine.scheduler import Scheduler
+from stoker.engine.validation import Limits, check_params
+from stoker.errors import ModelError, RequestError
+from stoker.models import trace
+from stoker.placement.experts import ResidentExperts
+from stoker.placement.host import available_memory, usable_cores
+from stoker.placement.memory_plan import MemoryPlan, human, plan_memory
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    config: Config
+    engine: Engine
+    tokenizer: Tokenizer
+
+
+def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
+    """Returns once a real forward pass has succeeded."""
+    began = time.perf_counter()
+    checkpoint, program = open_program(config)
+    with ThreadPoolExecutor(1) as background:
+        loading_tokenizer = background.submit(checkpoint.load_tokenizer)
+        runner, plan = load_runner(config, program, progress=progress)
+        tokenizer = loading_tokenizer.result()
+    limits = Limits(plan.context, runner.vocab_size, config.max_logprobs)
+    try:
+        check_params(SamplingParams(**checkpoint.generation), limits)
+    except RequestError as error:
+        raise ModelError(f"{checkpoint.name}: in its generation config, {error}") from None
+    _return_free_heap()
+    _report(config, checkpoint, program, plan, time.perf_counter() - began)
+    return LoadedModel(
+        config, Engine(new_core(config, runner, plan), tokenizer, checkpoint.generation, limits), tokenizer
+    )
+
+
+def open_program(config: Config) -> tuple[Checkpoint, Program]:
+    """Reads headers and small tensors only."""
+    target = target_format(config.quant) if config.quant else None
+    checkpoint = open_checkpoint(config.model, revision=config.revision, token=config.hf_token, offline=config.offline)
+    program = trace(checkpoint)
+    return checkpoint, quantize_program(program, target) if target else program
+
+
+def load_runner(
+    config: Config, program: Program, *, progress: bool = False, isa: str | None = None
+) -> tuple[NativeRunner, MemoryPlan]:
+    cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.max_num_batched_tokens
+    model_bytes = sum(program.weight_bytes().values()) + activation_bytes(program, tokens)
+    plan = plan_memory(config, cache.layout, program.context, model_bytes, available_memory())
+    pool, packer = shared_pool(config.threads or usable_cores()), Packer()
+    isa = isa or _native.instruction_sets()[0]
+    resources = Resources(pool, isa, packer, cache, cache.allocate(plan.cache_bytes), ResidentExperts)
+    try:
+        runner = NativeRunner(program, resources, tokens, config.logprobs_mode == "processed_logprobs")
+    except (ValueError, ModelError) as error:
+        raise ModelError(f"{config.model}: {error}") from None
+    with _progress_bar(packer.arena.nbytes, progress) as advance:
+        packer.fill(pool.threads, advance)
+    first = Chunk([0], 0, [[0]] * len(cache.layout.reaches), state=0)
+    if runner.step(Batch([first], [Readout(0, 0, top=0)]))[0].token < 0:
+        raise ModelError(f"{config.model}: the model's output is not finite, so its weights are probably corrupt")
+    return runner, plan
+
+
+def new_core(config: Config, runner: Runner, plan: MemoryPlan) -> Core:
+    cache = Cache(runner.layout, runner, CacheBudget(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes))
+    return Core(runner, Scheduler(cache, config.max_num_seqs, config.max_num_batched_tokens))
+
+
+@contextmanager
+def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not shown:
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Loading weights", total=total)
+        yield lambda size: bar.advance(task, size)
+
+
+def _return_free_heap() -> None:
+    """glibc keeps what building the tokenizer freed: tens of MiB for a large vocabulary."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _report(config: Config, checkpoint: Checkpoint, program: Program, plan: MemoryPlan, seconds: float) -> None:
+    sizes = program.weight_bytes()
+    formats = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common() if size * 200 > sizes.total())
+    converted = f", converted by --quant {config.quant}" if config.quant else ""
+    log.info(
+        "Model    %s (%s): %s%s, loaded in %.1f s",
+        config.model,
+        checkpoint.config["model_type"],
+        formats,
+        converted,
+        seconds,
+    )
+
+    isa, cores = _native.instruction_sets()[0], usable_cores()
+    log.info("Compute  %s kernels on %d threads", isa, config.threads or cores)
+    if isa == "portable":
+        log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
+
+    why = "the model's own" if plan.context == program.context else "as set"
+    if plan.context < program.context and not config.max_model_len:
+        why = f"all that memory allows of the model's {program.context}"
+    log.info("Context  %d tokens, %s", plan.context, why)
+    reuse = f"{human(plan.idle_bytes)} of it for idle prefixes" if plan.idle_bytes else "no prefix reuse"
+    log.info("Cache    up to %s of %s KV, taken as needed; %s", human(plan.cache_bytes), config.kv_cache_dtype, reuse)
+    if checkpoint.generation:
+        log.info("Defaults %s, from the model", ", ".join(f"{k} {v:g}" for k, v in checkpoint.generation.items()))

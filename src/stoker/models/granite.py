@@ -1,0 +1,43 @@
+"""Granite and Granite MoE: Llama with multipliers on the embeddings, attention, residuals and logits."""
+
+from stoker.backends.ops import Ops
+from stoker.backends.program import Program, Value
+from stoker.models.decoder import Block, Decoder, halves
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+
+
+def dense(ops: Ops, config: Settings, root: Module) -> Program:
+    decoder = Decoder(ops, config, root)
+    return _granite(decoder, lambda x, layer, _: decoder.mlp(x, layer / "mlp"))
+
+
+def moe(ops: Ops, config: Settings, root: Module) -> Program:
+    decoder = Decoder(ops, config, root)
+    count, inner = config.integer("num_local_experts"), config.integer("intermediate_size")
+
+    def feed_forward(x: Value, layer: Module, _: int) -> Value:
+        block = layer / "block_sparse_moe"
+        routes = decoder.route(x, block / "router.layer", count, "softmax_of_chosen")
+        if "experts.gate_proj" in block:
+            experts = decoder.stacked_experts(block / "experts", count, inner)
+        else:
+            fused = block.stack("input_linear.weight", count, 2 * inner, decoder.width)
+            downs = block.stack("output_linear.weight", count, decoder.width, inner)
+            experts = [(*halves(gate_up), down) for gate_up, down in zip(fused, downs, strict=True)]
+        return ops.experts(x, routes, experts, decoder.gating)
+
+    return _granite(decoder, feed_forward)
+
+
+def _granite(decoder: Decoder, feed_forward: Block) -> Program:
+    config = decoder.config
+    x, angles = decoder.embed(config.number("embedding_multiplier", 1.0)), decoder.angles()
+    scale = config.number("attention_multiplier", 1.0)
+    x = decoder.stack(
+        x,
+        lambda x, layer, _: decoder.attention(x, layer / "self_attn", angles, scale=scale),
+        feed_forward,
+        config.number("residual_multiplier", 1.0),
+    )
+    return decoder.finish(x, 1 / config.number("logits_scaling", 1.0))

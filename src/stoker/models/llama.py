@@ -1,0 +1,18 @@
+"""Llama 1 to 3, and the many models with its layout, such as SmolLM."""
+
+from stoker.backends.ops import Ops
+from stoker.backends.program import Program
+from stoker.models.decoder import Decoder
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+
+
+def model(ops: Ops, config: Settings, root: Module) -> Program:
+    decoder = Decoder(ops, config, root)
+    x, angles = decoder.embed(), decoder.angles()
+    x = decoder.stack(
+        x,
+        lambda x, layer, _: decoder.attention(x, layer / "self_attn", angles),
+        lambda x, layer, _: decoder.mlp(x, layer / "mlp"),
+    )
+    return decoder.finish(x)

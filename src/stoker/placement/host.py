@@ -1,0 +1,52 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Physical cores within the affinity mask and any cgroup's quota. Sibling threads share their vector units."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    topology = root / "sys/devices/system/cpu"
+    limits = [len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})]
+    for folder in _cgroups(root, "cpu"):
+        quota = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if len(quota) == 2 and all(map(str.isdigit, quota)):
+            limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return min(limits)
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can be taken without swapping, within any cgroup's limit. Cached files count as free."""
+    system = _fields(root / "proc/meminfo").get("MemAvailable:")
+    limits = [system * 1024 if system else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4]
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            usage = _fields(folder / "memory.stat")
+            limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and those above them, in version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (own, *own.parents))
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

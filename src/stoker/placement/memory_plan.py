@@ -1,0 +1,59 @@
+"""How memory is shared out, as a pure function of the model, the settings and what is free."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from stoker.backends.runner import CacheLayout
+from stoker.config import Config
+from stoker.errors import ConfigError
+
+_MAX_IDLE_BYTES = 2 << 30
+_SHARE_OF_FREE = 0.8
+_SHORTEST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    context: int
+    cache_bytes: int
+    idle_bytes: int
+    snapshot_bytes: int
+
+
+def human(size: float) -> str:
+    return (
+        f"{size / 2**30:.1f} GiB"
+        if size >= 2**30
+        else f"{size / 2**20:.0f} MiB"
+        if size >= 2**20
+        else f"{size:.0f} bytes"
+    )
+
+
+def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_bytes: int, available: int) -> MemoryPlan:
+    """`model_bytes` is the weights and the activations' peak."""
+    if model_bytes > available:
+        raise ConfigError(
+            f"{config.model} needs {human(model_bytes)} of memory, and {human(available)} is free; "
+            "use a quantised file or --quant"
+        )
+    free = available - model_bytes
+    if (config.kv_cache_memory or 0) > free:
+        raise ConfigError(f"kv_cache_memory is more than the {human(free)} that is free beside the model")
+    cache = config.kv_cache_memory or int(free * _SHARE_OF_FREE)
+
+    def needs(tokens: int) -> int:
+        return layout.peak_bytes(tokens, config.max_num_batched_tokens)
+
+    fits = bisect_right(range(1, own_context + 1), cache, key=needs)
+    wanted = config.max_model_len or min(own_context, _SHORTEST_CONTEXT)
+    if wanted > own_context:
+        raise ConfigError(f"max_model_len is {wanted}, but the model's own context is {own_context} tokens")
+    if wanted > fits:
+        raise ConfigError(
+            f"a context of {wanted} tokens needs {human(needs(wanted))} of KV cache, "
+            f"and the {human(cache)} available holds {fits}"
+        )
+    idle = min(_MAX_IDLE_BYTES, cache // 8) if config.prefix_cache_memory is None else config.prefix_cache_memory
+    idle = min(idle, cache) if config.prefix_cache else 0
+    return MemoryPlan(config.max_model_len or fits, cache, idle, idle // 2 if layout.state_bytes else 0)

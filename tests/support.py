@@ -1,0 +1,17 @@
+"""Names and places that many tests share."""
+
+from pathlib import Path
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ROOT = Path(__file__).parent.parent
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"needs ../shared/{path}")
+    return found
