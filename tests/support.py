@@ -1,5 +1,6 @@
 """Names and places that many tests share."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,4 +15,11 @@ def shared(path):
     found = ROOT.parent / "shared" / path
     if not found.exists():
         pytest.skip(f"needs ../shared/{path}")
+    return found
+
+
+def llama_cpp(program):
+    found = shutil.which(program)
+    if not found:
+        pytest.skip(f"needs llama.cpp's {program} on PATH")
     return found
