@@ -13,22 +13,42 @@ class Format:
 
     @property
     def quantized(self) -> bool:
-        return self.block_size > 1
+        return self.block_bytes < 2 * self.block_size
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes
 
 
-FORMATS = {
-    format.name: format
-    for format in (
-        Format("F32", 1, 4),
-        Format("F16", 1, 2),
-        Format("BF16", 1, 2),
-        Format("Q8_0", 32, 34),
-        Format("Q4_0", 32, 18),
-        Format("Q4_K", 256, 144),
-        Format("Q5_K", 256, 176),
-        Format("Q6_K", 256, 210),
-    )
-}
+def _by_name(*formats: Format) -> dict[str, Format]:
+    return {format.name: format for format in formats}
+
+
+FLOAT_FORMATS = _by_name(Format("F32", 1, 4), Format("F16", 1, 2), Format("BF16", 1, 2))
+
+GGUF_FORMATS = FLOAT_FORMATS | _by_name(
+    Format("Q8_0", 32, 34),
+    Format("Q4_0", 32, 18),
+    Format("Q4_1", 32, 20),
+    Format("Q5_0", 32, 22),
+    Format("Q5_1", 32, 24),
+    Format("Q2_K", 256, 84),
+    Format("Q3_K", 256, 110),
+    Format("Q4_K", 256, 144),
+    Format("Q5_K", 256, 176),
+    Format("Q6_K", 256, 210),
+    Format("IQ4_NL", 32, 18),
+    Format("IQ4_XS", 256, 136),
+    Format("MXFP4", 32, 17),
+    Format("NVFP4", 64, 36),
+)
+
+# All that the kernels read. Safetensors keeps scales apart from codes, and `quantized/` joins them into these blocks,
+# where byte j of four-bit codes holds code 2j in its low half and 2j + 1 in its high one.
+FORMATS = GGUF_FORMATS | _by_name(
+    Format("F8_E4M3", 1, 1),
+    Format("F8_E4M3_B128", 128, 132),  # an F32 scale, codes
+    Format("MXFP4_PAIRS", 32, 17),  # an E8M0 scale, codes
+    Format("NVFP4_PAIRS", 32, 18),  # two E4M3 scales, codes
+    Format("INT4_G32", 32, 19),  # an F16 scale, a byte of zero point, codes
+    Format("INT4_G128", 128, 67),
+)

@@ -1,11 +1,11 @@
 """From a header's claims about its tensors to checked weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from stoker.checkpoint.files import File
-from stoker.checkpoint.formats import FORMATS, Format
+from stoker.checkpoint.formats import GGUF_FORMATS, Format
 from stoker.checkpoint.weight import Bytes, Weight
 
 
@@ -20,7 +20,9 @@ class TensorEntry:
     size: int | None = None
 
 
-def checked_weights(file: File, entries: Iterable[TensorEntry]) -> dict[str, Weight]:
+def checked_weights(
+    file: File, entries: Iterable[TensorEntry], formats: Mapping[str, Format] = GGUF_FORMATS
+) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     end = 0
     for entry in sorted(entries, key=lambda entry: entry.offset):
@@ -28,7 +30,7 @@ def checked_weights(file: File, entries: Iterable[TensorEntry]) -> dict[str, Wei
             raise file.error(f"tensor {entry.name} appears twice")
         if entry.offset < end:
             raise file.error(f"tensor {entry.name} overlaps tensor {next(reversed(weights))}")
-        weight = weights[entry.name] = _weight(file, entry, _format(file, entry))
+        weight = weights[entry.name] = _weight(file, entry, _format(file, entry, formats))
         end = entry.offset + weight.nbytes
         file.require(end, f"tensor {entry.name}")
         if entry.size not in (None, weight.nbytes):
@@ -42,10 +44,10 @@ def add_shard(weights: dict[str, Weight], shard: dict[str, Weight], file: File) 
     weights.update(shard)
 
 
-def _format(file: File, entry: TensorEntry) -> Format:
-    if entry.type not in FORMATS:
-        raise file.error(f"tensor {entry.name} has unsupported type {entry.type}; supported: {', '.join(FORMATS)}")
-    return FORMATS[entry.type]
+def _format(file: File, entry: TensorEntry, formats: Mapping[str, Format]) -> Format:
+    if entry.type not in formats:
+        raise file.error(f"tensor {entry.name} has unsupported type {entry.type}; supported: {', '.join(formats)}")
+    return formats[entry.type]
 
 
 def _weight(file: File, entry: TensorEntry, format: Format) -> Weight:
