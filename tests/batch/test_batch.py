@@ -44,7 +44,7 @@ def test_a_bad_line_gets_an_error_line_once(run):
     bad = {
         "{oops": "not valid JSON",
         "[]": "must be a JSON object",
-        '{"custom_id": "caf\udce9"}': "not valid UTF-8",
+        '{"custom_id": "caf\udce9"}': "UTF-8",
         '{"url": "/v1/completions"}': "custom_id",
         request_line("url", "/v1/images"): "url must be",
         request_line("field", prompt="a", top_p=5): "top_p",

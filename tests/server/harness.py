@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 import httpx
 import openai
+import pytest
 
 from stoker.config import ServerConfig
 from stoker.server.listener import Listener
@@ -15,6 +16,8 @@ from stoker.server.web import WebServer
 NAME = "org/smol"
 HELLO = [{"role": "user", "content": "Hello"}]
 PATIENCE = 60
+# The openai client marks /v1/completions as deprecated.
+LEGACY_ROUTE = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 class WatchedEngine:

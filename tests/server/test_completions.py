@@ -5,7 +5,9 @@ import pytest
 
 from stoker.engine.request import Logprob, SamplingParams
 from stoker.server.openai.logprobs import chat_logprobs
-from tests.server.harness import NAME, serving
+from tests.server.harness import LEGACY_ROUTE, NAME, serving
+
+pytestmark = LEGACY_ROUTE
 
 PROMPT = "The capital of France is"
 
@@ -61,7 +63,7 @@ def test_scoring_a_text(client, llm, as_ids):
 
 def test_offsets_count_characters(client):
     reply = client.completions.create(
-        model=NAME, prompt="é 🙂 one two", echo=True, logprobs=0, max_tokens=3, temperature=0
+        model=NAME, prompt="é 🦩 one two", echo=True, logprobs=0, max_tokens=3, temperature=0
     )
     (choice,) = reply.choices
     assert any(token.startswith("bytes:") for token in choice.logprobs.tokens)

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 from contextlib import closing
 
 import httpx
@@ -74,3 +75,14 @@ def test_a_reserved_port_is_neither_free_nor_open():
             Listener("127.0.0.1", listener.socket.getsockname()[1])
         with pytest.raises(httpx.ConnectError):
             httpx.get(listener.url, trust_env=False)
+
+
+def test_a_port_can_be_taken_again_at_once():
+    with closing(Listener("127.0.0.1", 0)) as first:
+        first.listen()
+        address = first.socket.getsockname()
+        with socket.create_connection(address):
+            first.socket.accept()[0].close()
+    with closing(Listener(*address)) as second:
+        second.listen()
+        assert second.url == first.url

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.engine.request import Failed, Generated, Prefilled
 from stoker.server import transport
-from tests.server.harness import HELLO, NAME, PATIENCE, error_of, serving
+from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of, serving
 
 
 @pytest.mark.parametrize("stalled", [False, True], ids=["running", "queued"])
@@ -34,6 +34,7 @@ def test_heartbeats_until_the_first_token(llm, monkeypatch):
         assert list(lines)[-1] == "data: [DONE]"
 
 
+@LEGACY_ROUTE
 def test_a_failure_in_mid_stream_follows_the_text_so_far(llm):
     with serving(llm, stalled=True) as served:
         stream = served.client.completions.create(model=NAME, prompt="a", stream=True)

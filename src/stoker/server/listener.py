@@ -15,14 +15,11 @@ class Listener:
             addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
             family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
             self.socket = socket.socket(family, kind, protocol)
-            self._allow_reuse(True)
             try:
-                self.socket.bind(address)
+                self._bind(address)
             except OSError:
                 self.socket.close()
                 raise
-            # Linux lets two sockets bind one port if both allow reuse and neither listens yet.
-            self._allow_reuse(False)
         self._address, self._port = self.socket.getsockname()[:2]
 
     @property
@@ -36,14 +33,23 @@ class Listener:
 
     def listen(self) -> None:
         with self._explaining_failure():
-            self._allow_reuse(True)
+            self._allow_reuse()
             self.socket.listen(socket.SOMAXCONN)
 
     def close(self) -> None:
         self.socket.close()
 
-    def _allow_reuse(self, allow: bool) -> None:
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allow)
+    def _bind(self, address: tuple[object, ...]) -> None:
+        # Linux lets two sockets bind one port if both allow reuse and neither listens yet, so reuse is
+        # only the fallback, for a port on which an earlier server's connections linger.
+        try:
+            self.socket.bind(address)
+        except OSError:
+            self._allow_reuse()
+            self.socket.bind(address)
+
+    def _allow_reuse(self) -> None:
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
