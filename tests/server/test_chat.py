@@ -77,6 +77,6 @@ def test_prompt_logprobs(http):
 
 
 def test_harmless_fields_are_tolerated(http):
-    harmless = {"user": "u", "store": False, "metadata": {}, "tools": [], "tool_choice": "auto", "best_of": 1}
+    harmless = {"user": "u", "store": False, "metadata": {}, "tools": [], "tool_choice": "auto", "best_of": 1.0}
     harmless |= {"response_format": {"type": "text"}, "temperature": None, "n": None, "stream": None, "novelty": 1}
     assert http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1, **harmless}).status_code == 200
