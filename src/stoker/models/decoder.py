@@ -1,12 +1,11 @@
 """The blocks that decoder families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from stoker.backends.ops import Ops
-from stoker.backends.program import Gating, Program, Projection, Reach, Routing, Value
+from stoker.backends.program import Gating, Program, Projection, Reach, Value
+from stoker.checkpoint.weight import Floats
 from stoker.errors import ModelError
 from stoker.models.module import Module
 from stoker.models.rope import context_length, rope_settings, rotary
@@ -19,9 +18,21 @@ _ACTIVATIONS = {"silu": Gating("silu"), "gelu_pytorch_tanh": Gating("gelu_tanh")
 
 
 class Decoder:
-    """Norms multiply by `norm_offset` plus their weight."""
+    """Norms multiply by `norm_offset` plus their weight. `activation` names the setting that chooses it.
 
-    def __init__(self, ops: Ops, config: Settings, root: Module, *, norm_offset: float = 0.0) -> None:
+    With `qkv_bias`, q, k and v have biases whatever the config says.
+    """
+
+    def __init__(
+        self,
+        ops: Ops,
+        config: Settings,
+        root: Module,
+        *,
+        norm_offset: float = 0.0,
+        qkv_bias: bool = False,
+        activation: str = "hidden_act",
+    ) -> None:
         self.ops, self.config, self.root = ops, config, root
         self.width = config.integer("hidden_size")
         self.layers = config.integer("num_hidden_layers")
@@ -29,8 +40,10 @@ class Decoder:
         self.kv_heads = config.integer("num_key_value_heads", self.heads)
         self.head_size = config.integer("head_dim", self.width // self.heads)
         self.epsilon = config.number("rms_norm_eps", 1e-6)
-        self.gating = config.choice("hidden_act", _ACTIVATIONS, "silu")
+        self.gating = config.choice(activation, _ACTIVATIONS, "silu")
         self._norm_offset = norm_offset
+        self._output_bias = config.flag("attention_bias", False) and not qkv_bias
+        self._qkv_bias = self._output_bias or qkv_bias
         if self.heads % self.kv_heads:
             raise ModelError(f"{self.heads} query heads cannot be shared evenly by {self.kv_heads} KV heads")
         self._table = (root / "model.embed_tokens").projection(config.integer("vocab_size"), self.width)
@@ -46,18 +59,58 @@ class Decoder:
         weight = (module.floats("weight", size or self.width) + self._norm_offset) * scale
         return self.ops.rms_norm(x, weight, self.epsilon)
 
-    def qkv(self, module: Module, *, bias: bool) -> list[Projection]:
-        heads = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
-        return [(module / name).projection(n * self.head_size, self.width, bias=bias) for name, n in heads.items()]
+    def norm_heads(self, q: Value, k: Value, module: Module) -> tuple[Value, Value]:
+        return self.norm(q, module / "q_norm", self.head_size), self.norm(k, module / "k_norm", self.head_size)
+
+    def is_partial(self, index: int, kind: str, default: bool) -> bool:
+        """Whether a layer is of this `kind` rather than full attention. `default` is for a config that lists none."""
+        if "layer_types" not in self.config:
+            return default
+        listed = self.config.items("layer_types", self.layers)[index]
+        return listed.choice("layer_types", {kind: True, "full_attention": False})
+
+    def reach(self, index: int, slides_by_default: bool) -> Reach:
+        slides = self.is_partial(index, "sliding_attention", slides_by_default)
+        return Reach(self.config.integer("sliding_window") if slides else 0)
+
+    def qkv(self, module: Module, query_heads: int | None = None) -> list[Projection]:
+        heads = {"q_proj": query_heads or self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        return [
+            (module / name).projection(count * self.head_size, self.width, bias=self._qkv_bias)
+            for name, count in heads.items()
+        ]
+
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        scale: float | None = None,
+        reach: Reach | None = None,
+        sinks: Floats | None = None,
+    ) -> Value:
+        return self.ops.attention(q, k, v, self.head_size, scale or self.head_size**-0.5, reach or Reach(), sinks)
+
+    def output(self, mixed: Value, module: Module) -> Value:
+        return self.ops.linear(mixed, (module / "o_proj").projection(self.width, mixed.width, bias=self._output_bias))
 
     def attention(
-        self, x: Value, module: Module, angles: Value, *, scale: float | None = None, reach: Reach | None = None
+        self,
+        x: Value,
+        module: Module,
+        angles: Value,
+        *,
+        scale: float | None = None,
+        reach: Reach | None = None,
+        sinks: Floats | None = None,
+        normed: bool = False,
     ) -> Value:
-        ops, size, bias = self.ops, self.head_size, self.config.flag("attention_bias", False)
-        q, k, v = ops.linears(x, *self.qkv(module, bias=bias))
-        q, k = ops.rope(q, angles, size), ops.rope(k, angles, size)
-        mixed = ops.attention(q, k, v, size, scale or size**-0.5, reach or Reach())
-        return ops.linear(mixed, (module / "o_proj").projection(self.width, mixed.width, bias=bias))
+        q, k, v = self.ops.linears(x, *self.qkv(module))
+        if normed:
+            q, k = self.norm_heads(q, k, module)
+        q, k = (self.ops.rope(each, angles, self.head_size) for each in (q, k))
+        return self.output(self.attend(q, k, v, scale=scale, reach=reach, sinks=sinks), module)
 
     def mlp(self, x: Value, module: Module, inner: int | None = None) -> Value:
         inner, bias = inner or self.config.integer("intermediate_size"), self.config.flag("mlp_bias", False)
@@ -65,18 +118,6 @@ class Decoder:
         return self.ops.gated_mlp(
             x, gate, up, (module / "down_proj").projection(self.width, inner, bias=bias), self.gating
         )
-
-    def route(self, x: Value, router: Module, count: int, routing: Routing, *, bias: bool = False) -> Value:
-        chosen = self.config.integer("num_experts_per_tok")
-        if chosen > count:
-            raise ModelError(f"the config routes each token to {chosen} experts of {count}")
-        logits = self.ops.linear(x, router.projection(count, self.width, bias=bias, sensitive=True))
-        return self.ops.route(logits, chosen, routing)
-
-    def stacked_experts(self, module: Module, count: int, inner: int) -> list[Sequence[Projection]]:
-        """Experts as GGUF stores them: one stack for each of gate, up and down."""
-        gates, ups = (module.stack(name, count, inner, self.width) for name in ("gate_proj", "up_proj"))
-        return list(zip(gates, ups, module.stack("down_proj", count, self.width, inner), strict=True))
 
     def stack(self, x: Value, mix: Block, feed_forward: Block, residual_scale: float = 1.0) -> Value:
         """The usual pre-norm layers."""
@@ -102,8 +143,3 @@ class Decoder:
             if not tied or not stored.weight.equals(self._table.weight):
                 projection = stored
         return self.ops.finish(hidden, projection, context_length(self.config))
-
-
-def halves(fused: Projection) -> tuple[Projection, Projection]:
-    first, second = np.arange(fused.weight.rows).reshape(2, -1)
-    return fused.take(first), fused.take(second)

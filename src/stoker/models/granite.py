@@ -2,29 +2,29 @@
 
 from stoker.backends.ops import Ops
 from stoker.backends.program import Program, Value
-from stoker.models.decoder import Block, Decoder, halves
+from stoker.models.decoder import Block, Decoder
+from stoker.models.experts import fused_stacks, read_experts, route
+from stoker.models.family import Family
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 
 
-def dense(ops: Ops, config: Settings, root: Module) -> Program:
+def _dense(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root)
     return _granite(decoder, lambda x, layer, _: decoder.mlp(x, layer / "mlp"))
 
 
-def moe(ops: Ops, config: Settings, root: Module) -> Program:
+def _moe(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root)
     count, inner = config.integer("num_local_experts"), config.integer("intermediate_size")
 
     def feed_forward(x: Value, layer: Module, _: int) -> Value:
         block = layer / "block_sparse_moe"
-        routes = decoder.route(x, block / "router.layer", count, "softmax_of_chosen")
+        routes = route(decoder, x, block / "router.layer", count, "softmax_of_chosen")
         if "experts.gate_proj" in block:
-            experts = decoder.stacked_experts(block / "experts", count, inner)
+            experts = read_experts(block / "experts", count, decoder.width, inner)
         else:
-            fused = block.stack("input_linear.weight", count, 2 * inner, decoder.width)
-            downs = block.stack("output_linear.weight", count, decoder.width, inner)
-            experts = [(*halves(gate_up), down) for gate_up, down in zip(fused, downs, strict=True)]
+            experts = fused_stacks(block, "input_linear.weight", "output_linear.weight", count, decoder.width, inner)
         return ops.experts(x, routes, experts, decoder.gating)
 
     return _granite(decoder, feed_forward)
@@ -41,3 +41,7 @@ def _granite(decoder: Decoder, feed_forward: Block) -> Program:
         config.number("residual_multiplier", 1.0),
     )
     return decoder.finish(x, 1 / config.number("logits_scaling", 1.0))
+
+
+DENSE = Family(_dense)
+MOE = Family(_moe)

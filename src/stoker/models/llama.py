@@ -3,11 +3,12 @@
 from stoker.backends.ops import Ops
 from stoker.backends.program import Program
 from stoker.models.decoder import Decoder
+from stoker.models.family import Family
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 
 
-def model(ops: Ops, config: Settings, root: Module) -> Program:
+def _model(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root)
     x, angles = decoder.embed(), decoder.angles()
     x = decoder.stack(
@@ -16,3 +17,6 @@ def model(ops: Ops, config: Settings, root: Module) -> Program:
         lambda x, layer, _: decoder.mlp(x, layer / "mlp"),
     )
     return decoder.finish(x)
+
+
+LLAMA = Family(_model)

@@ -2,27 +2,42 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.backends.program import Projection
 from stoker.checkpoint.weight import Floats, Weight
 from stoker.errors import ModelError
+from stoker.models.transposed import Transposer
 
-# Older checkpoints store rope's frequencies, which the config determines.
-_KNOWN_EXTRAS = re.compile(r"rotary_emb\.inv_freq$")
+_KNOWN_EXTRAS = re.compile(
+    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\."
+    r"|^(model\.)?mtp\."  # heads that draft further tokens
+    r"|\.self_attn\.(\w+\.)?(k|v|q|kv|prob)_(scale|zero_point)$"  # for an 8-bit KV cache
+    r"|rotary_emb\.inv_freq$"  # which the config determines
+)
+
+
+@dataclass(frozen=True)
+class _Shared:
+    used: set[str] = field(default_factory=set)
+    transpose: Transposer = field(default_factory=Transposer)
+    # Every layer's experts take views of the same row numbers: copies would be 240 MiB for 10,000 experts.
+    row_numbers: dict[int, NDArray[np.intp]] = field(default_factory=dict)
 
 
 class Module:
     """`root / "model" / "layers" / 0` holds the tensors whose names start with `model.layers.0.`."""
 
-    def __init__(self, weights: Mapping[str, Weight], name: str = "", used: set[str] | None = None) -> None:
+    def __init__(self, weights: Mapping[str, Weight], name: str = "", shared: _Shared | None = None) -> None:
         self.name = name
         self._weights = weights
-        self._used = set() if used is None else used
+        self._shared = shared or _Shared()
 
     def __truediv__(self, part: str | int) -> "Module":
-        return Module(self._weights, self._path(str(part)), self._used)
+        return Module(self._weights, self._path(str(part)), self._shared)
 
     def __contains__(self, part: str) -> bool:
         return self._path(part) in self._weights
@@ -34,7 +49,7 @@ class Module:
         weight = self._weights[name]
         if weight.shape != shape:
             raise ModelError(f"the tensor {name} has shape {list(weight.shape)}, but the config implies {list(shape)}")
-        self._used.add(name)
+        self._shared.used.add(name)
         return weight
 
     def floats(self, part: str, *shape: int) -> Floats:
@@ -44,15 +59,37 @@ class Module:
         weight = self.weight("weight", rows, columns)
         return Projection(self.name, weight, self.floats("bias", rows) if bias else None, sensitive=sensitive)
 
-    def stack(self, part: str, count: int, rows: int, columns: int, bias: Floats | None = None) -> list[Projection]:
-        """A tensor of `count` matrices, such as experts, one by one."""
-        whole = Projection(
-            self._path(part), self.weight(part, count, rows, columns), None if bias is None else bias.ravel()
-        )
-        return [whole.take(np.arange(index * rows, (index + 1) * rows)) for index in range(count)]
+    def stack(
+        self,
+        part: str,
+        count: int,
+        rows: int,
+        columns: int,
+        *,
+        bias: str | None = None,
+        pieces: int = 1,
+        transposed: bool = False,
+    ) -> list[Projection]:
+        """A tensor of `count` matrices, such as experts, one by one, each cut into `pieces` runs of rows."""
+        if transposed:
+            whole = self._shared.transpose(self.weight(part, count, columns, rows))
+        else:
+            whole = self.weight(part, count, rows, columns)
+        biases = self.floats(bias, count, rows).ravel() if bias else None
+        numbers = self._shared.row_numbers.setdefault(whole.rows, np.arange(whole.rows))
+        name, size = self._path(part), rows // pieces
+        return [
+            Projection(
+                name,
+                whole.slice_rows(first, size),
+                None if biases is None else biases[first : first + size],
+                numbers[first : first + size],
+            )
+            for first in range(0, whole.rows, size)
+        ]
 
     def refuse_unused(self) -> None:
-        unused = [name for name in self._weights if name not in self._used and not _KNOWN_EXTRAS.search(name)]
+        unused = [name for name in self._weights if name not in self._shared.used and not _KNOWN_EXTRAS.search(name)]
         if unused:
             more = f", nor have {len(unused) - 1} others" if len(unused) > 1 else ""
             raise ModelError(f"the tensor {unused[0]} has no place in this architecture{more}")

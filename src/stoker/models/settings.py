@@ -55,6 +55,17 @@ class Settings:
             raise _invalid(name, value, f"a list of {count}")
         return [Settings({name: item}) for item in value]
 
+    def integers(self, name: str) -> list[int]:
+        value = self._get(name, [])
+        if not isinstance(value, list) or any(type(item) is not int for item in value):
+            raise _invalid(name, value, "a list of whole numbers")
+        return value
+
+    def refuse(self, *names: str) -> None:
+        for name in names:
+            if self.values.get(name):
+                raise ModelError(f"the config sets {name}, which is not supported")
+
     def section(self, name: str) -> "Settings":
         value = self._get(name, {})
         if not isinstance(value, Mapping):

@@ -1,0 +1,29 @@
+"""What a family's file provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.backends.ops import Ops
+from stoker.backends.program import Program
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Family:
+    """`defaults` are those of transformers' config class, which a saved config may leave out."""
+
+    build: Callable[[Ops, Settings, Module], Program]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": context,
+    }

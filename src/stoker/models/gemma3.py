@@ -1,0 +1,44 @@
+"""Gemma 3: five sliding layers, with a rope of their own, to each full one, and norms on both sides of each block."""
+
+from stoker.backends.ops import Ops
+from stoker.backends.program import Program
+from stoker.models.decoder import Decoder
+from stoker.models.family import Family, shape
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+
+
+def _model(ops: Ops, config: Settings, root: Module) -> Program:
+    config.refuse("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+    decoder = Decoder(ops, config, root, norm_offset=1.0, activation="hidden_activation")
+    local = config.section("rope_parameters").section("sliding_attention")
+    local_angles = decoder.angles(local.with_defaults(rope_theta=config.number("rope_local_base_freq")))
+    x, full_angles = decoder.embed(decoder.width**0.5), decoder.angles()
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    for index in range(decoder.layers):
+        layer = root / "model.layers" / index
+        reach = decoder.reach(index, bool((index + 1) % config.integer("sliding_window_pattern")))
+        angles = local_angles if reach.window else full_angles
+        normed = decoder.norm(x, layer / "input_layernorm")
+        mixed = decoder.attention(normed, layer / "self_attn", angles, scale=scale, reach=reach, normed=True)
+        x = decoder.narrow(ops.add(x, decoder.norm(mixed, layer / "post_attention_layernorm")), index)
+        fed = decoder.mlp(decoder.norm(x, layer / "pre_feedforward_layernorm"), layer / "mlp")
+        x = ops.add(x, decoder.norm(fed, layer / "post_feedforward_layernorm"))
+    return decoder.finish(x)
+
+
+GEMMA3 = Family(
+    _model,
+    shape(262208, 2304, 26, 8, 4, 131072)
+    | {
+        "intermediate_size": 9216,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    },
+)
