@@ -20,11 +20,10 @@ def build(tmp_path):
 
 def test_the_tables_agree_with_the_gguf_library():
     assert all(Type(code).name == name for code, name in TENSOR_TYPES.items())
+    codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
     for name, architecture in ARCHITECTURES.items():
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[{"granitemoe": "GRANITE_MOE"}.get(name, name.upper())], 1)
-        for tensor in architecture.tensors:
-            if ".experts." not in tensor.name:
-                assert names.get_name(tensor.name.format(0)) == tensor.gguf_name.format(0)
+        known = {gguf.TENSOR_NAMES[each].format(bid="{}") for each in gguf.MODEL_TENSORS[codes[name]]}
+        assert {each.gguf_name.removesuffix(".weight").removesuffix(".bias") for each in architecture.tensors} <= known
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() & Type.__members__.keys()))
@@ -122,10 +121,10 @@ def test_a_split_file_opens_from_any_part_or_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"architecture": "mamba"}, "unsupported architecture mamba; supported: llama, granite"),
+        ({"architecture": "mamba"}, "unsupported architecture mamba; supported: llama, mistral3, granite"),
         ({"tensors": {"x": (np.zeros((1, 66), np.uint8), Type.IQ2_XXS)}}, "unsupported type IQ2_XXS; supported: F32"),
         ({"tensors": {"token_embd.weight": None}}, "lacks tensor token_embd.weight"),
-        ({"tensors": {"blk.0.attn_k.weight": floats(24, 32)}}, "unfit for 2 heads of 8"),
+        ({"tensors": {"blk.0.attn_k.weight": floats(24, 32)}}, "unfit for heads that take 16"),
         ({"tensors": {"rope_freqs.weight": np.zeros(4, np.float32)}}, "must hold 4 positive numbers"),
         ({"tensors": {"model.norm.weight": floats(32)}}, "two tensors stand for model.norm.weight"),
         ({"settings": {"block_count": None}}, "lacks a value for llama.block_count"),

@@ -59,10 +59,13 @@ class Weight:
         )
 
     def take_rows(self, order: NDArray[np.integer]) -> "Weight":
-        """Row i of the result is row `order[i]`. Meant for orders that move rows only a short way."""
+        """Row i of the result is row `order[i]`. Meant for orders that move long runs, or move rows only a short way."""
 
         def read(start: int, stop: int) -> Bytes:
             wanted = order[start:stop]
+            breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
+            if len(breaks) * 16 < len(wanted):
+                return np.concatenate([self.read(int(run[0]), int(run[-1]) + 1) for run in np.split(wanted, breaks)])
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.checkpoint.gguf.architectures import Architecture
 from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.weight import Weight
 
 ROPE_DIVISORS = "rope_freqs.weight"
+DRAFT_LAYERS = "mtp_num_hidden_layers"
 
 _YARN_SETTINGS = {
     "yarn_beta_fast": "beta_fast",
@@ -22,13 +23,7 @@ def translate_config(
     metadata: Metadata, prefix: str, architecture: Architecture, stored: Mapping[str, Weight]
 ) -> dict[str, Any]:
     """`stored` holds the tensors under their GGUF names."""
-    config: dict[str, Any] = {"model_type": architecture.model_type, **architecture.constants}
-    for setting in architecture.settings:
-        key = f"{prefix}.{setting.key}"
-        value = _positive(metadata, key, setting.kind) or (setting.default and setting.default(config))
-        if not value:
-            raise metadata.file.error(f"lacks a value for {key}")
-        config[setting.name] = value
+    config = _settings(metadata, prefix, architecture)
     if "token_embd.weight" not in stored:
         raise metadata.file.error("lacks tensor token_embd.weight")
     config["vocab_size"] = stored["token_embd.weight"].rows
@@ -41,12 +36,38 @@ def translate_config(
     rotated = _positive(metadata, f"{prefix}.rope.dimension_count", int) or config["head_dim"]
     if rotated > config["head_dim"]:
         raise metadata.file.error(f"{prefix}.rope.dimension_count is {rotated}, but a head has {config['head_dim']}")
-    if rotated < config["head_dim"]:
-        config["partial_rotary_factor"] = rotated / config["head_dim"]
+    config["partial_rotary_factor"] = rotated / config["head_dim"]
+    config["rope_parameters"] = {}  # or the family's usual scaling would stand in for none
     config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
+    if config["model_type"] == "gpt_oss" and config["rope_scaling"]:
+        config["rope_scaling"]["truncate"] = False  # as it was trained; GGUF has no key for this
+    if strength := _positive(metadata, f"{prefix}.attention.temperature_scale"):
+        period = _positive(metadata, f"{prefix}.rope.scaling.original_context_length", int)
+        config["rope_scaling"] = (config["rope_scaling"] or {}) | {
+            "llama_4_scaling_beta": strength,
+            "original_max_position_embeddings": period or config["max_position_embeddings"],
+        }
     if ROPE_DIVISORS in stored:
         config["rope_frequency_divisors"] = _divisors(metadata, stored[ROPE_DIVISORS], int(rotated) // 2)
     return config
+
+
+def _settings(metadata: Metadata, prefix: str, architecture: Architecture) -> dict[str, Any]:
+    for key in architecture.refused_keys:
+        if metadata.values.get(f"{prefix}.{key}"):
+            raise metadata.file.error(f"sets {prefix}.{key}, which is not supported")
+    config: dict[str, Any] = {"model_type": architecture.model_type}
+    for setting in architecture.settings:
+        key = f"{prefix}.{setting.key}"
+        value = _positive(metadata, key, setting.kind) or (setting.default and setting.default(config))
+        if not value:
+            raise metadata.file.error(f"lacks a value for {key}")
+        if setting.times and value % config[setting.times]:
+            raise metadata.file.error(f"{key} is {value}, not a multiple of {config[setting.times]}")
+        config[setting.name] = value // config[setting.times] if setting.times else value
+    if drafts := _positive(metadata, f"{prefix}.nextn_predict_layers", int):  # counted among the blocks
+        config |= {DRAFT_LAYERS: drafts, "num_hidden_layers": config["num_hidden_layers"] - drafts}
+    return config | dict(architecture.implied(config))
 
 
 def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] = float) -> float | None:

@@ -36,12 +36,15 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         add_shard(stored, checked_weights(header.metadata.file, header.tensors), header.metadata.file)
     if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
         raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
-    config = translate_config(metadata, prefix, ARCHITECTURES[prefix], stored)
+    architecture = ARCHITECTURES[prefix]
+    if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):
+        architecture = architecture.with_experts
+    config = translate_config(metadata, prefix, architecture, stored)
     sampling = {setting: metadata.values.get(key) for setting, key in SAMPLING_KEYS.items()}
     return Checkpoint(
         name=name,
         config=config,
-        weights=translate_weights(file, ARCHITECTURES[prefix], config, stored),
+        weights=translate_weights(file, architecture, config, stored),
         generation=sampling_defaults(sampling, file.path),
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
     )
