@@ -14,6 +14,7 @@ from stoker.config import Config, resolve
 from stoker.engine.request import Generated, SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.job import Job
+from stoker.runtime.job import Prompt as EnginePrompt
 from stoker.runtime.model import Model
 from stoker.runtime.results import Completion, Delta, as_delta
 
@@ -21,6 +22,7 @@ Prompt = str | Sequence[int]
 Prompts = list[str] | list[list[int]] | list[Prompt]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | list[str | None] | list[str] | None
 Stream = Generator[Delta, None, None]
 
 
@@ -52,18 +54,17 @@ class LLM:
         self, prompt: Prompts, params: Params = None, *, stream: Literal[False] = False, **sampling: Any
     ) -> list[Completion]: ...
     def generate(
-        self, prompt: Any, params: Params = None, *, stream: bool = False, **sampling: Any
+        self, prompt: Any, params: Params = None, *, stream: bool = False, adapter: Adapters = None, **sampling: Any
     ) -> Completion | list[Completion] | Stream:
         """Continue a text or a list of token ids, or each in a list of those.
 
         `sampling` sets fields of `SamplingParams`, on top of `params`, which may hold one for each prompt.
+        `adapter` is a name from the `lora` setting, or a list with a name or None for each prompt.
         """
         items = prompt if isinstance(prompt, str) else _as_list(prompt)
         single = isinstance(items, str) or any(isinstance(item, Integral) for item in items[:1])
-        prompts = [
-            self._model.text_prompt(each) if isinstance(each, str) else _as_list(each)
-            for each in ([items] if single else items)
-        ]
+        given = [each if isinstance(each, str) else _as_list(each) for each in ([items] if single else items)]
+        prompts = [model.plain_prompt(each) for model, each in self._with_models(given, adapter)]
         return self._run(prompts, params, sampling, single=single, stream=stream)
 
     @overload
@@ -84,6 +85,7 @@ class LLM:
         params: Params = None,
         *,
         stream: bool = False,
+        adapter: Adapters = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, object] | None = None,
@@ -100,7 +102,7 @@ class LLM:
             )
             for each in ([messages] if single else messages)
         ]
-        prompts = [self._model.chat_prompt(conversation) for conversation in conversations]
+        prompts = [model.chat_prompt(each) for model, each in self._with_models(conversations, adapter)]
         return self._run(prompts, params, sampling, single=single, stream=stream)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -119,8 +121,18 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _with_models(self, items: list[Any], adapter: Adapters) -> list[tuple[Model, Any]]:
+        model, names = self._model, adapter if isinstance(adapter, list | tuple) else [adapter] * len(items)
+        if len(names) != len(items):
+            raise RequestError(f"adapter must be a name, or a list of {len(items)}: one for each prompt", "adapter")
+        for name in names:
+            if name is not None and name not in model.names:
+                known = ", ".join(map(repr, model.variants)) or "none"
+                raise RequestError(f"there is no adapter {name!r:.200}; the lora setting gave {known}", "adapter")
+        return [(model.named(name or model.name), item) for name, item in zip(names, items, strict=True)]
+
     def _run(
-        self, prompts: list[list[int]], params: Params, sampling: dict[str, Any], *, single: bool, stream: bool
+        self, prompts: list[EnginePrompt], params: Params, sampling: dict[str, Any], *, single: bool, stream: bool
     ) -> Completion | list[Completion] | Stream:
         job = Job(self._model.engine, zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True))
         if stream:

@@ -3,12 +3,13 @@
 import ctypes
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from stoker import _native
+from stoker.backends.adapters import adapt_program, adapter_indexes
 from stoker.backends.native.cache import CacheMap
 from stoker.backends.native.lowering import Resources, activation_bytes
 from stoker.backends.native.packing import Packer
@@ -16,8 +17,9 @@ from stoker.backends.native.runner import NativeRunner, shared_pool
 from stoker.backends.program import Program
 from stoker.backends.quantize import quantize_program
 from stoker.backends.runner import Batch, Chunk, Readout, Runner
+from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.open import open_checkpoint
+from stoker.checkpoint.open import open_adapter, open_checkpoint, open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
@@ -27,7 +29,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.validation import Limits, check_params
-from stoker.errors import ModelError, RequestError
+from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.models import trace
 from stoker.placement.experts import ResidentExperts
 from stoker.placement.host import available_memory, usable_cores
@@ -41,34 +43,52 @@ class LoadedModel:
     config: Config
     engine: Engine
     tokenizer: Tokenizer
+    adapters: Mapping[str, tuple[int, str | None]]  # by name: its index, and its own chat template
 
 
 def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
     """Returns once a real forward pass has succeeded."""
     began = time.perf_counter()
-    checkpoint, program = open_program(config)
+    checkpoint, adapters = _open_with_adapters(config)
+    program, indexes = _program(config, checkpoint, list(adapters.values())), adapter_indexes(adapters.values())
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
         runner, plan = load_runner(config, program, progress=progress)
         tokenizer = loading_tokenizer.result()
-    limits = Limits(plan.context, runner.vocab_size, config.max_logprobs)
+    limits = Limits(plan.context, runner.vocab_size, config.max_logprobs, len(indexes))
     try:
         check_params(SamplingParams(**checkpoint.generation), limits)
     except RequestError as error:
         raise ModelError(f"{checkpoint.name}: in its generation config, {error}") from None
     _return_free_heap()
     _report(config, checkpoint, program, plan, time.perf_counter() - began)
-    return LoadedModel(
-        config, Engine(new_core(config, runner, plan), tokenizer, checkpoint.generation, limits), tokenizer
-    )
+    _report_adapters(adapters, checkpoint.name)
+    engine = Engine(new_core(config, runner, plan), tokenizer, checkpoint.generation, limits)
+    named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
+    return LoadedModel(config, engine, tokenizer, named)
 
 
 def open_program(config: Config) -> tuple[Checkpoint, Program]:
     """Reads headers and small tensors only."""
-    target = target_format(config.quant) if config.quant else None
+    if config.lora:
+        raise ConfigError("this command does not apply adapters; leave out --lora")
     checkpoint = open_checkpoint(config.model, revision=config.revision, token=config.hf_token, offline=config.offline)
-    program = trace(checkpoint)
-    return checkpoint, quantize_program(program, target) if target else program
+    return checkpoint, _program(config, checkpoint)
+
+
+def _open_with_adapters(config: Config) -> tuple[Checkpoint, dict[str, Adapter]]:
+    """A model that is itself an adapter is among them, under the model's name."""
+    if config.quant:
+        target_format(config.quant)  # a typing error must not wait for a download
+    token, offline = config.hf_token, config.offline
+    adapters = {name: open_adapter(source, token=token, offline=offline) for name, source in config.adapters.items()}
+    checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
+    return checkpoint, {config.name: own, **adapters} if own else adapters
+
+
+def _program(config: Config, checkpoint: Checkpoint, adapters: Sequence[Adapter] = ()) -> Program:
+    program = adapt_program(trace(checkpoint), adapters)
+    return quantize_program(program, target_format(config.quant)) if config.quant else program
 
 
 def load_runner(
@@ -114,6 +134,13 @@ def _return_free_heap() -> None:
     """glibc keeps what building the tokenizer freed: tens of MiB for a large vocabulary."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _report_adapters(adapters: Mapping[str, Adapter], base: str) -> None:
+    for name, adapter in adapters.items():
+        size = human(sum(each.down.nbytes + each.up.nbytes for each in adapter.updates.values()))
+        template = ", and has its own chat template" if adapter.chat_template else ""
+        log.info("Adapter  %s (%s) changes %d modules of %s%s", name, size, len(adapter.updates), base, template)
 
 
 def _report(config: Config, checkpoint: Checkpoint, program: Program, plan: MemoryPlan, seconds: float) -> None:

@@ -206,6 +206,9 @@ class Program:
         sizes: Counter[str] = Counter()
         for weight in {each.weight for op in self.ops if isinstance(op, Weighted) for each in op.projections}:
             sizes[weight.format.name] += weight.nbytes
+        pairs = [pair for op in self.ops if isinstance(op, LowRank) for pair in op.adapters if pair]
+        for weight in {each.weight for pair in pairs for each in pair}:
+            sizes["adapters"] += weight.nbytes
         return sizes
 
     def rewrite(self, change: Callable[[Op], Sequence[Op]]) -> "Program":

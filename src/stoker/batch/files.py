@@ -19,7 +19,7 @@ class BatchFiles:
         self.lines = read_lines(source)
         if output.exists() and output.samefile(source):
             raise ConfigError(f"the output {output} is the input file; choose another")
-        self.results = Results(output, {line.id for line in self.lines}, config.model)
+        self.results = Results(output, {line.id for line in self.lines}, [config.model, *config.adapters])
         self.pending = [line for line in self.lines if line.id not in self.results.done]
 
     def run(self, model: Model, on_result: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 import codecs
 import fcntl
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,12 +19,12 @@ _LINE_START = b'{"id":"' + ID_PREFIX.encode()
 class Results:
     """Appends one line for each request. Opening checks what is there, and drops a last line that a kill tore."""
 
-    def __init__(self, path: Path, expected_ids: Set[str], model_name: str) -> None:
+    def __init__(self, path: Path, expected_ids: Set[str], model_names: Sequence[str]) -> None:
         self.done: set[str] = set()
         self.failed = 0
         self._path = path
         self._expected_ids = expected_ids
-        self._model_name = model_name
+        self._model_names = model_names
         with self._explaining_failure():
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             try:
@@ -66,7 +66,7 @@ class Results:
 
     def _recognise(self, result: Json, number: int) -> None:
         match result:
-            case {"response": {"body": {"model": model}}} if model != self._model_name:
+            case {"response": {"body": {"model": model}}} if model not in self._model_names:
                 raise self._foreign(number, f"was answered by another model, {model!r}")
             case {"id": str(line_id)} if line_id in self._expected_ids:
                 self._count(result)

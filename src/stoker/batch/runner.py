@@ -59,7 +59,8 @@ class Runner:
             raise RequestError("body must be a JSON object", "body")
         if body.get("stream"):
             raise RequestError("stream is not supported in a batch", "stream")
-        named = body.pop("model", None)
+        # Among adapters, a name that is not known is an error: the base's answer would pass for a fine-tune's.
+        named = None if self._model.variants else body.pop("model", None)
         if named and named != self._model.name and not self._warned_of_model:
             self._warned_of_model = True
             message = "line %d asks for the model %r; every line is answered by %s"

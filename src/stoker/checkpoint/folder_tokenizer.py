@@ -24,7 +24,7 @@ def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenize
         backend = tokenizers.Tokenizer.from_str(File(path).text())
     with library_errors(config_path):
         _add_configured_tokens(backend, config, special_tokens.values())
-    template = _chat_template(folder, config)
+    template = read_chat_template(folder)
     with library_errors(path):
         return Tokenizer(backend, eos_ids=eos_ids, chat_template=template, special_tokens=special_tokens)
 
@@ -58,10 +58,11 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
     backend.add_tokens([tokenizers.AddedToken(text, **flags) for text, flags in missing.items()])
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+def read_chat_template(folder: Path) -> str | None:
     if os.path.lexists(path := folder / "chat_template.jinja"):
         return File(path).text()
-    path, template = folder / "tokenizer_config.json", config.get("chat_template")
+    path = folder / "tokenizer_config.json"
+    template = read_optional_json(path).get("chat_template")
     if template is None:
         path = folder / "chat_template.json"
         template = read_optional_json(path).get("chat_template")

@@ -24,32 +24,38 @@ class Repository:
     revision: str
     token: str | None = field(repr=False)
 
-    def fetch(self, quant: str | None, *, offline: bool) -> Path:
-        """The model's folder, or the first part of its GGUF file."""
+    def fetch(self, quant: str | None, *, offline: bool, adapter: bool = False) -> Path:
+        """The model's or adapter's folder, or the first part of a GGUF file. With `adapter`, nothing else will do."""
         if offline or constants.HF_HUB_OFFLINE:
-            return self._from_cache(quant, "offline mode is on")
+            return self._from_cache(quant, adapter, "offline mode is on")
         try:
             info = HfApi(token=self.token).model_info(self.id, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS)
         except Exception as error:  # the client's transport errors differ between its versions
             if refusal := self._refusal(error):
                 raise refusal from error
             reason = f"the hub cannot be reached ({_describe(error)})"
-            path = self._from_cache(quant, reason)
+            path = self._from_cache(quant, adapter, reason)
             logger.warning("%s: %s; using the cached copy", self.id, reason)
             return path
         names = {file.rfilename for file in info.siblings or ()}
+        if adapter or (quant is None and selection.is_adapter(names)):
+            selection.require_adapter(names, self.id)
+            return self._download([name for name in selection.ADAPTER_FILES if name in names], info.sha)
         if gguf := selection.choose_gguf(names, quant, self.id):
             return self._download(selection.gguf_parts(gguf), info.sha) / gguf
         selection.require_safetensors_model(names, self.id)
         folder = self._download([name for name in selection.SIDE_FILES if name in names], info.sha)
         return self._download(list(selection.choose_shards(names, folder)), info.sha)
 
-    def _from_cache(self, quant: str | None, reason: str) -> Path:
+    def _from_cache(self, quant: str | None, adapter: bool, reason: str) -> Path:
         folder = self._cached_snapshot()
         if folder is None:
             raise model_error(self.id, f"is not a local path, revision {self.revision} is not cached, and {reason}")
         source = f"{self.id} (as cached, since {reason})"
         names = selection.list_folder(folder)
+        if adapter or (quant is None and selection.is_adapter(names)):
+            selection.require_adapter(names, source)
+            return folder
         if gguf := selection.choose_gguf(names, quant, source):
             return folder / gguf
         selection.require_safetensors_model(names, source)

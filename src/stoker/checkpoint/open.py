@@ -2,13 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from stoker.checkpoint.adapter import Adapter, read_adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.gguf.model import open_gguf
-from stoker.checkpoint.selection import choose_gguf, list_folder
+from stoker.checkpoint.selection import ADAPTER_CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.errors import ModelError
 
 _HUB_MODEL = re.compile(
@@ -20,17 +23,59 @@ def open_checkpoint(
     model: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
     """`model` is a GGUF file, `FOLDER[:QUANT]` or `HUB_ID[@REVISION][:QUANT]`. Only headers are read."""
+    with _explaining_failure(model):
+        return _open(_locate(model, revision, token, offline), model)
+
+
+def open_model_or_adapter(
+    model: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
+) -> tuple[Checkpoint, Adapter | None]:
+    """If `model` is an adapter, the checkpoint is the base that it names."""
+    with _explaining_failure(model):
+        path = _locate(model, revision, token, offline)
+        if not is_adapter(list_folder(path)):
+            return _open(path, model), None
+        adapter = read_adapter(path, model)
+    base, hint = adapter.config.base, f"name a base as the model, with --lora NAME={model}"
+    if base is None:
+        raise model_error(model, f"is an adapter with no base_model_name_or_path; {hint}")
+    try:
+        base_revision = None if os.path.exists(base) else adapter.config.revision
+        return open_checkpoint(base, revision=base_revision, token=token, offline=offline), adapter
+    except ModelError as error:
+        raise model_error(model, f"is an adapter whose base cannot be opened ({error}); {hint}") from None
+
+
+def open_adapter(source: str, *, token: str | None = None, offline: bool = False) -> Adapter:
+    """`source` is a folder or `HUB_ID[@REVISION]`."""
+    with _explaining_failure(source):
+        path = Path(os.path.expanduser(source))
+        if path.is_file():
+            raise model_error(source, f"is a file; name the adapter's folder, which has its {ADAPTER_CONFIG}")
+        return read_adapter(path if path.is_dir() else _fetch(source, None, token, offline, adapter=True), source)
+
+
+@contextmanager
+def _explaining_failure(source: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise model_error(error.filename or source, f"cannot be read: {error.strerror}") from error
+
+
+def _open(path: Path, name: str) -> Checkpoint:
+    return open_folder(path, name) if path.is_dir() else open_gguf(path, name)
+
+
+def _locate(model: str, revision: str | None, token: str | None, offline: bool) -> Path:
     if not model:
         raise ModelError("no model was named")
-    try:
-        path = _find_locally(model)
-        if path is None:
-            path = _fetch(model, revision, token, offline)
-        elif revision is not None:
-            raise model_error(model, f"is a local path, so it has no revision {revision}")
-        return open_folder(path, model) if path.is_dir() else open_gguf(path, model)
-    except OSError as error:
-        raise model_error(error.filename or model, f"cannot be read: {error.strerror}") from error
+    path = _find_locally(model)
+    if path is None:
+        return _fetch(model, revision, token, offline)
+    if revision is not None:
+        raise model_error(model, f"is a local path, so it has no revision {revision}")
+    return path
 
 
 def _find_locally(model: str) -> Path | None:
@@ -41,19 +86,21 @@ def _find_locally(model: str) -> Path | None:
             return None
     path = Path(location)
     if path.is_dir():
-        return path / (choose_gguf(list_folder(path), quant, path) or "")
+        names = list_folder(path)
+        return path if quant is None and is_adapter(names) else path / (choose_gguf(names, quant, path) or "")
     if path.suffix == ".safetensors":
         raise model_error(path, "holds only weights; name the folder that has it and config.json")
     return path
 
 
-def _fetch(model: str, revision: str | None, token: str | None, offline: bool) -> Path:
+def _fetch(model: str, revision: str | None, token: str | None, offline: bool, adapter: bool = False) -> Path:
     parts = _HUB_MODEL.fullmatch(model)
-    if not parts:
+    if not parts or (adapter and parts["quant"]):
         raise model_error(model, "no such file or folder, and not a hub id such as owner/name")
     revisions = {given for given in (revision, parts["before"], parts["after"]) if given}
     if len(revisions) > 1:
         raise model_error(model, f"was given more than one revision: {', '.join(sorted(revisions))}")
     from stoker.checkpoint.hub import Repository  # importing the client takes 0.4 s
 
-    return Repository(parts["id"], min(revisions, default="main"), token).fetch(parts["quant"], offline=offline)
+    repository = Repository(parts["id"], min(revisions, default="main"), token)
+    return repository.fetch(parts["quant"], offline=offline, adapter=adapter)

@@ -8,8 +8,10 @@ from stoker.checkpoint.files import model_error, read_json
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SIDE_FILES = (
     CONFIG,
+    MODELOPT_CONFIG,
     SHARD_INDEX,
     "generation_config.json",
     "tokenizer.json",
@@ -18,6 +20,9 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -53,8 +58,21 @@ def choose_gguf(names: Collection[str], quant: str | None, source: object) -> st
     raise model_error(source, f"has several GGUF files; choose with MODEL:QUANT or MODEL:FILE among {listed}")
 
 
+def is_adapter(names: Collection[str]) -> bool:
+    """A merged model may have been saved beside its adapter, and then it is the one meant."""
+    return ADAPTER_CONFIG in names and not (CONFIG in names and (_safetensors(names) or SHARD_INDEX in names))
+
+
+def require_adapter(names: Collection[str], source: object) -> None:
+    if ADAPTER_CONFIG not in names:
+        raise model_error(source, f"is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
+    if ADAPTER_WEIGHTS not in names:
+        pickled = "; the pickled adapter_model.bin is not supported" if "adapter_model.bin" in names else ""
+        raise model_error(source, f"has no {ADAPTER_WEIGHTS}{pickled}")
+
+
 def require_safetensors_model(names: Collection[str], source: object) -> None:
-    if "adapter_config.json" in names and CONFIG not in names:
+    if is_adapter(names):
         raise model_error(source, "holds an adapter, not a whole model")
     if not _safetensors(names) and SHARD_INDEX not in names:
         if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in names):

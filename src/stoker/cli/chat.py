@@ -3,14 +3,14 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stoker.cli.options import with_settings
 from stoker.cli.terminal import print_error
 from stoker.config import Config
-from stoker.errors import RequestError
+from stoker.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
     from stoker.llm import Stream
@@ -30,6 +30,10 @@ def chat(
     """Talk to a model in the terminal."""
     from stoker.llm import LLM
 
+    if len(config.adapters) > 1:
+        raise ConfigError("a chat is with one adapter, so give --lora at most once")
+    options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    options["adapter"] = next(iter(config.adapters), None)
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
     with LLM(**dataclasses.asdict(config)) as llm:
@@ -39,7 +43,7 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                stream = llm.chat(asked, stream=True, temperature=temperature, max_tokens=max_tokens, seed=seed)
+                stream = llm.chat(asked, stream=True, **options)
             except RequestError as error:
                 if not sys.stdin.isatty() or error.code != "context_length_exceeded":
                     raise

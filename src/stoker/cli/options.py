@@ -58,6 +58,7 @@ def _flag(setting: Setting) -> inspect.Parameter:
         kind, name, metavar = bool | None, f"{name}/--no-{name[2:]}", ""
     if setting.kind is tuple:
         kind, help_text = list[str] | None, f"{help_text} May be repeated."
+        metavar = "NAME=PATH" if setting.about.pairs else metavar
     elif setting.name == "model":
         help_text = "The same as MODEL."
     elif setting.default is not None:

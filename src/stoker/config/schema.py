@@ -16,12 +16,13 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 @dataclass(frozen=True)
 class About:
-    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB"."""
+    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH."""
 
     help: str
     least: int | None = None
     most: int | None = None
     size: bool = False
+    pairs: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Setting:
                 raise self._refusal(value) from None
         elif isinstance(value, list):
             value = tuple(value)
+        elif isinstance(value, dict) and self.about.pairs:
+            value = tuple(f"{name}={path}" for name, path in value.items())
         self.check(value)
         return value
 

@@ -21,6 +21,9 @@ class Config:
     )
     offline: Annotated[bool, About("Use only files that are already downloaded.")] = False
     quant: Annotated[str | None, About("Convert the weights while loading: q8_0 or q4_0. Default: as stored.")] = None
+    lora: Annotated[
+        tuple[str, ...], About("A PEFT adapter's folder or hub id, for requests that ask for NAME.", pairs=True)
+    ] = ()
     chat_template: Annotated[str | None, About("A Jinja file to use in place of the model's chat template.")] = None
     threads: Annotated[int | None, About("Compute threads. Default: the physical cores allowed.", least=1)] = None
     max_model_len: Annotated[
@@ -47,6 +50,24 @@ class Config:
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
+        taken = {self.name}
+        for pair in self.lora:
+            name, _, source = pair.partition("=")
+            if not name or not source:
+                raise ConfigError(f"lora must be NAME=PATH, not {pair!r}")
+            if name in taken:
+                raise ConfigError(f"lora: the name {name!r} is taken, by the model or by another adapter")
+            taken.add(name)
+
+    @property
+    def name(self) -> str:
+        """What requests call the model."""
+        return self.model
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each `lora`'s folder or hub id, by name."""
+        return dict(pair.split("=", 1) for pair in self.lora)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +91,7 @@ class ServerConfig(Config):
                 raise ConfigError(
                     f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}"
                 )
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model

@@ -30,6 +30,7 @@ class Task:
         params = replace(given, **{name: value for name, value in defaults.items() if getattr(given, name) is None})
         self.id, self.sink, self.params, self.tokenizer = request.id, sink, params, tokenizer
         self.prompt = [int(token) for token in request.prompt]
+        self.adapter, self.marks = int(request.adapter), frozenset(map(int, request.marks))
         room = context - len(self.prompt)
         self.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
@@ -50,7 +51,7 @@ class Task:
 
 class Choice(Sequence):
     def __init__(self, task: Task, index: int) -> None:
-        super().__init__(list(task.prompt))
+        super().__init__(list(task.prompt), task.adapter)
         self.task, self.index = task, index
         self._text = task.tokenizer.stream(task.prompt, skip_special_tokens=task.params.skip_special_tokens)
         self._stops = StopStrings(task.stops)

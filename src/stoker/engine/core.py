@@ -34,7 +34,7 @@ class Core:
             return
         first = Choice(task, 0)
         first.logits_from = None if task.params.prompt_logprobs is None else 0
-        first.marks.add(len(task.prompt) - 1)
+        first.marks |= {*task.marks, len(task.prompt) - 1}
         task.choices.append(first)
         self.tasks[task.id] = task
         self.scheduler.waiting.append(first)

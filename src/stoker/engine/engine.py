@@ -23,6 +23,7 @@ class Engine:
 
     def __init__(self, core: Core, tokenizer: Tokenizer, defaults: Mapping[str, Any], limits: Limits) -> None:
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
+        self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self._tokenizer, self._defaults, self._limits = tokenizer, defaults, limits
         self._inbox: SimpleQueue[Task | str | None] = SimpleQueue()  # work, an id to abort, or the end
         self._lock = threading.RLock()

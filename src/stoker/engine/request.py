@@ -31,9 +31,13 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
+    """`adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it."""
+
     id: str
     prompt: Sequence[int]
     params: SamplingParams
+    adapter: int = -1
+    marks: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,7 @@ class Limits:
     max_model_len: int
     vocab_size: int
     max_logprobs: int
+    adapters: int = 0
 
 
 def check_request(request: Request, limits: Limits) -> None:
@@ -52,6 +53,9 @@ def check_request(request: Request, limits: Limits) -> None:
             f"prompt is too long: {len(prompt)} tokens > {shown}{why}", "prompt", "context_length_exceeded"
         )
     _check_tokens("prompt", prompt, limits)
+    _check_number("adapter", request.adapter, Integral, -1, limits.adapters - 1, False)
+    for mark in request.marks:
+        _check_number("marks", mark, Integral, 0, len(prompt), False)
     room = limits.max_model_len - len(prompt)
     if params.min_tokens > (most := room if params.max_tokens is None else min(room, params.max_tokens)):
         raise RequestError(f"min_tokens is {params.min_tokens}, but at most {most} can be generated", "min_tokens")

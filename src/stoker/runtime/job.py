@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from stoker.engine.engine import Engine
 from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
@@ -11,13 +12,24 @@ from stoker.errors import EngineError
 from stoker.runtime.results import Completion, as_completion
 
 
+class Prompt(NamedTuple):
+    """The part of a `Request` that a `Model` makes."""
+
+    tokens: Sequence[int]
+    adapter: int = -1
+    marks: Sequence[int] = ()
+
+
 class Job:
     """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
 
-    def __init__(self, engine: Engine, work: Iterable[tuple[Sequence[int], SamplingParams]]) -> None:
+    def __init__(self, engine: Engine, work: Iterable[tuple[Prompt, SamplingParams]]) -> None:
         """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can."""
         self.id = uuid.uuid4().hex
-        self.requests = [Request(f"{self.id}-{index}", *each) for index, each in enumerate(work)]
+        self.requests = [
+            Request(f"{self.id}-{index}", prompt.tokens, params, prompt.adapter, prompt.marks)
+            for index, (prompt, params) in enumerate(work)
+        ]
         for request in self.requests:
             engine.check(request)
         self._engine = engine

@@ -1,17 +1,20 @@
 """A loaded model, and the ways from text and conversations to its token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from stoker.chat.conversation import Conversation
+from stoker.chat.marks import find_marks
 from stoker.chat.template import ChatTemplate, read_template
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.config import Config, ServerConfig
+from stoker.config import Config
 from stoker.engine.engine import Engine
 from stoker.errors import RequestError
 from stoker.loader import load_model
+from stoker.runtime.job import Prompt
 
 # Tokenising takes about a hundred times a text's size in memory, so a longer prompt is first judged by its start.
 _SAMPLE_CHARACTERS = 2**20
@@ -19,18 +22,38 @@ _SAMPLE_CHARACTERS = 2**20
 
 @dataclass(frozen=True)
 class Model:
+    """`variants` has the adapter and template of each name that `--lora` gives."""
+
     name: str
     engine: Engine
     tokenizer: Tokenizer
     template: ChatTemplate
+    adapter: int = -1
+    variants: Mapping[str, tuple[int, ChatTemplate]] = field(default_factory=dict)
 
     @classmethod
     def load(cls, config: Config, *, progress: bool = False) -> Self:
         override = read_template(Path(config.chat_template)) if config.chat_template else None
         loaded = load_model(config, progress=progress)
-        template = ChatTemplate(override or loaded.tokenizer.chat_template, loaded.tokenizer.special_tokens)
-        alias = config.served_model_name if isinstance(config, ServerConfig) else None
-        return cls(alias or config.model, loaded.engine, loaded.tokenizer, template)
+        tokenizer = loaded.tokenizer
+
+        def variant(index: int = -1, own_template: str | None = None) -> tuple[int, ChatTemplate]:
+            return index, ChatTemplate(override or own_template or tokenizer.chat_template, tokenizer.special_tokens)
+
+        variants = {name: variant(*adapter) for name, adapter in loaded.adapters.items()}
+        adapter, template = variants.pop(config.name, variant())
+        return cls(config.name, loaded.engine, tokenizer, template, adapter, variants)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.variants]
+
+    def named(self, name: str) -> Self:
+        """The model that answers to one of `names`."""
+        if name == self.name:
+            return self
+        adapter, template = self.variants[name]
+        return replace(self, name=name, adapter=adapter, template=template, variants={})
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         bos = self.tokenizer.special_tokens.get("bos_token")
@@ -45,9 +68,18 @@ class Model:
                 raise RequestError(message, "prompt", "context_length_exceeded")
         return self.tokenize(text, add_special_tokens=add_special_tokens)
 
-    def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> list[int]:
+    def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> Prompt:
         """A template writes its own BOS, so by default none is added."""
-        return self.text_prompt(self.template.render(conversation), add_special_tokens=add_special_tokens)
+        text = self.template.render(conversation)
+        tokens = self.text_prompt(text, add_special_tokens=add_special_tokens)
+        if not self.engine.uses_marks:
+            return Prompt(tokens, self.adapter)
+        tokenize = partial(self.tokenize, add_special_tokens=add_special_tokens)
+        return Prompt(tokens, self.adapter, find_marks(self.template, conversation, text, tokens, tokenize))
+
+    def plain_prompt(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> Prompt:
+        tokens = self.text_prompt(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
+        return Prompt(tokens, self.adapter)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         size = max(self.engine.vocab_size, self.tokenizer.vocab_size)

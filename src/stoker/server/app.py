@@ -11,7 +11,7 @@ from stoker.config import ServerConfig
 from stoker.errors import EngineError, StokerError
 from stoker.runtime.model import Model
 from stoker.server import openai, tokens
-from stoker.server.bodies import check_model_name
+from stoker.server.bodies import choose_model
 from stoker.server.errors import HttpError
 from stoker.server.guards import guard
 from stoker.server.transport import Handler, JsonResponse, error_response, json_endpoint
@@ -20,7 +20,7 @@ from stoker.server.transport import Handler, JsonResponse, error_response, json_
 def create_app(model: Model, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.state.model, app.state.config = model, config
-    card = openai.model_card(model, created=int(time.time()))
+    cards = openai.model_cards(model, created=int(time.time()))
 
     async def health(request: Request) -> Response:
         if not model.engine.healthy:
@@ -28,11 +28,10 @@ def create_app(model: Model, config: ServerConfig, *, on_loopback: bool) -> ASGI
         return JsonResponse({"status": "ok"})
 
     async def list_models(request: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [card]})
+        return JsonResponse({"object": "list", "data": list(cards.values())})
 
     async def show_model(request: Request) -> Response:
-        check_model_name(model, request.path_params["name"])
-        return JsonResponse(card)
+        return JsonResponse(cards[choose_model(model, request.path_params["name"]).name])
 
     app.add_route("/health", health)
     app.add_route("/v1/models", list_models)

@@ -53,10 +53,11 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
-def check_model_name(model: Model, name: str | None) -> None:
-    if name and name != model.name:
-        message = f"the model {name!r:.200} does not exist; this server has {model.name!r}"
+def choose_model(model: Model, name: str | None) -> Model:
+    if name and name not in model.names:
+        message = f"the model {name!r:.200} does not exist; this server has {', '.join(map(repr, model.names))}"
         raise HttpError(404, message, "model", "model_not_found")
+    return model.named(name or model.name)
 
 
 @contextmanager

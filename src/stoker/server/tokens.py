@@ -4,7 +4,7 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
-from stoker.server.bodies import Json, check_model_name, convert
+from stoker.server.bodies import Json, choose_model, convert
 from stoker.server.openai.chat import conversation_of
 from stoker.server.openai.logprobs import token_name
 from stoker.server.openai.unsupported import refuse_unsupported
@@ -25,7 +25,7 @@ class _DetokenizeRequest(msgspec.Struct):
 
 def tokenize(model: Model, body: Json) -> Json:
     request = convert(body, _TokenizeRequest)
-    check_model_name(model, request.model)
+    model = choose_model(model, request.model)
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is not None:
@@ -40,7 +40,7 @@ def tokenize(model: Model, body: Json) -> Json:
 
 def detokenize(model: Model, body: Json) -> Json:
     request = convert(body, _DetokenizeRequest)
-    check_model_name(model, request.model)
+    model = choose_model(model, request.model)
     return {"prompt": model.detokenize(request.tokens, skip_special_tokens=request.skip_special_tokens)}
 
 

@@ -13,11 +13,8 @@ ROUTES: dict[str, Callable[[Model, Json], Exchange]] = {
 }
 
 
-def model_card(model: Model, created: int) -> Json:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": created,
-        "owned_by": "stoker",
-        "max_model_len": model.engine.max_model_len,
-    }
+def model_cards(model: Model, created: int) -> dict[str, Json]:
+    """By name. As in vLLM, an adapter's card names its `parent`."""
+    common = {"object": "model", "created": created, "owned_by": "stoker", "max_model_len": model.engine.max_model_len}
+    adapters = {name: {"id": name, **common, "parent": model.name} for name in model.variants}
+    return {model.name: {"id": model.name, **common}, **adapters}

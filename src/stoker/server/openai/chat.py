@@ -11,7 +11,7 @@ from stoker.errors import RequestError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
 from stoker.runtime.results import Completion
-from stoker.server.bodies import Json, check_model_name, convert, wire_names
+from stoker.server.bodies import Json, choose_model, convert, wire_names
 from stoker.server.openai.envelope import OpenAIExchange, ending
 from stoker.server.openai.fields import GenerationRequest
 from stoker.server.openai.logprobs import chat_logprobs, prompt_logprobs_field
@@ -37,7 +37,7 @@ def conversation_of(body: Json) -> Conversation:
 
 def prepare(model: Model, body: Json) -> "_ChatExchange":
     request = convert(body, _ChatRequest)
-    check_model_name(model, request.model)
+    model = choose_model(model, request.model)
     refuse_unsupported(body, "echo")
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")

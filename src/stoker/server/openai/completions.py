@@ -8,7 +8,7 @@ from stoker.errors import RequestError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
 from stoker.runtime.results import Choice, Completion
-from stoker.server.bodies import Json, check_model_name, convert, wire_names
+from stoker.server.bodies import Json, choose_model, convert, wire_names
 from stoker.server.openai.envelope import OpenAIExchange, ending
 from stoker.server.openai.fields import GenerationRequest
 from stoker.server.openai.logprobs import PlacedToken, legacy_logprobs, prompt_logprobs_field
@@ -28,19 +28,16 @@ class _CompletionRequest(GenerationRequest, kw_only=True):
 
 def prepare(model: Model, body: Json) -> "_CompletionExchange":
     request = convert(body, _CompletionRequest)
-    check_model_name(model, request.model)
+    model = choose_model(model, request.model)
     refuse_unsupported(body, "top_logprobs")
     prompts = _prompts(request)
     names, for_prompt = request.renamed(), request.prompt_logprobs
     if request.echo and request.logprobs is not None and (for_prompt is None or 0 <= for_prompt < request.logprobs):
         names["prompt_logprobs"], for_prompt = "logprobs", request.logprobs
     params = request.sampling(prompt_logprobs=for_prompt)
-    encoded = (
-        model.text_prompt(each, add_special_tokens=request.add_special_tokens) if isinstance(each, str) else each
-        for each in prompts
-    )
+    encoded = (model.plain_prompt(each, add_special_tokens=request.add_special_tokens) for each in prompts)
     with wire_names(names):
-        job = Job(model.engine, ((ids, params) for ids in encoded))
+        job = Job(model.engine, ((prompt, params) for prompt in encoded))
     echoes = [(each if isinstance(each, str) else model.detokenize(each)) if request.echo else "" for each in prompts]
     return _CompletionExchange(model, job, request, echoes)
 
