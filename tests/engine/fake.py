@@ -1,0 +1,100 @@
+"""A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
+
+from stoker.backends.runner import Reading
+from stoker.engine.cache import Cache
+from stoker.engine.choice import Task
+from stoker.engine.core import Core
+from stoker.engine.request import Request, SamplingParams
+from stoker.engine.scheduler import Scheduler
+
+VOCAB = 3
+
+
+class Letters:
+    stop_ids = frozenset()
+
+    def stream(self, prompt, skip_special_tokens):
+        return self
+
+    def push(self, token):
+        return "abc"[token]
+
+    def flush(self):
+        return ""
+
+
+def _reading(prefix, choice):
+    token = choice if isinstance(choice, int) else hash((prefix, choice.uniform)) % VOCAB
+    return Reading(token, float(hash(prefix) % 1000))
+
+
+class FakeRunner:
+    """A cached entry is the whole prefix that produced it."""
+
+    vocab_size = VOCAB
+
+    def __init__(self, layout, budget):
+        self.layout = layout
+        self.pools = [{} for _ in layout.slot_bytes]
+        self.capacities = [budget // size for size in layout.slot_bytes]
+        self.batches = []
+
+    def copy_slot(self, pool, source, target):
+        self.pools[pool][target] = dict(self.pools[pool][source])
+
+    def discard_slot(self, pool, slot):
+        self.pools[pool].pop(slot, None)
+
+    def step(self, batch):
+        self.batches.append([len(chunk.tokens) for chunk in batch.chunks])
+        prefixes = [self._run(chunk, offset) for chunk in batch.chunks for offset in range(len(chunk.tokens))]
+        return [_reading(prefixes[readout.row], readout.choice) for readout in batch.readouts]
+
+    def _entry(self, pool, slot):
+        assert 0 <= slot < self.capacities[pool]
+        return self.pools[pool].setdefault(slot, {})
+
+    def _run(self, chunk, offset):
+        position, size = chunk.position + offset, self.layout.page_tokens
+
+        def page(group, at):
+            return self._entry(group, chunk.tables[group][at // size])
+
+        before = page(0, position - 1)[(position - 1) % size] if position else (chunk.adapter,)
+        prefix = (*before, chunk.tokens[offset])
+        for group, reach in enumerate(self.layout.reaches):
+            page(group, position)[position % size] = prefix
+            for at in range(reach.first_key(position), position):
+                assert page(group, at)[at % size] == prefix[: at + 2]
+        if self.layout.state_bytes:
+            assert position == 0 or self._entry(-1, chunk.state)["state"] == before
+            for slot in (chunk.state, *(slot for at, slot in chunk.snapshots if at == position + 1)):
+                self._entry(-1, slot)["state"] = prefix
+        return prefix
+
+
+def new_core(layout, budget, max_sequences=8, max_tokens=16):
+    runner = FakeRunner(layout, budget.total)
+    return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens))
+
+
+def add(core, name, prompt, **params):
+    """Returns the list that the request's events go to."""
+    events = []
+    request = Request(name, prompt, SamplingParams(**{"seed": 1, "max_tokens": 4} | params))
+    core.add(Task(request, events.append, {}, Letters(), 10_000))
+    return events
+
+
+def finish(core):
+    for _ in range(20_000):
+        if not core.scheduler:
+            return
+        core.step()
+    raise AssertionError("the scheduler makes no progress")
+
+
+def replies(events):
+    """Each choice's steps, whatever their interleaving."""
+    assert events[-1].finish_reason
+    return events[0].logprobs, sorted(events[1:], key=lambda event: event.choice)

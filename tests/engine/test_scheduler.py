@@ -1,0 +1,151 @@
+import random
+
+import pytest
+
+from stoker.backends.program import Reach
+from stoker.backends.runner import CacheLayout
+from stoker.engine import slots
+from stoker.engine.cache import CacheBudget
+from stoker.engine.request import Failed
+from tests.engine.fake import VOCAB, add, finish, new_core, replies
+
+LAYOUTS = {
+    "full": CacheLayout(4, (Reach(),), (10,)),
+    "windowed": CacheLayout(4, (Reach(6),), (10,)),
+    "mixed": CacheLayout(4, (Reach(), Reach(7), Reach(10, chunked=True)), (10, 30, 20)),
+    "recurrent": CacheLayout(4, (Reach(),), (10,), state_bytes=25),
+}
+FULL, RECURRENT = LAYOUTS["full"], LAYOUTS["recurrent"]
+AMPLE = CacheBudget(10**6, 10**5, 10**5)
+LONGEST = 72
+
+
+@pytest.fixture(autouse=True)
+def discard_freed_slots(monkeypatch):
+    monkeypatch.setattr(slots, "_WARM_BYTES", 20)
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCAB), k=count)
+
+
+def random_request(rng, earlier):
+    base = rng.choice(earlier)
+    prompt = (base[: rng.randint(0, len(base) + 5)] + rng.choices(range(VOCAB), k=rng.choice([0, 1, 9, 30])))[:56] or [
+        0
+    ]
+    params = {"n": rng.choice([1, 1, 2, 5]), "max_tokens": rng.randint(0, 16), "seed": rng.randrange(9), "logprobs": 0}
+    return prompt, params | {"prompt_logprobs": rng.choice([None, None, None, 0]), "stop": rng.choice([(), "aba"])}
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed):
+    rng, layout = random.Random(seed), LAYOUTS[kind]
+    max_tokens, max_sequences = rng.choice([1, 3, 8, 32]), rng.choice([1, 3, 16])
+    total = int(layout.peak_bytes(LONGEST, max_tokens) * rng.choice([1, 1, 1.5, 4]))
+    budget = CacheBudget(total, rng.choice([0, total // 4, total]), rng.choice([0, 60, total]))
+    core = new_core(layout, budget, max_sequences, max_tokens)
+    cache, requests, earlier = core.scheduler.cache, {}, [[]]
+    for turn in range(250):
+        if rng.random() < 0.12:
+            prompt, params = random_request(rng, earlier)
+            requests[str(turn)] = prompt, params, add(core, str(turn), prompt, **params)
+        if core.tasks and rng.random() < 0.02:
+            core.abort(name := rng.choice(list(core.tasks)))
+            del requests[name]
+        earlier = earlier[-6:] + [list(sequence.tokens) for sequence in core.scheduler.running[:1]]
+        core.step()
+        assert cache.used_bytes <= budget.total
+        assert cache.idle_page_bytes <= budget.idle
+    finish(core)
+
+    assert all(sum(batch) <= max_tokens and len(batch) <= max_sequences for batch in core.runner.batches)
+    for prompt, params, events in requests.values():
+        alone = new_core(FULL, CacheBudget(10**6, 0), max_tokens=64)
+        expected = add(alone, "alone", prompt, **params)
+        finish(alone)
+        assert replies(events) == replies(expected)
+    assert not core.tasks
+    assert cache.available_bytes == budget.total
+    cache.flush()
+    assert cache.used_bytes == 0
+
+
+def run(core, prompt, **params):
+    events = add(core, "request", prompt, **params)
+    finish(core)
+    return events
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_a_reply_is_reused_to_the_token(kind):
+    core, prompt = new_core(LAYOUTS[kind], AMPLE), tokens(21)
+    reply = [event.token_id for event in run(core, prompt, max_tokens=9)[1:]]
+    assert run(core, prompt + reply + tokens(5))[0].cached_tokens == 29
+    assert run(core, prompt)[0].cached_tokens == 20
+
+
+def test_a_prefix_is_found_inside_a_page():
+    core = new_core(FULL, AMPLE)
+    run(core, [0] * 18)
+    assert run(core, [0] * 13 + [1] * 5)[0].cached_tokens == 13
+
+
+def test_recurrent_state_is_saved_where_prompts_diverge():
+    core = new_core(RECURRENT, AMPLE)
+    prompts = [[0] * 13 + ending for ending in ([1] * 5, [2] * 5, [1, 2, 1])]
+    assert [run(core, prompt)[0].cached_tokens for prompt in prompts] == [0, 0, 13]
+
+
+@pytest.mark.parametrize("layout", [FULL, RECURRENT])
+def test_prompts_that_arrive_together_compute_their_common_start_once(layout):
+    core = new_core(layout, AMPLE, max_tokens=256)
+    requests = [add(core, str(end), [0] * 50 + end, max_tokens=1) for end in ([1, 1], [2, 1], [2, 2])]
+    finish(core)
+    assert [events[0].cached_tokens for events in requests] == [0, 50, 50]
+
+
+def test_choices_share_one_prefill():
+    core = new_core(FULL, CacheBudget(10**6, 0), max_tokens=64)
+    run(core, tokens(30), n=4, max_tokens=3)
+    assert core.runner.batches == [[30], [1] * 4, [1] * 4]
+
+
+def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt():
+    core = new_core(FULL, AMPLE, max_tokens=32)
+    stream = add(core, "stream", [1], max_tokens=50)
+    core.step()
+    long, short = add(core, "long", [0] * 300), add(core, "short", [2] * 6)
+    for _ in range(10):
+        core.step()
+    assert len(stream) == 12
+    assert short[-1].finish_reason == "length"
+    assert not long
+
+
+def test_a_window_holds_only_its_own_pages():
+    core = new_core(LAYOUTS["windowed"], CacheBudget(10**6, 0))
+    add(core, "request", tokens(100), max_tokens=100)
+    while core.scheduler:
+        core.step()
+        assert core.scheduler.cache.used_bytes <= 3 * 10
+
+
+def test_a_full_cache_preempts_and_everything_finishes():
+    core = new_core(FULL, CacheBudget(FULL.peak_bytes(44, 16), 0))
+    requests = [add(core, str(seed), tokens(4, seed), max_tokens=40) for seed in range(3)]
+    finish(core)
+    assert core.scheduler.preemptions > 0
+    assert [len(events) for events in requests] == [41] * 3
+
+
+def test_a_failed_step_fails_its_own_requests_and_no_others(monkeypatch):
+    core = new_core(FULL, AMPLE, max_sequences=1)
+    first, second = add(core, "first", tokens(9)), add(core, "second", tokens(9))
+    with monkeypatch.context() as broken:
+        broken.setattr(core.runner, "step", lambda batch: 1 / 0)
+        core.step()
+    finish(core)
+    assert first == [Failed("the model failed to run: division by zero")]
+    assert (second[0].cached_tokens, second[-1].finish_reason) == (0, "length")
