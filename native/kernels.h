@@ -37,8 +37,8 @@ struct SpanQuery {
 };
 
 struct Span {
-  // The span's pages, then the next span's, to prefetch. Those that no query sees may be null.
-  const uint8_t* pages[2 * kSpanPages];
+  // The span's pages, then the next span's first, to prefetch. Those that no query sees may be null.
+  const uint8_t* pages[kSpanPages + 1];
   int head_size;
   float scale;
 };

@@ -47,7 +47,7 @@ INLINE void weigh(const SpanQuery& query, float scale, int first, int last, floa
 }
 
 template <Element E, int Rows>
-__attribute__((noinline)) void attention_tile(const Span& span, const SpanQuery* queries, bool prefetch) {
+__attribute__((noinline)) void attention_tile(const Span& span, const SpanQuery* queries) {
   const int head_size = span.head_size, key_bytes = kPageTokens / kLanes * head_size * kColumnBytes<E>;
   alignas(64) float scores[Rows][kSpanTokens];
   const float* rows[Rows];
@@ -56,35 +56,42 @@ __attribute__((noinline)) void attention_tile(const Span& span, const SpanQuery*
     rows[r] = queries[r].query;
     first = lesser(first, queries[r].first), last = greater(last, queries[r].last);
   }
+  const int first_page = first / kPageTokens, last_page = (last - 1) / kPageTokens;
 
-  // While keys are read the values are fetched, and while values are read, the next span's keys.
+  // Pages lie anywhere, so each prefetches the one that is read after it.
   for (int key = first / kLanes * kLanes; key < last; key += kLanes) {
+    const int page = key / kPageTokens;
+    const uint8_t *keys = span.pages[page],
+                  *next = page < last_page ? span.pages[page + 1] : span.pages[first_page] + key_bytes;
     Floats sums[Rows] = {};
-    const uint8_t* panel = span.pages[key / kPageTokens] + key % kPageTokens / kLanes * head_size * kColumnBytes<E>;
-    accumulate<E>(sums, panel, head_size, rows, 0, prefetch ? key_bytes : 0);
+    accumulate<E>(sums, keys + key % kPageTokens / kLanes * head_size * kColumnBytes<E>, head_size, rows, 0,
+                  next - keys);
     UNROLL for (int r = 0; r < Rows; r++) store(sums[r], scores[r] + key);
   }
-  for (int r = 0; r < Rows; r++) weigh(queries[r], span.scale, first / kLanes * kLanes, last, scores[r]);
+  UNROLL for (int r = 0; r < Rows; r++) {
+    weigh(queries[r], span.scale, first / kLanes * kLanes, last, scores[r]);
+    rows[r] = scores[r];
+    for (int i = 0; i < head_size; i += kLanes) store(splat(0), queries[r].out->values() + i);
+  }
 
-  UNROLL for (int r = 0; r < Rows; r++) rows[r] = scores[r];
-  for (int dimension = 0; dimension < head_size; dimension += kLanes) {
-    Floats sums[Rows] = {};
-    for (int key = first; key < last;) {
-      const int page = key / kPageTokens, end = lesser(last, (page + 1) * kPageTokens);
-      const uint8_t *values = span.pages[page] + key_bytes, *next = span.pages[kSpanPages + page];
-      const uint8_t* panel = values + (dimension / kLanes * kPageTokens + key % kPageTokens) * kColumnBytes<E>;
-      accumulate<E>(sums, panel, end - key, rows, key, prefetch && next ? next - values : 0);
-      key = end;
+  for (int page = first_page; page <= last_page; page++) {
+    const int key = greater(first, page * kPageTokens), count = lesser(last, (page + 1) * kPageTokens) - key;
+    const uint8_t* values = span.pages[page] + key_bytes;
+    const uint8_t* next = page < last_page ? span.pages[page + 1] + key_bytes : span.pages[kSpanPages];
+    const uint8_t* panel = values + key % kPageTokens * kColumnBytes<E>;
+    for (int i = 0; i < head_size; i += kLanes, panel += kPageTokens * kColumnBytes<E>) {
+      Floats sums[Rows];
+      UNROLL for (int r = 0; r < Rows; r++) sums[r] = load(queries[r].out->values() + i);
+      accumulate<E>(sums, panel, count, rows, key, next ? next - values : 0);
+      UNROLL for (int r = 0; r < Rows; r++) store(sums[r], queries[r].out->values() + i);
     }
-    UNROLL for (int r = 0; r < Rows; r++) store(sums[r], queries[r].out->values() + dimension);
   }
 }
 
 // Every query must see at least one key.
 template <Element E>
 void attend(const Span& span, const SpanQuery* queries, int count) {
-  in_tiles<kFloatTile>(
-      count, [&](auto size, int first) INLINED { attention_tile<E, size>(span, queries + first, first == 0); });
+  in_tiles<kFloatTile>(count, [&](auto size, int first) INLINED { attention_tile<E, size>(span, queries + first); });
 }
 
 void fold(Partial& total, const Partial& next, int head_size) {

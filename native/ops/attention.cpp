@@ -143,7 +143,7 @@ class Attention {
 
   Span span_of(const Token& token, int span, int kv_head) const {
     Span out = {{}, size_, layer_.shape.scale};
-    for (int i = 0; i < 2 * kSpanPages && span * kSpanPages + i < step_.batch.table_width; i++)
+    for (int i = 0; i <= kSpanPages && span * kSpanPages + i < step_.batch.table_width; i++)
       if (const int number = token.table[span * kSpanPages + i]; layer_.pages.has(number))
         out.pages[i] = page(number, kv_head);
     return out;
