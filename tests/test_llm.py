@@ -117,5 +117,5 @@ def test_own_template_and_closing(llm, tmp_path):
 
 def test_public_names_resolve_and_load_lazily():
     assert all(getattr(stoker, name).__name__ == name for name in stoker.__all__)
-    code = "import sys, stoker.cli; print(*{'numpy', 'fastapi', 'jinja2', 'tokenizers'} & set(sys.modules))"
+    code = "import sys, stoker.cli; print(*{'numpy', 'starlette', 'jinja2', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +13,7 @@ from stoker.checkpoint.formats import FORMATS, Format
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-_FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_FLOAT_TYPES = {"F32": np.float32, "F16": np.float16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +87,8 @@ class Weight:
 
 
 def _decode(format: Format, data: Bytes) -> Floats:
+    if format.name == "BF16":  # by hand, as ml_dtypes takes 0.7 s to import
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if format.name in _FLOAT_TYPES:
         return np.asarray(data.view(_FLOAT_TYPES[format.name]), np.float32)
     values = np.empty((len(data), data.shape[1] // format.block_bytes * format.block_size), np.float32)

@@ -2,9 +2,10 @@
 
 import time
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
@@ -18,7 +19,7 @@ from stoker.server.transport import Handler, JsonResponse, error_response, json_
 
 
 def create_app(model: Model, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
+    app = Starlette()  # FastAPI would add 0.4 s to start-up, and msgspec already checks the bodies
     app.state.model, app.state.config = model, config
     cards = openai.model_cards(model, created=int(time.time()))
 
