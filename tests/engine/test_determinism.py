@@ -10,6 +10,7 @@ from stoker.engine.choice import Task
 from stoker.engine.request import Request, SamplingParams
 from stoker.loader import new_core
 from tests.engine.fake import finish
+from tests.models.families import SMALL
 from tests.support import SMOL
 from tests.tiny import open_runner, random_tokens, run_alone, save_tiny
 
@@ -17,6 +18,8 @@ MODELS = {
     "float": ("llama", {}, {}),
     "q4_0": ("llama", {}, {"quant": "q4_0"}),
     "moe q8_0, f32 cache": ("granitemoe", {"num_local_experts": 6}, {"quant": "q8_0", "kv_cache_dtype": "f32"}),
+    "hybrid": ("qwen3_5_moe_text", SMALL["qwen3_5_moe_text"], {"quant": "q4_0"}),
+    "windows and sinks": ("gpt_oss", SMALL["gpt_oss"] | {"sliding_window": 300}, {}),
     "real": (None, {}, {"quant": "q4_0"}),
 }
 LENGTH = 530  # into a third span of attention
@@ -103,15 +106,17 @@ def test_in_a_batch(model, alone):
 
 
 def test_from_the_cache(model, alone):
-    earlier = PROMPT[:491] + [PROMPT[491] ^ 1] * 20, {"seed": 2, "max_tokens": 2}
-    seen, results, _ = model.serve([earlier], [SUBJECT])
-    assert results[1][0].cached_tokens == 491
+    # The second prompt that diverges here leaves a snapshot, for a model that needs one.
+    earlier = [[(PROMPT[:491] + [PROMPT[491] ^ flip] * 20, {"seed": 2, "max_tokens": 2})] for flip in (1, 2)]
+    seen, results, _ = model.serve(*earlier, [SUBJECT])
+    assert results[-1][0].cached_tokens == 491
     assert_same(seen, alone)
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_after_preemption(model, alone, prefix_cache):
-    room = model.runner.layout.peak_bytes(540, 512) + model.runner.layout.page_bytes[0]
-    seen, _, core = model.serve([SUBJECT], kv_cache_memory=room, prefix_cache=prefix_cache)
+    layout = model.runner.layout
+    room = layout.peak_bytes(540, 16) + layout.page_bytes[0] + layout.state_bytes
+    seen, _, core = model.serve([SUBJECT], kv_cache_memory=room, prefix_cache=prefix_cache, max_num_batched_tokens=16)
     assert core.scheduler.preemptions > 0
     assert_same(seen, alone)

@@ -35,8 +35,9 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def reusable(self) -> list[int]:
-        return self.tokens[: -1 if self.logits_from is None else min(self.logits_from, len(self.tokens) - 1)]
+    def reusable(self) -> int:
+        last = len(self.tokens) - 1
+        return last if self.logits_from is None else min(self.logits_from, last)
 
 
 class Scheduler:
@@ -45,6 +46,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self._refused: Sequence | None = None  # trying costs a copy, so it tries again only once another has left
         self._max_sequences, self._max_tokens = min(max_sequences, max_tokens), max_tokens
 
     def __bool__(self) -> bool:
@@ -86,6 +88,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
+        self._refused = None
         if reusable:
             self.cache.publish(sequence.adapter, sequence.tokens, sequence.holding, last=True)
         self.cache.close(sequence.holding)
@@ -97,9 +100,11 @@ class Scheduler:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         for sequence in list(islice(self.waiting, seats)):
+            if sequence is self._refused:
+                return
             if any(self._should_wait_for(sequence, other) for other in prefilling):
                 continue
-            match = self.cache.match(sequence.adapter, sequence.reusable)
+            match = self.cache.match(sequence.adapter, sequence.tokens[: sequence.reusable])
             sequence.holding = self.cache.open(match)
             if not sequence.holding and not self.running:  # holding the prefix and its copy at once may not fit
                 self.cache.flush()
@@ -109,7 +114,7 @@ class Scheduler:
             # Admitting more than can finish its prefill would only lead to preemption.
             if self.running and sum(map(self._bytes_to_come, [*self.running, sequence])) > self.cache.available_bytes:
                 self.cache.close(sequence.holding)
-                sequence.holding = None
+                sequence.holding, self._refused = None, sequence
                 return
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = match.length
@@ -121,13 +126,12 @@ class Scheduler:
     def _should_wait_for(self, sequence: Sequence, other: Sequence) -> bool:
         """Whether `other` is about to compute a page of the same prefix."""
         end = other.computed + self.cache.layout.page_tokens
-        if not self.cache.reuses or sequence.adapter != other.adapter or sequence.tokens[:1] != other.tokens[:1]:
+        if not self.cache.reuses or sequence.adapter != other.adapter:
             return False
-        reusable = sequence.reusable
-        if len(reusable) < end or reusable[:end] != other.tokens[:end]:
+        if sequence.reusable < end or sequence.tokens[:end] != other.tokens[:end]:
             return False
         if self.cache.layout.state_bytes:
-            other.marks.add(common_length(reusable, other.tokens))
+            other.marks.add(min(sequence.reusable, common_length(sequence.tokens, other.tokens)))
         return True
 
     def _bytes_to_come(self, sequence: Sequence) -> int:
