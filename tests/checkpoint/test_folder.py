@@ -91,7 +91,7 @@ def entry(name="a", dtype="F32", shape=(2,), offsets=(0, 8)):
 @pytest.mark.parametrize(
     ("entries", "expected"),
     [
-        ([entry(dtype="F8_E4M3")], "unsupported type F8_E4M3; supported: F32, F16, BF16"),
+        ([entry(dtype="F8_E5M2")], "unsupported type F8_E5M2; supported: F32, F16, BF16"),
         ([entry(), entry()], "a appears twice"),
         ([entry(), entry("b", offsets=(4, 12))], "tensor b overlaps tensor a"),
         ([entry(shape=[3])], "has 8 bytes, but its shape needs 12"),

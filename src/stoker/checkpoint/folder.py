@@ -1,5 +1,7 @@
 """A Hugging Face folder: config.json, safetensors and a tokenizer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,14 @@ from stoker.checkpoint import selection
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import File, model_error, read_json, read_optional_json
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
+from stoker.checkpoint.formats import SAFETENSORS_TYPES
 from stoker.checkpoint.generation import sampling_defaults
+from stoker.checkpoint.quantized.join import join_modules
+from stoker.checkpoint.quantized.methods import joiners_for
 from stoker.checkpoint.safetensors import read_safetensors
 from stoker.checkpoint.tensors import add_shard
 from stoker.checkpoint.weight import Weight
+from stoker.errors import ModelError
 
 
 def open_folder(folder: Path, name: str) -> Checkpoint:
@@ -24,18 +30,38 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
         eos_ids += _eos_ids(text_config, config_path)
     return Checkpoint(
         name=name,
+        path=folder,
         config=config,
-        weights=_read_shards(folder, selection.choose_shards(names, folder)),
+        weights=_read_weights(folder, names, config),
         generation=sampling_defaults(generation, generation_path),
         load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
     )
+
+
+def _read_weights(folder: Path, names: set[str], config: dict[str, Any]) -> dict[str, Weight]:
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    settings = config.get("quantization_config") or text_config.get("quantization_config")
+    settings = settings or read_optional_json(folder / selection.MODELOPT_CONFIG)
+    with _naming(folder):
+        joiners = joiners_for(settings) if settings else {}
+    stored = _read_shards(folder, selection.choose_shards(names, folder))
+    with _naming(folder):
+        return join_modules(stored, joiners)
+
+
+@contextmanager
+def _naming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise model_error(folder, str(error)) from None
 
 
 def _read_shards(folder: Path, shards: dict[str, set[str]]) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for name, promised in shards.items():
         file = File(folder / name)
-        shard = read_safetensors(file)
+        shard = read_safetensors(file, SAFETENSORS_TYPES)
         if missing := promised - shard.keys():
             raise file.error(f"lacks tensor {min(missing)}, which {selection.SHARD_INDEX} places there")
         add_shard(weights, shard, file)

@@ -52,3 +52,13 @@ FORMATS = GGUF_FORMATS | _by_name(
     Format("INT4_G32", 32, 19),  # an F16 scale, a byte of zero point, codes
     Format("INT4_G128", 128, 67),
 )
+
+# What a model's safetensors may hold. All but the floats are parts of quantised weights.
+SAFETENSORS_TYPES = FLOAT_FORMATS | _by_name(
+    FORMATS["F8_E4M3"],
+    Format("F8_E8M0", 1, 1),
+    Format("U8", 1, 1),
+    Format("I8", 1, 1),
+    Format("I32", 1, 4),
+    Format("I64", 1, 8),
+)

@@ -4,9 +4,11 @@
 # left 257 MiB resident with `safe_open`, and 2 MiB this way.
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from stoker.checkpoint.files import File
+from stoker.checkpoint.formats import FLOAT_FORMATS, Format
 from stoker.checkpoint.tensors import TensorEntry, checked_weights
 from stoker.checkpoint.weight import Weight
 
@@ -14,7 +16,7 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 _MOST_AXES = 8
 
 
-def read_safetensors(file: File) -> dict[str, Weight]:
+def read_safetensors(file: File, types: Mapping[str, Format] = FLOAT_FORMATS) -> dict[str, Weight]:
     file.require(8, "the header")
     size = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if size > _LARGEST_HEADER:
@@ -27,7 +29,7 @@ def read_safetensors(file: File) -> dict[str, Weight]:
     if not isinstance(header, dict):
         raise file.error("has a corrupt header: it is not a JSON object")
     header.pop("__metadata__", None)
-    return checked_weights(file, [_entry(file, name, fields, 8 + size) for name, fields in header.items()])
+    return checked_weights(file, [_entry(file, name, fields, 8 + size) for name, fields in header.items()], types)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

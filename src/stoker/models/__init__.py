@@ -44,8 +44,6 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
 def trace(checkpoint: Checkpoint) -> Program:
     """Checks every setting and every tensor's shape on the way."""
     try:
-        if "quantization_config" in checkpoint.config:
-            raise ModelError("checkpoints with a quantization_config are not supported")
         text = text_model(checkpoint)
         config, root = Settings(text.config), Module(text.weights)
         program = config.choice("model_type", FAMILIES).build(Ops(), config, root)

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.backends.program import Projection
+from stoker.checkpoint.extras import OTHER_MODELS
 from stoker.checkpoint.weight import Floats, Weight
 from stoker.errors import ModelError
 from stoker.models.transposed import Transposer
 
 _KNOWN_EXTRAS = re.compile(
-    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\."
-    r"|^(model\.)?mtp\."  # heads that draft further tokens
+    rf"{OTHER_MODELS.pattern}"
     r"|\.self_attn\.(\w+\.)?(k|v|q|kv|prob)_(scale|zero_point)$"  # for an 8-bit KV cache
     r"|rotary_emb\.inv_freq$"  # which the config determines
 )

@@ -1,0 +1,83 @@
+"""The tensors that together make one quantised matrix."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.formats import FLOAT_FORMATS
+from stoker.checkpoint.weight import Bytes, Floats, Weight
+from stoker.errors import ModelError
+
+
+class Parts:
+    """The tensors whose names start with `module`. Taking one removes it from `weights`."""
+
+    def __init__(self, weights: dict[str, Weight], module: str) -> None:
+        self._weights = weights
+        self._module = module
+
+    def __contains__(self, part: str) -> bool:
+        return self.name(part) in self._weights
+
+    def name(self, part: str = "weight") -> str:
+        return f"{self._module}.{part}"
+
+    def peek(self, part: str) -> Weight:
+        if part not in self:
+            raise ModelError(f"the tensor {self.name(part)} is missing")
+        return self._weights[self.name(part)]
+
+    def take(self, part: str, types: Collection[str], *shape: int) -> Weight:
+        weight = self.peek(part)
+        if weight.format.name not in types:
+            raise ModelError(f"the tensor {weight.name} has type {weight.format.name}; supported: {', '.join(types)}")
+        if shape and weight.shape != shape:
+            raise misshapen(weight, str(list(shape)))
+        return self._weights.pop(weight.name)
+
+    def take_matrix(self, part: str, type: str) -> Weight:
+        weight = self.take(part, [type])
+        if len(weight.shape) != 2:
+            raise misshapen(weight, "a matrix")
+        return weight
+
+    def take_tensor_scale(self, part: str) -> float:
+        weight = self.take(part, FLOAT_FORMATS)
+        if math.prod(weight.shape) != 1:
+            raise misshapen(weight, "one number")
+        scale: float = weight.float_rows(0, 1).item()
+        if not math.isfinite(scale):
+            raise ModelError(f"the tensor {weight.name} is {scale}, which is not a scale")
+        return scale
+
+
+# By the last part of the name of the tensor that holds the codes, and its type.
+Joiners = Mapping[tuple[str, str], Callable[[Parts], Weight]]
+
+
+def misshapen(weight: Weight, wanted: str) -> ModelError:
+    return ModelError(f"the tensor {weight.name} has shape {list(weight.shape)}, but its quantisation implies {wanted}")
+
+
+def require_whole_blocks(name: str, columns: int, block: int) -> None:
+    if columns % block:
+        raise ModelError(f"the tensor {name} has {columns} columns; its format needs a multiple of {block}")
+
+
+def every_row(scale: float, rows: int) -> Floats:
+    """Takes no memory for each row."""
+    return np.broadcast_to(np.float32(scale), rows)
+
+
+def join_blocks(rows: int, blocks: int, *fields: NDArray[np.generic]) -> Bytes:
+    """`[rows, bytes]`, where each block is its share of every field in turn."""
+    sizes = [field.nbytes // (rows * blocks) for field in fields]
+    joined = np.empty((rows * blocks, sum(sizes)), np.uint8)
+    at = 0
+    for field, size in zip(fields, sizes, strict=True):
+        # Copied as opaque items: as bytes, numpy would start a loop for every block.
+        joined[:, at : at + size].view(f"V{size}")[:, 0] = np.ravel(field).view(f"V{size}")
+        at += size
+    return joined.reshape(rows, -1)
