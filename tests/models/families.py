@@ -2,6 +2,12 @@
 
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
 QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
 HYBRID = {
     "num_hidden_layers": 4,
     "head_dim": 32,

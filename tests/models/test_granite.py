@@ -1,11 +1,5 @@
+from tests.models.families import MULTIPLIERS
 from tests.tiny import assert_matches_transformers, save_tiny
-
-MULTIPLIERS = {
-    "embedding_multiplier": 12.0,
-    "attention_multiplier": 0.2,
-    "residual_multiplier": 0.22,
-    "logits_scaling": 6.0,
-}
 
 
 def test_dense_matches_transformers(tmp_path):

@@ -9,6 +9,7 @@ import tokenizers
 
 from stoker.checkpoint.files import File, model_error, read_optional_json
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
+from stoker.checkpoint.tokenizer_classes import follow_transformers
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -23,7 +24,8 @@ def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenize
     with library_errors(path):
         backend = tokenizers.Tokenizer.from_str(File(path).text())
     with library_errors(config_path):
-        _add_configured_tokens(backend, config, special_tokens.values())
+        follow_transformers(backend, read_optional_json(folder / "config.json"), config)
+        _add_configured_tokens(backend, config, [*special_tokens.values(), *_extra_special_tokens(config)])
     template = read_chat_template(folder)
     with library_errors(path):
         return Tokenizer(backend, eos_ids=eos_ids, chat_template=template, special_tokens=special_tokens)
@@ -43,15 +45,20 @@ def _special_tokens(path: Path) -> dict[str, str]:
     return tokens
 
 
+def _extra_special_tokens(config: dict[str, Any]) -> list[str]:
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    tokens = extra.values() if isinstance(extra, dict) else extra
+    return [token if isinstance(token, str) else token["content"] for token in tokens]
+
+
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: Iterable[str]) -> None:
-    """transformers adds the tokens that only the configuration lists, so models are trained with them."""
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
-    missing = {
-        token["content"]: {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-        for _, token in listed
-        if token["content"] not in present
-    }
+    """transformers adds the tokens that only the configuration lists, and takes its flags over the file's."""
+    present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    missing = {}
+    for _, token in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
+        text, flags = token["content"], {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+        if text not in present or any(getattr(present[text], flag) != value for flag, value in flags.items()):
+            missing[text] = flags
     for text in named:
         if text not in present and backend.token_to_id(text) is not None:
             missing.setdefault(text, {"special": True, "normalized": False})

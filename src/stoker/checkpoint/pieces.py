@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders
 
 SPACE_MARK = "▁"
 
@@ -36,6 +37,11 @@ def spelling_of(backend: tokenizers.Tokenizer) -> Spelling:
     if kinds <= _SENTENCEPIECE_STEPS:
         return Spelling(_sentencepiece_bytes, _sentencepiece_bytes, any(map(_strips_space, steps)))
     raise ValueError(f"unsupported decoder {'+'.join(sorted(kinds))}; supported: byte-level and SentencePiece")
+
+
+def sentencepiece_decoder(*, space_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if space_prefix else steps)
 
 
 def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:

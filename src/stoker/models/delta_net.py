@@ -18,6 +18,7 @@ def delta_net(decoder: Decoder, x: Value, module: Module) -> Value:
         raise ModelError(f"{heads} DeltaNet value heads cannot be shared evenly by {key_heads} key heads")
     if size % 32:
         raise ModelError(f"the config's linear_value_head_dim must be a multiple of 32, not {size}")
+    gating = config.choice("hidden_act", {"silu": Gating("silu")}, "silu")  # the convolution has no other
     keys, values = key_heads * key_size, heads * size
 
     def unit(x: Value, scale: float) -> Value:
@@ -37,4 +38,4 @@ def delta_net(decoder: Decoder, x: Value, module: Module) -> Value:
     rates, biases = -np.exp(module.floats("A_log", heads)), module.floats("dt_bias", heads)
     mixed = ops.delta_rule(unit(q, key_size**-0.5), unit(k, 1), v, a, b, key_size, rates, biases)
     mixed = ops.rms_norm(mixed, module.floats("norm.weight", size), decoder.epsilon)
-    return ops.linear(ops.gate(z, mixed, Gating("silu")), (module / "out_proj").projection(width, values))
+    return ops.linear(ops.gate(z, mixed, gating), (module / "out_proj").projection(width, values))

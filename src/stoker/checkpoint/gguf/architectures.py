@@ -150,6 +150,7 @@ ARCHITECTURES = {
             "floor_scale": 8192,
             "attn_scale": 0.1,
         },
+        refused_keys=("attention.sliding_window",),
     ),
 }
 

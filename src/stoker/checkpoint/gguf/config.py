@@ -11,7 +11,7 @@ from stoker.checkpoint.weight import Weight
 ROPE_DIVISORS = "rope_freqs.weight"
 DRAFT_LAYERS = "mtp_num_hidden_layers"
 
-_YARN_SETTINGS = {
+YARN_SETTINGS = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_attn_factor": "attention_factor",
@@ -54,7 +54,7 @@ def translate_config(
 
 def _settings(metadata: Metadata, prefix: str, architecture: Architecture) -> dict[str, Any]:
     for key in architecture.refused_keys:
-        if metadata.values.get(f"{prefix}.{key}"):
+        if f"{prefix}.{key}" in metadata.values:
             raise metadata.file.error(f"sets {prefix}.{key}, which is not supported")
     config: dict[str, Any] = {"model_type": architecture.model_type}
     for setting in architecture.settings:
@@ -95,7 +95,7 @@ def _yarn(metadata: Metadata, prefix: str, factor: float, context: int) -> dict[
         raise metadata.file.error(f"{prefix}.yarn_ext_factor is {extrapolation}; only 1 is supported")
     original = _positive(metadata, f"{prefix}.original_context_length", int) or context
     yarn: dict[str, Any] = {"original_max_position_embeddings": original}
-    yarn |= {name: value for key, name in _YARN_SETTINGS.items() if (value := _positive(metadata, f"{prefix}.{key}"))}
+    yarn |= {name: value for key, name in YARN_SETTINGS.items() if (value := _positive(metadata, f"{prefix}.{key}"))}
     if "mscale_all_dim" in yarn:
         yarn["mscale"] = 1.0
     # This key multiplies YaRN's own scale, where Hugging Face's attention_factor replaces it.

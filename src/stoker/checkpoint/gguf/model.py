@@ -43,6 +43,7 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
     sampling = {setting: metadata.values.get(key) for setting, key in SAMPLING_KEYS.items()}
     return Checkpoint(
         name=name,
+        path=file.path,
         config=config,
         weights=translate_weights(file, architecture, config, stored),
         generation=sampling_defaults(sampling, file.path),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenizers import Regex, pre_tokenizers
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
@@ -15,6 +17,11 @@ class PreTokenizer:
     ignore_merges: bool = False
     add_bos: bool = False
     nfc: bool = False
+
+    def build(self, *, add_prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
+        return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

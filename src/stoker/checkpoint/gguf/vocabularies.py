@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import decoders, models, normalizers
 
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
-from stoker.checkpoint.pieces import SPACE_MARK
+from stoker.checkpoint.pieces import SPACE_MARK, sentencepiece_decoder
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,7 @@ def _byte_level(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=pre.ignore_merges))
     if pre.nfc:
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     return backend, pre.add_bos
 
@@ -54,12 +52,10 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
     unknown = "<unk>" if "<unk>" in vocab else None
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
-    decoding = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get_or("tokenizer.ggml.add_space_prefix", True):
+    if prefixed := metadata.get_or("tokenizer.ggml.add_space_prefix", True):
         encoding.append(normalizers.Prepend(SPACE_MARK))
-        decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence(encoding)
-    backend.decoder = decoders.Sequence(decoding)
+    backend.decoder = sentencepiece_decoder(space_prefix=prefixed)
     return backend, True
 
 

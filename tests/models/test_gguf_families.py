@@ -1,0 +1,84 @@
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+from stoker.checkpoint.open import open_checkpoint
+from tests.checkpoint.builders import refusal
+from tests.models.gguf_files import MODEL_TYPES, save_gguf
+from tests.support import llama_cpp
+from tests.tiny import assert_matches_transformers, open_runner, run_alone
+
+
+def with_scales(keys, tensors):
+    """As the converter writes NVFP4: a scale for each matrix or expert, and one for its activations."""
+    rng = np.random.default_rng(0)
+    for name, values in list(tensors.items()):
+        module = name.removesuffix(".weight")
+        if module.endswith(("_exps", "up_shexp", "attn_q", "attn_qkv", "ssm_out")):
+            scales = rng.uniform(0.5, 2, len(values) if values.ndim == 3 else 1).astype(np.float32)
+            tensors[name] = values / scales.reshape(-1, *[1] * (values.ndim - 1))
+            tensors[f"{module}.scale"] = tensors[f"{module}.input_scale"] = scales
+
+
+def with_fused_experts(keys, tensors):
+    for layer in range(keys["block_count"]):
+        halves = [tensors.pop(f"blk.{layer}.ffn_{part}_exps.weight") for part in ("gate", "up")]
+        tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+
+
+def with_draft_layer(keys, tensors):
+    width = keys["embedding_length"]
+    keys |= {"block_count": 5, "nextn_predict_layers": 1}
+    tensors |= {name.replace("blk.3", "blk.4"): values for name, values in tensors.items() if "blk.3" in name}
+    tensors["blk.4.nextn.eh_proj.weight"] = np.ones((width, 2 * width), np.float32)
+    tensors |= {f"blk.4.nextn.{name}.weight": np.ones(width, np.float32) for name in ("enorm", "hnorm")}
+
+
+CASES = {model_type: (model_type, {}) for model_type in MODEL_TYPES} | {
+    edit.__name__: ("qwen3_5_moe_text", {"edit": edit}) for edit in (with_scales, with_fused_experts, with_draft_layer)
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_model_that_was_converted(tmp_path, case):
+    model_type, options = CASES[case]
+    assert_matches_transformers(*save_gguf(tmp_path, model_type, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_reads_the_file_as_we_do(tmp_path, case):
+    program, (model_type, options) = llama_cpp("llama-debug"), CASES[case]
+    if model_type == "gpt_oss":  # llama.cpp rounds the ends of YaRN's ramp, which this model was not trained with
+        options = {"rope_parameters": {"rope_type": "default", "rope_theta": 150000.0}}
+    path, _ = save_gguf(tmp_path, model_type, **options)
+    length = 8300 if model_type == "llama4_text" else 200
+    prompt = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz .,"), length))
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "8448", "-b", "8448", "--no-warmup"]
+    saving = ["--save-logits", "--logits-output-dir", tmp_path]
+    subprocess.run([program, "-m", path, "-p", prompt, *exact, *saving], check=True, capture_output=True, timeout=200)
+    tokens = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32).tolist()
+    theirs = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
+    assert len(tokens) == length
+
+    ours = run_alone(open_runner(path, kv_cache_dtype="f32", threads=1)[1], tokens)[-1]
+    ours, theirs = (torch.tensor(logits).log_softmax(-1).numpy() for logits in (ours, theirs))
+    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "tensors", "message"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, {}, "sets gemma3.final_logit_softcapping"),
+        ("llama4_text", {"attention.sliding_window": 0}, {}, "sets llama4.attention.sliding_window"),
+        ("qwen3_5_text", {"ssm.inner_size": 100}, {}, "qwen35.ssm.inner_size is 100, not a multiple of 6"),
+        ("qwen3_5_text", {}, {"blk.0.ssm_a": np.ones(6, np.float32)}, "blk.0.ssm_a must hold negative numbers"),
+        ("qwen3_5_text", {}, {"blk.0.ssm_out.weight": np.ones((96, 64), np.float32)}, "has shape [96, 64], unfit"),
+        ("mixtral", {}, {"blk.0.ffn_up_exps.scale": np.ones(3, np.float32)}, "has shape [3], not [8]"),
+    ],
+)
+def test_refusals(tmp_path, model_type, keys, tensors, message):
+    path, _ = save_gguf(tmp_path, model_type, edit=lambda *file: (file[0].update(keys), file[1].update(tensors)))
+    assert message in refusal(open_checkpoint, str(path))
