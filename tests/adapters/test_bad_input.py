@@ -3,7 +3,9 @@ import torch
 
 import stoker
 from stoker.config import Config, ServerConfig
-from stoker.errors import ConfigError
+from stoker.engine.request import Request, SamplingParams
+from stoker.engine.validation import Limits, check_request
+from stoker.errors import ConfigError, RequestError
 from stoker.loader import open_program
 from tests.checkpoint.builders import refusal
 from tests.lora import edit_config, edit_tensors, save_adapter
@@ -140,6 +142,12 @@ def test_a_base_that_cannot_be_found(folder):
 def test_bad_names(lora):
     with pytest.raises(ConfigError, match=r"NAME=PATH|is taken"):
         ServerConfig(model="m", served_model_name="served", lora=lora)
+
+
+@pytest.mark.parametrize("field", [{"adapter": 2}, {"adapter": -2}, {"adapter": "a"}, {"marks": [4]}, {"marks": [0.5]}])
+def test_the_engine_checks_adapters_and_marks(field):
+    with pytest.raises(RequestError, match=f"{next(iter(field))} must be a whole number"):
+        check_request(Request("id", [1, 2, 3], SamplingParams(), **field), Limits(16, 16, 0, adapters=2))
 
 
 def test_commands_that_apply_no_adapter_say_so(tiny, folder):

@@ -16,6 +16,7 @@ from stoker.config import Config
 from stoker.loader import load_runner, open_program
 from tests.lora import edit_config, edit_tensors, save_adapter
 from tests.models.families import SMALL
+from tests.models.gguf_files import save_gguf
 from tests.tiny import SHAPE, oracle_logprobs, random_tokens, randomize, save_tiny, save_tokenizer
 
 PROMPT = random_tokens(70)
@@ -77,6 +78,20 @@ def test_families_match_peft(tmp_path, family, settings, targets):
     model.name_or_path = str(tmp_path / "base")
     oracle = save_adapter(tmp_path / "lora", model, target_modules=targets)
     assert_matches_peft(tmp_path / "base", tmp_path / "lora", model, oracle)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+def test_a_gguf_base_whose_file_reorders_rows_and_columns(tmp_path, family):
+    path, model = save_gguf(tmp_path / "base", family)
+    assert_matches_peft(path, tmp_path / "lora", model, save_adapter(tmp_path / "lora", model))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_saved_copy_of_the_head_may_be_rounded(tiny, tmp_path):
+    oracle = save_adapter(tmp_path, tiny.model, target_modules=["lm_head"])
+    head = "base_model.model.lm_head.base_layer.weight"
+    edit_tensors(tmp_path, lambda tensors: tensors | {head: tensors[head].bfloat16()})
+    assert_matches_peft(tiny.base, tmp_path, tiny.model, oracle)
 
 
 def test_an_adapter_trained_on_the_whole_of_a_multimodal_model(tmp_path, caplog):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import stoker
 from stoker.cli import app
+from stoker.config import Config, resolve
 from stoker.errors import RequestError
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.lora import edit_config
@@ -30,6 +31,7 @@ def answers(adapted, tiny):
     return texts
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_request_chooses_its_adapter_by_model(adapted, tiny, answers):
     prompt = adapted.tokenize("Once upon a time")
     with serving(adapted) as served, ThreadPoolExecutor(6) as pool:
@@ -72,6 +74,11 @@ def test_a_batch_file_chooses_adapters_and_resumes(tiny, answers, tmp_path):
     assert results.pop("typo")["error"]["code"] == "model_not_found"
     texts = {key: each["response"]["body"]["choices"][0]["message"]["content"] for key, each in results.items()}
     assert texts == {str(name): text for name, text in answers.items()}
+
+
+def test_a_toml_table_names_adapters(tmp_path):
+    (tmp_path / "stoker.toml").write_text('model = "m"\nlora = { sql = "runs/lr=1e-4", b = "acme/b@v2" }')
+    assert resolve(Config, {}, tmp_path / "stoker.toml").adapters == {"sql": "runs/lr=1e-4", "b": "acme/b@v2"}
 
 
 def test_the_terminal_chats_with_the_one_adapter(tiny):

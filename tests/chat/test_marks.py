@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import tokenizers
+import torch
 
 import stoker
 from stoker.chat.conversation import read_conversation
@@ -15,9 +16,9 @@ from tests.server.harness import NAME, serving
 from tests.support import shared
 from tests.tiny import save_tiny
 
-# An assistant's turn opens with a note that is gone once the turn is history.
+# An assistant's turn opens with a note which, like its thoughts, is gone once the turn is history.
 FORGETFUL = """{% for m in messages %}<s>{{ m.role }}
-{{ m.content | trim }}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant
+{{ m.content.split("</think>")[-1] | trim }}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant
 {{ "(thinking aloud) " if enable_thinking else "(answering at once) " }}{% endif %}"""
 # The system prompt moves to whichever user message is last.
 ROVING = """{% for m in messages[1:] %}[{{ m.role }}] {% if loop.last %}{{ messages[0].content }}
@@ -37,6 +38,7 @@ def assistant(text):
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
+    torch.manual_seed(0)  # the decay rates are drawn at construction
     save_tiny(folder, "qwen3_5_text", **SMALL["qwen3_5_text"])
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter_config import AdapterConfig
-from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.files import File
 from stoker.checkpoint.folder_tokenizer import read_chat_template
 from stoker.checkpoint.safetensors import read_safetensors
 from stoker.checkpoint.weight import Weight
