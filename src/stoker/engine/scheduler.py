@@ -170,6 +170,10 @@ class Scheduler:
 
     def _plan_snapshots(self, sequence: Sequence, count: int) -> None:
         assert sequence.holding
-        for position in range(sequence.computed + 1, sequence.computed + count + 1):
-            if position in sequence.marks or (count > 1 and position % _SNAPSHOT_INTERVAL == 0):
-                self.cache.plan_snapshot(sequence.holding, position)
+        positions = range(sequence.computed + count, sequence.computed, -1)
+        marked = [position for position in positions if position in sequence.marks]
+        regular = [position for position in positions if position % _SNAPSHOT_INTERVAL == 0 and count > 1]
+        # Most useful first, as the budget may not hold them all.
+        for position in dict.fromkeys(marked + regular):
+            self.cache.plan_snapshot(sequence.holding, position)
+        sequence.holding.snapshots.sort()
