@@ -15,6 +15,8 @@ list(APPEND sources isa/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND sources isa/avx2.cpp)
   set_source_files_properties(isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  list(APPEND sources isa/avx2_quantize.cpp)
+  set_source_files_properties(isa/avx2_quantize.cpp PROPERTIES COMPILE_OPTIONS "-mavx2")
 endif()
 
 nanobind_add_module(_native NOMINSIZE ${sources})

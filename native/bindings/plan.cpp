@@ -124,6 +124,7 @@ void bind_plan(nb::module_& module) {
   bind_op(plan, "attention", ops::attention);
   bind_op(plan, "route", ops::route);
   bind_op(plan, "experts", ops::experts);
+  bind_op(plan, "tally", ops::tally);
   bind_op(plan, "causal_conv", ops::causal_conv);
   bind_op(plan, "delta_rule", ops::delta_rule);
 }

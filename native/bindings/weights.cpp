@@ -39,13 +39,11 @@ void quantize(const std::string& format, Array<const float, 2> values, std::opti
               out.shape(1) == blocks * quantizer.block_bytes && (!importance || importance->size() == columns),
           "the values, their importance and the output must be the same whole blocks");
   nb::gil_scoped_release released;
-  int finite = 1;
-  for (const float value : std::span(values.data(), values.size())) finite &= std::abs(value) < INFINITY;
-  require(finite, "a weight is not finite");
-  for (size_t block = 0; block < values.shape(0) * blocks; block++)
-    quantizer.round_block(values.data() + block * quantizer.block_size,
-                          importance ? importance->data() + block % blocks * quantizer.block_size : nullptr,
-                          out.data() + block * quantizer.block_bytes);
+  int in_range = 1;
+  for (const float value : std::span(values.data(), values.size())) in_range &= std::abs(value) <= 65504;
+  require(in_range, "a weight is not finite, or is too large for a 16-bit scale");
+  quantizer.round(values.data(), importance ? importance->data() : nullptr, blocks, values.shape(0) * blocks,
+                  out.data());
 }
 
 }  // namespace

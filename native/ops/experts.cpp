@@ -49,11 +49,14 @@ Op route(Buffer logits, Routing routing, Buffer out) {
   };
 }
 
-Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weigh_inputs, Buffer out) {
+Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weigh_inputs, Buffer out,
+           std::optional<Slots> tallies) {
   const int inner = store.gate.matrix->rows, chosen = routes.width / 2, expert_count = int(store.slots.size());
   require(same_shape(in, out) && same_rows(in, routes), "experts do not fit their input");
   require_part(store, store.gate, inner, in.width), require_part(store, store.up, inner, in.width);
   require_part(store, store.down, in.width, inner);
+  require(!tallies || (tallies->has(expert_count - 1) && tallies->fit(sizeof(double) * (2 + in.width + inner))),
+          "the tallies do not fit the experts");
 
   return [=](const Step& step) {
     const int tokens = step.rows(in), uses = tokens * chosen;
@@ -104,6 +107,10 @@ Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weig
                      hidden + first * inner,
                      weigh_inputs ? scales + first : nullptr};
     });
+    for (int use = 0; tallies && use < uses; use++) {
+      double* tally = reinterpret_cast<double*>(tallies->at(int(expert_of(use))));
+      add_squares(hidden + size_t(places[use]) * inner, inner, add_squares(in.row(use / chosen), in.width, tally));
+    }
     const Inputs activated = prepare_inputs(step, hidden, uses, inner, is_integer(*store.down.matrix));
     float* results = step.scratch.take<float>(size_t(uses) * out.width);
     each_expert([&](auto part, size_t first, int count) {

@@ -70,7 +70,14 @@ struct ExpertStore {
   Slots blobs;
   std::span<const int32_t> slots;  // For each expert. May change between runs.
 };
-Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weigh_inputs, Buffer out);
+Op experts(Buffer in, Buffer routes, ExpertStore store, Gating gating, bool weigh_inputs, Buffer out,
+           std::optional<Slots> tallies);
+
+// tally.cpp
+// A tally is a count of rows, then the sum of each column's squares. Returns its end.
+// Each expert has two, in its slot of `tallies`: of its inputs, then of its down matrix's.
+double* add_squares(const float* row, int width, double* tally);
+Op tally(Buffer in, Slots sums);
 
 // recurrent.cpp
 // `taps` is [tap][channel], oldest first.

@@ -96,8 +96,17 @@ class Plan:
     ) -> None: ...
     def route(self, logits: Buffer, routing: Routing, out: Buffer, /) -> None: ...
     def experts(
-        self, x: Buffer, routes: Buffer, store: ExpertStore, gating: Gating, weigh_inputs: bool, out: Buffer, /
+        self,
+        x: Buffer,
+        routes: Buffer,
+        store: ExpertStore,
+        gating: Gating,
+        weigh_inputs: bool,
+        out: Buffer,
+        tallies: Slots | None,
+        /,
     ) -> None: ...
+    def tally(self, x: Buffer, sums: Slots, /) -> None: ...
     def causal_conv(self, x: Buffer, taps: Sequence[float], states: Slots, out: Buffer, /) -> None: ...
     def delta_rule(
         self,

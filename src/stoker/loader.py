@@ -87,8 +87,8 @@ def _open_with_adapters(config: Config) -> tuple[Checkpoint, dict[str, Adapter]]
 
 
 def _program(config: Config, checkpoint: Checkpoint, adapters: Sequence[Adapter] = ()) -> Program:
-    program = adapt_program(trace(checkpoint), adapters)
-    return quantize_program(program, target_format(config.quant)) if config.quant else program
+    program, threads = adapt_program(trace(checkpoint), adapters), config.threads or usable_cores()
+    return quantize_program(program, target_format(config.quant), threads) if config.quant else program
 
 
 def load_runner(
@@ -146,7 +146,7 @@ def _report_adapters(adapters: Mapping[str, Adapter], base: str) -> None:
 def _report(config: Config, checkpoint: Checkpoint, program: Program, plan: MemoryPlan, seconds: float) -> None:
     sizes = program.weight_bytes()
     formats = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common() if size * 200 > sizes.total())
-    converted = f", converted by --quant {config.quant}" if config.quant else ""
+    converted = f", with --quant {config.quant}" if config.quant else ""
     log.info(
         "Model    %s (%s): %s%s, loaded in %.1f s",
         config.model,

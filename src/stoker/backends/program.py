@@ -100,10 +100,21 @@ class GatedLinear(Weighted):
 
 @dataclass(frozen=True, eq=False)
 class Experts(Weighted):
-    """`projections` is the gate, up and down of each expert in turn."""
+    """`projections` is the gate, up and down of each expert in turn.
+
+    A row of `tallies` is an expert's `Tally.sums` for its inputs, then for its down projection's.
+    """
 
     gating: Gating
     weigh_inputs: bool
+    tallies: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tally(Op):
+    """For calibration. Counts its input's rows in `sums[0]`, and adds each column's squares to the rest."""
+
+    sums: NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,10 +212,14 @@ class Program:
     def ops(self) -> tuple[Op, ...]:
         return self.body + self.head
 
+    def projections(self) -> list[Projection]:
+        """The output head is last."""
+        return [each for op in self.ops if isinstance(op, Weighted) for each in op.projections]
+
     def weight_bytes(self) -> Counter[str]:
         """By format."""
         sizes: Counter[str] = Counter()
-        for weight in {each.weight for op in self.ops if isinstance(op, Weighted) for each in op.projections}:
+        for weight in {each.weight for each in self.projections()}:
             sizes[weight.format.name] += weight.nbytes
         pairs = [pair for op in self.ops if isinstance(op, LowRank) for pair in op.adapters if pair]
         for weight in {each.weight for pair in pairs for each in pair}:

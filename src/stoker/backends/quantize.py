@@ -1,28 +1,29 @@
 """The pass behind `--quant`: weights are converted as the back end reads them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 
-from stoker.backends.program import Embed, Program, Projection, Weighted
-from stoker.checkpoint.formats import FORMATS, Format
-from stoker.checkpoint.quantize import quantized
-from stoker.checkpoint.weight import Weight
+from stoker.backends.policy import choose_formats, report_formats, shrinks
+from stoker.backends.program import Program, Projection, Weighted
+from stoker.checkpoint.formats import Format
+from stoker.checkpoint.quantize import nvfp4_scale, quantized
 
 
-def quantize_program(program: Program, target: Format) -> Program:
-    """Embeddings and the output head keep 8 bits. Routers, and weights that would not shrink, stay as they are."""
-    ends = [op for op in program.body if isinstance(op, Embed)] + [
-        op for op in program.head if isinstance(op, Weighted)
+def quantize_program(program: Program, target: Format, threads: int, *, report: bool = True) -> Program:
+    """Weights that would not shrink stay as they are, and a tied head stays tied."""
+    formats = choose_formats(program, target)
+    rounded = [
+        each for each in program.projections() if each.name in formats and shrinks(each.weight, formats[each.name])
     ]
-    vocabulary = {projection.weight for op in ends for projection in op.projections}
-
-    @cache  # a tied head stays tied
-    def convert(weight: Weight) -> Weight:
-        format = FORMATS["Q8_0"] if weight in vocabulary else target
-        shrinks = format.row_bytes(weight.columns) < weight.format.row_bytes(weight.columns)
-        return quantized(weight, format) if shrinks and weight.columns % format.block_size == 0 else weight
+    if report:
+        report_formats(program, target, formats, {each.name for each in rounded})
+    changes = {each.weight: formats[each.name] for each in rounded}
+    scaled = [weight for weight, format in changes.items() if format.name == "NVFP4"]
+    with ThreadPoolExecutor(threads) as pool:
+        scales = dict(zip(scaled, pool.map(nvfp4_scale, scaled), strict=True))
+    converted = {weight: quantized(weight, format, scale=scales.get(weight)) for weight, format in changes.items()}
 
     def change(projection: Projection) -> Projection:
-        return projection if projection.sensitive else replace(projection, weight=convert(projection.weight))
+        return replace(projection, weight=converted.get(projection.weight, projection.weight))
 
     return program.rewrite(lambda op: [op.map(change) if isinstance(op, Weighted) else op])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ class Checkpoint:
     """
 
     name: str
+    path: Path  # the folder, or the first GGUF file
     config: Mapping[str, Any]
     weights: Mapping[str, Weight]
     generation: Mapping[str, Any]

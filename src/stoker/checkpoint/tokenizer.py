@@ -36,7 +36,7 @@ class Tokenizer:
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self.backend = backend
         self._spelling = spelling_of(backend)
         added = backend.get_added_tokens_decoder()
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -56,9 +56,9 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise RequestError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
         if len(text) < _LONG_TEXT:
-            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+            encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # only the batch calls release the GIL
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
 
@@ -70,7 +70,7 @@ class Tokenizer:
         """Empty for an id outside the vocabulary, since embedding tables are often padded."""
         if token_id in self._added_bytes:
             return self._added_bytes[token_id]
-        piece = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
+        piece = self.backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
         return self._spelling.piece_bytes(piece) if piece else b""
 
     def stream(self, prompt: Sequence[int], *, skip_special_tokens: bool) -> TextStream:

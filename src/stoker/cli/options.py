@@ -1,7 +1,7 @@
 """Gives a command a flag for each setting."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +15,11 @@ Command = Callable[..., None]
 _METAVARS = {int: "N", float: "NUMBER"}
 
 
-def with_settings(command: Command) -> Command:
+def with_settings(command: Command, only: Collection[str] = ()) -> Command:
     """Replace a command's first parameter, a Config, with MODEL, `--config` and the flags of that Config's class."""
     first, *own = inspect.signature(command).parameters.values()
     config_class = first.annotation
-    settings = settings_of(config_class)
+    settings = [each for each in settings_of(config_class) if not only or each.name in only]
 
     def run(model_argument: str | None, config_file: Path | None, **values: Any) -> None:
         given = {setting.name: values.pop(setting.name) for setting in settings}
@@ -63,7 +63,7 @@ def _flag(setting: Setting) -> inspect.Parameter:
         help_text = "The same as MODEL."
     elif setting.default is not None:
         help_text += f" Default: {setting.default_text}."
-    option = typer.Option(name, metavar=metavar, help=help_text, show_default=False)
+    option = typer.Option(name, *setting.about.other_flags, metavar=metavar, help=help_text, show_default=False)
     return _parameter(setting.name, Annotated[kind, option])
 
 

@@ -22,6 +22,7 @@ class About:
     least: int | None = None
     most: int | None = None
     size: bool = False
+    other_flags: tuple[str, ...] = ()
     pairs: bool = False
 
 

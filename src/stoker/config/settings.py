@@ -20,7 +20,12 @@ class Config:
         default=None, repr=False
     )
     offline: Annotated[bool, About("Use only files that are already downloaded.")] = False
-    quant: Annotated[str | None, About("Convert the weights while loading: q8_0 or q4_0. Default: as stored.")] = None
+    quant: Annotated[
+        str | None,
+        About(
+            "Quantise while loading: q8_0, q6_k, q5_k, q4_k, q4_0 or nvfp4. Default: as stored.", other_flags=("--isq",)
+        ),
+    ] = None
     lora: Annotated[
         tuple[str, ...], About("A PEFT adapter's folder or hub id, for requests that ask for NAME.", pairs=True)
     ] = ()

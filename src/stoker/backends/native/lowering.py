@@ -113,7 +113,10 @@ class Segment:
                 experts = PackedExperts(op.projections)
                 store = self._resources.place_experts(experts, self._resources.packer)
                 bound = plan.expert_store(experts.parts, store.blobs, store.slots)
-                plan.experts(x, buffers[1], bound, _gating(op.gating), op.weigh_inputs, out)
+                tallies = None if op.tallies is None else plan.slots(op.tallies.view(np.uint8), 0)
+                plan.experts(x, buffers[1], bound, _gating(op.gating), op.weigh_inputs, out, tallies)
+            case program.Tally():
+                plan.tally(x, plan.slots(op.sums.view(np.uint8)[None], 0))
             case program.RmsNorm():
                 plan.rms_norm(x, op.weight.tolist(), op.epsilon, out)
             case program.Add():

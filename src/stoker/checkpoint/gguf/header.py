@@ -22,8 +22,8 @@ TENSOR_TYPES = {
     29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
 
-_SCALARS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+SCALARS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
+_FLOAT32, STRING, ARRAY = 6, 8, 9
 _MOST_ENTRIES = 1 << 20
 _MOST_STRINGS = 1 << 24
 _LONGEST_STRING = 1 << 27
@@ -81,16 +81,16 @@ class _Parser:
 
     def _value(self, key: str) -> object:
         code = self._number("<I")
-        if code == _STRING:
+        if code == STRING:
             return self._string()
-        if code == _ARRAY:
+        if code == ARRAY:
             return self._array(key)
         value = self._number(self._scalar_type(key, code))
         return float(str(np.float32(value))) if code == _FLOAT32 else value  # 0.22 as written, not 0.2199999988
 
     def _array(self, key: str) -> Array:
         code = self._number("<I")
-        if code != _STRING:
+        if code != STRING:
             dtype, count = self._scalar_type(key, code), self._number("<Q")
             size = count * struct.calcsize(dtype)
             return Array(dtype, count, self._skip(size), size)
@@ -105,9 +105,9 @@ class _Parser:
         return Array(None, count, self._skip(size), size)
 
     def _scalar_type(self, key: str, code: int) -> str:
-        if code not in _SCALARS:
+        if code not in SCALARS:
             raise self._file.error(f"key {key} has unsupported value type {code}")
-        return _SCALARS[code]
+        return SCALARS[code]
 
     def _string(self) -> str:
         start = self._skip(self._count("bytes in a string", _LONGEST_STRING))

@@ -9,7 +9,7 @@ from stoker.checkpoint.gguf.vocabularies import VOCABULARIES
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
+ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -41,7 +41,7 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
             backend,
             eos_ids=[ids[role] for role in ("eos", "eot", "eom") if role in ids],
             chat_template=metadata.get("tokenizer.chat_template", str),
-            special_tokens={name: tokens[ids[role]] for name, role in _ROLES.items() if role in ids},
+            special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
 
@@ -56,7 +56,7 @@ def _vocab(metadata: Metadata, tokens: list[str]) -> dict[str, int]:
 
 def _role_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
     ids = {}
-    for role in (*_ROLES.values(), "eot", "eom"):
+    for role in (*ROLES.values(), "eot", "eom"):
         key = f"tokenizer.ggml.{role}_token_id"
         token_id = metadata.get(key, int)
         if token_id is None or token_id in (-1, 2**32 - 1):  # converters write "none" in both ways

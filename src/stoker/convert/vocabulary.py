@@ -1,0 +1,87 @@
+"""A Hugging Face tokenizer as GGUF keys."""
+
+import json
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+
+from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
+from stoker.checkpoint.gguf.tokenizer import ROLES
+from stoker.checkpoint.pieces import SPACE_MARK
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.convert.container import Keys
+from stoker.errors import ModelError
+
+PROBE = (
+    "It's 1234567 o'clock, HE'LL say: \"naïveCamelCase é हिन्दी 漢字かな한글 Привет!\"...\n\n"
+    "  def f(x_1):\r\n\treturn `a`+$3.50 ^ x//y;\n/z   \n 🙂🙂 ~ 12ab  end"
+)
+"""A text that each known pre-tokenizer cuts in its own way."""
+
+
+def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
+    """`size` is the embedding table's, to which llama.cpp needs the vocabulary padded."""
+    spec = json.loads(tokenizer.backend.to_str())
+    model = spec["model"]
+    if model["type"] != "BPE":
+        raise ModelError(f"its tokenizer is {model['type']}, and only BPE can be written")
+    tokens, types = _tokens(spec, size)
+    if model.get("byte_fallback"):
+        keys = _sentencepiece_keys(tokenizer, model, tokens)
+    else:
+        merges = [" ".join(merge) for merge in model["merges"]]
+        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer.backend, model), "merges": merges}
+    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
+    keys |= {f"{role}_token_id": token for role, token in _role_ids(tokenizer, model).items() if token < size}
+    plain, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
+    keys |= {"add_bos_token": marked[:1] != plain[:1], "add_eos_token": marked[-1:] != plain[-1:]}
+    if keys["add_bos_token"]:
+        keys["bos_token_id"] = marked[0]
+    template = {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+
+
+def _tokens(spec: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    model = spec["model"]
+    bytes_ = {f"<0x{byte:02X}>" for byte in range(256) if model.get("byte_fallback")}
+    entries = {
+        i: (piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL) for piece, i in model["vocab"].items()
+    }
+    for token in spec["added_tokens"]:
+        piece, kind = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        if piece == model.get("unk_token"):
+            kind = TokenType.UNKNOWN
+        elif not token["special"] and SPACE_MARK in piece and piece in model["vocab"]:
+            continue  # Gemma's runs of spaces, which merging makes
+        entries[token["id"]] = piece, kind
+    listed = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]
+    return [piece for piece, _ in listed], [kind for _, kind in listed]
+
+
+def _sentencepiece_keys(tokenizer: Tokenizer, model: dict[str, Any], tokens: list[str]) -> Keys:
+    """A piece scores higher the earlier a merge makes it."""
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
+    scores = np.array([-ranks.get(piece, len(model["merges"])) for piece in tokens], np.float32)
+    first = tokenizer.encode("a", add_special_tokens=False)[0]
+    prefixed = tokenizer.token_bytes(first).startswith(b" ")
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
+
+
+def _pre_tokenizer_name(backend: tokenizers.Tokenizer, model: dict[str, Any]) -> str:
+    """Known by how it cuts a text, since one pattern has many spellings."""
+    words = backend.pre_tokenizer.pre_tokenize_str(PROBE) if backend.pre_tokenizer else None
+    alike = {name: pre for name, pre in PRE_TOKENIZERS.items() if pre.build().pre_tokenize_str(PROBE) == words}
+    if not alike:
+        raise ModelError("its pre-tokenizer is none of those that GGUF has a name for")
+    whole_words, nfc = bool(model.get("ignore_merges")), isinstance(backend.normalizer, tokenizers.normalizers.NFC)
+    return max(alike, key=lambda name: (alike[name].ignore_merges == whole_words, alike[name].nfc == nfc))
+
+
+def _role_ids(tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:
+    named = {"unk_token": model.get("unk_token") or "", **tokenizer.special_tokens}
+    found = {role: tokenizer.backend.token_to_id(named[name]) for name, role in ROLES.items() if named.get(name)}
+    ids = {role: token for role, token in found.items() if token is not None}
+    free_roles = [role for role in ("eos", "eot", "eom") if role not in ids]
+    return ids | dict(zip(free_roles, sorted(tokenizer.stop_ids - {ids.get("eos")}, reverse=True), strict=False))
