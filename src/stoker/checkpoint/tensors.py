@@ -31,10 +31,11 @@ def checked_weights(
         if entry.offset < end:
             raise file.error(f"tensor {entry.name} overlaps tensor {next(reversed(weights))}")
         weight = weights[entry.name] = _weight(file, entry, _format(file, entry, formats))
-        end = entry.offset + weight.nbytes
+        size = weight.nbytes
+        end = entry.offset + size
         file.require(end, f"tensor {entry.name}")
-        if entry.size not in (None, weight.nbytes):
-            raise file.error(f"tensor {entry.name} has {entry.size} bytes, but its shape needs {weight.nbytes}")
+        if entry.size not in (None, size):
+            raise file.error(f"tensor {entry.name} has {entry.size} bytes, but its shape needs {size}")
     return weights
 
 

@@ -11,7 +11,6 @@ from stoker.checkpoint.quantized.parts import Joiners, Parts
 from stoker.checkpoint.weight import Bytes, Weight
 
 _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
-_LOW, _HIGH = np.uint32(0x0F0F0F0F), np.uint32(0xF0F0F0F0)
 
 
 def joiners(options: Options) -> Joiners:
@@ -39,10 +38,11 @@ def _join(group_size: int, parts: Parts) -> Weight:
 
 
 def _paired_codes(words: Words) -> Bytes:
-    even, odd = words[0::2].T.copy(), words[1::2].T.copy()
-    # Byte b of these holds both columns' nibble 2b, and both columns' nibble 2b + 1.
-    pairs = (even & _LOW) | (odd << 4 & _HIGH), (even >> 4 & _LOW) | (odd & _HIGH)
-    codes = np.empty((len(even), 8, even.shape[1]), np.uint8)
-    for row, nibble in enumerate(_NIBBLE_OF_ROW):
-        codes[:, row] = pairs[nibble % 2] >> nibble // 2 * 8
-    return codes.reshape(8 * len(even), -1)
+    """Transposes each square of eight columns' words, by swapping its corners at three sizes."""
+    squares = words.reshape(-1, 8, words.shape[1]).transpose(1, 0, 2).copy()
+    for size, mask in ((1, 0x0F0F0F0F), (2, 0x00FF00FF), (4, 0x0000FFFF)):
+        upper, lower = squares.reshape(4 // size, 2, -1).transpose(1, 0, 2)
+        differences = (upper >> 4 * size ^ lower) & mask
+        lower ^= differences
+        upper ^= differences << 4 * size
+    return squares[_NIBBLE_OF_ROW].transpose(2, 0, 1).copy().view(np.uint8).reshape(-1, len(words) // 2)
