@@ -24,8 +24,8 @@ def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None
     if len(tokens) < context:
         raise ConfigError(f"{path} has {len(tokens)} tokens, and one chunk needs {context}")
     starts = range(0, len(tokens) - context + 1, context)[:most]
-    plain = tokenizer.encode(text[:64], add_special_tokens=False)
-    bos = [] if tokens[:1] == plain[:1] else tokens[:1]
+    plain, marked = (tokenizer.encode("a", add_special_tokens=marks)[:1] for marks in (False, True))
+    bos = [] if marked == plain else marked
     return [bos + tokens[start + len(bos) : start + context] for start in starts]
 
 

@@ -3,14 +3,18 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from typer.testing import CliRunner
 
 from stoker.bench.quality import measure_quality
+from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.cli import app
 from stoker.config import Config
+from stoker.corpus import read_chunks
 from stoker.errors import ConfigError, ModelError
+from tests.checkpoint.builders import byte_level_backend
 from tests.tiny import oracle_logprobs, save_tiny
 
 TEXT = "".join(f"Line {number} says that {number} × {number} is {number**2}.\n" for number in range(8))
@@ -53,6 +57,13 @@ def test_figures_match_those_from_transformers(pair, step):
 def test_the_encoding_of_the_text_does_not_matter(pair, encoding):
     (pair[0] / encoding).write_text(TEXT, encoding, newline="\r\n")
     assert measure(pair[0], encoding) == measure(pair[0])
+
+
+def test_each_chunk_starts_with_bos_if_prompts_do(pair):
+    backend = byte_level_backend()
+    plain = [token for chunk in read_chunks(pair[0] / "text", Tokenizer(backend), 8, None) for token in chunk]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    assert read_chunks(pair[0] / "text", Tokenizer(backend), 8, 2) == [[256, *plain[:7]], [256, *plain[8:15]]]
 
 
 def test_short_text_and_long_context_are_refused(pair):

@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from stoker.checkpoint.files import File
+from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
@@ -17,6 +18,7 @@ from stoker.convert.vocabulary import tokenizer_keys
 from stoker.errors import ModelError
 from tests.checkpoint.builders import byte_level_backend, vocab_vectors
 from tests.convert.samples import convert, save_wide
+from tests.models.test_tokenizers import byte_level, sentencepiece, write
 from tests.support import SMOL
 from tests.tiny import TEMPLATE
 
@@ -32,6 +34,23 @@ def test_llama_cpps_vectors_survive(tmp_path, name):
     written = rewritten(source, tmp_path)
     require_same_tokenizer(source, written)
     assert [written.encode(text, add_special_tokens=False) for text, _ in vectors] == [ids for _, ids in vectors]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "declared", "file", "pre"),
+    [
+        ("llama", "PreTrainedTokenizerFast", byte_level, "dbrx"),
+        ("qwen2", "Qwen2Tokenizer", byte_level, "qwen2"),
+        ("qwen3_5", "Qwen3_5Tokenizer", byte_level, "qwen35"),
+        ("mistral", "LlamaTokenizer", sentencepiece, "default"),
+        ("gemma3", "GemmaTokenizer", sentencepiece, "default"),
+    ],
+)
+def test_the_tokenizer_classes(tmp_path, model_type, declared, file, pre):
+    write(tmp_path, file(), {"model_type": model_type}, {"tokenizer_class": declared})
+    source = load_folder_tokenizer(tmp_path)
+    require_same_tokenizer(source, rewritten(source, tmp_path))
+    assert tokenizer_keys(source, source.vocab_size)["tokenizer.ggml.pre"] == pre
 
 
 def test_a_real_tokenizer(tmp_path):

@@ -53,10 +53,14 @@ def quantize_model(
     progress: Progress = no_progress,
 ) -> None:
     target, threads, output = target_format(to), config.threads or usable_cores(), output.expanduser()
+    if calibration and target.name == "Q8_0":
+        log.warning("Q8_0 is rounded to the nearest code, so the calibration text is not used.")
     checkpoint, program = open_program(replace(config, quant=None, lora=()))
     _check_output(output, checkpoint, calibration)
     tokenizer = checkpoint.load_tokenizer()
-    runs = calibration and read_chunks(calibration, tokenizer, min(_CALIBRATION_CONTEXT, program.context), chunks)
+    runs = []
+    if calibration and target.name != "Q8_0":
+        runs = read_chunks(calibration, tokenizer, min(_CALIBRATION_CONTEXT, program.context), chunks)
     try:
         writer = _plan(text_model(checkpoint), program, tokenizer, target)
         with atomic_file(output, writer.layout.size) as draft:
