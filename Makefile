@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
 .PHONY: run install test test-slow lint format
 
@@ -31,12 +32,12 @@ format: .venv/.dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.built: pyproject.toml native/CMakeLists.txt $(NATIVE) | $(BIN)/pip
-	@echo "Installing stoker into .venv and compiling its kernels"
+.venv/.built: $(INPUTS) | $(BIN)/pip
+	@echo "Installing stoker into .venv and compiling its kernels, which takes a minute or two"
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml | .venv/.built
-	@echo "Installing the test tools, which include PyTorch"
+.venv/.dev: $(INPUTS) | $(BIN)/pip
+	@echo "Installing stoker and the test tools, which include PyTorch"
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@
+	@touch $@ .venv/.built

@@ -1,6 +1,8 @@
 """Names and places that many tests share."""
 
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,3 +25,9 @@ def llama_cpp(program):
     if not found:
         pytest.skip(f"needs llama.cpp's {program} on PATH")
     return found
+
+
+def llama_perplexity(model, text, chunks):
+    command = [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-c", "512", "--chunks", str(chunks)]
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])

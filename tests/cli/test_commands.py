@@ -107,7 +107,7 @@ def test_a_killed_batch_resumes(model, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join(request_line(name, prompt=name, max_tokens=4, ignore_eos=True) for name in names))
     command = "batch", *model, str(source), "-o", str(output)
-    with started(*command, "--max-num-seqs", "1", until="of 30 done"):
+    with started(*command, "--max-num-seqs", "1", until="Answering: "):
         pass
     before = output.read_bytes()
     assert 0 < before.count(b"\n") < 30

@@ -1,6 +1,5 @@
 """On real weights, against llama.cpp's own tools."""
 
-import re
 import subprocess
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from stoker.bench.quality import measure_quality
 from stoker.config import Config
 from tests.convert.samples import convert
-from tests.support import GRANITE, llama_cpp, shared
+from tests.support import GRANITE, llama_cpp, llama_perplexity, shared
 
 pytestmark = pytest.mark.slow
 
@@ -29,9 +28,6 @@ def test_q4_k_is_closer_than_llama_quantizes_and_closer_still_with_calibration(t
     ]
     assert results[0].kl_divergence.value < results[1].kl_divergence.value < results[2].kl_divergence.value
 
-    command = [llama_cpp("llama-perplexity"), "-m", calibrated, "-f", text, "-c", "512", "--chunks", "3"]
-    done = subprocess.run(command, check=True, capture_output=True, text=True)
-    perplexity = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
-    assert results[0].perplexity.value == pytest.approx(perplexity, rel=0.01)
+    assert results[0].perplexity.value == pytest.approx(llama_perplexity(calibrated, text, chunks=3), rel=0.01)
     for path in (base, theirs, plain, calibrated):
         path.unlink()

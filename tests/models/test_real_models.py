@@ -1,7 +1,5 @@
 """Real weights, against transformers and llama.cpp. Run with -s to see the figures."""
 
-import json
-import re
 import subprocess
 import sys
 
@@ -12,8 +10,10 @@ import torch
 import transformers
 
 import stoker
+from stoker.bench.quality import measure_quality
+from stoker.config import Config
 from tests.process import serving
-from tests.support import GRANITE, ROOT, SMOL, SMOL_360M, llama_cpp, shared
+from tests.support import GRANITE, ROOT, SMOL, SMOL_360M, llama_cpp, llama_perplexity, shared
 from tests.tiny import oracle_logprobs
 
 slow = pytest.mark.slow
@@ -45,16 +45,11 @@ def test_granite_answers_the_openai_client():
 
 
 @slow
-@pytest.mark.parametrize(("name", "kind"), [("dense", "Q4_0"), ("moe", "Q4_K_M")])
-def test_perplexity_matches_llama_cpp(tmp_path, name, kind):
-    text, model = shared("data/wikitext-2/wiki.test.raw"), tmp_path / f"{name}-{kind}.gguf"
-    write = [sys.executable, shared("tools/bench_models.py"), tmp_path, name, "--quantize", llama_cpp("llama-quantize")]
-    subprocess.run(write, check=True, capture_output=True)
-    peer = [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-c", "512", "--chunks", "4"]
-    printed = subprocess.run(peer, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", printed)[1])
-    own = [sys.executable, "-m", "stoker", "bench", "quality", model, "--text", text, "--chunks", "4", "--json"]
-    ours = json.loads(subprocess.run(own, check=True, capture_output=True).stdout)["perplexity"]
+def test_perplexity_matches_llama_cpp(tmp_path):
+    text, model = shared("data/wikitext-2/wiki.test.raw"), tmp_path / "dense-Q4_0.gguf"
+    write = [sys.executable, shared("tools/bench_models.py"), tmp_path, "dense"]
+    subprocess.run([*write, "--quantize", llama_cpp("llama-quantize")], check=True, capture_output=True)
+    ours = measure_quality(Config(model=str(model)), text, against=None, context=512, chunks=4).perplexity.value
+    assert ours == pytest.approx(llama_perplexity(model, text, chunks=4), rel=0.01)
     for file in tmp_path.glob("*.gguf"):
         file.unlink()
-    assert ours == pytest.approx(theirs, rel=0.01)

@@ -12,10 +12,8 @@ from stoker.errors import ConfigError, ModelError
 
 _TARGETS = ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "nvfp4")
 # mistral.rs leaves out the underscore of a K-quant, and on a CPU means these by a number of bits.
-_SPELLINGS = {name: name for name in _TARGETS} | {
-    **{"q6k": "q6_k", "q5k": "q5_k", "q4k": "q4_k"},
-    **{"8": "q8_0", "6": "q6_k", "5": "q5_k", "4": "q4_k"},
-}
+_ALIASES = {"q6k": "q6_k", "q5k": "q5_k", "q4k": "q4_k", "8": "q8_0", "6": "q6_k", "5": "q5_k", "4": "q4_k"}
+_SPELLINGS = {name: name for name in _TARGETS} | _ALIASES
 _RUN_WEIGHTS = 1 << 19
 # E4M3's largest scale times 4, not E2M1's largest code of 6, which leaves the search room.
 _NVFP4_RANGE = 448 * 4

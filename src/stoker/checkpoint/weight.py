@@ -58,7 +58,7 @@ class Weight:
         )
 
     def take_rows(self, order: NDArray[np.integer]) -> "Weight":
-        """Row i of the result is row `order[i]`. Meant for orders that move long runs, or move rows only a short way."""
+        """Row i of the result is row `order[i]`. Meant for orders that move long runs, or rows a short way."""
 
         def read(start: int, stop: int) -> Bytes:
             wanted = order[start:stop]

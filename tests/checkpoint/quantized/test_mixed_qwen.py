@@ -1,4 +1,3 @@
-import re
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import transformers
 from tests.checkpoint.quantized import mixed_qwen
 from tests.checkpoint.quantized.test_models import logprob_errors
 from tests.cli.test_commands import started
+from tests.process import memory
 from tests.server.harness import HELLO
 
 MIB = 1 << 20
@@ -66,6 +66,6 @@ def test_one_of_the_real_widths_is_served_in_little_more_than_its_size():
         write(folder := Path(name), mixed_qwen.REAL)
         size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
         with chatting(folder) as process:
-            peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            peak = memory(process, "VmHWM")
     print(f"files {size / MIB:.0f} MiB, peak resident {peak / MIB:.0f} MiB")
     assert peak <= 1.15 * size + 250 * MIB
