@@ -50,6 +50,7 @@ def save_tokenizer(folder):
 
 def save_tiny(folder, model_type="llama", **settings):
     """Writes a random model to `folder`, and returns it as transformers holds it."""
+    torch.manual_seed(0)  # some vectors, such as decay rates, are drawn at construction
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | settings)
     model = randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)

@@ -156,8 +156,8 @@ def _report(config: Config, checkpoint: Checkpoint, program: Program, plan: Memo
         seconds,
     )
 
-    isa, cores = _native.instruction_sets()[0], usable_cores()
-    log.info("Compute  %s kernels on %d threads", isa, config.threads or cores)
+    isa, threads = _native.instruction_sets()[0], config.threads or usable_cores()
+    log.info("Compute  %s kernels on %d thread%s", isa, threads, "s" * (threads > 1))
     if isa == "portable":
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
 

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 import pytest
 import tokenizers
-import torch
 
 import stoker
 from stoker.chat.conversation import read_conversation
@@ -38,7 +37,6 @@ def assistant(text):
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
-    torch.manual_seed(0)  # the decay rates are drawn at construction
     save_tiny(folder, "qwen3_5_text", **SMALL["qwen3_5_text"])
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])

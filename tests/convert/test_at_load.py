@@ -55,7 +55,7 @@ def test_narrow_rows_fall_back_and_one_line_says_so(tmp_path, caplog):
     names = "0.self_attn.q_proj", "0.self_attn.v_proj", "lm_head", "0.mlp.down_proj"
     assert [chosen[name] for name in names] == ["Q4_0", "Q5_0", "Q8_0", "F32"]
     (line,) = caplog.messages
-    assert line.endswith("fall back: 11 in Q4_0, 2 in Q5_0, 2 in F32, 1 in Q8_0.")
+    assert line.endswith("11 from Q4_K to Q4_0, 2 from Q5_K to Q5_0, 2 from Q5_K to F32, 1 from Q6_K to Q8_0.")
 
 
 def test_quantised_sources_are_reported(wide, tmp_path, caplog):

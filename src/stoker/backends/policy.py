@@ -36,16 +36,16 @@ def report_formats(program: Program, target: Format, formats: Mapping[str, Forma
     for projection, wanted in _wanted(program, target.name):
         weight, format = projection.weight, formats.get(projection.name)
         if format is None:
-            narrow[projection.name] = weight.format.name
+            narrow[projection.name] = f"from {wanted} to {weight.format.name}"
         elif projection.name in rounded:
             converted.append(weight)
             if format.name != wanted:
-                narrow[projection.name] = format.name
+                narrow[projection.name] = f"from {wanted} to {format.name}"
     if not converted:
         log.warning("No tensor would be smaller as %s, so nothing was quantised.", target.name)
     elif narrow:
-        counts = ", ".join(f"{count} in {name}" for name, count in Counter(narrow.values()).most_common())
-        log.warning("Some tensors have rows that %s's blocks do not divide, and fall back: %s.", target.name, counts)
+        counts = ", ".join(f"{count} {change}" for change, count in Counter(narrow.values()).most_common())
+        log.warning("Some tensors' rows are not whole blocks of their format, and fall back: %s.", counts)
     if again := sorted({weight.format.name for weight in converted if weight.format.quantized}):
         log.warning(
             "Quantising %s again adds to its error; the original weights give a better result.", ", ".join(again)

@@ -73,7 +73,7 @@ def require_adapter(names: Collection[str], source: object) -> None:
 
 def require_safetensors_model(names: Collection[str], source: object) -> None:
     if is_adapter(names):
-        raise model_error(source, "holds an adapter, not a whole model")
+        raise model_error(source, "holds an adapter, not a whole model; PEFT's merge_and_unload() makes one")
     if not _safetensors(names) and SHARD_INDEX not in names:
         if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in names):
             raise model_error(source, "has only PyTorch (.bin, .pt) weights; convert them to safetensors or GGUF")

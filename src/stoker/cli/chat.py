@@ -28,11 +28,14 @@ def chat(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the answers repeatable.")] = None,
 ) -> None:
     """Talk to a model in the terminal."""
+    from stoker.engine.request import SamplingParams
+    from stoker.engine.validation import Limits, check_params
     from stoker.llm import LLM
 
     if len(config.adapters) > 1:
         raise ConfigError("a chat is with one adapter, so give --lora at most once")
     options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    check_params(SamplingParams(**options), Limits(0, 0, 0))  # before the model loads
     options["adapter"] = next(iter(config.adapters), None)
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening

@@ -1,5 +1,6 @@
 """How memory is shared out, as a pure function of the model, the settings and what is free."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -21,13 +22,9 @@ class MemoryPlan:
 
 
 def human(size: float) -> str:
-    return (
-        f"{size / 2**30:.1f} GiB"
-        if size >= 2**30
-        else f"{size / 2**20:.0f} MiB"
-        if size >= 2**20
-        else f"{size:.0f} bytes"
-    )
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KiB"
 
 
 def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_bytes: int, available: int) -> MemoryPlan:

@@ -117,9 +117,10 @@ def _log_of_negated(rates: Floats) -> Floats:
     if not (rates <= 0).all():
         raise ValueError("must hold negative numbers")
     with np.errstate(divide="ignore"):
-        return np.log(-rates)
+        return np.asarray(np.log(-rates, dtype=np.float64), np.float32)
 
 
 PLUS_ONE = Values(lambda values: values + 1, lambda values: values - 1)
-NEGATED_EXP = Values(lambda logs: -np.exp(logs), _log_of_negated)
+# In float64, so that converting a GGUF file again gives the same rates.
+NEGATED_EXP = Values(lambda logs: -np.exp(logs, dtype=np.float64).astype(np.float32), _log_of_negated)
 SQUEEZED = Values(lambda taps: taps[:, 0], lambda taps: taps[:, None])
