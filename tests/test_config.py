@@ -109,5 +109,5 @@ def test_secrets_are_not_shown():
 
 
 def test_every_setting_is_documented():
-    manual = (Path(__file__).parent.parent / "docs/cli.md").read_text()
+    manual = "".join(page.read_text() for page in (Path(__file__).parent.parent / "docs").glob("*.md"))
     assert [setting.flag for setting in settings_of(ServerConfig) if f"`{setting.flag}" not in manual] == []

@@ -16,6 +16,19 @@ void pack(const Matrix& matrix, Array<uint8_t, 1> memory, int first_row, Array<c
   matrix.pack(memory.data(), first_row, stored.data(), int(stored.shape(0)));
 }
 
+nb::dict describe(const Layout& layout) {
+  constexpr const char* kElements[] = {"integer", "f32", "f16", "bf16", "f8"};
+  constexpr const char* kScales[] = {"none",    "half",    "half_offset", "half_zero", "signed",
+                                     "nibbles", "six_bit", "e8m0",        "e4m3"};
+  constexpr const char* kCodebooks[] = {"none", "fp4", "non_linear"};
+  nb::dict fields;
+  fields["element"] = kElements[int(layout.element)], fields["scales"] = kScales[int(layout.scales)];
+  fields["codebook"] = kCodebooks[int(layout.codebook)], fields["offsets"] = layout.offsets;
+  fields["bits"] = layout.bits, fields["bias"] = layout.bias, fields["block"] = layout.block;
+  fields["group"] = layout.group, fields["halves"] = layout.halves, fields["bytes"] = layout.bytes;
+  return fields;
+}
+
 void decode(const std::string& format, Array<const uint8_t, 2> stored, Array<float, 2> out) {
   const int rows = int(out.shape(0)), columns = int(out.shape(1));
   const Matrix panel(format, kPanelRows, columns, false, false);
@@ -54,6 +67,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("nbytes", &Matrix::bytes)
       .def_prop_ro("scales_at", &Matrix::scales_at)
       .def_prop_ro("biases_at", &Matrix::biases_at)
+      .def_prop_ro("layout", [](const Matrix& matrix) { return describe(kLayouts[matrix.layout]); })
       .def("pack", pack, "memory"_a.noconvert(), "first_row"_a, "stored"_a);
   module.def("decode", decode, "format"_a, "stored"_a, "out"_a.noconvert());
   module.def("quantize", quantize, "format"_a, "values"_a, "importance"_a.none(), "out"_a.noconvert());

@@ -1,7 +1,7 @@
 # The compiled extension. native/ops/ops.h documents the operations.
 import enum
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,7 @@ class Matrix:
     nbytes: int
     scales_at: int
     biases_at: int
+    layout: dict[str, Any]
     def __init__(self, format: str, rows: int, columns: int, scaled: bool, biased: bool) -> None: ...
     def pack(self, memory: _Bytes, first_row: int, stored: _Bytes) -> None: ...
 

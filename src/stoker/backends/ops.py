@@ -74,6 +74,10 @@ class Ops:
         """Only the rows whose results are asked for."""
         return self._record(program.SelectWanted((x,), (Value(x.width, wanted=True),)))
 
+    def end_layer(self, x: Value) -> None:
+        """A place where the model may be cut between devices."""
+        self._ops.append(program.EndLayer((x,), ()))
+
     def rope_angles(self, frequencies: Floats, scale: float = 1.0, axes: Sequence[int] | None = None) -> Value:
         """Cosines, then sines, times `scale`. Frequency i turns with the position along `axes[i]`."""
         axes = tuple(axes or [0] * len(frequencies))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -146,6 +147,11 @@ class SelectWanted(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class EndLayer(Op):
+    """Computes nothing. Its input, and rope angles, are all that later layers read."""
+
+
+@dataclass(frozen=True, eq=False)
 class RopeAngles(Op):
     frequencies: Floats
     axes: tuple[int, ...]
@@ -211,6 +217,11 @@ class Program:
     @property
     def ops(self) -> tuple[Op, ...]:
         return self.body + self.head
+
+    def layers(self) -> list[tuple[Op, ...]]:
+        """The body in parts. The embedding goes with the first, and the final norm with the last."""
+        ends = [index + 1 for index, op in enumerate(self.body) if isinstance(op, EndLayer)][:-1]
+        return [self.body[start:stop] for start, stop in pairwise([0, *ends, len(self.body)])]
 
     def projections(self) -> list[Projection]:
         """The output head is last."""

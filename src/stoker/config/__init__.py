@@ -1,7 +1,8 @@
 """Settings: what they are, and where their values come from."""
 
 from stoker.config.schema import Setting, settings_of
-from stoker.config.settings import Config, ServerConfig
+from stoker.config.server import ServerConfig
+from stoker.config.settings import Config
 from stoker.config.sources import resolve
 
 __all__ = ["Config", "ServerConfig", "Setting", "resolve", "settings_of"]

@@ -1,13 +1,10 @@
-"""Every setting, declared once. Each field is also a flag, a `STOKER_*` variable and a TOML key."""
+"""A model's settings, declared once. Each field is also a flag, a `STOKER_*` variable and a TOML key."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from stoker.config.schema import About, settings_of
 from stoker.errors import ConfigError
-
-_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +48,36 @@ class Config:
         About("Report logprobs before or after penalties, temperature and truncation."),
     ] = "raw_logprobs"
     max_logprobs: Annotated[int, About("The most alternatives a request may ask for at each token.", least=0)] = 128
+    device: Annotated[str, About("auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    backend: Annotated[
+        Literal["auto", "native", "torch"], About("What computes on the CPU. A GPU always uses torch.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float16", "bfloat16", "float32"], About("The type of activations on the torch back end.")
+    ] = "auto"
+    device_map: Annotated[
+        str | None, About('How many layers each device takes, such as "0:20;1:22;cpu:4". Default: as they fit.')
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None,
+        About("The share of a GPU's free memory to take. Default: all but a margin.", other_flags=("--memory-ratio",)),
+    ] = None
+    tensor_parallel_size: Annotated[int, About("Processes that share each layer.", least=1)] = 1
+    nnodes: Annotated[int, About("Hosts that those processes are spread over.", least=1)] = 1
+    node_rank: Annotated[int, About("This host's number. Host 0 takes the requests.", least=0)] = 0
+    master_addr: Annotated[str, About("Host 0's address.")] = "127.0.0.1"
+    master_port: Annotated[int | None, About("The port at which the hosts meet.", least=1, most=65535)] = None
+    moe_strategy: Annotated[
+        Literal["auto", "resident", "offload", "cpu", "hybrid"], About("Where routed experts are kept and computed.")
+    ] = "auto"
+    expert_memory: Annotated[
+        int | None, About("The most RAM for experts; the others are read from disk.", least=1, size=True)
+    ] = None
+    pinned_memory: Annotated[
+        int | None, About("The most RAM to pin for copies to a GPU. Default: from the host.", least=0, size=True)
+    ] = None
+    draft: Annotated[str | None, About("Speculate with this smaller model, or with `ngram` lookup.")] = None
+    draft_tokens: Annotated[int, About("The most tokens guessed at once.", least=1, most=32)] = 8
 
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
@@ -73,30 +100,3 @@ class Config:
     def adapters(self) -> dict[str, str]:
         """Each `lora`'s folder or hub id, by name."""
         return dict(pair.split("=", 1) for pair in self.lora)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig(Config):
-    """A model's settings, and those of the HTTP server in front of it."""
-
-    host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.")] = "127.0.0.1"
-    port: Annotated[int, About("The port to listen on; 0 for any free one.", least=0, most=65535)] = 8000
-    served_model_name: Annotated[str | None, About("The model's name in the API. Default: MODEL as given.")] = None
-    api_key: Annotated[str | None, About("Require this key on every route but /health.")] = field(
-        default=None, repr=False
-    )
-    cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.")] = ()
-    allowed_host: Annotated[tuple[str, ...], About("A further name to accept in the Host header, or * for any.")] = ()
-    max_body_size: Annotated[int, About("The largest request body.", least=1, size=True)] = 16 * 2**20
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for origin in self.cors:
-            if not _ORIGIN.fullmatch(origin):
-                raise ConfigError(
-                    f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}"
-                )
-
-    @property
-    def name(self) -> str:
-        return self.served_model_name or self.model

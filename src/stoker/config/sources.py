@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.config.schema import Setting, settings_of
-from stoker.config.settings import Config, ServerConfig
+from stoker.config.server import ServerConfig
+from stoker.config.settings import Config
 from stoker.errors import ConfigError
 from stoker.textfile import read_text
 

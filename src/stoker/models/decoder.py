@@ -128,6 +128,7 @@ class Decoder:
             x = self.ops.add(
                 x, feed_forward(self.norm(x, layer / "post_attention_layernorm"), layer, index), residual_scale
             )
+            self.ops.end_layer(x)
         return x
 
     def narrow(self, x: Value, index: int) -> Value:

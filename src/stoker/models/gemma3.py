@@ -24,6 +24,7 @@ def _model(ops: Ops, config: Settings, root: Module) -> Program:
         x = decoder.narrow(ops.add(x, decoder.norm(mixed, layer / "post_attention_layernorm")), index)
         fed = decoder.mlp(decoder.norm(x, layer / "pre_feedforward_layernorm"), layer / "mlp")
         x = ops.add(x, decoder.norm(fed, layer / "post_feedforward_layernorm"))
+        ops.end_layer(x)
     return decoder.finish(x)
 
 

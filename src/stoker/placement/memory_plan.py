@@ -19,6 +19,7 @@ class MemoryPlan:
     cache_bytes: int
     idle_bytes: int
     snapshot_bytes: int
+    pool_slots: tuple[int, ...] | None = None  # of each pool, where memory is not taken as it is needed
 
 
 def human(size: float) -> str:

@@ -142,6 +142,8 @@ class Segment:
             case program.DeltaRule():
                 rates, biases = op.decay_rates.tolist(), op.decay_biases.tolist()
                 plan.delta_rule(_native.DeltaInputs(*buffers[:5]), op.key_size, rates, biases, self._slots(op), out)
+            case program.EndLayer():
+                pass
             case _:
                 raise TypeError(f"the native back end has no {type(op).__name__}")
 

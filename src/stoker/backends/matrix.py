@@ -1,0 +1,50 @@
+"""Where the parts of a packed matrix lie. `native/weights/layout.h` describes the bytes, which every back end reads."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from stoker import _native
+
+
+@dataclass(frozen=True)
+class Layout:
+    element: Literal["integer", "f32", "f16", "bf16", "f8"]
+    bits: int
+    bias: int
+    codebook: Literal["none", "fp4", "non_linear"]
+    block: int
+    group: int
+    scales: Literal["none", "half", "half_offset", "half_zero", "signed", "nibbles", "six_bit", "e8m0", "e4m3"]
+    offsets: bool
+    halves: int
+    bytes: int
+
+    @property
+    def header_bytes(self) -> int:
+        return _native.PANEL_ROWS * (2 * self.halves + self.bytes)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.header_bytes + _native.PANEL_ROWS * self.block * self.bits // 8
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Places are in bytes, from the start of the memory or blob that holds it. Row scales and biases are floats."""
+
+    layout: Layout
+    rows: int
+    columns: int
+    panels_at: int
+    scales_at: int | None
+    biases_at: int | None
+
+    @classmethod
+    def of(cls, matrix: _native.Matrix, rows: int, columns: int, at: int = 0) -> Self:
+        scales_at = at + matrix.scales_at if matrix.biases_at > matrix.scales_at else None
+        biases_at = at + matrix.biases_at if matrix.nbytes > matrix.biases_at else None
+        return cls(Layout(**matrix.layout), rows, columns, at, scales_at, biases_at)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.columns // self.layout.block * self.layout.block_bytes

@@ -1,0 +1,127 @@
+"""What a set of kernels supplies, and the tensors that they are given. `backends/ops.py` has the mathematics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from stoker.backends.matrix import Packed
+from stoker.backends.program import Gating, Reach, Routing
+
+
+class Run(NamedTuple):
+    """One sequence's rows in a batch."""
+
+    row: int
+    tokens: int
+    position: int
+    state: int
+    adapter: int
+    causal: bool
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    """Its tensors are int32. A batch for a CUDA graph is padded with rows of no run, and with runs of no tokens.
+
+    Kernels that can be captured read only the tensors, and `most_tokens`.
+    """
+
+    tokens: Tensor  # [row]
+    positions: Tensor  # [row], in the sequence
+    rope_positions: Tensor  # [3, row]
+    owners: Tensor  # [row]: its run, or -1
+    snapshots: Tensor  # [row]: the slot that gets the recurrent state after it, or -1
+    runs: Tensor  # [run, the fields of Run]
+    tables: Tensor  # [group, run, page]; -1 for a page that has left its window
+    most_tokens: int  # of any run
+    host_runs: Sequence[Run]
+    host_snapshots: Sequence[tuple[int, int]]  # (row, slot)
+
+
+class Weights(NamedTuple):
+    packed: Packed
+    memory: Tensor  # uint8
+
+
+class ExpertWeights(NamedTuple):
+    gate: Packed
+    up: Packed
+    down: Packed
+    blobs: Tensor  # uint8, [slot, byte]
+
+
+class Pages(NamedTuple):
+    """One layer's cache, each [page, KV head, token, dimension]. Pages need not be adjacent in memory."""
+
+    keys: Tensor
+    values: Tensor
+    group: int
+
+
+class Kernels(Protocol):
+    """Activations are contiguous [row, width], all of one float type. Sums and small weights are fp32.
+
+    Recurrent `states` are fp32 [slot, float], with rows that need not be adjacent. A run at position 0 starts from
+    zeros, whatever its slot holds. What a padding row gives is unspecified but finite, and it writes to no cache.
+    """
+
+    capturable: bool
+
+    def embed(self, batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
+        """Leaves the rows of negative tokens as they are."""
+
+    def linear(self, x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
+        """With `fp32`, the result is not rounded to the type of `x`."""
+
+    def gated_linear(self, x: Tensor, gate: Weights, up: Weights, gating: Gating) -> Tensor: ...
+
+    def route(self, logits: Tensor, count: int, routing: Routing) -> tuple[Tensor, Tensor]:
+        """int32 experts, best first, and their fp32 weights; each [row, count]."""
+
+    def experts(
+        self, x: Tensor, slots: Tensor, shares: Tensor, weights: ExpertWeights, gating: Gating, weigh_inputs: bool
+    ) -> Tensor:
+        """The fp32 sum of `shares` times the experts in `slots`, both [row, count]. A slot of -1 adds nothing."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+
+    def add_rms_norm(self, a: Tensor, b: Tensor, scale: float, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        """a + b * scale, and its norm. `a` and the sum are fp32, as a residual stream outgrows fp16."""
+
+    def gate(self, gates: Tensor, x: Tensor, gating: Gating) -> Tensor: ...
+
+    def rope(self, x: Tensor, angles: Tensor, head_size: int, interleaved: bool) -> Tensor:
+        """`angles` are fp32."""
+
+    def attention(
+        self,
+        batch: DeviceBatch,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pages: Pages,
+        scale: float,
+        reach: Reach,
+        sinks: Tensor | None,
+    ) -> Tensor: ...
+
+    def causal_conv(self, batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
+        """A state is [tap - 1, channel], oldest first."""
+
+    def delta_rule(
+        self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
+    ) -> Tensor:
+        """`inputs` are q, k, v, a and b. A state is [value head, key dimension, value dimension]."""
+
+
+class RoutedExperts(Protocol):
+    """One layer's experts, wherever they are kept."""
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a call never waits for the host, so that it can be part of a CUDA graph."""
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """As `Kernels.experts`, but `chosen` are the router's experts; -1 in a padding row."""

@@ -1,0 +1,5 @@
+"""From settings to a running engine."""
+
+from stoker.loader.model import LoadedModel, load_model, load_runner, new_core, open_program
+
+__all__ = ["LoadedModel", "load_model", "load_runner", "new_core", "open_program"]
