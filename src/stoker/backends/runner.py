@@ -82,12 +82,16 @@ class Adjustments:
 
 @dataclass(slots=True)
 class Readout:
-    """What to make of one row's logits: sample a token, or score the given one. `top` asks for logprobs."""
+    """What to make of one row's logits: sample a token, or score the given one. `top` asks for logprobs.
+
+    `allowed` is a bitmask, 32 tokens to a word and lowest first. Only a token whose bit is set can be sampled.
+    """
 
     row: int
     choice: Sampling | int
     top: int | None = None
     adjustments: Adjustments | None = None
+    allowed: NDArray[np.int32] | None = None
 
 
 class Reading(NamedTuple):
