@@ -124,3 +124,26 @@ def test_stop_strings_lose_and_repeat_nothing():
             shown += text
             assert stop or any(each.startswith(fed[len(shown) :]) for each in stops)
         assert shown + matcher.flush() == fed[: min((fed.index(each) for each in stops if each in fed), default=None)]
+
+
+def test_stats_count_what_ran_and_a_flush_forgets_it(saved):
+    engine = load_model(Config(model=saved[0])).engine
+
+    def run():
+        events = SimpleQueue()
+        engine.submit(Request("a", PROMPT, SamplingParams(max_tokens=3, ignore_eos=True)), events.put)
+        return [events.get(timeout=60) for _ in range(4)]
+
+    first, second = run(), run()
+    assert first[0].queued_seconds > 0 and first[0].prefill_seconds > 0
+    assert 0 == first[1].decode_seconds < first[2].decode_seconds < first[3].decode_seconds
+    stats = engine.stats()
+    assert (stats.running, stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens) == (0, 40, 19, 6)
+    assert 0 < stats.cache_idle_bytes == stats.cache_used_bytes < stats.cache_total_bytes
+    engine.flush_cache()
+    assert engine.stats().cache_used_bytes == 0
+    assert (second[0].cached_tokens, run()[0].cached_tokens) == (19, 0)
+    engine.close()
+    assert engine.stats().generated_tokens == 9
+    with pytest.raises(EngineError, match="closed"):
+        engine.flush_cache()

@@ -50,6 +50,10 @@ class Cache:
         return sum(pool.idle * pool.slot_bytes for pool in self._pools)
 
     @property
+    def idle_bytes(self) -> int:
+        return sum(pool.idle * pool.slot_bytes for pool in self._all)
+
+    @property
     def available_bytes(self) -> int:
         return self.budget.total - sum((len(pool) - pool.idle) * pool.slot_bytes for pool in self._all)
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -46,6 +47,9 @@ class Task:
         )
         self.prompt_logprobs: list[Logprob] = []
         self.prefilled = False
+        self.submitted_at = time.perf_counter()
+        self.started_at: float | None = None
+        self.prefilled_at = 0.0
         self.choices: list[Choice] = []  # those in the scheduler
 
 
@@ -80,7 +84,7 @@ class Choice(Sequence):
         )
         return Readout(row, sampling, params.logprobs, adjustments)
 
-    def accept(self, reading: Reading) -> Generated:
+    def accept(self, reading: Reading, now: float) -> Generated:
         task, token = self.task, reading.token
         self.tokens.append(token)
         self._counts[token] += 1
@@ -102,4 +106,4 @@ class Choice(Sequence):
         if finish:
             text += self._stops.flush()
         logprob = None if task.params.logprobs is None else Logprob(*reading)
-        return Generated(self.index, token, text, logprob, finish, reason)
+        return Generated(self.index, token, text, logprob, finish, reason, 0, now - task.prefilled_at)

@@ -1,6 +1,7 @@
 """One step of the engine: schedule, run, and turn readings into events. There are no threads here."""
 
 import logging
+import time
 from dataclasses import dataclass
 from itertools import islice
 from typing import cast
@@ -9,6 +10,7 @@ from stoker.backends.runner import Batch, Chunk, Reading, Readout, Runner
 from stoker.engine.choice import Choice, Task
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.stats import Stats
 
 log = logging.getLogger("stoker")
 
@@ -27,6 +29,27 @@ class Core:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self.runner, self.scheduler = runner, scheduler
         self.tasks: dict[str, Task] = {}
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._compute_seconds = 0.0
+
+    def stats(self) -> Stats:
+        """Only reads counters, so any thread may call it."""
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=scheduler.preemptions,
+            cache_used_bytes=cache.used_bytes,
+            cache_idle_bytes=cache.idle_bytes,
+            cache_total_bytes=cache.budget.total,
+            compute_seconds=self._compute_seconds,
+        )
+
+    def flush_cache(self) -> None:
+        self.scheduler.cache.flush()
 
     def add(self, task: Task) -> None:
         if task.id in self.tasks:
@@ -57,6 +80,7 @@ class Core:
             row += count
         if not parts:
             return
+        began = time.perf_counter()
         try:
             readings = iter(self.runner.step(batch))
         except Exception as error:
@@ -64,10 +88,14 @@ class Core:
             for part in parts:
                 self.fail(part.choice.task, f"the model failed to run: {error}")
             return
+        now = time.perf_counter()
+        self._compute_seconds += now - began
         for part in parts:
             self.scheduler.advance(part.choice, part.count)
+            if part.choice.task.started_at is None:
+                part.choice.task.started_at = began
         for part in parts:
-            self._apply(part, list(islice(readings, part.scored + len(part.drawing))))
+            self._apply(part, list(islice(readings, part.scored + len(part.drawing))), now)
         self.scheduler.cache.trim()
 
     def _add_to(self, batch: Batch, row: int, choice: Choice, count: int) -> _Part:
@@ -89,7 +117,7 @@ class Core:
             batch.readouts += (each.readout(row + count - 1, self.runner.vocab_size) for each in drawing)
         return _Part(choice, count, len(scored), drawing)
 
-    def _apply(self, part: _Part, readings: list[Reading]) -> None:
+    def _apply(self, part: _Part, readings: list[Reading], now: float) -> None:
         choice, task = part.choice, part.choice.task
         if self.tasks.get(task.id) is not task:
             return
@@ -105,9 +133,14 @@ class Core:
         events: list[Event] = []
         if not task.prefilled:
             scores = None if task.params.prompt_logprobs is None else tuple(task.prompt_logprobs)
-            events.append(Prefilled(choice.cached_tokens or 0, scores))
+            cached, started = choice.cached_tokens or 0, task.started_at or now
+            events.append(Prefilled(cached, scores, started - task.submitted_at, now - started))
+            self._prompt_tokens += len(task.prompt)
+            self._cached_tokens += cached
+            task.prefilled_at = now
             task.prefilled, choice.logits_from = True, None
-        steps = [each.accept(reading) for each, reading in zip(part.drawing, readings[part.scored :], strict=True)]
+        steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings[part.scored :], strict=True)]
+        self._generated_tokens += len(steps)
         steps = steps or [Generated(index, None, "", finish_reason="length") for index in range(task.params.n)]
         for sibling, step in zip(part.drawing[1:], steps[1:], strict=False):
             if not step.finish_reason:

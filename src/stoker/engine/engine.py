@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,6 +13,7 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.choice import Task
 from stoker.engine.core import Core
 from stoker.engine.request import Event, Failed, Request
+from stoker.engine.stats import Stats
 from stoker.engine.validation import Limits, check_request
 from stoker.errors import EngineError
 
@@ -25,7 +27,9 @@ class Engine:
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self._tokenizer, self._defaults, self._limits = tokenizer, defaults, limits
-        self._inbox: SimpleQueue[Task | str | None] = SimpleQueue()  # work, an id to abort, or the end
+        self._inbox: SimpleQueue[Task | str | threading.Event | None] = SimpleQueue()  # work, abort, flush, end
+        self._core: Core | None = core
+        self._last_stats = Stats()
         self._lock = threading.RLock()
         self._ended: str | None = None
         self._thread = threading.Thread(target=self._serve, args=(core,), name="stoker-engine", daemon=True)
@@ -51,6 +55,20 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._inbox.put(request_id)
 
+    def stats(self) -> Stats:
+        core = self._core
+        return core.stats() if core else self._last_stats
+
+    def flush_cache(self) -> None:
+        """Forgets every idle prefix. It waits for the step in progress."""
+        done = threading.Event()
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            self._inbox.put(done)
+        if threading.current_thread() is not self._thread:
+            done.wait()
+
     def close(self) -> None:
         atexit.unregister(self.close)
         self._end("the engine was closed")
@@ -69,11 +87,15 @@ class Engine:
         except BaseException as error:
             log.exception("the engine stopped")
             self._end(f"the engine stopped: {error!r}")
+        # A closed engine must not keep the weights alive.
+        self._last_stats, self._core = replace(core.stats(), running=0, waiting=0), None
         unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
         for task in (*core.tasks.values(), *unread):
             if isinstance(task, Task):
                 with suppress(Exception):
                     task.sink(Failed(str(self._ended)))
+            elif isinstance(task, threading.Event):
+                task.set()
 
     def _receive(self, core: Core) -> bool:
         """Takes in every message, and waits for one while there is nothing to run."""
@@ -83,6 +105,11 @@ class Engine:
                 return False
             if isinstance(message, Task):
                 core.add(message)
-            else:
+            elif isinstance(message, str):
                 core.abort(message)
+            else:
+                try:
+                    core.flush_cache()
+                finally:
+                    message.set()
         return True

@@ -1,13 +1,18 @@
 """What goes into the engine and what comes out. All of it is plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+LOOP = "repetition_loop"  # the `stop_reason` of a reply that `stop_on_loop` cut short
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to generate. A field left as None takes the model's own default."""
+    """How to generate. A field left as None takes the model's own default.
+
+    At most one of `json_schema`, `regex`, `choices` and `grammar` (Lark or GBNF) constrains the answer.
+    """
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -27,6 +32,25 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    thinking_budget: int | None = None
+    stop_on_loop: bool = False
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """A reply may begin with reasoning between `start` and `end`, or the prompt may already be `inside` it.
+
+    These are text, with special tokens spelt out. A constrained answer is made to begin with `answer`.
+    """
+
+    start: str
+    end: str
+    inside: bool = False
+    answer: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,7 @@ class Request:
     params: SamplingParams
     adapter: int = -1
     marks: Sequence[int] = ()
+    reasoning: Reasoning | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +80,8 @@ class Prefilled:
 
     cached_tokens: int
     logprobs: tuple[Logprob, ...] | None = None
+    queued_seconds: float = field(default=0.0, compare=False)
+    prefill_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +89,7 @@ class Generated:
     """One step of one choice. Its last has a `finish_reason`; with `max_tokens=0` that one has no token.
 
     `text` is what may be shown now: part of a character or of a stop string is held for a later event.
+    `reasoning_tokens` is the choice's count so far, with the markers, and `decode_seconds` the time since `Prefilled`.
     """
 
     choice: int
@@ -70,6 +98,8 @@ class Generated:
     logprob: Logprob | None = None
     finish_reason: Literal["stop", "length"] | None = None
     stop_reason: str | int | None = None
+    reasoning_tokens: int = 0
+    decode_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
