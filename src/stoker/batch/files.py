@@ -24,7 +24,7 @@ class BatchFiles:
 
     def run(self, model: Model, on_result: Callable[[], None]) -> None:
         # Twice what can run, so that the engine always has a request waiting.
-        Runner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.max_num_seqs)
+        Runner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.sequences)
 
     def close(self) -> None:
         self.results.close()

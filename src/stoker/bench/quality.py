@@ -104,7 +104,7 @@ class _Subject:
     def logprobs(self, runs: Sequence[Sequence[int]], wanted: range) -> Iterator[Iterator[Floats]]:
         runner, _ = load_runner(self._config, self._program)
         for tokens in runs:
-            yield map(self._normalized, chunk_logits(runner, tokens, wanted, self._config.max_num_batched_tokens))
+            yield map(self._normalized, chunk_logits(runner, tokens, wanted, self._config.step_tokens))
 
     def _normalized(self, logits: Floats) -> Floats:
         if not np.isfinite(logits).all():

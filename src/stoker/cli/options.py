@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
@@ -16,29 +16,34 @@ _METAVARS = {int: "N", float: "NUMBER"}
 
 
 def with_settings(command: Command, only: Collection[str] = ()) -> Command:
-    """Replace a command's first parameter, a Config, with MODEL, `--config` and the flags of that Config's class."""
-    first, *own = inspect.signature(command).parameters.values()
-    config_class = first.annotation
-    settings = [each for each in settings_of(config_class) if not only or each.name in only]
+    """Replace a command's first parameter, a Config, with MODEL, `--config` and the flags of that Config's class.
 
-    def run(model_argument: str | None, config_file: Path | None, **values: Any) -> None:
+    If it is a list of them, the command takes several MODELs. A command's own option hides a setting of the same name.
+    """
+    first, *own = inspect.signature(command).parameters.values()
+    several = get_origin(first.annotation) is list
+    config_class = get_args(first.annotation)[0] if several else first.annotation
+    hidden = {each.name for each in own}
+    settings = [each for each in settings_of(config_class) if each.name in (only or [each.name])]
+    settings = [each for each in settings if each.name not in hidden]
+
+    def run(model_argument: list[str] | str | None, config_file: Path | None, **values: Any) -> None:
         given = {setting.name: values.pop(setting.name) for setting in settings}
-        if model_argument is not None:
-            if given["model"] not in (None, model_argument):
-                raise ConfigError(f"two models given: {model_argument} and {given['model']}")
-            given["model"] = model_argument
-        command(resolve(config_class, given, config_file), **values)
+        models = [model_argument] if isinstance(model_argument, str) else list(model_argument or [given["model"]])
+        if given["model"] not in (None, *models):
+            raise ConfigError(f"two models given: {models[0]} and {given['model']}")
+        configs = [resolve(config_class, given | {"model": model}, config_file) for model in models]
+        command(configs if several else configs[0], **values)
 
     # An optional MODEL would swallow the argument that follows it.
     takes_arguments = any(isinstance(each.annotation.__metadata__[0], typer.models.ArgumentInfo) for each in own)
-    model = typer.Argument(metavar="MODEL", help=settings[0].about.help)
+    model = typer.Argument(metavar="MODEL..." if several else "MODEL", help=settings[0].about.help)
+    kind: Any = list[str] | None if several else str | None
     file = typer.Option(
         "--config", metavar="FILE", help="A TOML file of settings. STOKER_* variables override it, and flags both."
     )
     parameters = [
-        _parameter(
-            "model_argument", Annotated[str | None, model], inspect.Parameter.empty if takes_arguments else None
-        ),
+        _parameter("model_argument", Annotated[kind, model], inspect.Parameter.empty if takes_arguments else None),
         *(each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own),
         _parameter("config_file", Annotated[Path | None, file]),
         *(_flag(setting) for setting in settings),
@@ -52,10 +57,10 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
 def _flag(setting: Setting) -> inspect.Parameter:
     """Every flag is text and defaults to None, so that parsing and precedence stay with the config."""
     kind: Any = str | None
-    name, help_text = setting.flag, setting.about.help
+    names, help_text = [setting.flag, *setting.about.other_flags], setting.about.help
     metavar = "SIZE" if setting.about.size else "|".join(setting.choices) or _METAVARS.get(setting.kind, "TEXT")
     if setting.kind is bool:
-        kind, name, metavar = bool | None, f"{name}/--no-{name[2:]}", ""
+        kind, names, metavar = bool | None, [f"{name}/--no-{name[2:]}" for name in names], ""
     if setting.kind is tuple:
         kind, help_text = list[str] | None, f"{help_text} May be repeated."
         metavar = "NAME=PATH" if setting.about.pairs else metavar
@@ -63,7 +68,7 @@ def _flag(setting: Setting) -> inspect.Parameter:
         help_text = "The same as MODEL."
     elif setting.default is not None:
         help_text += f" Default: {setting.default_text}."
-    option = typer.Option(name, *setting.about.other_flags, metavar=metavar, help=help_text, show_default=False)
+    option = typer.Option(*names, metavar=metavar, help=help_text, show_default=False)
     return _parameter(setting.name, Annotated[kind, option])
 
 

@@ -16,7 +16,10 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 @dataclass(frozen=True)
 class About:
-    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH."""
+    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH.
+
+    `other_flags` and `synonyms`, of choices, are what other engines call the same things.
+    """
 
     help: str
     least: int | None = None
@@ -24,6 +27,7 @@ class About:
     size: bool = False
     other_flags: tuple[str, ...] = ()
     pairs: bool = False
+    synonyms: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,10 @@ class Setting:
             return _SWITCHES[text.strip().lower()]
         if self.kind is tuple:
             return tuple(item.strip() for item in text.split(",") if item.strip())
-        return text.strip().lower() if self.choices else self.kind(text)
+        if self.choices:
+            choice = text.strip().lower()
+            return dict(self.about.synonyms).get(choice, choice)
+        return self.kind(text)
 
     def _refusal(self, value: object) -> ConfigError:
         expected = "a size such as 512MiB or 2GiB" if self.about.size else " or ".join(self.choices)

@@ -1,10 +1,14 @@
 """A model's settings, declared once. Each field is also a flag, a `STOKER_*` variable and a TOML key."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from stoker.config.schema import About, settings_of
 from stoker.errors import ConfigError
+
+_DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
+_CPU_SEQUENCES, _CPU_STEP_TOKENS = 64, 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +33,47 @@ class Config:
     chat_template: Annotated[str | None, About("A Jinja file to use in place of the model's chat template.")] = None
     threads: Annotated[int | None, About("Compute threads. Default: the physical cores allowed.", least=1)] = None
     max_model_len: Annotated[
-        int | None, About("The context, in tokens. Default: the model's own, as far as memory allows.", least=2)
+        int | None,
+        About(
+            "The context, in tokens. Default: the model's own, as far as memory allows.",
+            least=2,
+            other_flags=("--max-seq-len-override",),
+        ),
     ] = None
-    max_num_seqs: Annotated[int, About("The most sequences that run at once.", least=1)] = 64
-    max_num_batched_tokens: Annotated[int, About("The most tokens in one step.", least=1)] = 512
-    kv_cache_dtype: Annotated[Literal["f16", "f32"], About("The type of cached keys and values.")] = "f16"
+    max_num_seqs: Annotated[
+        int | None,
+        About(
+            f"The most sequences that run at once. Default: {_CPU_SEQUENCES}; on a GPU, from its memory.",
+            least=1,
+            other_flags=("--max-running-requests",),
+        ),
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None,
+        About(
+            f"The most tokens in one step. Default: {_CPU_STEP_TOKENS}; on a GPU, from its memory.",
+            least=1,
+            other_flags=("--max-prefill-length",),
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["f16", "f32", "q8"],
+        About("The type of cached keys and values. q8 is for the native back end.", synonyms=(("auto", "f16"),)),
+    ] = "f16"
     kv_cache_memory: Annotated[
         int | None,
         About("The most the KV cache may take, such as 2GiB. Default: from free memory.", least=1, size=True),
     ] = None
-    prefix_cache: Annotated[bool, About("Reuse the work done for earlier prompts that begin alike.")] = True
+    kv_reserve_tokens: Annotated[
+        int | None, About("The KV cache must hold this many tokens, before experts get a GPU's memory.", least=1)
+    ] = None
+    prefix_cache: Annotated[
+        bool,
+        About("Reuse the work done for earlier prompts that begin alike.", other_flags=("--enable-prefix-caching",)),
+    ] = True
+    prefix_cache_n: Annotated[
+        int | None, About("The most snapshots of a recurrent model's state to keep; 0 turns all reuse off.", least=0)
+    ] = None
     prefix_cache_memory: Annotated[
         int | None,
         About("The budget for idle prefixes. Default: an eighth of the KV cache's, at most 2GiB.", least=0, size=True),
@@ -47,29 +82,44 @@ class Config:
         Literal["raw_logprobs", "processed_logprobs"],
         About("Report logprobs before or after penalties, temperature and truncation."),
     ] = "raw_logprobs"
-    max_logprobs: Annotated[int, About("The most alternatives a request may ask for at each token.", least=0)] = 128
+    max_logprobs: Annotated[
+        int, About("The most alternatives a request may ask for at each token; -1 for any number.", least=-1)
+    ] = 128
+    seed: Annotated[int | None, About("Derive the seeds of requests that have none from this one.", least=0)] = None
     device: Annotated[str, About("auto, cpu, cuda, cuda:N or mps.")] = "auto"
     backend: Annotated[
         Literal["auto", "native", "torch"], About("What computes on the CPU. A GPU always uses torch.")
     ] = "auto"
     dtype: Annotated[
-        Literal["auto", "float16", "bfloat16", "float32"], About("The type of activations on the torch back end.")
+        Literal["auto", "float16", "bfloat16", "float32"],
+        About(
+            "The type of activations on the torch back end.",
+            synonyms=(("half", "float16"), ("float", "float32"), ("f16", "float16"), ("bf16", "bfloat16")),
+        ),
     ] = "auto"
     device_map: Annotated[
-        str | None, About('How many layers each device takes, such as "0:20;1:22;cpu:4". Default: as they fit.')
+        str | None,
+        About(
+            'How many layers each device takes, such as "0:20;1:22;cpu:4". Default: as they fit.',
+            other_flags=("--num-device-layers",),
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
         float | None,
         About("The share of a GPU's free memory to take. Default: all but a margin.", other_flags=("--memory-ratio",)),
     ] = None
-    tensor_parallel_size: Annotated[int, About("Processes that share each layer.", least=1)] = 1
+    tensor_parallel_size: Annotated[int, About("Processes that share each layer.", least=1, other_flags=("-tp",))] = 1
     nnodes: Annotated[int, About("Hosts that those processes are spread over.", least=1)] = 1
     node_rank: Annotated[int, About("This host's number. Host 0 takes the requests.", least=0)] = 0
     master_addr: Annotated[str, About("Host 0's address.")] = "127.0.0.1"
     master_port: Annotated[int | None, About("The port at which the hosts meet.", least=1, most=65535)] = None
     moe_strategy: Annotated[
-        Literal["auto", "resident", "offload", "cpu", "hybrid"], About("Where routed experts are kept and computed.")
+        Literal["auto", "resident", "offload", "cpu", "hybrid"],
+        About("Where routed experts are kept and computed.", synonyms=(("fused", "resident"),)),
     ] = "auto"
+    moe_cpu_layers: Annotated[
+        Literal["auto"] | None, About("As FreeToken's. The CPU's share of each layer is always chosen as it runs.")
+    ] = None
     expert_memory: Annotated[
         int | None, About("The most RAM for experts; the others are read from disk.", least=1, size=True)
     ] = None
@@ -82,6 +132,10 @@ class Config:
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
+        if not _DEVICE.fullmatch(self.device):
+            raise ConfigError(f"device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError(f"gpu_memory_utilization must be over 0 and at most 1, not {self.gpu_memory_utilization}")
         taken = {self.name}
         for pair in self.lora:
             name, _, source = pair.partition("=")
@@ -95,6 +149,20 @@ class Config:
     def name(self) -> str:
         """What requests call the model."""
         return self.model
+
+    @property
+    def sequences(self) -> int:
+        """`max_num_seqs`, or its default on the CPU. A loaded model's config has what its plan chose."""
+        return self.max_num_seqs or _CPU_SEQUENCES
+
+    @property
+    def step_tokens(self) -> int:
+        """`max_num_batched_tokens`, in the same way."""
+        return self.max_num_batched_tokens or _CPU_STEP_TOKENS
+
+    @property
+    def reuses_prefixes(self) -> bool:
+        return self.prefix_cache and self.prefix_cache_n != 0
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -43,7 +43,7 @@ def calibrate(config: Config, program: Program, runs: Sequence[Sequence[int]], p
         sums[:] = 0  # loading ends with a trial step
     with progress("Calibrating", len(runs)) as advance:
         for tokens in runs:
-            deque(chunk_logits(runner, tokens, range(len(tokens)), config.max_num_batched_tokens), maxlen=0)
+            deque(chunk_logits(runner, tokens, range(len(tokens)), config.step_tokens), maxlen=0)
             advance(1)
     if not all(np.isfinite(sums).all() for sums in tallies.values()):
         raise ModelError("its activations on the calibration text are not finite")

@@ -55,7 +55,8 @@ def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
         runner, plan = load_runner(config, program, progress=progress)
         tokenizer = loading_tokenizer.result()
-    limits = Limits(plan.context, runner.vocab_size, config.max_logprobs, len(indexes))
+    most_logprobs = runner.vocab_size if config.max_logprobs < 0 else config.max_logprobs
+    limits = Limits(plan.context, runner.vocab_size, most_logprobs, len(indexes))
     try:
         check_params(SamplingParams(**checkpoint.generation), limits)
     except RequestError as error:
@@ -94,7 +95,7 @@ def _program(config: Config, checkpoint: Checkpoint, adapters: Sequence[Adapter]
 def load_runner(
     config: Config, program: Program, *, progress: bool = False, isa: str | None = None
 ) -> tuple[NativeRunner, MemoryPlan]:
-    cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.max_num_batched_tokens
+    cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.step_tokens
     model_bytes = sum(program.weight_bytes().values()) + activation_bytes(program, tokens)
     plan = plan_memory(config, cache.layout, program.context, model_bytes, available_memory())
     pool, packer = shared_pool(config.threads or usable_cores()), Packer()
@@ -114,7 +115,7 @@ def load_runner(
 
 def new_core(config: Config, runner: Runner, plan: MemoryPlan) -> Core:
     cache = Cache(runner.layout, runner, CacheBudget(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes))
-    return Core(runner, Scheduler(cache, config.max_num_seqs, config.max_num_batched_tokens))
+    return Core(runner, Scheduler(cache, config.sequences, config.step_tokens))
 
 
 @contextmanager

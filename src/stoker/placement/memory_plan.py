@@ -41,7 +41,7 @@ def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_byt
     cache = config.kv_cache_memory or int(free * _SHARE_OF_FREE)
 
     def needs(tokens: int) -> int:
-        return layout.peak_bytes(tokens, config.max_num_batched_tokens)
+        return layout.peak_bytes(tokens, config.step_tokens)
 
     fits = bisect_right(range(1, own_context + 1), cache, key=needs)
     wanted = config.max_model_len or min(own_context, _SHORTEST_CONTEXT)
@@ -53,5 +53,5 @@ def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_byt
             f"and the {human(cache)} available holds {fits}"
         )
     idle = min(_MAX_IDLE_BYTES, cache // 8) if config.prefix_cache_memory is None else config.prefix_cache_memory
-    idle = min(idle, cache) if config.prefix_cache else 0
+    idle = min(idle, cache) if config.reuses_prefixes else 0
     return MemoryPlan(config.max_model_len or fits, cache, idle, idle // 2 if layout.state_bytes else 0)

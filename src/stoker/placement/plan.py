@@ -37,3 +37,4 @@ class Placement:
     dtype: Literal["float16", "bfloat16", "float32"] = "float32"
     experts: ExpertPlan = ExpertPlan()
     embed_on_host: bool = False
+    sequences: int = 64
