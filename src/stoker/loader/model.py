@@ -3,20 +3,16 @@
 import ctypes
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker import _native
 from stoker.backends.adapters import adapt_program, adapter_indexes
-from stoker.backends.native.cache import CacheMap
-from stoker.backends.native.lowering import Resources, activation_bytes
-from stoker.backends.native.packing import Packer
-from stoker.backends.native.runner import NativeRunner, shared_pool
 from stoker.backends.program import Program
 from stoker.backends.quantize import quantize_program
-from stoker.backends.runner import Batch, Chunk, Readout, Runner
+from stoker.backends.runner import Runner
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.open import open_adapter, open_checkpoint, open_model_or_adapter
@@ -30,10 +26,10 @@ from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
+from stoker.loader.native import load_runner
 from stoker.models import trace
-from stoker.placement.experts import ResidentExperts
-from stoker.placement.host import available_memory, usable_cores
-from stoker.placement.memory_plan import MemoryPlan, human, plan_memory
+from stoker.placement.host import usable_cores
+from stoker.placement.memory_plan import MemoryPlan, human
 
 log = logging.getLogger("stoker")
 
@@ -92,43 +88,9 @@ def _program(config: Config, checkpoint: Checkpoint, adapters: Sequence[Adapter]
     return quantize_program(program, target_format(config.quant), threads) if config.quant else program
 
 
-def load_runner(
-    config: Config, program: Program, *, progress: bool = False, isa: str | None = None
-) -> tuple[NativeRunner, MemoryPlan]:
-    cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.step_tokens
-    model_bytes = sum(program.weight_bytes().values()) + activation_bytes(program, tokens)
-    plan = plan_memory(config, cache.layout, program.context, model_bytes, available_memory())
-    pool, packer = shared_pool(config.threads or usable_cores()), Packer()
-    isa = isa or _native.instruction_sets()[0]
-    resources = Resources(pool, isa, packer, cache, cache.allocate(plan.cache_bytes), ResidentExperts)
-    try:
-        runner = NativeRunner(program, resources, tokens, config.logprobs_mode == "processed_logprobs")
-    except (ValueError, ModelError) as error:
-        raise ModelError(f"{config.model}: {error}") from None
-    with _progress_bar(packer.arena.nbytes, progress) as advance:
-        packer.fill(pool.threads, advance)
-    first = Chunk([0], 0, [[0]] * len(cache.layout.reaches), state=0)
-    if runner.step(Batch([first], [Readout(0, 0, top=0)]))[0].token < 0:
-        raise ModelError(f"{config.model}: the model's output is not finite, so its weights are probably corrupt")
-    return runner, plan
-
-
 def new_core(config: Config, runner: Runner, plan: MemoryPlan) -> Core:
     cache = Cache(runner.layout, runner, CacheBudget(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes))
     return Core(runner, Scheduler(cache, config.sequences, config.step_tokens))
-
-
-@contextmanager
-def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not shown:
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Loading weights", total=total)
-        yield lambda size: bar.advance(task, size)
 
 
 def _return_free_heap() -> None:

@@ -1,4 +1,4 @@
-"""Where routed experts live."""
+"""Experts that never move."""
 
 import numpy as np
 
