@@ -204,6 +204,25 @@ class DeltaRule(Op):
         return self.key_size * self.outputs[0].width
 
 
+@dataclass(frozen=True, eq=False)
+class AllReduce(Op):
+    """The sum of its input over all ranks. Nothing else reads that input afterwards."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Op):
+    """Puts input column i at `places[i]`, and zeros elsewhere."""
+
+    places: NDArray[np.intp]
+
+
+@dataclass(frozen=True, eq=False)
+class OwnRoutes(Op):
+    """Numbers the chosen experts from the start of `experts`. Any other becomes -1, which adds nothing."""
+
+    experts: range
+
+
 @dataclass(frozen=True)
 class Program:
     """`body` takes tokens to `hidden`. `head` takes that to `logits`, and runs on a few rows at a time."""

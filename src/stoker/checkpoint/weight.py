@@ -71,6 +71,19 @@ class Weight:
         scales = None if self.row_scales is None else self.row_scales[order]
         return replace(self, shape=(len(order), self.columns), read=read, row_scales=scales)
 
+    def slice_columns(self, first: int, count: int) -> "Weight":
+        """Those stored columns, which must be whole blocks. They keep the order that they have in the weight."""
+        if first % self.format.block_size or count % self.format.block_size:
+            raise ValueError(f"columns {first} to {first + count} of {self.name} are not whole blocks")
+        span = slice(self.format.row_bytes(first), self.format.row_bytes(first + count))
+        order = self.column_order
+        return replace(
+            self,
+            shape=(*self.shape[:-1], count),
+            read=lambda start, stop: np.ascontiguousarray(self.read(start, stop)[:, span]),
+            column_order=None if order is None else order[first : first + count].argsort().argsort().astype(np.int32),
+        )
+
     def equals(self, other: "Weight") -> bool:
         runs = ((start, min(start + 256, self.rows)) for start in range(0, self.rows, 256))
         alike = (self.format, self.shape) == (other.format, other.shape)
