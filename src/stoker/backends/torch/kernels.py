@@ -1,6 +1,6 @@
 """What a set of kernels supplies, and the tensors that they are given. `backends/ops.py` has the mathematics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -70,7 +70,7 @@ class Kernels(Protocol):
     capturable: bool
 
     def embed(self, batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
-        """Leaves the rows of negative tokens as they are."""
+        """Leaves the rows of negative tokens as they are. `out` is fp32."""
 
     def linear(self, x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
         """With `fp32`, the result is not rounded to the type of `x`."""
@@ -85,10 +85,11 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The fp32 sum of `shares` times the experts in `slots`, both [row, count]. A slot of -1 adds nothing."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """`x` may be fp32. The result has the activations' type."""
 
     def add_rms_norm(self, a: Tensor, b: Tensor, scale: float, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        """a + b * scale, and its norm. `a` and the sum are fp32, as a residual stream outgrows fp16."""
+        """a + b * scale, and its norm. `a` and the sum are fp32, as a residual stream outgrows fp16. `b` may be."""
 
     def gate(self, gates: Tensor, x: Tensor, gating: Gating) -> Tensor: ...
 
@@ -125,3 +126,10 @@ class RoutedExperts(Protocol):
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """As `Kernels.experts`, but `chosen` are the router's experts; -1 in a padding row."""
+
+
+class Handler(NamedTuple):
+    """An operation that the back end lacks. `run(op, *inputs)` gives its one output, in the first input's type."""
+
+    run: Callable[..., Tensor]
+    capturable: bool = False

@@ -1,0 +1,18 @@
+"""The bounds on scratch memory. Kernels keep to them, and `sizes.py` predicts from them, without torch."""
+
+UNPACKED_WEIGHTS = 1 << 22  # at a time
+ATTENTION_FLOATS = 1 << 23  # of scores, or of gathered keys
+ATTENTION_QUERIES = 512  # tokens of one sequence at a time
+DELTA_TOKENS = 64  # in a chunk of the delta rule
+DELTA_STATE_FLOATS = 1 << 23  # of decoding sequences' states at a time
+LOGITS = 1 << 24
+SORTED_LOGITS = 1 << 22
+
+
+def rows_within(limit: int, each: int) -> int:
+    return max(1, limit // each)
+
+
+def head_rows(vocabulary: int, sequences: int) -> int:
+    """How many rows of logits there are at a time."""
+    return min(max(8, sequences), rows_within(LOGITS, vocabulary))

@@ -1,0 +1,72 @@
+"""Matrix products, on weights that are unpacked a run of panels at a time."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker._native import PANEL_ROWS
+from stoker.backends.program import Gating, Routing
+from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Weights
+from stoker.backends.torch.limits import UNPACKED_WEIGHTS, rows_within
+from stoker.backends.torch.twins.rowwise import gate
+from stoker.backends.torch.twins.unpack import panel_runs, row_terms, take_rows, unpack
+
+
+def embed(batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
+    run = rows_within(UNPACKED_WEIGHTS, PANEL_ROWS * table.packed.columns)
+    for tokens, rows in zip(batch.tokens.split(run), out.split(run), strict=True):
+        rows.copy_(torch.where(tokens[:, None] < 0, rows, take_rows(table, tokens.clamp(min=0)) * scale))
+
+
+def linear(x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
+    packed = weights.packed
+    out = x.new_empty((len(x), packed.rows), dtype=torch.float32 if fp32 else x.dtype)
+    if not x.is_cuda:  # only cuBLAS gives fp32 sums of narrower inputs
+        x = x.to(out.dtype)
+    for first, last in panel_runs(weights):
+        out[:, first * PANEL_ROWS : last * PANEL_ROWS] = _product(x, unpack(weights, first, last, x.dtype), out.dtype)
+    if packed.biases_at is not None:
+        out += row_terms(weights, packed.biases_at)
+    return out
+
+
+def _product(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mm(x, rows.T) if dtype == x.dtype else torch.mm(x, rows.T, out_dtype=dtype)
+
+
+def gated_linear(x: Tensor, gates: Weights, up: Weights, gating: Gating) -> Tensor:
+    return gate(linear(x, gates), linear(x, up), gating)
+
+
+def route(logits: Tensor, count: int, routing: Routing) -> tuple[Tensor, Tensor]:
+    logits = logits.float()
+    # Unlike topk, a stable sort gives a tie to the lower index.
+    best, chosen = (each[:, :count] for each in logits.sort(dim=-1, descending=True, stable=True))
+    if routing == "sigmoid":
+        shares = best.sigmoid()
+    elif routing == "softmax_of_all":
+        shares = (best - logits.logsumexp(-1, keepdim=True)).exp()
+    else:
+        shares = best.softmax(-1)
+    return chosen.int().contiguous(), shares.contiguous()
+
+
+def experts(
+    x: Tensor, slots: Tensor, shares: Tensor, weights: ExpertWeights, gating: Gating, weigh_inputs: bool
+) -> Tensor:
+    """Waits for the device once, to learn which experts are used."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    ordered, uses = slots.flatten().sort(stable=True)
+    used, starts, counts = np.unique(ordered.tolist(), return_index=True, return_counts=True)
+    all_rows, all_shares = uses // slots.shape[1], shares.flatten().index_select(0, uses)[:, None]
+    for slot, start, count in zip(used.tolist(), starts.tolist(), counts.tolist(), strict=True):
+        if slot < 0:
+            continue
+        rows, share = all_rows[start : start + count], all_shares[start : start + count]
+        gates, up, down = (Weights(part, weights.blobs[slot]) for part in (weights.gate, weights.up, weights.down))
+        inputs = x.index_select(0, rows)
+        if weigh_inputs:
+            inputs = (inputs * share).to(x.dtype)
+        results = linear(gated_linear(inputs, gates, up, gating), down, fp32=True)
+        out.index_add_(0, rows, results if weigh_inputs else results.mul_(share))
+    return out
