@@ -12,11 +12,17 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp bindings/*.cpp ops/*.cpp weights/*.cpp
 list(APPEND sources isa/portable.cpp)
 
 # Only these files may use more than the baseline instruction set, so that one build runs anywhere.
+macro(add_isa name)
+  list(PREPEND sources isa/${name}.cpp)
+  set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endmacro()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND sources isa/avx2.cpp)
-  set_source_files_properties(isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  list(APPEND sources isa/avx2_quantize.cpp)
-  set_source_files_properties(isa/avx2_quantize.cpp PROPERTIES COMPILE_OPTIONS "-mavx2")
+  add_isa(avx2_quantize -mavx2)
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+  add_isa(avx512_vnni -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon -march=armv8.2-a+dotprod)
 endif()
 
 nanobind_add_module(_native NOMINSIZE ${sources})

@@ -2,16 +2,42 @@
 
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace stoker {
 
-extern const Kernels kPortableKernels, kAvx2Kernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels;
 
-std::vector<const Kernels*> supported_kernels() {
+namespace {
+
+std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2Kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl"))
+      found.push_back(&kAvx512VnniKernels);
+    // Older compilers have no name for this feature.
+    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) found.push_back(&kAvxVnniKernels);
+    found.push_back(&kAvx2Kernels);
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeonKernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&kNeonKernels);
 #endif
   found.push_back(&kPortableKernels);
+  return found;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& supported_kernels() {
+  static const std::vector<const Kernels*> found = detect();  // Asking a virtual processor takes many microseconds.
   return found;
 }
 

@@ -17,9 +17,18 @@ constexpr int kMaxHeadSize = 512;
 
 constexpr int padded(int size) { return (size + kPanelRows - 1) / kPanelRows * kPanelRows; }
 
-// One KV head's share of a page is float panels: keys as [16 tokens][dimension][token], with tokens along the
-// lanes, then values as [16 dimensions][token][dimension].
-constexpr size_t head_page_elements(int head_size) { return size_t(kPageTokens) * (head_size + padded(head_size)); }
+enum class CacheType { kF16, kF32, kQ8 };
+constexpr int kCacheTypes = 3;
+// Keys have a few outlying dimensions, so in an int8 cache only this many share a scale.
+constexpr int kKeyGroup = 32;
+
+// One KV head's share of a page is panels: keys as [16 tokens][dimension][token], with tokens along the lanes, then
+// values as [16 dimensions][token][dimension]. In int8, float scales follow: [token] for values, then [group][token].
+constexpr size_t head_page_bytes(int head_size, CacheType type) {
+  const size_t elements = size_t(kPageTokens) * (head_size + padded(head_size));
+  if (type != CacheType::kQ8) return elements * (type == CacheType::kF32 ? 4 : 2);
+  return elements + sizeof(float) * kPageTokens * (1 + (head_size + kKeyGroup - 1) / kKeyGroup);
+}
 
 // Softmax attention over some of the keys, not yet divided by `sum`. It is followed in memory by padded(head size)
 // weighted values.
@@ -60,9 +69,8 @@ struct Kernels {
   void (*quantize)(const float* in, int size, QuantizedStrip* out);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   void (*gate)(Activation activation, float limit, const float* gate, const float* up, int size, float* out);
-  // Indexed by whether the cache is fp32.
-  void (*store_kv[2])(const float* key, const float* value, int head_size, int slot, uint8_t* page);
-  void (*attend[2])(const Span& span, const SpanQuery* queries, int count);
+  void (*store_kv[kCacheTypes])(const float* key, const float* value, int head_size, int slot, uint8_t* page);
+  void (*attend[kCacheTypes])(const Span& span, const SpanQuery* queries, int count);
   void (*fold)(Partial& total, const Partial& next, int head_size);
   // out = silu(sum of taps[i] * inputs[i])
   void (*convolve)(const float* const* inputs, const float* const* taps, int width, int size, float* out);
@@ -70,10 +78,13 @@ struct Kernels {
   float (*max)(const float* in, int size);
   // out = exp((in - shift) * scale); returns the sum.
   float (*exp)(const float* in, int size, float shift, float scale, float* out);
+  // For measuring the machine's limits. Each returns how many multiply-adds it did, or bytes it read.
+  int64_t (*float_peak)(int rounds), (*integer_peak)(int rounds);
+  int64_t (*stream)(const uint8_t* in, size_t bytes);
 };
 
 // The instruction sets that this processor runs, fastest first.
-std::vector<const Kernels*> supported_kernels();
+const std::vector<const Kernels*>& supported_kernels();
 const Kernels& find_kernels(const std::string& name);
 
 }  // namespace stoker

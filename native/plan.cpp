@@ -22,12 +22,14 @@ void Plan::check(const Batch& batch) const {
   for (int row : batch.wanted) require(row >= 0 && row < rows, "a wanted row is outside the batch");
 }
 
-void Plan::run(const Batch& batch) {
+void Plan::run(const Batch& batch, int first, int last) {
   using Clock = std::chrono::steady_clock;
+  if (last < 0) last = int(ops_.size());
+  require(0 <= first && first <= last && size_t(last) <= ops_.size(), "no such operations");
   check(batch);
   const auto reserved = pool_->reserve();
   const Step step = {batch, *pool_, kernels_, scratch_};
-  for (Entry& entry : ops_) {
+  for (Entry& entry : std::span(ops_).subspan(first, last - first)) {
     const auto began = profiling_ ? Clock::now() : Clock::time_point();
     scratch_.reset();
     entry.op(step);

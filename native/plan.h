@@ -14,7 +14,9 @@ class Plan {
   // Every buffer that an operation touches must be declared, so that a batch too large for it is refused.
   void declare(const Buffer& buffer);
   void add(std::string name, Op op) { ops_.push_back({std::move(name), std::move(op), 0}); }
-  void run(const Batch& batch);
+  size_t size() const { return ops_.size(); }
+  // Operations [first, last), or to the end if `last` is negative.
+  void run(const Batch& batch, int first = 0, int last = -1);
 
   // Each operation's name and the seconds spent in it since the last call. Timing starts with the first call.
   std::vector<std::pair<std::string, double>> take_profile();

@@ -112,6 +112,18 @@ float nucleus_floor(const std::vector<float>& weights, double mass) {
 
 }  // namespace
 
+void mask(std::span<float> logits, std::span<const int32_t> allowed) {
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    const uint32_t word = first / 32 < allowed.size() ? allowed[first / 32] : 0;
+    const std::span<float> run = logits.subspan(first, std::min<size_t>(32, logits.size() - first));
+    if (word == 0)
+      std::ranges::fill(run, -INFINITY);
+    else
+      for (uint32_t banned = ~word; size_t(std::countr_zero(banned)) < run.size(); banned &= banned - 1)
+        run[std::countr_zero(banned)] = -INFINITY;
+  }
+}
+
 int sample(const Kernels& kernels, std::span<float> logits, const Sampling& sampling, bool rewrite) {
   const Row row(kernels, logits);
   const float largest = row.largest();

@@ -23,4 +23,7 @@ int sample(const Kernels& kernels, std::span<float> logits, const Sampling& samp
 float score(const Kernels& kernels, std::span<const float> logits, int token, std::span<int32_t> top_tokens,
             float* top_logprobs);
 
+// Rules out each token whose bit is clear, or lies past the end of `allowed`.
+void mask(std::span<float> logits, std::span<const int32_t> allowed);
+
 }  // namespace stoker

@@ -1,5 +1,8 @@
 #include "thread_pool.h"
 
+#include <pthread.h>
+
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
@@ -40,11 +43,24 @@ ThreadPool::~ThreadPool() {
   for (auto& worker : workers_) worker.join();
 }
 
+bool ThreadPool::pin([[maybe_unused]] int thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#if defined(__linux__)
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu : cpus) CPU_SET(cpu, &set);
+  return pthread_setaffinity_np(workers_.at(thread - 1).native_handle(), sizeof set, &set) == 0;
+#else
+  return false;
+#endif
+}
+
 void ThreadPool::share(int count, Call call, const void* task) {
   call_ = call, task_ = task;
-  for (int i = 0; i < threads_; i++) {
-    shares_[i].next.store(int(int64_t(count) * i / threads_), std::memory_order_relaxed);
-    shares_[i].end = int(int64_t(count) * (i + 1) / threads_);
+  used_shares_ = std::min(count, threads_);
+  open_shares_.store(used_shares_, std::memory_order_relaxed);
+  for (int i = 0; i < used_shares_; i++) {
+    shares_[i].next.store(int(int64_t(count) * i / used_shares_), std::memory_order_relaxed);
+    shares_[i].end = int(int64_t(count) * (i + 1) / used_shares_);
   }
   job_++;
   if (sleepers_ > 0) {
@@ -56,11 +72,17 @@ void ThreadPool::share(int count, Call call, const void* task) {
   for (int spins = 0; inside_ > 0; spins += spins < kSpinsBeforeYield) relax(spins);
 }
 
+// Counting the open shares spares every thread a look at every other's, which on 64 cores costs more than a short job.
 void ThreadPool::drain(int self) {
-  for (int turn = 0; turn < threads_; turn++) {
-    Share& share = shares_[(self + turn) % threads_];
-    while (share.next.load(std::memory_order_relaxed) < share.end)
-      if (const int i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end) call_(task_, i);
+  constexpr auto relaxed = std::memory_order_relaxed;
+  if (self >= used_shares_) return;
+  for (int turn = 0; turn < used_shares_ && open_shares_.load(relaxed) > 0; turn++) {
+    Share& share = shares_[(self + turn) % used_shares_];
+    while (share.next.load(relaxed) < share.end) {
+      const int i = share.next.fetch_add(1, relaxed);
+      if (i == share.end - 1) open_shares_.fetch_sub(1, relaxed);
+      if (i < share.end) call_(task_, i);
+    }
   }
 }
 

@@ -18,6 +18,9 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
+  // Keeps a worker, from 1, on these processors. False if the system will not.
+  bool pin(int thread, const std::vector<int>& cpus);
+
   // Whoever calls `run` holds this, so that several models can share the pool.
   [[nodiscard]] std::unique_lock<std::mutex> reserve() { return std::unique_lock(caller_); }
 
@@ -51,9 +54,12 @@ class ThreadPool {
   std::atomic<bool> stopping_ = false;
   std::atomic<int> sleepers_ = 0;
   alignas(64) std::atomic<uint64_t> job_ = 0;  // Odd while a job is open.
-  std::atomic<int> inside_ = 0;
+  int used_shares_ = 0;
   Call call_ = nullptr;
   const void* task_ = nullptr;
+  // Apart from `job_`, on which every idle worker spins.
+  alignas(64) std::atomic<int> inside_ = 0;
+  std::atomic<int> open_shares_ = 0;
 };
 
 }  // namespace stoker

@@ -21,5 +21,6 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_weights(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_sampler(nb::module_& module);
+void bind_limits(nb::module_& module);
 
 }  // namespace stoker

@@ -57,7 +57,7 @@ std::span<const Row> rows_of(const Array<const int32_t, 2>& array) {
 
 void run(OwningPlan& plan, Array<const int32_t, 1> tokens, Array<const int32_t, 2> chunks,
          Array<const int32_t, 1> wanted, Array<const int32_t, 3> tables, Array<const int32_t, 2> snapshots,
-         std::optional<Array<const int32_t, 2>> rope_positions) {
+         std::optional<Array<const int32_t, 2>> rope_positions, int first, int last) {
   require(tables.shape(1) == chunks.shape(0), "each chunk needs its page tables");
   require(!rope_positions || (rope_positions->shape(0) == 3 && rope_positions->shape(1) == tokens.size()),
           "each token needs three positions");
@@ -70,7 +70,7 @@ void run(OwningPlan& plan, Array<const int32_t, 1> tokens, Array<const int32_t, 
                        int(tables.shape(2)),
                        rope_positions ? rope_positions->data() : nullptr};
   nb::gil_scoped_release released;
-  plan.run(batch);
+  plan.run(batch, first, last);
 }
 
 // Makes a builder a method that appends what it builds.
@@ -99,7 +99,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float>());
   nb::class_<ops::LowRank>(module, "LowRank").def(nb::init<Weights, Weights>());
   nb::class_<ops::DeltaInputs>(module, "DeltaInputs").def(nb::init<Buffer, Buffer, Buffer, Buffer, Buffer>());
-  nb::class_<ops::AttentionShape>(module, "AttentionShape").def(nb::init<int, float, int, int, bool, bool>());
+  nb::class_<ops::AttentionShape>(module, "AttentionShape").def(nb::init<int, float, int, int, bool, CacheType>());
 
   nb::class_<OwningPlan> plan(module, "Plan");
   plan.def(nb::init<std::shared_ptr<ThreadPool>, std::string>())
@@ -107,7 +107,9 @@ void bind_plan(nb::module_& module) {
       .def("weights", &OwningPlan::weights, "matrix"_a, "memory"_a.noconvert())
       .def("slots", &OwningPlan::slots, "memory"_a.noconvert(), "offset"_a)
       .def("expert_store", &OwningPlan::expert_store, "parts"_a, "blobs"_a.noconvert(), "slots"_a.noconvert())
-      .def("run", run, "tokens"_a, "chunks"_a, "wanted"_a, "tables"_a, "snapshots"_a, "rope_positions"_a.none())
+      .def("run", run, "tokens"_a, "chunks"_a, "wanted"_a, "tables"_a, "snapshots"_a, "rope_positions"_a.none(),
+           "first"_a = 0, "last"_a = -1)
+      .def_prop_ro("size", [](const OwningPlan& self) { return self.size(); })
       .def("take_profile", [](OwningPlan& self) { return self.take_profile(); }, WithoutGil());
   bind_op(plan, "embed", ops::embed);
   bind_op(plan, "linear", ops::linear);

@@ -55,9 +55,14 @@ std::vector<float> score_rows(ThreadPool& pool, const std::string& isa, Array<co
   return logprobs;
 }
 
+void apply_mask(Array<float, 1> logits, Array<const int32_t, 1> allowed) {
+  mask({logits.data(), logits.size()}, {allowed.data(), allowed.size()});
+}
+
 }  // namespace
 
 void bind_sampler(nb::module_& module) {
+  module.def("apply_mask", apply_mask, "logits"_a.noconvert(), "allowed"_a);
   module.def("sample", sample_rows, "pool"_a, "isa"_a, "logits"_a.noconvert(), "settings"_a, "rewrite"_a);
   module.def("score", score_rows, "pool"_a, "isa"_a, "logits"_a, "tokens"_a, "top_tokens"_a.noconvert(),
              "top_logprobs"_a.noconvert());

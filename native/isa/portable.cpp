@@ -57,11 +57,14 @@ __attribute__((noinline)) IntRegister dot_four(IntRegister codes, int bias, cons
   return sum;
 }
 
+// Given sums of activations, over columns {0, 1} and {2, 3} of each four.
+INLINE int32_t start_of(uint32_t, uint32_t) { return 0; }
+
 // For each lane, the sum of (code - Bias) * activation, four columns a step.
 template <int Bias, bool Wide>
 struct Dot {
   IntRegister sum = {};
-  INLINE void start(const int16_t*) {}
+  INLINE void start(const QuantizedStrip&, int) {}
   INLINE void add(IntRegister codes, const int8_t* four) { sum += dot_four(codes, Bias, four); }
   INLINE IntRegister total() const { return sum; }
 };

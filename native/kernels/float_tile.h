@@ -7,15 +7,16 @@ namespace stoker {
 namespace {
 
 template <Element E>
-constexpr int kColumnBytes = kLanes * (E == Element::kF32  ? 4
-                                       : E == Element::kF8 ? 1
-                                                           : 2);
+constexpr int kColumnBytes = kLanes * (E == Element::kF32                            ? 4
+                                       : E == Element::kF8 || E == Element::kInteger ? 1
+                                                                                     : 2);
 
 template <Element E>
 INLINE Floats load_column(const uint8_t* in, Floats f8_scale) {
   if constexpr (E == Element::kF32) return load(in);
   if constexpr (E == Element::kF16) return load_f16(in);
   if constexpr (E == Element::kBF16) return load_bf16(in);
+  if constexpr (E == Element::kInteger) return to_floats(load_i8(in));
   return load_f8_over_256(in) * f8_scale;
 }
 

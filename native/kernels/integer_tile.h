@@ -30,7 +30,7 @@ __attribute__((noinline)) void integer_tile(const uint8_t* __restrict panel, int
       constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
       isa::Dot<L.bias, L.wide> dots[Tokens][kParts];
       UNROLL for (int t = 0; t < Tokens; t++) {
-        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip].starts[kSum]);
+        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip], kSum);
       }
       repeat<kSteps>([&](auto within) INLINED {
         constexpr int kStep = decltype(part)::value * kSteps + within;
@@ -79,22 +79,24 @@ void quantize(const float* in, int size, QuantizedStrip* out) {
   for (const float* end = in + size; in < end; in += kStrip, out++) {
     const Floats halves[2] = {load(in), load(in + kLanes)};
     const float largest = max_lanes(max(abs(halves[0]), abs(halves[1])));
-    const float inverse = largest > 1e-30f ? 127.f / largest : 0.f;
-    // The second term is zero unless an input is not finite. Rounding would hide that.
-    const float scale = largest / 127.f + sum_lanes(halves[0] + halves[1]) * 0.f;
+    const float scale = out->scale = int8_scale(largest, sum_lanes(halves[0] + halves[1]));
+    const auto add = [](auto a, auto b) INLINED { return a + b; };
     uint32_t pairs[3][2];
+    Ints negatives = {};
     UNROLL for (int half = 0; half < 2; half++) {
-      const Ints values = as_ints(fma(halves[half], splat(inverse), splat(kRounder))) - as_ints(splat(kRounder));
+      const Ints values = round_times(halves[half], int8_inverse(largest));
       store_i8(values, out->values + half * kLanes);
-      const auto four = fold_to_four<FourInts>(values, [](auto a, auto b) INLINED { return a + b; });
+      negatives = negatives - (values & values >> 31);
+      const auto four = fold_to_four<FourInts>(values, add);
       pairs[1 + half][0] = uint32_t(four[0]) + four[1], pairs[1 + half][1] = uint32_t(four[2]) + four[3];
     }
     UNROLL for (int pair = 0; pair < 2; pair++) pairs[0][pair] = pairs[1][pair] + pairs[2][pair];
-    out->scale = scale;
     UNROLL for (int sum = 0; sum < 3; sum++) {
       out->sums[sum] = scale * float(int32_t(pairs[sum][0] + pairs[sum][1]));
-      UNROLL for (int pair = 0; pair < 2; pair++) out->starts[sum][pair] = int16_t(-8 * pairs[sum][pair]);
+      out->starts[sum] = isa::start_of(pairs[sum][0], pairs[sum][1]);
     }
+    const auto four = fold_to_four<FourInts>(negatives, add);
+    out->negatives = uint32_t(four[0]) + four[1] + four[2] + four[3];
   }
 }
 

@@ -119,6 +119,13 @@ INLINE float max_lanes(Floats value) {
 // Adding this rounds a float to an integer, which then stands in the sum's lowest bits.
 constexpr float kRounder = 0x1.8p23f;
 
+INLINE Ints round_times(Floats x, float factor) {
+  return as_ints(fma(x, splat(factor), splat(kRounder))) - as_ints(splat(kRounder));
+}
+// The second term is zero unless an input is not finite. Rounding would hide that.
+INLINE float int8_scale(float largest, float sum) { return largest / 127.f + sum * 0.f; }
+INLINE float int8_inverse(float largest) { return largest > 1e-30f ? 127.f / largest : 0.f; }
+
 // Within 2 units in the last place. Exactly 1 at 0, exactly 0 below -87.7, and NaN stays NaN.
 INLINE Floats exp(Floats x) {
   x = min(splat(88.f), max(splat(-88.f), x));

@@ -3,6 +3,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/integer_tile.h"
+#include "kernels/limits.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
@@ -26,13 +27,16 @@ constexpr Kernels make_table(const char* name) {
                    .quantize = quantize,
                    .rms_norm = rms_norm,
                    .gate = gate,
-                   .store_kv = {store_kv<Element::kF16>, store_kv<Element::kF32>},
-                   .attend = {attend<Element::kF16>, attend<Element::kF32>},
+                   .store_kv = {store_kv<Element::kF16>, store_kv<Element::kF32>, store_kv<Element::kInteger>},
+                   .attend = {attend<Element::kF16>, attend<Element::kF32>, attend<Element::kInteger>},
                    .fold = fold,
                    .convolve = convolve,
                    .delta_rule = delta_rule,
                    .max = row_max,
-                   .exp = row_exp};
+                   .exp = row_exp,
+                   .float_peak = float_peak,
+                   .integer_peak = integer_peak,
+                   .stream = stream};
   add_layouts(table);
   return table;
 }

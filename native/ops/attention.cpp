@@ -135,9 +135,9 @@ class Attention {
     // A thread takes one head's tokens in order, since neighbouring tokens' keys share cache lines.
     step_.each_row(rows * layer_.kv_heads, 4 * size_, [&](int i) {
       const int row = i % rows, head = i / rows, position = tokens_[row].position;
-      step_.kernels.store_kv[layer_.shape.fp32](layer_.keys.row(row) + head * size_,
-                                                layer_.values.row(row) + head * size_, size_, position % kPageTokens,
-                                                page(tokens_[row].table[position / kPageTokens], head));
+      step_.kernels.store_kv[int(layer_.shape.cache)](
+          layer_.keys.row(row) + head * size_, layer_.values.row(row) + head * size_, size_, position % kPageTokens,
+          page(tokens_[row].table[position / kPageTokens], head));
     });
   }
 
@@ -182,7 +182,7 @@ class Attention {
         if (const int row = block.row + i / each; tokens_[row].sees(span))
           queries[active++] =
               query(row, kv_head * each + i % each, span, nth(span == tokens_[row].first_span() ? totals : latest, i));
-      step_.kernels.attend[layer_.shape.fp32](span_of(tokens_[block.row], span, kv_head), queries, active);
+      step_.kernels.attend[int(layer_.shape.cache)](span_of(tokens_[block.row], span, kv_head), queries, active);
       for (int i = 0; i < count; i++)
         if (const Token& token = tokens_[block.row + i / each]; token.sees(span) && span != token.first_span())
           step_.kernels.fold(*nth(totals, i), *nth(latest, i), size_);
@@ -196,7 +196,8 @@ class Attention {
     for (int row : shared.rows)
       for (int head = kv_head * layer_.heads_each; head < (kv_head + 1) * layer_.heads_each; head++)
         queries[count++] = query(row, head, shared.span, split_partial(row, head, shared.span));
-    step_.kernels.attend[layer_.shape.fp32](span_of(tokens_[shared.rows[0]], shared.span, kv_head), queries, count);
+    step_.kernels.attend[int(layer_.shape.cache)](span_of(tokens_[shared.rows[0]], shared.span, kv_head), queries,
+                                                  count);
   }
 
   void fold_split(int row, int head) const {
@@ -228,11 +229,11 @@ Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, V
               shape.group >= 0,
           "attention does not fit its inputs");
   const int kv_heads = keys.width / shape.head_size, heads_each = queries.width / keys.width;
-  const size_t head_page_bytes = head_page_elements(shape.head_size) * (shape.fp32 ? 4 : 2);
+  const size_t head_bytes = head_page_bytes(shape.head_size, shape.cache);
   require(heads_each <= kTaskQueries, "at most 96 query heads can share a KV head");
   require(sinks.empty() || sinks.size() == size_t(kv_heads * heads_each), "each head needs one sink");
-  require(pages.fit(kv_heads * head_page_bytes), "a layer does not fit in a page");
-  const Layer layer = {queries, keys, values, out, shape, sinks, pages, kv_heads, heads_each, head_page_bytes};
+  require(pages.fit(kv_heads * head_bytes), "a layer does not fit in a page");
+  const Layer layer = {queries, keys, values, out, shape, sinks, pages, kv_heads, heads_each, head_bytes};
   return [layer](const Step& step) { Attention(layer, step).run(); };
 }
 

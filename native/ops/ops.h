@@ -53,7 +53,8 @@ struct AttentionShape {
   float scale;
   int group;   // Whose page tables to use.
   int window;  // 0 for none.
-  bool chunked, fp32;
+  bool chunked;
+  CacheType cache;
 };
 Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out);
 

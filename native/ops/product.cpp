@@ -10,6 +10,8 @@ namespace {
 constexpr int kTaskTokens = 256;
 // A task has at least this many multiply-adds, so that claiming it costs little.
 constexpr int kTaskWork = 65536;
+// Unless that would leave a thread fewer tasks than this, and nothing to even out.
+constexpr int kTasksEach = 4;
 
 struct Tasks {
   int end;  // Of this product's tasks, among all.
@@ -74,7 +76,8 @@ void multiply(const Step& step, std::span<const Product> products) {
     const int blocks = divide_up(product.tokens, kTaskTokens);
     const int tokens_each = blocks ? divide_up(divide_up(product.tokens, blocks), 4) * 4 : 4;
     const int64_t panel_work = int64_t(kPanelRows) * matrix.columns * (tokens_each / 4) * (product.up.matrix ? 2 : 1);
-    const int panels_each = int(std::max<int64_t>(1, kTaskWork / panel_work));
+    const int64_t fair_share = int64_t(matrix.panels()) * products.size() / (kTasksEach * step.pool.threads());
+    const int panels_each = int(std::max<int64_t>(1, std::min(kTaskWork / panel_work, fair_share)));
     const int per_token_block = divide_up(matrix.panels(), panels_each);
     count += divide_up(product.tokens, tokens_each) * per_token_block;
     tasks[i] = {count, panels_each, per_token_block, tokens_each};

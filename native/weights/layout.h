@@ -119,9 +119,9 @@ struct alignas(64) QuantizedStrip {
   int8_t values[kStrip];
   float scale;
   float sums[3];
-  // -8 times the sum of values, apart for columns {0, 1} and {2, 3} of each four: a dot product starts from these
-  // to cancel the bias.
-  int16_t starts[3][2];
+  // What a dot product starts from, to cancel the bias: see `start_of` in isa/.
+  int32_t starts[3];
+  int32_t negatives;  // The magnitude of the negative values' sum.
 };
 
 }  // namespace stoker

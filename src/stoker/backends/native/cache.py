@@ -9,15 +9,15 @@ from stoker.backends.runner import CacheLayout
 class CacheMap:
     """A page holds its tokens for every layer of its group, so it is copied or given back in one piece."""
 
-    def __init__(self, program: Program, fp32: bool) -> None:
-        self.fp32 = fp32
+    def __init__(self, program: Program, dtype: str | bool = "f16", fp32: bool = False) -> None:
+        self.type = self.fp32 = _native.CacheType[dtype if isinstance(dtype, str) else "f32" if dtype else "f16"]
         reaches = tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
         sizes = [0] * (len(reaches) + 1)
         self.places: dict[Op, tuple[int, int]] = {}  # pool and offset
         for op in program.body:
             if isinstance(op, Attention):
                 pool, heads = reaches.index(op.reach), op.inputs[1].width // op.head_size
-                size = heads * _native.head_page_elements(op.head_size) * (4 if fp32 else 2)
+                size = heads * _native.head_page_bytes(op.head_size, self.type)
             elif isinstance(op, CausalConv | DeltaRule):
                 pool, size = len(reaches), round_up(4 * op.state_floats, 64)
             else:
