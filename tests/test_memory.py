@@ -18,7 +18,7 @@ IDLE = 32 * MIB
 @pytest.mark.parametrize(("name", "quant"), [(SMOL, "q4_0"), pytest.param(GRANITE, None, marks=pytest.mark.slow)])
 def test_resident_memory_is_weights_and_pages_in_use(name, quant):
     program = open_program(Config(model=name, quant=quant))[1]
-    layout, weights = CacheMap(program, fp32=False).layout, program.weight_bytes().total()
+    layout, weights = CacheMap(program, "f16").layout, program.weight_bytes().total()
     in_use = (layout.pages(900) + 4) * layout.page_bytes[0]
     flags = ["--prefix-cache-memory", str(IDLE), *(["--quant", quant] if quant else [])]
     with serving(name, *flags) as (url, process):
