@@ -13,7 +13,7 @@ VOCAB = 3
 class Letters:
     stop_ids = frozenset()
 
-    def stream(self, prompt, skip_special_tokens):
+    def stream(self, prompt, skip_special_tokens, shown):
         return self
 
     def push(self, token):

@@ -1,6 +1,6 @@
 """Text to tokens and back."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import tokenizers
@@ -73,13 +73,17 @@ class Tokenizer:
         piece = self.backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
         return self._spelling.piece_bytes(piece) if piece else b""
 
-    def stream(self, prompt: Sequence[int], *, skip_special_tokens: bool) -> TextStream:
-        """The text that follows `prompt`: its first space is dropped only if the prompt has no text."""
-        token_bytes = self._ordinary_token_bytes if skip_special_tokens else self.token_bytes
-        return TextStream(token_bytes, strip_space=self._spelling.space_prefix and not any(map(token_bytes, prompt)))
+    def stream(self, prompt: Sequence[int], *, skip_special_tokens: bool, shown: Collection[int] = ()) -> TextStream:
+        """The text that follows `prompt`: its first space is dropped only if the prompt has no text.
 
-    def _ordinary_token_bytes(self, token_id: int) -> bytes:
-        return b"" if token_id in self._special_ids else self.token_bytes(token_id)
+        Special tokens that are `shown` are never skipped.
+        """
+
+        def token_bytes(token_id: int) -> bytes:
+            skipped = skip_special_tokens and token_id in self._special_ids and token_id not in shown
+            return b"" if skipped else self.token_bytes(token_id)
+
+        return TextStream(token_bytes, strip_space=self._spelling.space_prefix and not any(map(token_bytes, prompt)))
 
 
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:

@@ -32,6 +32,7 @@ class Task:
         self.id, self.sink, self.params, self.tokenizer = request.id, sink, params, tokenizer
         self.prompt = [int(token) for token in request.prompt]
         self.adapter, self.marks = int(request.adapter), frozenset(map(int, request.marks))
+        self.shown_ids = frozenset(map(int, request.shown_ids))
         room = context - len(self.prompt)
         self.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
@@ -57,7 +58,9 @@ class Choice(Sequence):
     def __init__(self, task: Task, index: int) -> None:
         super().__init__(list(task.prompt), task.adapter)
         self.task, self.index = task, index
-        self._text = task.tokenizer.stream(task.prompt, skip_special_tokens=task.params.skip_special_tokens)
+        self._text = task.tokenizer.stream(
+            task.prompt, skip_special_tokens=task.params.skip_special_tokens, shown=task.shown_ids
+        )
         self._stops = StopStrings(task.stops)
         self._counts: Counter[int] = Counter()
         self._seen = set(task.prompt) if task.params.repetition_penalty not in (None, 1) else None

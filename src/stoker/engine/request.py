@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 LOOP = "repetition_loop"  # the `stop_reason` of a reply that `stop_on_loop` cut short
 
@@ -32,6 +32,12 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    thinking_budget: int | None = None
+    stop_on_loop: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Request:
     adapter: int = -1
     marks: Sequence[int] = ()
     reasoning: Reasoning | None = None
+    shown_ids: Sequence[int] = ()  # special tokens that keep their text when the others are skipped
 
 
 @dataclass(frozen=True, slots=True)

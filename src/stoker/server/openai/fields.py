@@ -43,7 +43,8 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     def sampling(self, **overrides: Any) -> SamplingParams:
         if self.best_of not in (None, self.n):
             raise RequestError("best_of is not supported, unless it equals n", "best_of", "unsupported_parameter")
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)} | overrides
+        values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
+        values |= overrides
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
         return SamplingParams(**{name: value for name, value in values.items() if value is not None})
