@@ -2,7 +2,7 @@
 
 from stoker.backends.runner import Reading
 from stoker.engine.cache import Cache
-from stoker.engine.choice import Task
+from stoker.engine.task import Task
 from stoker.engine.core import Core
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.scheduler import Scheduler

@@ -2,66 +2,28 @@
 
 import hashlib
 import math
-import secrets
-import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from stoker.backends.runner import Adjustments, Reading, Readout, Sampling
-from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.request import Event, Generated, Logprob, Request
+from stoker.engine.guide import Guide, Phase
+from stoker.engine.masks import allows
+from stoker.engine.request import LOOP, Generated, Logprob
 from stoker.engine.scheduler import Sequence
-from stoker.engine.stopping import StopStrings
-
-
-class Task:
-    """A request in the engine, with the model's defaults filled in. It shares nothing with the caller's objects."""
-
-    def __init__(
-        self,
-        request: Request,
-        sink: Callable[[Event], None],
-        defaults: Mapping[str, Any],
-        tokenizer: Tokenizer,
-        context: int,
-    ) -> None:
-        given = request.params
-        params = replace(given, **{name: value for name, value in defaults.items() if getattr(given, name) is None})
-        self.id, self.sink, self.params, self.tokenizer = request.id, sink, params, tokenizer
-        self.prompt = [int(token) for token in request.prompt]
-        self.adapter, self.marks = int(request.adapter), frozenset(map(int, request.marks))
-        self.shown_ids = frozenset(map(int, request.shown_ids))
-        room = context - len(self.prompt)
-        self.max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
-        self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self.stops = (params.stop,) if isinstance(params.stop, str) else tuple(params.stop)
-        self.stop_ids = frozenset(map(int, params.stop_token_ids))
-        self.ending_ids = self.stop_ids if params.ignore_eos else self.stop_ids | tokenizer.stop_ids
-        self.bias = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
-        self.filters = (
-            1.0 if params.temperature is None else float(params.temperature),
-            max(0, int(params.top_k or 0)),
-            1.0 if params.top_p is None else float(params.top_p),
-            float(params.min_p or 0),
-        )
-        self.prompt_logprobs: list[Logprob] = []
-        self.prefilled = False
-        self.submitted_at = time.perf_counter()
-        self.started_at: float | None = None
-        self.prefilled_at = 0.0
-        self.choices: list[Choice] = []  # those in the scheduler
+from stoker.engine.stopping import StopStrings, has_looped
+from stoker.engine.task import Task
 
 
 class Choice(Sequence):
     def __init__(self, task: Task, index: int) -> None:
         super().__init__(list(task.prompt), task.adapter)
         self.task, self.index = task, index
-        self._text = task.tokenizer.stream(
-            task.prompt, skip_special_tokens=task.params.skip_special_tokens, shown=task.shown_ids
-        )
+        self.guesses: list[int] = []  # supposed to follow `tokens`, until they are retracted
+        self.guide = Guide(task.rules, task.params.thinking_budget) if task.rules else None
+        skip = task.params.skip_special_tokens
+        self._text = task.tokenizer.stream(task.prompt, skip_special_tokens=skip, shown=task.shown_ids)
         self._stops = StopStrings(task.stops)
+        self._undecided = ""
         self._counts: Counter[int] = Counter()
         self._seen = set(task.prompt) if task.params.repetition_penalty not in (None, 1) else None
 
@@ -70,25 +32,43 @@ class Choice(Sequence):
         return len(self.tokens) - len(self.task.prompt)
 
     def readout(self, row: int, vocab_size: int) -> Readout:
-        task, params = self.task, self.task.params
-        # The draw depends on nothing but these, so batching and preemption cannot change it.
-        digest = hashlib.blake2b(f"{task.seed} {self.index} {self.generated}".encode(), digest_size=8).digest()
+        """How to draw the token that follows `tokens` and `guesses`."""
+        task, params, generated = self.task, self.task.params, self.generated + len(self.guesses)
+        # The draw depends on nothing but these, so batching, preemption and speculation cannot change it.
+        digest = hashlib.blake2b(f"{task.seed} {self.index} {generated}".encode(), digest_size=8).digest()
         sampling = Sampling(*task.filters, (int.from_bytes(digest) >> 11) / 2**53)
         penalties: dict[int, float] = {}
         if params.presence_penalty or params.frequency_penalty:
-            penalties = {t: -params.presence_penalty - params.frequency_penalty * n for t, n in self._counts.items()}
-        if self.generated < params.min_tokens:
+            counts = self._counts + Counter(self.guesses) if self.guesses else self._counts
+            penalties = {t: -params.presence_penalty - params.frequency_penalty * n for t, n in counts.items()}
+        if generated < params.min_tokens:
             penalties |= {token: -math.inf for token in task.ending_ids if token < vocab_size}
-        adjusted = task.bias or penalties or self._seen
-        adjustments = (
-            Adjustments(task.bias, params.repetition_penalty or 1, list(self._seen or ()), penalties)
-            if adjusted
-            else None
-        )
-        return Readout(row, sampling, params.logprobs, adjustments)
+        adjustments = None
+        if task.bias or penalties or self._seen:
+            seen = [*self._seen, *(set(self.guesses) - self._seen)] if self._seen else []
+            adjustments = Adjustments(task.bias, params.repetition_penalty or 1, seen, penalties)
+        return Readout(row, sampling, params.logprobs, adjustments, self.guide.allowed() if self.guide else None)
+
+    def suppose(self, token: int, readout: Readout) -> bool:
+        """Adds a guess at what `readout` will draw, unless it cannot be drawn or the reply would end with it.
+
+        After a refusal, the only thing to do is `retract`.
+        """
+        if token in self.task.ending_ids or (readout.allowed is not None and not allows(readout.allowed, token)):
+            return False
+        if self.guide and (token in self.task.tokenizer.stop_ids or not self.guide.try_push(token)):
+            return False
+        self.guesses.append(token)
+        return True
+
+    def retract(self) -> list[int]:
+        guesses, self.guesses = self.guesses, []
+        if self.guide:
+            self.guide.retract()
+        return guesses
 
     def accept(self, reading: Reading, now: float) -> Generated:
-        task, token = self.task, reading.token
+        task, token, guide = self.task, reading.token, self.guide
         self.tokens.append(token)
         self._counts[token] += 1
         if self._seen is not None:
@@ -96,12 +76,24 @@ class Choice(Sequence):
 
         finish: Literal["stop", "length"] | None = None
         reason: str | int | None = None
+        before = guide.place.phase if guide else Phase.ANSWER
         if token in task.ending_ids:
             finish, reason, text = "stop", token if token in task.stop_ids else None, ""
         else:
-            finish, text = "length" if self.generated == task.max_tokens else None, self._text.push(token)
+            text = self._text.push(token)
+            if guide:
+                guide.push(token)
+            if guide and guide.complete:
+                finish = "stop"
+            elif self.generated == task.max_tokens:
+                finish = "length"
+            elif task.params.stop_on_loop and has_looped(self.tokens, self.generated):
+                finish, reason = "length", LOOP
         if finish:
             text += self._text.flush()
+        reasoning = ""
+        if before is not Phase.ANSWER and task.stops:
+            reasoning, text = self._split(text, before, bool(finish))
         if self.generated > task.params.min_tokens:
             text, stop = self._stops.push(text)
             if stop is not None:
@@ -109,4 +101,18 @@ class Choice(Sequence):
         if finish:
             text += self._stops.flush()
         logprob = None if task.params.logprobs is None else Logprob(*reading)
-        return Generated(self.index, token, text, logprob, finish, reason, 0, now - task.prefilled_at)
+        thought = guide.place.reasoning_tokens if guide else 0
+        return Generated(self.index, token, reasoning + text, logprob, finish, reason, thought, now - task.prefilled_at)
+
+    def _split(self, text: str, before: Phase, last: bool) -> tuple[str, str]:
+        """The newest text as reasoning and answer, since stop strings apply only to the answer."""
+        assert self.guide
+        place = self.guide.place
+        text, self._undecided = self._undecided + text, ""
+        if place.phase is Phase.OPENING and not last:
+            self._undecided = text
+            return "", ""
+        if place.phase in (Phase.THINKING, Phase.GAP):
+            return text, ""
+        start = max(0, len(text) - len(place.held.decode(errors="ignore"))) if before is Phase.THINKING else 0
+        return text[:start], text[start:]

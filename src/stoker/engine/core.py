@@ -7,10 +7,12 @@ from itertools import islice
 from typing import cast
 
 from stoker.backends.runner import Batch, Chunk, Reading, Readout, Runner
-from stoker.engine.choice import Choice, Task
+from stoker.engine.choice import Choice
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.stats import Stats
+from stoker.engine.task import Task
+from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
 
@@ -83,6 +85,8 @@ class Core:
         began = time.perf_counter()
         try:
             readings = iter(self.runner.step(batch))
+        except EngineError:
+            raise
         except Exception as error:
             log.exception("a step failed")
             for part in parts:
@@ -122,7 +126,7 @@ class Core:
         if self.tasks.get(task.id) is not task:
             return
         if any(reading.token < 0 for reading in readings):
-            self.fail(task, "no token could be chosen: the model's output is not finite, or every token is ruled out")
+            self.fail(task, _why_no_token(part.drawing))
             return
         if part.scored:
             task.prompt_logprobs += (Logprob(*reading) for reading in readings[: part.scored])
@@ -160,3 +164,10 @@ class Core:
         except Exception:
             log.exception("a request's receiver failed")
             self.abort(task.id, reusable=False)
+
+
+def _why_no_token(choices: list[Choice]) -> str:
+    for choice in choices:
+        if choice.guide and choice.guide.matcher and (error := choice.guide.matcher.error):
+            return f"the grammar could not be followed: {error}"
+    return "no token could be chosen: the model's output is not finite, or every token is ruled out"

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import random
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,11 +11,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.choice import Task
 from stoker.engine.core import Core
 from stoker.engine.request import Event, Failed, Request
 from stoker.engine.stats import Stats
-from stoker.engine.validation import Limits, check_request
+from stoker.engine.task import Task
+from stoker.engine.validation import Checker, Limits
 from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
@@ -23,10 +24,14 @@ log = logging.getLogger("stoker")
 class Engine:
     """Every method may be called from any thread."""
 
-    def __init__(self, core: Core, tokenizer: Tokenizer, defaults: Mapping[str, Any], limits: Limits) -> None:
+    def __init__(
+        self, core: Core, tokenizer: Tokenizer, defaults: Mapping[str, Any], limits: Limits, seed: int | None = None
+    ) -> None:
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
-        self._tokenizer, self._defaults, self._limits = tokenizer, defaults, limits
+        self.checker = Checker(limits, tokenizer)
+        self._tokenizer, self._defaults = tokenizer, defaults
+        self._seeds = None if seed is None else random.Random(seed)
         self._inbox: SimpleQueue[Task | str | threading.Event | None] = SimpleQueue()  # work, abort, flush, end
         self._core: Core | None = core
         self._last_stats = Stats()
@@ -40,16 +45,24 @@ class Engine:
     def healthy(self) -> bool:
         return self._ended is None
 
+    @property
+    def ended(self) -> str | None:
+        """Why it stopped, if it has."""
+        return self._ended
+
     def check(self, request: Request) -> None:
-        check_request(request, self._limits)
+        """It compiles the request's grammar, which can take a second."""
+        self.checker(request)
 
     def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
         """`sink` is called on the engine's thread, and must not block."""
-        self.check(request)
-        task = Task(request, sink, self._defaults, self._tokenizer, self.max_model_len)
+        rules = self.checker(request)
+        task = Task(request, sink, self._defaults, self._tokenizer, self.max_model_len, rules)
         with self._lock:
             if self._ended:
                 raise EngineError(self._ended)
+            if self._seeds and request.params.seed is None:
+                task.seed = self._seeds.getrandbits(64)
             self._inbox.put(task)
 
     def abort(self, request_id: str) -> None:
@@ -84,6 +97,9 @@ class Engine:
         try:
             while self._receive(core):
                 core.step()
+        except EngineError as error:
+            log.error("The engine stopped: %s", error)
+            self._end(f"the engine stopped: {error}")
         except BaseException as error:
             log.exception("the engine stopped")
             self._end(f"the engine stopped: {error!r}")

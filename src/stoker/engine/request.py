@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 LOOP = "repetition_loop"  # the `stop_reason` of a reply that `stop_on_loop` cut short
 
 

@@ -1,6 +1,11 @@
-"""Stop strings, found as text arrives."""
+"""Stop strings, found as text arrives, and replies that have fallen into a loop."""
 
 from collections.abc import Sequence
+from typing import AnyStr
+
+_LONGEST_LOOP = 512
+_LOOP_REPEATS, _LOOP_TOKENS = 4, 192
+_LOOP_INTERVAL = 16
 
 
 class StopStrings:
@@ -19,7 +24,7 @@ class StopStrings:
         if found:
             start, _, stop = min(found)
             return text[:start], stop
-        start = min(_partial_start(text, stop) for stop in self._stops)
+        start = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[start:]
         return text[:start], None
 
@@ -28,8 +33,25 @@ class StopStrings:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
+def has_looped(tokens: Sequence[int], generated: int) -> bool:
+    """Whether the reply ends in one passage, said over and over. It looks only once in a while."""
+    if generated < _LOOP_TOKENS or generated % _LOOP_INTERVAL:
+        return False
+    text = "".join(map(chr, tokens[-min(generated, _LOOP_REPEATS * _LONGEST_LOOP) :]))
+    ending, end = text[-_LOOP_INTERVAL:], len(text)
+    while (end := text.rfind(ending, 0, end - 1) + len(ending)) >= len(ending):
+        period = len(text) - end
+        span = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
+        if span > len(text):
+            break
+        if text[-span:-period] == text[period - span :]:
+            return True
+    return False
+
+
+def partial_start(text: AnyStr, stop: AnyStr) -> int:
+    """Where the longest end of `text` that could be the start of `stop` begins."""
+    start = text.find(stop[:1], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
+        start = text.find(stop[:1], start + 1)
     return len(text) if start < 0 else start

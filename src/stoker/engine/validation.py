@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from stoker.engine.request import Request, SamplingParams
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.engine.grammar import Grammars, Rules
+from stoker.engine.request import CONSTRAINTS, Request, SamplingParams
 from stoker.errors import RequestError
 
 MAX_CHOICES = 128
@@ -24,6 +26,7 @@ _RANGES: Mapping[str, tuple[type, float, float, bool]] = {
     "presence_penalty": (Real, -2, 2, False),
     "frequency_penalty": (Real, -2, 2, False),
     "repetition_penalty": (Real, 0, 1000, True),
+    "thinking_budget": (Integral, 0, _LARGEST, False),
     "seed": (Integral, -(2**63), 2**64 - 1, False),
 }
 
@@ -34,6 +37,21 @@ class Limits:
     vocab_size: int
     max_logprobs: int
     adapters: int = 0
+
+
+class Checker:
+    """Raises RequestError for a request that cannot run. It can be pickled, for use in another process."""
+
+    def __init__(self, limits: Limits, tokenizer: Tokenizer) -> None:
+        self._limits, self._tokenizer = limits, tokenizer
+        self._grammars = Grammars(tokenizer, limits.vocab_size)
+
+    def __reduce__(self) -> tuple[type["Checker"], tuple[Limits, Tokenizer]]:
+        return Checker, (self._limits, self._tokenizer)
+
+    def __call__(self, request: Request) -> Rules | None:
+        check_request(request, self._limits)
+        return self._grammars.compile(request)
 
 
 def check_request(request: Request, limits: Limits) -> None:
@@ -56,6 +74,8 @@ def check_request(request: Request, limits: Limits) -> None:
     _check_number("adapter", request.adapter, Integral, -1, limits.adapters - 1, False)
     for mark in request.marks:
         _check_number("marks", mark, Integral, 0, len(prompt), False)
+    if request.reasoning and not request.reasoning.end.strip():
+        raise RequestError("reasoning needs a closing marker", "reasoning")
     room = limits.max_model_len - len(prompt)
     if params.min_tokens > (most := room if params.max_tokens is None else min(room, params.max_tokens)):
         raise RequestError(f"min_tokens is {params.min_tokens}, but at most {most} can be generated", "min_tokens")
@@ -67,9 +87,10 @@ def check_params(params: SamplingParams, limits: Limits) -> None:
         value = getattr(params, name)
         if value is not None or getattr(SamplingParams, name) is not None:
             _check_number(name, value, *bounds)
-    for name in ("ignore_eos", "skip_special_tokens"):
+    for name in ("ignore_eos", "skip_special_tokens", "stop_on_loop"):
         if not isinstance(getattr(params, name), bool):
             raise RequestError(f"{name} must be true or false", name)
+    _check_constraint(params)
 
     stops = [params.stop] if isinstance(params.stop, str) else params.stop
     if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
@@ -85,6 +106,26 @@ def check_params(params: SamplingParams, limits: Limits) -> None:
         _check_tokens("logit_bias", list(params.logit_bias), limits)
         for bias in params.logit_bias.values():
             _check_number("logit_bias", bias, Real, -100, 100, False)
+
+
+def _check_constraint(params: SamplingParams) -> None:
+    given = [name for name in CONSTRAINTS if getattr(params, name) is not None]
+    if len(given) > 1:
+        raise RequestError(f"{' and '.join(given)} cannot be used together", given[1])
+    if given and params.min_tokens:
+        raise RequestError(
+            f"min_tokens cannot be used with {given[0]}, which decides where the reply ends", "min_tokens"
+        )
+    if not isinstance(params.json_schema, Mapping | None):
+        raise RequestError("json_schema must be an object", "json_schema")
+    for name in ("regex", "grammar"):
+        if not isinstance(getattr(params, name), str | None):
+            raise RequestError(f"{name} must be a string", name)
+    choices = params.choices
+    if choices is not None and not (
+        isinstance(choices, list | tuple) and choices and all(isinstance(choice, str) for choice in choices)
+    ):
+        raise RequestError("choices must be a list of one or more strings", "choices")
 
 
 def _check_number(name: str, value: float, kind: type, least: float, most: float, above: bool) -> None:

@@ -28,6 +28,8 @@ class Sampler:
             for row, index in enumerate(drawn):
                 if adjustments := readouts[index].adjustments:
                     _adjust(rows[row], adjustments)
+                if (allowed := readouts[index].allowed) is not None:
+                    _native.apply_mask(rows[row], allowed)
             settings = np.array([readouts[index].choice for index in drawn], np.float64)
             rewrite = scored and self._processed
             for index, token in zip(drawn, _native.sample(self._pool, self._isa, rows, settings, rewrite), strict=True):
