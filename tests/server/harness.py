@@ -10,7 +10,9 @@ import openai
 import pytest
 
 from stoker.config import ServerConfig
+from stoker.server.entry import Entry
 from stoker.server.listener import Listener
+from stoker.server.pool import Pool
 from stoker.server.web import WebServer
 
 NAME = "org/smol"
@@ -51,16 +53,30 @@ class Served:
     port: int
     http: httpx.Client
     client: openai.OpenAI
-    engine: WatchedEngine
+    pool: Pool
+
+    @property
+    def engine(self):
+        return self.pool.entries[0].model.engine
+
+
+def pool_of(model, config):
+    """A pool of one model that is already loaded."""
+    entry = Entry(config)
+    entry.adopt(dataclasses.replace(model, name=config.name))
+    return Pool([entry], config.aliases)
+
+
+def serving(llm, *, stalled=False, **settings):
+    model = dataclasses.replace(llm._model, engine=WatchedEngine(llm._model.engine, stalled=stalled))
+    config = ServerConfig(model=llm._model.name, served_model_name=NAME, **settings)
+    return serving_pool(pool_of(model, config), config)
 
 
 @contextmanager
-def serving(llm, *, stalled=False, **settings):
-    engine = WatchedEngine(llm._model.engine, stalled=stalled)
-    model = dataclasses.replace(llm._model, name=NAME, engine=engine)
-    config = ServerConfig(model=NAME, **settings)
+def serving_pool(pool, config):
     with closing(Listener(config.host, 0)) as listener:
-        server, port = WebServer(model, config, listener), listener.socket.getsockname()[1]
+        server, port = WebServer(pool, config, listener), listener.socket.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
         listener.listen()
         thread = threading.Thread(target=server.serve_until_stopped)
@@ -70,7 +86,7 @@ def serving(llm, *, stalled=False, **settings):
                 httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{url}/v1", api_key=config.api_key or "none", max_retries=0) as client,
             ):
-                yield Served(url, port, http, client, engine)
+                yield Served(url, port, http, client, pool)
         finally:
             server.handle_exit(0, None)
             thread.join()

@@ -9,7 +9,7 @@ from stoker.config import ServerConfig
 from stoker.errors import ConfigError
 from stoker.server.app import create_app
 from stoker.server.listener import Listener
-from tests.server.harness import NAME, error_of, serving
+from tests.server.harness import NAME, error_of, pool_of, serving
 
 SITE = "https://site.example"
 PREFLIGHT = {"origin": SITE, "access-control-request-method": "POST", "access-control-request-headers": "authorization"}
@@ -44,7 +44,8 @@ def test_named_origins_and_hosts(llm):
 
 
 def test_a_server_opened_to_all(llm):
-    app = create_app(llm._model, ServerConfig(model=NAME, host="0.0.0.0", cors=("*",)), on_loopback=False)
+    config = ServerConfig(model=NAME, host="0.0.0.0", cors=("*",))
+    app = create_app(pool_of(llm._model, config), config, on_loopback=False)
     request = httpx.Request("GET", "http://llm.example/v1/models", headers={"origin": SITE})
     response = asyncio.run(httpx.ASGITransport(app).handle_async_request(request))
     assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")

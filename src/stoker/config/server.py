@@ -1,8 +1,9 @@
 """The settings of the HTTP server."""
 
+import os
 import re
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
 
 from stoker.config.schema import About
 from stoker.config.settings import Config
@@ -18,12 +19,28 @@ class ServerConfig(Config):
     host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.")] = "127.0.0.1"
     port: Annotated[int, About("The port to listen on; 0 for any free one.", least=0, most=65535)] = 8000
     served_model_name: Annotated[str | None, About("The model's name in the API. Default: MODEL as given.")] = None
-    api_key: Annotated[str | None, About("Require this key on every route but /health.")] = field(
+    extra_model: Annotated[
+        tuple[str, ...], About("A further model, loaded when it is asked for. NAME= is optional.", pairs=True)
+    ] = ()
+    alias: Annotated[
+        tuple[str, ...],
+        About("PATTERN or PATTERN=NAME: answer for names such as 'claude-*' with the first model, or with NAME."),
+    ] = ()
+    memory_budget: Annotated[
+        int | None,
+        About("The most that loaded models and their caches may take. Default: from free memory.", least=1, size=True),
+    ] = None
+    api_key: Annotated[str | None, About("Require this key on every route but /health and the page.")] = field(
         default=None, repr=False
     )
     cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.")] = ()
     allowed_host: Annotated[tuple[str, ...], About("A further name to accept in the Host header, or * for any.")] = ()
     max_body_size: Annotated[int, About("The largest request body.", least=1, size=True)] = 16 * 2**20
+    reasoning_field: Annotated[
+        Literal["reasoning_content", "reasoning"], About("The field of a chat completion that holds its reasoning.")
+    ] = "reasoning_content"
+    log_format: Annotated[Literal["text", "json"], About("The form of the lines on stderr.")] = "text"
+    log_requests: Annotated[bool, About("Log a line for each request to a model.")] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,7 +49,37 @@ class ServerConfig(Config):
                 raise ConfigError(
                     f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}"
                 )
+        names = [self.name, *self.adapters, *(_named(each)[0] for each in self.extra_model)]
+        for name in names:
+            if names.count(name) > 1:
+                raise ConfigError(f"the name {name!r} is given to two models; rename one with NAME=PATH")
+        for pattern, name in self.aliases:
+            if not pattern or name not in names:
+                raise ConfigError(f"alias {pattern}={name} must be PATTERN=NAME, with NAME among {', '.join(names)}")
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def aliases(self) -> list[tuple[str, str]]:
+        """Each pattern, and the name that it stands for."""
+        parts = (each.partition("=") for each in self.alias)
+        return [(pattern, name if equals else self.name) for pattern, equals, name in parts]
+
+    def each_model(self) -> list["ServerConfig"]:
+        """A config for each model. Settings that can suit only one model stay with the first."""
+        first = replace(self, extra_model=(), alias=())
+        draft = self.draft if self.draft == "ngram" else None
+        shared = replace(first, revision=None, lora=(), chat_template=None, device_map=None, draft=draft)
+        named = map(_named, self.extra_model)
+        return [first, *(replace(shared, served_model_name=name, model=source) for name, source in named)]
+
+
+def _named(model: str) -> tuple[str, str]:
+    name, equals, source = model.partition("=")
+    if not equals or os.path.exists(os.path.expanduser(model)):  # as in runs/lr=0.1
+        return model, model
+    if not name or not source:
+        raise ConfigError(f"extra_model must be PATH or NAME=PATH, not {model!r}")
+    return name, source

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,10 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 _LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*?)(?:\[\.\.\.\])?`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+class _Naming(msgspec.Struct):
+    model: str | None = None
 
 
 def parse_object(data: bytes, what: str = "the body") -> Json:
@@ -55,9 +59,17 @@ def _whole(value: object) -> object:
 
 def choose_model(model: Model, name: str | None) -> Model:
     if name and name not in model.names:
-        message = f"the model {name!r:.200} does not exist; this server has {', '.join(map(repr, model.names))}"
-        raise HttpError(404, message, "model", "model_not_found")
+        raise unknown_model(name, model.names)
     return model.named(name or model.name)
+
+
+def unknown_model(name: str, known: Iterable[str], hint: str = "") -> HttpError:
+    message = f"the model {name!r:.200} does not exist; this server has {', '.join(map(repr, known))}{hint}"
+    return HttpError(404, message, "model", "model_not_found")
+
+
+def model_named_in(body: Json) -> str | None:
+    return convert({"model": body.get("model")}, _Naming).model
 
 
 @contextmanager

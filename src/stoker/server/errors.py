@@ -1,6 +1,6 @@
-"""Errors as an HTTP status and a body in OpenAI's shape."""
+"""Errors as an HTTP status and a cause, and as a body in OpenAI's shape."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.errors import EngineError, RequestError
 
@@ -13,15 +13,29 @@ class HttpError(RequestError):
         self.status = status
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+class Problem(NamedTuple):
+    """What a client may be told of an error, for each protocol to put in its own shape."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+def problem_of(error: Exception) -> Problem:
+    message = str(error).encode(errors="replace").decode()
     if isinstance(error, RequestError):
-        status = error.status if isinstance(error, HttpError) else 400
-        return status, _body(str(error), "invalid_request_error", error.param, error.code)
+        return Problem(error.status if isinstance(error, HttpError) else 400, message, error.param, error.code)
     if isinstance(error, EngineError):
-        return 503, _body(str(error), "server_error", None, "engine_error")
-    return 500, _body("internal error; the server's log has the details", "server_error", None, None)
+        return Problem(503, message, code="engine_error")
+    return Problem(500, "internal error; the server's log has the details")
 
 
-def _body(message: str, kind: str, param: str | None, code: str | None) -> dict[str, Any]:
-    printable = message.encode(errors="replace").decode()
-    return {"error": {"message": printable, "type": kind, "param": param, "code": code}}
+def openai_error(problem: Problem) -> dict[str, Any]:
+    kind = "server_error" if problem.status >= 500 else "invalid_request_error"
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    problem = problem_of(error)
+    return problem.status, openai_error(problem)

@@ -23,6 +23,10 @@ class Exchange(ABC):
     def answer(self) -> Json:
         """The whole answer, once the job has ended."""
 
+    def first_frames(self) -> bytes:
+        """What opens the stream, before the job has any event."""
+        return b""
+
     @abstractmethod
     def frames(self) -> bytes:
         """The stream's frames for the job's new events."""

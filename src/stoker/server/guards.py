@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config import ServerConfig
 from stoker.server.errors import HttpError
+from stoker.server.routing import destination_of
 from stoker.server.transport import error_response
 
 _Check = Callable[[Scope, Headers], None]
@@ -19,14 +20,15 @@ _Check = Callable[[Scope, Headers], None]
 
 def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
+    names = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
+    app = _checked(app, partial(_check_control, names))
     if config.api_key:
         app = _checked(app, partial(_check_key, config.api_key.encode()))
     if config.cors:
         app = CORSMiddleware(app, allow_origins=config.cors, allow_methods=["*"], allow_headers=["*"])
     if "*" not in config.cors:
         app = _checked(app, partial(_check_origin, config.cors))
-    if (on_loopback or config.allowed_host) and "*" not in config.allowed_host:
-        names = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
+    if on_loopback or config.allowed_host:
         app = _checked(app, partial(_check_host, names))
     return app
 
@@ -37,7 +39,7 @@ def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
             if scope["type"] == "http":
                 check(scope, Headers(scope=scope))
         except HttpError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(destination_of(scope).protocol, error)(scope, receive, send)
         else:
             await app(scope, receive, send)
 
@@ -45,25 +47,39 @@ def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
 
 
 def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
-    if scope["path"] == "/health":
+    if destination_of(scope).access == "public":
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     if not any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered):
-        raise HttpError(401, "missing or wrong API key; send `Authorization: Bearer KEY`", code="invalid_api_key")
+        message = "missing or wrong API key; send `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
+        raise HttpError(401, message, code="invalid_api_key")
 
 
 def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> None:
     # CORS alone only hides the answer: a form on any site could still make the server work.
-    origin, host = headers.get("origin"), headers.get("host")
-    if origin is not None and origin not in (*allowed, f"http://{host}", f"https://{host}"):
+    if (origin := _foreign_origin(headers)) and origin not in allowed:
         raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
+
+
+def _check_control(hosts: set[str], scope: Scope, headers: Headers) -> None:
+    """Whatever `--cors` and `--host` say, the only page that may change the server's state is its own."""
+    if destination_of(scope).access != "control" or "origin" not in headers:
+        return
+    if origin := _foreign_origin(headers):
+        raise HttpError(403, f"a page on {origin!r} may not control the server", code="origin_not_allowed")
+    _check_host(hosts, scope, headers)
+
+
+def _foreign_origin(headers: Headers) -> str | None:
+    origin, host = headers.get("origin"), headers.get("host")
+    return None if origin in (f"http://{host}", f"https://{host}") else origin
 
 
 def _check_host(allowed: set[str], scope: Scope, headers: Headers) -> None:
     # DNS rebinding needs a name, so any address passes.
     name = _host_name(headers.get("host", "localhost"))
-    if name not in allowed and not _is_address(name):
+    if name not in allowed and "*" not in allowed and not _is_address(name):
         raise HttpError(403, f"the host {name!r} is not allowed; see --allowed-host", code="host_not_allowed")
 
 

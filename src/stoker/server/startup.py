@@ -12,9 +12,8 @@ def serve(config: ServerConfig, *, progress: bool = False) -> None:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
 
-        from stoker.runtime.model import Model
+        from stoker.server.pool import Pool
         from stoker.server.web import WebServer
 
-        model = Model.load(config, progress=progress)
-        with closing(model.engine):
-            WebServer(model, config, listener).serve_until_stopped()
+        with closing(Pool.open(config, progress=progress)) as pool:
+            WebServer(pool, config, listener).serve_until_stopped()

@@ -4,14 +4,14 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
-from stoker.server.bodies import Json, choose_model, convert
+from stoker.server.bodies import Json, convert
 from stoker.server.openai.chat import conversation_of
 from stoker.server.openai.logprobs import token_name
 from stoker.server.openai.unsupported import refuse_unsupported
+from stoker.server.protocol import ModelRoute, Protocol
 
 
 class _TokenizeRequest(msgspec.Struct):
-    model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -19,13 +19,11 @@ class _TokenizeRequest(msgspec.Struct):
 
 class _DetokenizeRequest(msgspec.Struct):
     tokens: list[int]
-    model: str | None = None
     skip_special_tokens: bool = False
 
 
 def tokenize(model: Model, body: Json) -> Json:
     request = convert(body, _TokenizeRequest)
-    model = choose_model(model, request.model)
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is not None:
@@ -40,8 +38,7 @@ def tokenize(model: Model, body: Json) -> Json:
 
 def detokenize(model: Model, body: Json) -> Json:
     request = convert(body, _DetokenizeRequest)
-    model = choose_model(model, request.model)
     return {"prompt": model.detokenize(request.tokens, skip_special_tokens=request.skip_special_tokens)}
 
 
-ROUTES = {"/tokenize": tokenize, "/detokenize": detokenize}
+PROTOCOL = Protocol([ModelRoute("/tokenize", tokenize), ModelRoute("/detokenize", detokenize)])

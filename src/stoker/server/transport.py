@@ -3,29 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
-from stoker.runtime.model import Model
-from stoker.server.bodies import Json, parse_object
-from stoker.server.errors import HttpError, describe
+from stoker.server.errors import HttpError, problem_of
 from stoker.server.exchange import Exchange
+from stoker.server.protocol import Protocol
 
 T = TypeVar("T")
-Handler = Callable[[Model, Json], Exchange | Json]
 
 HEARTBEAT_SECONDS = 5.0
-_BULKY_BODY = 4096
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class JsonResponse(JSONResponse):
@@ -33,26 +24,13 @@ class JsonResponse(JSONResponse):
         return msgspec.json.encode(content)
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    return JsonResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else None)
+def error_response(protocol: Protocol, error: Exception) -> Response:
+    problem = problem_of(error)
+    headers = {"www-authenticate": "Bearer"} if problem.status == 401 else None
+    return JsonResponse(protocol.error_body(problem), problem.status, headers)
 
 
-def json_endpoint(handle: Handler) -> Callable[[Request], Awaitable[Response]]:
-    """An endpoint for a plain function of the model and a JSON body."""
-
-    def respond(model: Model, data: bytes) -> Response:
-        result = handle(model, parse_object(data))
-        return _ExchangeResponse(result) if isinstance(result, Exchange) else JsonResponse(result)
-
-    async def endpoint(request: Request) -> Response:
-        data = await _read_body(request, request.app.state.config.max_body_size)
-        return await _call(partial(respond, request.app.state.model, data), in_thread=len(data) > _BULKY_BODY)
-
-    return endpoint
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     if int(request.headers.get("content-length", 0)) <= limit:
         async for piece in request.stream():
@@ -64,51 +42,63 @@ async def _read_body(request: Request, limit: int) -> bytes:
     raise HttpError(413, f"the body is over the limit of {limit} bytes (--max-body-size)", code="request_too_large")
 
 
-async def _call(work: Callable[[], T], *, in_thread: bool) -> T:
+async def call(work: Callable[[], T], *, in_thread: bool) -> T:
     return await asyncio.to_thread(work) if in_thread else work()
 
 
-class _ExchangeResponse(Response):
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__()
-        self._exchange = exchange
-        self._in_thread = exchange.is_bulky
+class Client:
+    """The far end of a request whose body has been read. Raises ClientDisconnect once it has gone."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, news = self._exchange, asyncio.Event()
-        gone = asyncio.create_task(_disconnection(receive))
-        gone.add_done_callback(lambda _: news.set())
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._send = send
+        self._gone = asyncio.create_task(_disconnection(receive))
+
+    def close(self) -> None:
+        self._gone.cancel()
+
+    async def wait_for(self, work: Awaitable[T]) -> T:
+        """Cancels `work` if the client goes first."""
+        task = asyncio.ensure_future(work)
         try:
-            # Waking the loop takes a core from the kernels, so only a stream does it for each token.
-            with exchange.job.running(_waker(news), each_event=exchange.streamed):
-                if exchange.streamed:
-                    await self._stream(send, news, gone)
-                    return
-                await news.wait()
-            if not gone.done():
-                response = await _call(lambda: JsonResponse(exchange.answer()), in_thread=self._in_thread)
-                await response(scope, receive, send)
+            await asyncio.wait((task, self._gone), return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise ClientDisconnect
         finally:
-            gone.cancel()
+            task.cancel()
 
-    async def _stream(self, send: Send, news: asyncio.Event, gone: asyncio.Task[None]) -> None:
-        exchange, loop = self._exchange, asyncio.get_running_loop()
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        heartbeat_due = loop.time() + HEARTBEAT_SECONDS
-        while not exchange.job.exhausted:
-            try:
-                async with asyncio.timeout_at(heartbeat_due):
-                    await news.wait()
-            except TimeoutError:
-                frames = exchange.heartbeat()
-            else:
-                news.clear()
-                frames = await _call(exchange.frames, in_thread=self._in_thread)
-            if gone.done():
-                return
-            if frames:
-                await send({"type": "http.response.body", "body": frames, "more_body": True})
-                heartbeat_due = loop.time() + HEARTBEAT_SECONDS
+    async def answer(self, exchange: Exchange) -> Response:
+        # Waking the loop takes a core from the kernels, so only a stream does it for each token.
+        ended = asyncio.Event()
+        with exchange.job.running(_waker(ended), each_event=False):
+            await self.wait_for(ended.wait())
+        return await call(lambda: JsonResponse(exchange.answer()), in_thread=exchange.is_bulky)
+
+    async def stream(self, exchange: Exchange, media_type: str) -> None:
+        send, loop, news, in_thread = self._send, asyncio.get_running_loop(), asyncio.Event(), exchange.is_bulky
+        self._gone.add_done_callback(lambda _: news.set())
+        headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        with exchange.job.running(_waker(news), each_event=True):
+            await send({"type": "http.response.start", "status": 200, "headers": encoded})
+            frames = exchange.first_frames()
+            heartbeat_due = loop.time() + HEARTBEAT_SECONDS
+            while True:
+                if frames:
+                    await send({"type": "http.response.body", "body": frames, "more_body": True})
+                    heartbeat_due = loop.time() + HEARTBEAT_SECONDS
+                if exchange.job.exhausted:
+                    break
+                try:
+                    async with asyncio.timeout_at(heartbeat_due):
+                        await news.wait()
+                except TimeoutError:
+                    frames, heartbeat_due = exchange.heartbeat(), loop.time() + HEARTBEAT_SECONDS
+                else:
+                    news.clear()
+                    frames = await call(exchange.frames, in_thread=in_thread)
+                if self._gone.done():
+                    raise ClientDisconnect
         await send({"type": "http.response.body", "body": exchange.last_frames()})
 
 

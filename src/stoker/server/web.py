@@ -10,9 +10,9 @@ from types import FrameType
 import uvicorn
 
 from stoker.config import ServerConfig
-from stoker.runtime.model import Model
 from stoker.server.app import create_app
 from stoker.server.listener import Listener
+from stoker.server.pool import Pool
 
 logger = logging.getLogger("stoker")
 
@@ -24,8 +24,8 @@ _FAREWELL_SECONDS = 1.0
 class WebServer(uvicorn.Server):
     """SIGTERM gives requests in flight a while to finish. Ctrl-C, or a second signal, fails them at once."""
 
-    def __init__(self, model: Model, config: ServerConfig, listener: Listener) -> None:
-        app = create_app(model, config, on_loopback=listener.on_loopback)
+    def __init__(self, pool: Pool, config: ServerConfig, listener: Listener) -> None:
+        app = create_app(pool, config, on_loopback=listener.on_loopback)
         super().__init__(
             uvicorn.Config(
                 app,
@@ -39,7 +39,7 @@ class WebServer(uvicorn.Server):
                 timeout_keep_alive=75,
             )
         )
-        self._model = model
+        self._pool = pool
         self._listener = listener
         self._drain_until = float("inf")
 
@@ -49,7 +49,8 @@ class WebServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        logger.info("Ready: serving %s at %s/v1", self._model.name, self._listener.url)
+        names = ", ".join(entry.name for entry in self._pool.entries)
+        logger.info("Ready: serving %s at %s/v1", names, self._listener.url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         drains = sig == signal.SIGTERM and not self.should_exit
@@ -64,7 +65,7 @@ class WebServer(uvicorn.Server):
     async def _cut_off_stragglers(self) -> None:
         while time.monotonic() < self._drain_until:
             await asyncio.sleep(0.05)
-        await asyncio.to_thread(self._model.engine.close)
+        await self._pool.stop()
         await asyncio.sleep(_FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

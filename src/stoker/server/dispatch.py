@@ -1,0 +1,93 @@
+"""Takes a request that has passed the guards to its route, with the model that it needs."""
+
+import inspect
+import logging
+from contextlib import closing
+from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from stoker.config import ServerConfig
+from stoker.errors import EngineError, RequestError
+from stoker.server.bodies import parse_object
+from stoker.server.errors import HttpError
+from stoker.server.exchange import Exchange
+from stoker.server.pool import Pool
+from stoker.server.protocol import Call, ModelRoute, Protocol, Route
+from stoker.server.routing import Destination, destination_of
+from stoker.server.transport import Client, JsonResponse, call, error_response, read_body
+
+logger = logging.getLogger("stoker")
+
+_BULKY_BODY = 4096
+
+
+class Dispatcher:
+    def __init__(self, pool: Pool, config: ServerConfig) -> None:
+        self._pool = pool
+        self._body_limit = config.max_body_size
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        destination, begun = destination_of(scope), False
+
+        async def watched_send(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            response = await self._respond(destination, Request(scope, receive), watched_send)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            if begun:
+                raise  # uvicorn logs it and drops the connection, which is all that is left to do.
+            if not isinstance(error, RequestError | EngineError):
+                logger.exception("%s %s failed", scope["method"], destination.route and destination.route.path)
+            response = error_response(destination.protocol, error)
+        if response:
+            await response(scope, receive, send)
+
+    async def _respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
+        """None, if the answer has been streamed."""
+        if destination.route is None:
+            return _no_route(destination, request)
+        if isinstance(destination.route, Route):
+            return await self._view(destination.route, destination, request)
+        return await self._ask_model(destination.route, destination.protocol, request, send)
+
+    async def _view(self, route: Route, destination: Destination, request: Request) -> Response:
+        data = await read_body(request, self._body_limit)
+        body = await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data else {}
+        view = partial(route.view, Call(self._pool, {**request.query_params, **destination.params}, body))
+        result = await call(view, in_thread=not inspect.iscoroutinefunction(route.view))
+        if inspect.isawaitable(result):
+            result = await result
+        return result if isinstance(result, Response) else JsonResponse(result)
+
+    async def _ask_model(self, route: ModelRoute, protocol: Protocol, request: Request, send: Send) -> Response | None:
+        data = await read_body(request, self._body_limit)
+        bulky = len(data) > _BULKY_BODY
+        body = await call(partial(parse_object, data), in_thread=bulky)
+        entry, name = self._pool.find(protocol.model_name(body))
+        with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:
+            # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
+            model = (ready.result() if ready.done() else await client.wait_for(ready)).named(name)
+            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky)
+            if not isinstance(result, Exchange):
+                return JsonResponse(result)
+            if not result.streamed:
+                return await client.answer(result)
+            await client.stream(result, protocol.stream_type)
+            return None
+
+
+def _no_route(destination: Destination, request: Request) -> Response:
+    status, reason = (405, "Method Not Allowed") if destination.methods else (404, "Not Found")
+    error = HttpError(status, f"{reason}: {request.method} {request.scope['path']}")
+    response = error_response(destination.protocol, error)
+    if destination.methods:
+        response.headers["allow"] = ", ".join(destination.methods)
+    return response

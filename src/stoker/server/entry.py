@@ -1,0 +1,76 @@
+"""One of the server's models, whether or not it is loaded."""
+
+import asyncio
+import ctypes
+import gc
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from stoker.config import Config
+from stoker.loader.survey import Facts, survey
+from stoker.runtime.model import Model
+from stoker.server.budget import Share
+
+State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
+
+
+@dataclass(eq=False)
+class Entry:
+    """Only the pool changes it. Each request has a future among `waiters`, and then among `users`."""
+
+    config: Config
+    model: Model | None = None
+    share: Share | None = None
+    context: int = 0
+    last_used: float = 0.0  # Unix time
+    failure: str | None = None  # of the last load
+    loads: int = 0
+    loading: bool = False
+    draining: bool = False
+    waiters: set[asyncio.Future[Model]] = field(default_factory=set)
+    users: set[asyncio.Future[Model]] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, then its adapters'."""
+        return self.model.names if self.model else [self.name, *self.config.adapters]
+
+    @property
+    def state(self) -> State:
+        if self.model:
+            return "draining" if self.draining else "loaded"
+        if self.loading or self.waiters:
+            return "loading" if self.loading else "waiting"
+        return "failed" if self.failure else "unloaded"
+
+    @property
+    def reserved(self) -> int:
+        return self.share.total if self.share else 0
+
+    @cached_property
+    def facts(self) -> Facts:
+        """May read files, so not for the event loop. A lone model is surveyed only when asked, to start sooner."""
+        model, config = self.model, replace(self.config, offline=True) if self.loads else self.config
+        return survey(config, model.tokenizer if model else None)
+
+    def load(self, *, progress: bool = False) -> Model:
+        """Blocks. The caller passes the result to `adopt`."""
+        config = replace(self.config, kv_cache_memory=self.share.cache) if self.share else self.config
+        return Model.load(config, progress=progress)
+
+    def adopt(self, model: Model) -> None:
+        self.model, self.context, self.failure = model, model.engine.max_model_len, None
+        self.loads += 1
+
+
+def return_memory() -> None:
+    """Weights and caches are mapped, and go back to the system with the last reference, which may be in a cycle."""
+    gc.collect()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

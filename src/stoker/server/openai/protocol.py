@@ -1,0 +1,32 @@
+"""OpenAI's routes, as the server mounts them."""
+
+from stoker.config import ServerConfig
+from stoker.server.bodies import Json
+from stoker.server.openai import ROUTES
+from stoker.server.pool import Pool
+from stoker.server.protocol import Call, ModelRoute, Protocol, Route
+
+
+def openai_protocol(config: ServerConfig) -> Protocol:
+    return Protocol(
+        [
+            *(ModelRoute(path, handle) for path, handle in ROUTES.items()),
+            Route("GET", "/v1/models", _list_models),
+            Route("GET", "/v1/models/{name:path}", _show_model),
+        ]
+    )
+
+
+async def _list_models(call: Call) -> Json:
+    return {"object": "list", "data": [_card(call.pool, name) for name in call.pool.names]}
+
+
+async def _show_model(call: Call) -> Json:
+    return _card(call.pool, call.params["name"])
+
+
+def _card(pool: Pool, asked: str) -> Json:
+    """As in vLLM, an adapter's card names its `parent`."""
+    entry, name = pool.find(asked)
+    card = {"id": name, "object": "model", "created": pool.created, "owned_by": "stoker"}
+    return card | {"max_model_len": entry.context} | ({} if name == entry.name else {"parent": entry.name})

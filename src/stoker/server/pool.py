@@ -1,0 +1,182 @@
+"""The server's models: loaded on demand, and unloaded least recently used under a memory budget."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Self
+
+from stoker.config import ServerConfig
+from stoker.errors import ConfigError, EngineError, StokerError
+from stoker.placement.host import available_memory
+from stoker.placement.memory_plan import human
+from stoker.runtime.model import Model
+from stoker.server.bodies import unknown_model
+from stoker.server.budget import share_out
+from stoker.server.entry import Entry, return_memory
+from stoker.server.errors import HttpError
+
+logger = logging.getLogger("stoker")
+
+_SHARE_OF_FREE = 0.85
+
+
+class Pool:
+    """Any thread may read it. It changes only on the event loop, where loads and unloads take turns."""
+
+    def __init__(self, entries: Sequence[Entry], aliases: Sequence[tuple[str, str]] = (), budget: int | None = None):
+        self.entries, self.budget, self.created = entries, budget, int(time.time())
+        self._aliases = aliases
+        self._turn = asyncio.Lock()
+        self._request_left = asyncio.Event()
+        self._loads: dict[Entry, asyncio.Task[None]] = {}
+        self._stopped = False
+
+    @classmethod
+    def open(cls, config: ServerConfig, *, progress: bool = False) -> Self:
+        """Checks that every model exists and fits, and loads the first."""
+        entries, budget = [Entry(each) for each in config.each_model()], config.memory_budget
+        if budget or len(entries) > 1:
+            models, free = [(entry.config, entry.facts) for entry in entries], available_memory()
+            if budget and budget > free:
+                raise ConfigError(f"memory_budget is more than the {human(free)} that is free")
+            budget = budget or int(free * _SHARE_OF_FREE)
+            for entry, share in zip(entries, share_out(models, budget), strict=True):
+                entry.share, entry.context = share, share.context
+            logger.info("Budget   %s: %s", human(budget), ", ".join(f"{e.name} {human(e.reserved)}" for e in entries))
+        entries[0].adopt(entries[0].load(progress=progress))
+        return cls(entries, config.aliases, budget)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for entry in self.entries for name in entry.names]
+
+    def find(self, asked: str | None) -> tuple[Entry, str]:
+        """The entry that answers for a name or an alias, and the true name: its own or an adapter's."""
+        owners = {name: entry for entry in self.entries for name in entry.names}
+        name = asked or self.entries[0].name
+        if name not in owners:
+            name = next((meant for pattern, meant in self._aliases if fnmatchcase(name, pattern)), name)
+        if name not in owners:
+            raise unknown_model(name, owners, "; see --alias")
+        return owners[name], name
+
+    @contextmanager
+    def using(self, entry: Entry) -> Iterator[asyncio.Future[Model]]:
+        """The model, once it is loaded. It stays loaded until the block ends."""
+        if self._stopped:
+            raise EngineError("the server is stopping")
+        ready: asyncio.Future[Model] = asyncio.get_running_loop().create_future()
+        entry.waiters.add(ready)
+        if entry.state == "loaded":
+            _admit(entry)
+        elif entry not in self._loads:
+            self._loads[entry] = asyncio.create_task(self._load(entry))
+        try:
+            yield ready
+        finally:
+            entry.waiters.discard(ready)
+            entry.users.discard(ready)
+            entry.last_used = time.time()
+            self._request_left.set()
+
+    async def load(self, entry: Entry) -> None:
+        with self.using(entry) as ready:
+            await ready
+
+    async def unload(self, entry: Entry) -> None:
+        """Lets its requests finish first. One that comes meanwhile loads it again."""
+        async with self._turn:
+            entry.draining = True
+            try:
+                while entry.users:
+                    await self._departure()
+                await _unload(entry, "as asked")
+            finally:
+                entry.draining = False
+
+    async def stop(self) -> None:
+        """Fails every request, running or waiting."""
+        self._stopped = True
+        for entry in self.entries:
+            _refuse(entry, EngineError("the server is stopping"))
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        for entry in self.entries:
+            if model := entry.model:
+                model.engine.close()
+
+    async def _load(self, entry: Entry) -> None:
+        try:
+            async with self._turn:
+                if not entry.model and await self._make_room(entry):
+                    await _load_weights(entry)
+                _admit(entry)
+        except Exception as error:
+            expected = isinstance(error, StokerError)
+            entry.failure = f"{entry.name} could not be loaded: {error if expected else repr(error)}"
+            logger.error("%s", entry.failure, exc_info=not expected)
+            _refuse(entry, HttpError(500, entry.failure, "model", "model_load_failed"))
+        finally:
+            del self._loads[entry]
+
+    async def _make_room(self, entry: Entry) -> bool:
+        """Whether the model is still wanted. Those in its way take no new requests, or a busy one would never leave."""
+        try:
+            while entry.waiters and (leaving := self._in_the_way(entry)):
+                for other in self.entries:
+                    other.draining = other in leaving
+                if any(other.users for other in leaving):
+                    await self._departure()
+                else:
+                    await _unload(leaving[0], f"to make room for {entry.name}")
+        finally:
+            for other in self.entries:
+                other.draining = False
+        return bool(entry.waiters)
+
+    def _in_the_way(self, entry: Entry) -> list[Entry]:
+        """Idle models before busy ones, and the least recently used first."""
+        loaded = sorted((each for each in self.entries if each.model), key=lambda e: (bool(e.users), e.last_used))
+        leaving = []
+        while loaded and self.budget and sum(each.reserved for each in (entry, *loaded)) > self.budget:
+            leaving.append(loaded.pop(0))
+        return leaving
+
+    async def _departure(self) -> None:
+        self._request_left.clear()
+        await self._request_left.wait()
+
+
+def _admit(entry: Entry) -> None:
+    while entry.model and entry.waiters:
+        if not (ready := entry.waiters.pop()).done():
+            entry.users.add(ready)
+            ready.set_result(entry.model)
+
+
+def _refuse(entry: Entry, error: Exception) -> None:
+    while entry.waiters:
+        if not (ready := entry.waiters.pop()).done():
+            ready.set_exception(error)
+
+
+async def _load_weights(entry: Entry) -> None:
+    logger.info("Loading  %s", entry.name)
+    entry.loading = True
+    try:
+        entry.adopt(await asyncio.to_thread(entry.load))
+    finally:
+        entry.loading = False
+
+
+async def _unload(entry: Entry, why: str) -> None:
+    if entry.model:
+        close, entry.model = entry.model.engine.close, None
+        await asyncio.to_thread(close)
+        del close
+        await asyncio.to_thread(return_memory)
+        logger.info("Unloaded %s, %s", entry.name, why)

@@ -1,0 +1,58 @@
+"""What a protocol declares: its routes, the shape of its errors, and the framing of its streams."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from starlette.responses import Response
+
+from stoker.runtime.model import Model
+from stoker.server.bodies import Json, model_named_in
+from stoker.server.errors import Problem, openai_error
+from stoker.server.exchange import Exchange
+from stoker.server.framing import SSE
+from stoker.server.pool import Pool
+
+# "public" needs no key. "control" changes the server's state, and is closed to pages on other origins.
+Access = Literal["public", "key", "control"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """`params` has the query's and the path's. `body` is empty if none was sent."""
+
+    pool: Pool
+    params: Mapping[str, str]
+    body: Json
+
+
+@dataclass(frozen=True)
+class Route:
+    """A route that loads no model. An `async` view runs on the event loop, and a plain one on a thread."""
+
+    method: str
+    path: str
+    view: Callable[[Call], Json | Response | Awaitable[Json | Response]]
+    access: Access = "key"
+
+
+@dataclass(frozen=True)
+class ModelRoute:
+    """A POST to the model that the body names, which is loaded first and kept until the answer is sent."""
+
+    path: str
+    handle: Callable[[Model, Json], Exchange | Json]
+    method: ClassVar[str] = "POST"
+    access: ClassVar[Access] = "key"
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """`prefix` claims unknown paths, for their 404. A request that has `header` tries this protocol first."""
+
+    routes: Sequence[Route | ModelRoute]
+    error_body: Callable[[Problem], Json] = openai_error
+    stream_type: str = SSE
+    model_name: Callable[[Json], str | None] = model_named_in
+    prefix: str | None = None
+    header: str | None = None
