@@ -53,9 +53,6 @@ class ServerConfig(Config):
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"the name {name!r} is given to two models; rename one with NAME=PATH")
-        for pattern, name in self.aliases:
-            if not pattern or name not in names:
-                raise ConfigError(f"alias {pattern}={name} must be PATTERN=NAME, with NAME among {', '.join(names)}")
 
     @property
     def name(self) -> str:

@@ -50,7 +50,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         weight_format=sizes.most_common(1)[0][0],
         parameters=sum(weight.rows * weight.columns for weight in weights),
         weight_bytes=sizes.total(),
-        activation_bytes=activation_bytes(program, config.max_num_batched_tokens),
+        activation_bytes=activation_bytes(program, config.step_tokens),
         own_context=program.context,
         layout=CacheMap(program, config.kv_cache_dtype == "f32").layout,
         generation=dict(checkpoint.generation),

@@ -1,4 +1,4 @@
-"""The ASGI app: its protocols, behind the guards. FastAPI would add 0.4 s to start-up, and msgspec checks the bodies."""
+"""The ASGI app: its protocols, behind the guards. FastAPI would add 0.4 s to start-up."""
 
 from starlette.types import ASGIApp
 

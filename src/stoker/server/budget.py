@@ -43,4 +43,4 @@ def share_out(models: Sequence[tuple[Config, Facts]], budget: int) -> list[Share
 
 def _least_cache(config: Config, facts: Facts) -> int:
     context = config.max_model_len or min(facts.own_context, _PROMISED_CONTEXT)
-    return config.kv_cache_memory or facts.layout.peak_bytes(context, config.max_num_batched_tokens)
+    return config.kv_cache_memory or facts.layout.peak_bytes(context, config.step_tokens)

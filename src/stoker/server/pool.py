@@ -38,6 +38,10 @@ class Pool:
     def open(cls, config: ServerConfig, *, progress: bool = False) -> Self:
         """Checks that every model exists and fits, and loads the first."""
         entries, budget = [Entry(each) for each in config.each_model()], config.memory_budget
+        names = [name for entry in entries for name in entry.names]
+        for pattern, name in config.aliases:
+            if not pattern or name not in names:
+                raise ConfigError(f"alias {pattern}={name} must be PATTERN=NAME, with NAME among {', '.join(names)}")
         if budget or len(entries) > 1:
             models, free = [(entry.config, entry.facts) for entry in entries], available_memory()
             if budget and budget > free:
