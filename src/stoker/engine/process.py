@@ -1,0 +1,195 @@
+"""An engine in a supervised child process. An illegal address poisons a CUDA context until its process ends."""
+
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from stoker.engine import process_messages as messages
+from stoker.engine.process_child import Child
+from stoker.engine.request import Event, Failed, Generated, Request
+from stoker.engine.stats import Stats
+from stoker.errors import EngineError, StokerError
+from stoker.progress import Progress, no_progress
+
+log = logging.getLogger("stoker")
+
+_RESTARTS = 3
+_RESTART_WINDOW_SECONDS = 600
+_RESTART_PAUSE_SECONDS = 1.0  # for the driver to take back the last process's memory
+_CLOSE_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class _Open:
+    id: str
+    sink: Callable[[Event], None]
+    choices: int
+
+
+class ProcessEngine:
+    """An `AnyEngine`. It is made once `load` has succeeded in the child. `extras` is what else that gave."""
+
+    max_model_len: int
+    vocab_size: int
+    uses_marks: bool
+
+    def __init__(self, load: messages.Load, progress: Progress = no_progress) -> None:
+        self._load = load
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._tickets = count()
+        self._open: dict[int, _Open] = {}
+        self._ticket_of: dict[str, int] = {}
+        self._calls: dict[int, Future[Any]] = {}
+        self._down: str | None = None
+        self._stats = Stats()
+        self.extras = self._start(log.getEffectiveLevel(), progress)
+        self._supervisor = threading.Thread(target=self._supervise, name="stoker-supervisor", daemon=True)
+        self._supervisor.start()
+        atexit.register(self.close)
+
+    @property
+    def healthy(self) -> bool:
+        return self._down is None
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def check(self, request: Request) -> None:
+        self._check(request)
+
+    def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
+        self.check(request)
+        with self._lock:
+            ticket = self._ticket()
+            if request.id not in self._ticket_of:
+                self._child.post(messages.Submit(ticket, request))
+                self._open[ticket], self._ticket_of[request.id] = _Open(request.id, sink, request.params.n), ticket
+                return
+        sink(Failed(f"a request with the id {request.id!r} is already running"))
+
+    def abort(self, request_id: str) -> None:
+        with self._lock:
+            if request_id in self._ticket_of:
+                del self._open[self._ticket_of.pop(request_id)]
+                self._child.post(messages.Call(None, "abort", (request_id,)))
+
+    def stats(self) -> Stats:
+        """As the child last reported them. They start again with each child."""
+        return self._stats
+
+    def flush_cache(self) -> None:
+        self._call("flush_cache")
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self._lock:
+            child, running = self._child, self.healthy
+            self._closed.set()
+            child.post(None)
+            self._down = "the engine was closed"
+        child.end(_CLOSE_SECONDS if running else 0)
+        if threading.current_thread() is not self._supervisor:
+            self._supervisor.join()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        answer: Future[Any] = Future()
+        with self._lock:
+            ticket = self._ticket()
+            self._child.post(messages.Call(ticket, method, arguments))
+            self._calls[ticket] = answer
+        return None if threading.current_thread() is self._supervisor else answer.result()
+
+    def _ticket(self) -> int:
+        if self._down:
+            raise EngineError(self._down)
+        return next(self._tickets)
+
+    def _start(self, log_level: int, progress: Progress) -> Any:
+        with self._lock:
+            if self._closed.is_set():
+                return None
+            self._child = child = Child(messages.Start(self._load, log_level))
+        try:
+            ready, report = child.wait_until_ready(progress)
+        except BaseException:
+            child.end()
+            raise
+        with self._lock:
+            vars(self).update(ready.attributes)
+            self._check, self._stats = ready.check, report.stats or Stats()
+            if not self._closed.is_set():
+                self._down = None
+        return ready.extras
+
+    def _supervise(self) -> None:
+        restarts: list[float] = []
+        reason = self._relay()
+        while not self._closed.is_set():
+            restarts = [each for each in restarts if time.monotonic() - each < _RESTART_WINDOW_SECONDS]
+            if len(restarts) == _RESTARTS:
+                self._down = f"{reason}; it was restarted {_RESTARTS} times, and stays down"
+                log.error("%s", self._down)
+                return
+            restarts.append(time.monotonic())
+            log.error("%s; restarting it (%d of %d)", reason, len(restarts), _RESTARTS)
+            self._closed.wait(_RESTART_PAUSE_SECONDS)
+            try:
+                self._start(max(logging.WARNING, log.getEffectiveLevel()), no_progress)
+            except (StokerError, OSError) as error:
+                reason = f"the engine could not be restarted: {error}"
+            else:
+                reason = self._relay()
+
+    def _relay(self) -> str:
+        """Passes on what the child reports until it ends, and returns why it did."""
+        while True:
+            report = self._child.receive()
+            self._stats = report.stats or self._stats
+            if report.ended:
+                with self._lock:  # before any request hears of it
+                    self._down = self._down or str(report.ended)
+            for ticket, kind, values in report.events:
+                self._deliver(ticket, kind(*values))
+            for note in report.notes:
+                if isinstance(note, messages.Answer):
+                    with self._lock:
+                        answer = self._calls.pop(note.ticket)
+                    answer.set_exception(note.error) if note.error else answer.set_result(note.result)
+            if report.ended:
+                return self._fail_all()
+
+    def _deliver(self, ticket: int, event: Event) -> None:
+        with self._lock:
+            if (request := self._open.get(ticket)) is None:
+                return
+            if isinstance(event, Generated) and event.finish_reason:
+                request.choices -= 1
+            if isinstance(event, Failed) or not request.choices:
+                del self._open[ticket], self._ticket_of[request.id]
+        try:
+            request.sink(event)
+        except Exception:
+            log.exception("a request's receiver failed")
+            self.abort(request.id)
+
+    def _fail_all(self) -> str:
+        with self._lock:
+            reason, requests, calls = str(self._down), self._open, self._calls
+            self._open, self._ticket_of, self._calls = {}, {}, {}
+        self._stats = replace(self._stats, running=0, waiting=0)
+        for request in requests.values():
+            with suppress(Exception):
+                request.sink(Failed(reason))
+        for answer in calls.values():
+            answer.set_exception(EngineError(reason))
+        self._child.end()
+        return reason
