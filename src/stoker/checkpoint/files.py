@@ -3,7 +3,11 @@
 import json
 import os
 import stat
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,24 @@ from stoker.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_CAUSE = 1000
+_SECTOR = 4096  # what direct reads are aligned to
+
+
+class _Reading(threading.local):
+    uncached = False
+
+
+_reading = _Reading()
+
+
+@contextmanager
+def uncached_reads() -> Iterator[None]:
+    """What this thread reads meanwhile is not kept in the page cache, where it would crowd out other programs."""
+    before, _reading.uncached = _reading.uncached, True
+    try:
+        yield
+    finally:
+        _reading.uncached = before
 
 
 def model_error(source: object, cause: str) -> ModelError:
@@ -53,6 +75,40 @@ class File:
             raise self.error(f"is truncated or corrupt: {what} runs past the end of its {self.size} bytes")
 
     def read(self, offset: int, size: int) -> Bytes:
+        if not _reading.uncached:
+            return self._read_buffered(offset, size)
+        data = self._read_direct(offset, size)
+        if data is None:
+            data = self._read_buffered(offset, size)
+            with suppress(AttributeError, OSError):  # macOS takes no such advice
+                os.posix_fadvise(self.descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+        return data
+
+    @cached_property
+    def _direct(self) -> int | None:
+        """The same file, even if its name has since been given to another."""
+        try:
+            descriptor = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT)
+        except (AttributeError, OSError):
+            return None
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _read_direct(self, offset: int, size: int) -> Bytes | None:
+        """None if the file system cannot, or if the read fails: a buffered one then says why."""
+        if self._direct is None:
+            return None
+        skip = offset % _SECTOR
+        length = skip + size + -(skip + size) % _SECTOR
+        memory = np.empty(length + _SECTOR, np.uint8)
+        sectors = memory[-memory.ctypes.data % _SECTOR :][:length]
+        with suppress(OSError):
+            if os.preadv(self._direct, [sectors.data], offset - skip) >= skip + size:
+                data = sectors[skip : skip + size]
+                return data.copy() if skip % 4 else data  # it may be viewed as floats
+        return None
+
+    def _read_buffered(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
         done = 0
         while done < size:

@@ -1,5 +1,6 @@
 """Building a runner on the native back end."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,20 +13,23 @@ from stoker.backends.program import Program
 from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.config import Config
 from stoker.errors import ModelError
-from stoker.placement.experts import ResidentExperts
+from stoker.placement.experts import HostExperts
 from stoker.placement.host import available_memory, usable_cores
-from stoker.placement.memory_plan import MemoryPlan, plan_memory
+from stoker.placement.memory_plan import MemoryPlan, human, plan_memory
+
+log = logging.getLogger("stoker")
 
 
 def load_runner(
-    config: Config, program: Program, *, progress: bool = False, isa: str | None = None
+    config: Config, program: Program, *, progress: bool = False, isa: str | None = None, experts: HostExperts | None = None
 ) -> tuple[NativeRunner, MemoryPlan]:
     cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.step_tokens
-    model_bytes = sum(program.weight_bytes().values()) + activation_bytes(program, tokens)
-    plan = plan_memory(config, cache.layout, program.context, model_bytes, available_memory())
     pool, packer = shared_pool(config.threads or usable_cores()), Packer()
+    experts = experts or HostExperts(program.body, config.expert_memory, pool.threads)
+    model_bytes = program.weight_bytes().total() - experts.bytes_left_on_disk + activation_bytes(program, tokens)
+    plan = plan_memory(config, cache.layout, program.context, model_bytes, available_memory())
     isa = isa or _native.instruction_sets()[0]
-    resources = Resources(pool, isa, packer, cache, cache.allocate(plan.cache_bytes), ResidentExperts)
+    resources = Resources(pool, isa, packer, cache, cache.allocate(plan.cache_bytes), experts.place)
     try:
         runner = NativeRunner(program, resources, tokens, config.logprobs_mode == "processed_logprobs")
     except (ValueError, ModelError) as error:
@@ -35,7 +39,18 @@ def load_runner(
     first = Chunk([0], 0, [[0]] * len(cache.layout.reaches), state=0)
     if runner.step(Batch([first], [Readout(0, 0, top=0)]))[0].token < 0:
         raise ModelError(f"{config.model}: the model's output is not finite, so its weights are probably corrupt")
+    report_experts(config, experts)
     return runner, plan
+
+
+def report_experts(config: Config, experts: HostExperts) -> None:
+    count = sum(experts.sizes.counts)
+    if config.expert_memory and not count:
+        log.warning("%s has no routed experts, so --expert-memory has no effect.", config.model)
+    if disk := experts.disk:
+        log.info("Experts  %d of %d in RAM (%s); the others are read from disk", disk.slots, count, human(disk.nbytes))
+        if config.quant:
+            log.warning("With --quant, each expert read is quantised again, which is slow; `stoker quantize` avoids that.")
 
 
 @contextmanager

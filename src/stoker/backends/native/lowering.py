@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.backends import program
@@ -15,9 +17,19 @@ from stoker.backends.ops import ExpertStore
 from stoker.backends.program import Gating, Op, Projection, Value
 from stoker.checkpoint.weight import Floats
 
+Ints = NDArray[np.int32]
 PlaceExperts = Callable[[PackedExperts, Packer], ExpertStore]
 
 _FIXED_SCRATCH = 48 << 20  # logits, and attention's partial results
+_LONGEST_DECODING_CHUNK = 16  # a token and its guesses
+
+
+@runtime_checkable
+class PagedStore(ExpertStore, Protocol):
+    """A store that holds only some of its experts."""
+
+    def fetch(self, chosen: Ints, decoding: bool) -> None:
+        """Brings in the experts that a router has `chosen`, [row, count]. They stay until any layer next fetches."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,10 @@ def activation_bytes(traced: program.Program, rows: int) -> int:
 
 
 class Segment:
-    """Operations that run in one native call, on at most `rows` rows. `kept` values can be read or set from outside."""
+    """Operations on at most `rows` rows. `kept` values can be read or set from outside.
+
+    They run in one native call, which is broken only after a router whose experts may have to be fetched.
+    """
 
     def __init__(self, ops: Sequence[Op], kept: Sequence[Value], rows: int, resources: Resources) -> None:
         self.plan = _native.Plan(resources.pool, resources.isa)
@@ -67,9 +82,22 @@ class Segment:
         arrays = {owner: self._array(owner.width) for owner in set(owners.values())}
         self.arrays: Mapping[Value, Floats] = {value: arrays[owner] for value, owner in owners.items()}
         self._gathered: dict[int, Floats] = {}
+        self._stops: list[tuple[int, Value, PagedStore]] = []
         for op in ops:
             self._lower(op, [self.plan.buffer(self.arrays[v], v.wanted) for v in (*op.inputs, *op.outputs)])
         del self._resources
+
+    def run(
+        self, tokens: Ints, chunks: Ints, wanted: Ints, tables: Ints, snapshots: Ints, rope_positions: Ints | None
+    ) -> None:
+        batch = tokens, chunks, wanted, tables, snapshots, rope_positions
+        first = 0
+        for stop, routes, store in self._stops:
+            self.plan.run(*batch, first, stop)
+            chosen = self.arrays[routes][: len(wanted if routes.wanted else tokens), : routes.width // 2]
+            store.fetch(chosen.astype(np.int32), bool(chunks[:, 1].max() <= _LONGEST_DECODING_CHUNK))
+            first = stop
+        self.plan.run(*batch, first)
 
     def _array(self, width: int) -> Floats:
         return untouched(4 * self._rows * width).view(np.float32).reshape(self._rows, width)
@@ -102,7 +130,7 @@ class Segment:
             case program.GatedLinear():
                 x = self._in_stored_order(op.inputs[0], x, op.projections)
                 plan.gated_linear(
-                    x, self._weights(op.projections[0]), self._weights(op.projections[1]), _gating(op.gating), out
+                    x, self._weights(op.projections[0]), self._weights(op.projections[1]), native_gating(op.gating), out
                 )
             case program.LowRank():
                 pairs = [pair and _native.LowRank(*map(self._weights, pair)) for pair in op.adapters]
@@ -112,9 +140,11 @@ class Segment:
             case program.Experts():
                 experts = PackedExperts(op.projections)
                 store = self._resources.place_experts(experts, self._resources.packer)
+                if isinstance(store, PagedStore):
+                    self._stops.append((plan.size, op.inputs[1], store))
                 bound = plan.expert_store(experts.parts, store.blobs, store.slots)
                 tallies = None if op.tallies is None else plan.slots(op.tallies.view(np.uint8), 0)
-                plan.experts(x, buffers[1], bound, _gating(op.gating), op.weigh_inputs, out, tallies)
+                plan.experts(x, buffers[1], bound, native_gating(op.gating), op.weigh_inputs, out, tallies)
             case program.Tally():
                 plan.tally(x, plan.slots(op.sums.view(np.uint8)[None], 0))
             case program.RmsNorm():
@@ -122,7 +152,7 @@ class Segment:
             case program.Add():
                 plan.add(x, buffers[1], op.scale, out)
             case program.Gate():
-                plan.gate(x, buffers[1], _gating(op.gating), out)
+                plan.gate(x, buffers[1], native_gating(op.gating), out)
             case program.SelectWanted():
                 plan.select_wanted(x, out)
             case program.RopeAngles():
@@ -148,7 +178,7 @@ class Segment:
                 raise TypeError(f"the native back end has no {type(op).__name__}")
 
 
-def _gating(gating: Gating) -> _native.Gating:
+def native_gating(gating: Gating) -> _native.Gating:
     return _native.Gating(_native.Activation[gating.activation], gating.limit)
 
 

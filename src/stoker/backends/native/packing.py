@@ -44,7 +44,7 @@ class PackedExperts:
     """How one layer's experts become blobs. Each can be packed alone."""
 
     def __init__(self, projections: Sequence[Projection]) -> None:
-        self._projections = projections
+        self.projections = projections
         for index, projection in enumerate(projections):
             if projection.weight.column_order is not None:
                 raise ModelError(f"{projection.name}: experts with reordered columns are not supported")
@@ -58,10 +58,17 @@ class PackedExperts:
             size += matrix.nbytes
         self.blob_bytes = round_up(size, PAGE)
 
+    def jobs(self, expert: int, blob: Bytes) -> Iterator[Callable[[], int]]:
+        """They fill `blob`, which may have held another expert, in any order."""
+        for projection, (matrix, at) in zip(self.projections[3 * expert : 3 * expert + 3], self.parts, strict=True):
+            memory = blob[at : at + matrix.nbytes]
+            if projection.weight.rows % _native.PANEL_ROWS:  # packing leaves the rest of the last panel alone
+                memory[:] = 0
+            yield from _jobs(projection, matrix, memory)
+
     def pack(self, expert: int, blob: Bytes) -> int:
-        for projection, (matrix, at) in zip(self._projections[3 * expert : 3 * expert + 3], self.parts, strict=True):
-            for job in _jobs(projection, matrix, blob[at : at + matrix.nbytes]):
-                job()
+        for job in self.jobs(expert, blob):
+            job()
         return self.blob_bytes
 
 

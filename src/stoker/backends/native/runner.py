@@ -86,7 +86,7 @@ class NativeRunner:
                 tables[group, index, : len(table)] = table[:width]
             if chunk.embeddings is not None:
                 self._embedded[row + np.flatnonzero(np.asarray(chunk.tokens) < 0)] = chunk.embeddings
-        self._body.plan.run(
+        self._body.run(
             np.array(tokens, np.int32),
             np.array(described, np.int32),
             np.array(wanted, np.int32),

@@ -1,0 +1,39 @@
+"""The host's tier: every expert in RAM, or as many as a budget allows."""
+
+from collections.abc import Iterable
+
+from stoker.backends.native.packing import PackedExperts, Packer
+from stoker.backends.ops import ExpertStore
+from stoker.backends.program import Op
+from stoker.errors import ConfigError
+from stoker.placement.experts.disk import DiskCache, PagedExperts
+from stoker.placement.experts.resident import ResidentExperts
+from stoker.placement.experts.sizes import ExpertSizes, expert_ops
+from stoker.placement.memory_plan import human
+
+
+class HostExperts:
+    """For the experts among `ops`. `disk` is None if they all fit in `budget`."""
+
+    def __init__(self, ops: Iterable[Op], budget: int | None, threads: int) -> None:
+        layers = expert_ops(ops)
+        self.sizes = sizes = ExpertSizes.of(layers)
+        self._layers = {op.projections[0]: index for index, op in enumerate(layers)}
+        self.disk: DiskCache | None = None
+        if budget is None or budget >= sizes.total_bytes:
+            return
+        if budget < sizes.least_host_bytes:
+            raise ConfigError(
+                f"expert_memory is {human(budget)}, but one step may need all {sizes.least_slots} experts of a layer; "
+                f"give at least {-(-sizes.least_host_bytes // 2**20)}MiB"
+            )
+        self.disk = DiskCache(sizes, budget, threads)
+
+    @property
+    def bytes_left_on_disk(self) -> int:
+        return self.sizes.total_bytes - self.disk.nbytes if self.disk else 0
+
+    def place(self, experts: PackedExperts, packer: Packer) -> ExpertStore:
+        if self.disk is None:
+            return ResidentExperts(experts, packer)
+        return PagedExperts(self.disk, self._layers[experts.projections[0]], experts)
