@@ -21,9 +21,14 @@ log = logging.getLogger("stoker")
 
 
 def load_runner(
-    config: Config, program: Program, *, progress: bool = False, isa: str | None = None, experts: HostExperts | None = None
+    config: Config,
+    program: Program,
+    *,
+    progress: bool = False,
+    isa: str | None = None,
+    experts: HostExperts | None = None,
 ) -> tuple[NativeRunner, MemoryPlan]:
-    cache, tokens = CacheMap(program, config.kv_cache_dtype == "f32"), config.step_tokens
+    cache, tokens = CacheMap(program, config.kv_cache_dtype), config.step_tokens
     pool, packer = shared_pool(config.threads or usable_cores()), Packer()
     experts = experts or HostExperts(program.body, config.expert_memory, pool.threads)
     model_bytes = program.weight_bytes().total() - experts.bytes_left_on_disk + activation_bytes(program, tokens)
@@ -50,7 +55,9 @@ def report_experts(config: Config, experts: HostExperts) -> None:
     if disk := experts.disk:
         log.info("Experts  %d of %d in RAM (%s); the others are read from disk", disk.slots, count, human(disk.nbytes))
         if config.quant:
-            log.warning("With --quant, each expert read is quantised again, which is slow; `stoker quantize` avoids that.")
+            log.warning(
+                "With --quant, each expert read is quantised again, which is slow; `stoker quantize` avoids that."
+            )
 
 
 @contextmanager

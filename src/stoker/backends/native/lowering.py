@@ -164,7 +164,7 @@ class Segment:
             case program.Attention():
                 cache, reach = self._resources.cache, op.reach
                 group = cache.places[op][0]
-                shape = _native.AttentionShape(op.head_size, op.scale, group, reach.window, reach.chunked, cache.fp32)
+                shape = _native.AttentionShape(op.head_size, op.scale, group, reach.window, reach.chunked, cache.type)
                 sinks = [] if op.sinks is None else op.sinks.tolist()
                 plan.attention(x, buffers[1], buffers[2], shape, sinks, self._slots(op), out)
             case program.CausalConv():

@@ -18,8 +18,12 @@ _NO_SNAPSHOTS = np.empty((0, 2), np.int32)
 
 
 @cache
-def shared_pool(threads: int) -> _native.ThreadPool:
-    return _native.ThreadPool(threads)
+def shared_pool(threads: int, cores: tuple[tuple[int, ...], ...] = ()) -> _native.ThreadPool:
+    """Each of `cores` is a physical core's CPUs, for one thread. The first thread is the caller's, and stays free."""
+    pool = _native.ThreadPool(threads)
+    for thread, cpus in enumerate(cores[1:threads], 1):
+        pool.pin(thread, cpus)
+    return pool
 
 
 def head_rows(program: Program) -> int:
