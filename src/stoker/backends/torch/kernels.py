@@ -50,6 +50,7 @@ class ExpertWeights(NamedTuple):
     up: Packed
     down: Packed
     blobs: Tensor  # uint8, [slot, byte]
+    most: int = 0  # distinct slots in one call, where that is fewer than all
 
 
 class Pages(NamedTuple):

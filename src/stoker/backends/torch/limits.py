@@ -16,3 +16,10 @@ def rows_within(limit: int, each: int) -> int:
 def head_rows(vocabulary: int, sequences: int) -> int:
     """How many rows of logits there are at a time."""
     return min(max(8, sequences), rows_within(LOGITS, vocabulary))
+
+
+def graph_rows(sequences: int) -> list[int]:
+    """The batch sizes that have a graph: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on, and `sequences`."""
+    powers = [1 << bit for bit in range(sequences.bit_length())]
+    sizes = {*powers, *(size * 3 // 2 for size in powers if size >= 16), sequences}
+    return sorted(size for size in sizes if size <= sequences)

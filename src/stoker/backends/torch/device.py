@@ -1,0 +1,124 @@
+"""One device: copies to and from it, and what its failures mean."""
+
+import logging
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.backends.native.memory import round_up, untouched
+from stoker.errors import EngineError
+
+log = logging.getLogger("stoker")
+
+Words = NDArray[np.int32] | NDArray[np.float32]
+
+_OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+_ALIGNED_WORDS = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
+
+
+class Parcel:
+    """Arrays of four-byte numbers, joined so that they cross in one copy."""
+
+    def __init__(self, arrays: Sequence[Words]) -> None:
+        self._arrays = arrays
+        *self._starts, self.size = accumulate((round_up(each.size, _ALIGNED_WORDS) for each in arrays), initial=0)
+
+    def write(self, words: NDArray[np.int32]) -> None:
+        for start, array in zip(self._starts, self._arrays, strict=True):
+            words[start : start + array.size] = array.reshape(-1).view(np.int32)
+
+    def open(self, words: Tensor) -> list[Tensor]:
+        floats = words.view(torch.float32)
+        return [
+            (floats if array.dtype == np.float32 else words)[start : start + array.size].view(array.shape)
+            for start, array in zip(self._starts, self._arrays, strict=True)
+        ]
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.place = torch.device("cuda:0" if name == "cuda" else name)
+        self.is_cuda = self.place.type == "cuda"
+        self._pins = self.is_cuda
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self.place)
+
+    def reserve(self, shape: Sequence[int]) -> Tensor:
+        """Bytes. A GPU's are written now, so that a driver that pages has to find them; the CPU's are left untouched."""
+        if self.place.type == "cpu":
+            return torch.from_numpy(untouched(math.prod(shape))).view(*shape)
+        return self.empty(shape, torch.uint8).zero_()
+
+    def constant(self, array: NDArray[Any], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.from_numpy(np.array(array, order="C")).to(dtype).to(self.place)
+
+    def send(self, parcel: Parcel, into: Tensor | None = None) -> list[Tensor]:
+        """Does not wait. Torch hands out the same pinned buffer again once the copy from it is done."""
+        staging = self._staging(parcel.size)
+        parcel.write(staging.numpy())
+        words = self.empty([parcel.size], torch.int32) if into is None else into[: parcel.size]
+        return parcel.open(words.copy_(staging, non_blocking=self._pins))
+
+    def fetch(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor.cpu().numpy()
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.place)
+        elif self.place.type == "mps":
+            torch.mps.synchronize()
+
+    def empty_cache(self) -> int:
+        """Returns the bytes that went back to the driver."""
+        if self.place.type == "cpu":
+            return 0
+        held = (lambda: torch.cuda.memory_reserved(self.place)) if self.is_cuda else torch.mps.driver_allocated_memory
+        before = held()
+        (torch.cuda if self.is_cuda else torch.mps).empty_cache()
+        return before - held()
+
+    def current(self) -> AbstractContextManager[object]:
+        """Triton and CUDA graphs launch on the thread's current device, wherever their tensors are."""
+        return torch.cuda.device(self.place) if self.is_cuda else nullcontext()
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Makes it current. Raises `MemoryError` if it is full, and `EngineError` if it can run nothing more."""
+        try:
+            with self.current():
+                yield
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            try:
+                self.synchronize()
+            except RuntimeError:
+                raise EngineError(f"{self.place} has failed, and needs a new process: {cause}") from error
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+            raise MemoryError(f"{self.place} is out of memory: {cause}") from None
+
+    def _staging(self, size: int) -> Tensor:
+        if self._pins:
+            try:
+                return torch.empty(size, dtype=torch.int32, pin_memory=True)
+            except RuntimeError:
+                self.synchronize()  # a failed device is not a refusal
+                self._pins = False
+                log.warning(
+                    "No more memory can be pinned, so copies to %s will wait; lower --pinned-memory.", self.place
+                )
+        return torch.empty(size, dtype=torch.int32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)

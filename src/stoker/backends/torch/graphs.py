@@ -1,0 +1,139 @@
+"""Decoding steps as CUDA graphs: one chain of them for each size of batch, cut where the host must take part."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stoker.backends.program import Value
+from stoker.backends.torch.batches import Bounds, Description, Step
+from stoker.backends.torch.device import Device, Parcel
+from stoker.backends.torch.lowering import Instruction, execute
+
+Work = Callable[[], object]
+Recorder = Callable[[Work], Work]
+"""Calls its argument, whose launches it may only record, and returns what replays them. Recordings share memory."""
+
+
+class CudaRecorder:
+    """For the current device. `torch.cuda.graph` would use one stream for all devices, and wait before each piece."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __call__(self, work: Work) -> Work:
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        gc.disable()  # freeing an old graph would spoil the capture
+        try:
+            with torch.cuda.stream(self._stream):
+                # Other threads may pin memory or watch collectives meanwhile.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                except BaseException:
+                    with suppress(RuntimeError):
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
+        finally:
+            if collects:
+                gc.enable()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph.replay
+
+
+class Graphs:
+    """Whatever enters or leaves a graph passes through buffers that all graphs share.
+
+    So no graph keeps a tensor, and together they take no more memory than the largest.
+    """
+
+    def __init__(
+        self, body: Sequence[Instruction], result: Value, bounds: Bounds, device: Device, record: Recorder
+    ) -> None:
+        self._body, self._result, self._bounds, self._device, self._record = body, result, bounds, device, record
+        self._suppliers = [each.supplier for each in body if each.supplier]
+        self._pages = bounds.layout.pages(bounds.context)
+        table_words = len(bounds.layout.reaches) * bounds.sequences * self._pages
+        words = Description([], [], bounds, bounds.sequences).parcel.size + table_words + 4
+        self._words, self._tables = (device.empty([size], torch.int32).zero_() for size in (words, table_words))
+        self._embeddings = device.empty([bounds.sequences, bounds.width], torch.float32).zero_()
+        self._buffers: dict[tuple[int, int, torch.dtype], Tensor] = {}
+        self._chains: dict[tuple[int, ...], tuple[list[Work], Step, Tensor]] = {}
+
+    def prepare(self, rows: int) -> bool:
+        """Captures the graphs for this step, on padding alone. Returns false if they were there already."""
+        if (key := self._key(rows)) in self._chains:
+            return False
+        nothing = Description([], [], self._bounds, rows)
+        groups = len(self._bounds.layout.reaches)
+        tables = self._tables[: groups * rows * self._pages].view(groups, rows, self._pages)
+        step = nothing.step(self._device.send(nothing.parcel, self._words)[:-1], tables, self._embeddings[:rows])
+        self._chain(step, _rehearse)  # kernels are compiled and buffers made outside any capture
+        chain, result = self._chain(step, self._record)
+        self._chains[key] = chain, step, result
+        return True
+
+    def run(self, described: Description, rows: int) -> tuple[Step, Tensor]:
+        """The result lasts until the next run."""
+        chain, step, result = self._chains[self._key(rows)]
+        # Tables cross only as wide as they are in use.
+        tables = self._device.send(described.parcel, self._words)[-1]
+        step.batch.tables[:, :, : tables.shape[2]].copy_(tables)
+        if described.embeddings is not None:
+            self._device.send(Parcel([described.embeddings]), self._embeddings.view(torch.int32).view(-1))
+        for work in chain:
+            work()
+        return step, result
+
+    def _key(self, rows: int) -> tuple[int, ...]:
+        return rows, *[each.capturable for each in self._suppliers]
+
+    def _pieces(self) -> Iterator[tuple[Sequence[Instruction], Instruction | None]]:
+        """Instructions to capture, and the one after them that cannot be."""
+        start = 0
+        for index, each in enumerate(self._body):
+            if each.supplier and not each.supplier.capturable:
+                yield self._body[start:index], each
+                start = index + 1
+        yield self._body[start:], None
+
+    def _chain(self, step: Step, record: Recorder) -> tuple[list[Work], Tensor]:
+        chain: list[Work] = []
+        values: dict[Value, Tensor] = {}
+        arriving: dict[Value, Tensor] = {}
+
+        def piece(captured: Sequence[Instruction], leaving: Sequence[Value], left: list[Tensor]) -> None:
+            values.update((value, buffer.clone()) for value, buffer in arriving.items())
+            execute(captured, step, values)
+            left += (self._hold(place, values[value]) for place, value in enumerate(leaving))
+
+        def between(instruction: Instruction, inputs: Sequence[Tensor]) -> Tensor:
+            return self._hold(-1, instruction.compute(step, *inputs)[0])
+
+        for captured, apart in self._pieces():
+            left: list[Tensor] = []
+            chain.append(record(partial(piece, captured, apart.inputs if apart else [self._result], left)))
+            chain[-1]()
+            if apart:
+                chain.append(partial(between, apart, left))
+                arriving = {apart.outputs[0]: between(apart, left)}
+                for value in apart.frees:
+                    values.pop(value, None)
+        values.clear()
+        return chain, left[0]
+
+    def _hold(self, place: int, tensor: Tensor) -> Tensor:
+        key = place, tensor.shape[1], tensor.dtype
+        if key not in self._buffers:
+            self._buffers[key] = self._device.empty((self._bounds.sequences, tensor.shape[1]), tensor.dtype)
+        return self._buffers[key][: len(tensor)].copy_(tensor)
+
+
+def _rehearse(work: Work) -> Work:
+    work()
+    return lambda: None

@@ -1,0 +1,203 @@
+"""Turning a list of operations into calls of kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.backends import program
+from stoker.backends.program import Op, Projection, Value
+from stoker.backends.torch.batches import Step
+from stoker.backends.torch.cache import DeviceCacheMap
+from stoker.backends.torch.device import Device
+from stoker.backends.torch.kernels import Handler, Kernels, Pages, RoutedExperts
+from stoker.backends.torch.schedule import Task, schedule
+from stoker.backends.torch.weights import DeviceExperts, Uploader
+from stoker.errors import ConfigError
+
+Compute = Callable[..., Sequence[Tensor]]
+"""From the step and a task's inputs, its outputs."""
+
+
+class Capturable(Protocol):
+    @property
+    def capturable(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class DeviceResources:
+    """`place_experts` gives the layers whose experts are not all on the device."""
+
+    device: Device
+    kernels: Kernels
+    dtype: torch.dtype
+    uploader: Uploader
+    cache: DeviceCacheMap
+    pools: Sequence[Tensor]  # uint8, [slot, byte]
+    place_experts: Callable[[program.Experts], RoutedExperts] | None = None
+    handlers: Mapping[type[Op], Handler] = field(default_factory=dict)
+
+
+class Instruction(NamedTuple):
+    """If it has a `supplier`, that says whether it can be in this step's graph."""
+
+    compute: Compute
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    frees: tuple[Value, ...]
+    supplier: Capturable | None
+
+
+def execute(instructions: Sequence[Instruction], step: Step, values: dict[Value, Tensor]) -> None:
+    for compute, inputs, outputs, frees, _ in instructions:
+        values.update(zip(outputs, compute(step, *[values[each] for each in inputs]), strict=True))
+        for each in frees:
+            del values[each]
+
+
+class Lowering:
+    """`wide` are the values that are fp32."""
+
+    def __init__(self, resources: DeviceResources, wide: set[Value]) -> None:
+        self._resources, self._wide = resources, wide
+
+    def lower(self, ops: Sequence[Op], kept: Value) -> list[Instruction]:
+        instructions = []
+        for task in schedule(ops, kept):
+            compute, supplier = self._supplied(task.op) or (self._compute(task), None)
+            instructions.append(Instruction(compute, task.inputs, task.outputs, task.frees, supplier))
+        return instructions
+
+    def _supplied(self, op: Op) -> tuple[Compute, Capturable] | None:
+        own = self._resources
+        if handler := own.handlers.get(type(op)):
+            return lambda _, *inputs: (handler.run(op, *inputs),), handler
+        if isinstance(op, program.Experts) and op.tallies is None:
+            experts = own.place_experts(op) if own.place_experts else DeviceExperts(op, own.uploader, own.kernels)
+            return lambda _, *inputs: (experts(*inputs),), experts
+        return None
+
+    def _compute(self, task: Task) -> Compute:
+        op, kernels, constant = task.op, self._resources.kernels, self._resources.device.constant
+        match op:
+            case program.Embed():
+                return self._embed(op)
+            case program.Linear() | program.GatedLinear():
+                return self._linear(op)
+            case program.LowRank():
+                return self._low_rank(op)
+            case program.Route(routing=routing):
+                count = task.outputs[0].width
+                return lambda step, logits: _without_padding(step, *kernels.route(logits, count, routing))
+            case program.OwnRoutes(experts=own):
+                return lambda _, chosen, shares: (_renumbered(chosen, own), shares)
+            case program.Spread():
+                places, width = constant(op.places, torch.int64), op.outputs[0].width
+                return lambda _, x: (x.new_zeros(len(x), width).index_copy_(1, places, x),)
+            case program.RmsNorm(epsilon=epsilon):
+                weight = constant(op.weight)
+                return lambda _, x: (kernels.rms_norm(x, weight, epsilon),)
+            case program.Add(scale=scale) if task.norm:
+                weight, epsilon = constant(task.norm.weight), task.norm.epsilon
+                return lambda _, a, b: kernels.add_rms_norm(a.float(), b, scale, weight, epsilon)
+            case program.Add(scale=scale):
+                return lambda _, a, b: (torch.add(a.float(), b, alpha=scale),)
+            case program.Gate(gating=gating):
+                return lambda _, gates, x: (kernels.gate(gates, x, gating),)
+            case program.SelectWanted():
+                return lambda step, x: (x.index_select(0, step.wanted),)
+            case program.RopeAngles(scale=scale):
+                frequencies, axes = constant(op.frequencies), constant(np.array(op.axes), torch.int32)
+                return lambda step: (_angles(step.batch.rope_positions.T.index_select(1, axes) * frequencies, scale),)
+            case program.Rope(head_size=size, interleaved=interleaved):
+                return lambda _, x, angles: (kernels.rope(x, angles, size, interleaved),)
+            case program.ScaleByPosition():
+                return lambda step, x: (_scale_by_position(x, step.batch.positions, op),)
+            case program.Attention(scale=scale, reach=reach):
+                pages, sinks = self._pages(op), None if op.sinks is None else constant(op.sinks)
+                return lambda step, q, k, v: (kernels.attention(step.batch, q, k, v, pages, scale, reach, sinks),)
+            case program.CausalConv():
+                taps, states = constant(op.taps), self._cached(op, op.state_floats, torch.float32)
+                return lambda step, x: (kernels.causal_conv(step.batch, x, taps, states),)
+            case program.DeltaRule(key_size=size):
+                rates, biases = constant(op.decay_rates), constant(op.decay_biases)
+                states = self._cached(op, op.state_floats, torch.float32)
+                return lambda step, *inputs: (kernels.delta_rule(step.batch, inputs, size, rates, biases, states),)
+            case program.Tally() | program.Experts():
+                raise ConfigError("calibration runs only on the native back end; add --device cpu")
+        raise TypeError(f"the torch back end has no {type(op).__name__}")
+
+    def _embed(self, op: program.Embed) -> Compute:
+        device, kernels, scale = self._resources.device, self._resources.kernels, op.scale
+        table = self._resources.uploader.place(op.projections[0])
+
+        def embed(step: Step) -> Sequence[Tensor]:
+            out = step.embeddings
+            if out is None:
+                out = device.empty((len(step.batch.tokens), table.packed.columns), torch.float32)
+            kernels.embed(step.batch, table, scale, out)
+            return (out,)
+
+        return embed
+
+    def _linear(self, op: program.Linear | program.GatedLinear) -> Compute:
+        kernels, dtype, order = self._resources.kernels, self._resources.dtype, op.projections[0].weight.column_order
+        weights = [self._resources.uploader.place(each) for each in op.projections]
+        columns = None if order is None else self._resources.device.constant(order, torch.int32)
+        gating = op.gating if isinstance(op, program.GatedLinear) else None
+        wide = [value in self._wide for value in op.outputs]
+
+        def linear(_: Step, x: Tensor) -> Sequence[Tensor]:
+            x = (x if columns is None else x.index_select(1, columns)).to(dtype)
+            if gating:
+                return (kernels.gated_linear(x, weights[0], weights[1], gating),)
+            return [kernels.linear(x, each, fp32) for each, fp32 in zip(weights, wide, strict=True)]
+
+        return linear
+
+    def _low_rank(self, op: program.LowRank) -> Compute:
+        """All the adapters as one pair of matrices. A row keeps only its own adapter's ranks."""
+        constant, dtype, wanted = self._resources.device.constant, self._resources.dtype, op.inputs[0].wanted
+        pairs: dict[int, tuple[Projection, Projection]] = {i: pair for i, pair in enumerate(op.adapters) if pair}
+        downs = constant(np.concatenate([down.weight.floats() for down, _ in pairs.values()]).T, dtype)
+        ups = constant(np.concatenate([up.weight.floats().T for _, up in pairs.values()]), dtype)
+        owners = constant(np.repeat(list(pairs), [down.weight.rows for down, _ in pairs.values()]), torch.int32)
+
+        def low_rank(step: Step, x: Tensor, out: Tensor) -> Sequence[Tensor]:
+            if step.adapters is not None:
+                adapters = step.adapters.index_select(0, step.wanted) if wanted else step.adapters
+                out += (x @ downs).masked_fill_(adapters[:, None] != owners, 0) @ ups
+            return (out,)
+
+        return low_rank
+
+    def _cached(self, op: Op, count: int, dtype: torch.dtype) -> Tensor:
+        pool, offset = self._resources.cache.places[op]
+        return self._resources.pools[pool].view(dtype).narrow(1, offset // dtype.itemsize, count)
+
+    def _pages(self, op: program.Attention) -> Pages:
+        cache, width = self._resources.cache, op.inputs[1].width
+        tokens = cache.layout.page_tokens
+        both = self._cached(op, 2 * tokens * width, torch.float32 if cache.fp32 else torch.float16)
+        keys, values = both.unflatten(1, (2, width // op.head_size, tokens, op.head_size)).unbind(1)
+        return Pages(keys, values, cache.places[op][0])
+
+
+def _without_padding(step: Step, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    return chosen if step.padding is None else chosen | step.padding, shares
+
+
+def _renumbered(chosen: Tensor, own: range) -> Tensor:
+    return (chosen - own.start).masked_fill_((chosen < own.start) | (chosen >= own.stop), -1)
+
+
+def _angles(turns: Tensor, scale: float) -> Tensor:
+    return torch.cat([turns.cos(), turns.sin()], 1).mul_(scale).contiguous()
+
+
+def _scale_by_position(x: Tensor, positions: Tensor, op: program.ScaleByPosition) -> Tensor:
+    scales = 1 + op.strength * ((positions + op.shift) // op.period).float().log1p()
+    return (x * scales[:, None]).to(x.dtype)

@@ -1,0 +1,75 @@
+"""The most memory that a step takes on a device, beyond weights and cache. It does not import torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from stoker._native import PAGE_TOKENS
+from stoker.backends import program
+from stoker.backends.program import Op, Program, Value
+from stoker.backends.torch import limits
+from stoker.backends.torch.schedule import Task, schedule, wide_values
+from stoker.backends.torch.twins_scratch import twins_scratch_bytes
+
+_BATCH_WORDS = 12  # that describe a row
+_SORTING_BYTES = 28  # for each logit: its value and index, twice over on a GPU, and a running sum
+
+
+def activation_bytes(
+    traced: Program,
+    tokens: int,
+    sequences: int,
+    dtype: str,
+    kernels: Literal["triton", "twins"] = "triton",
+    tensor_cores: bool = True,
+) -> int:
+    """For steps of up to `tokens` rows and `sequences` sequences. `tensor_cores` is true from sm_80.
+
+    It leaves out the CUDA context, cuBLAS's workspace and what the allocator wastes.
+    """
+    itemsize, wide, sequences = 4 if dtype == "float32" else 2, wide_values(traced, dtype), min(sequences, tokens)
+
+    def size(value: Value) -> int:
+        return value.width * (4 if value in wide else itemsize)
+
+    def scratch(op: Op, rows: int) -> int:
+        if kernels == "twins":
+            return twins_scratch_bytes(op, rows, min(rows, sequences), itemsize) + _own_scratch(op, rows, itemsize)
+        from stoker.backends.torch.triton.scratch import scratch_bytes
+
+        return scratch_bytes(op, rows, min(rows, sequences), itemsize, tensor_cores) + _own_scratch(op, rows, itemsize)
+
+    body = schedule(traced.body, traced.hidden)
+    peak = _peak(body, tokens, size, scratch)
+    if traced.head:
+        rows, vocabulary = limits.head_rows(traced.logits.width, sequences), traced.logits.width
+        head = _peak(schedule(traced.head, traced.logits), rows, size, scratch)
+        sampler = 14 * rows * vocabulary + _SORTING_BYTES * min(rows * vocabulary, limits.SORTED_LOGITS)
+        peak = max(peak, (tokens + rows) * size(traced.hidden) + max(head, sampler))
+    groups = len({op.reach for op in traced.body if isinstance(op, program.Attention)})
+    tables = 4 * groups * sequences * -(-traced.context // PAGE_TOKENS)
+    peak += tables + 4 * _BATCH_WORDS * tokens
+    if kernels == "triton":  # graphs have a pool of their own, and the buffers that lead into them
+        pool = max(_peak(body, rows, size, scratch) for rows in limits.graph_rows(sequences))
+        peak += pool + 2 * tables + 16 * sequences * traced.hidden.width
+    return peak
+
+
+def _peak(tasks: Sequence[Task], rows: int, size: Callable[[Value], int], scratch: Callable[[Op, int], int]) -> int:
+    """Any row may be wanted, as when a prompt is scored."""
+    live: dict[Value, int] = {}
+    peak = 0
+    for task in tasks:
+        live.update((value, rows * size(value)) for value in task.outputs)
+        peak = max(peak, sum(live.values()) + scratch(task.norm or task.op, rows))
+        for value in task.frees:
+            live.pop(value, None)
+    return peak
+
+
+def _own_scratch(op: Op, rows: int, itemsize: int) -> int:
+    """What `lowering.py` takes, whatever the kernels."""
+    if isinstance(op, program.Linear | program.GatedLinear) and op.projections[0].weight.column_order is not None:
+        return rows * op.inputs[0].width * itemsize
+    if isinstance(op, program.LowRank):
+        return rows * itemsize * (op.outputs[0].width + 2 * sum(pair[0].weight.rows for pair in op.adapters if pair))
+    return 4 * rows * op.outputs[0].width if isinstance(op, program.ScaleByPosition) else 0
