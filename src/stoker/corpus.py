@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stoker.backends.native.runner import NativeRunner
+from stoker.backends.pipeline import LogitsRunner
 from stoker.backends.runner import Chunk
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
@@ -29,7 +29,7 @@ def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None
     return [bos + tokens[start + len(bos) : start + context] for start in starts]
 
 
-def chunk_logits(runner: NativeRunner, tokens: Sequence[int], wanted: range, step: int) -> Iterator[Floats]:
+def chunk_logits(runner: LogitsRunner, tokens: Sequence[int], wanted: range, step: int) -> Iterator[Floats]:
     """Runs `tokens` from an empty cache, `step` at a time. Yields each wanted row, which the next may overwrite."""
     tables = [list(range(runner.layout.pages(len(tokens))))] * len(runner.layout.reaches)
     for start in range(0, len(tokens), step):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -20,6 +21,8 @@ class MockHub(ThreadingHTTPServer):
         self.outage = False
         self.requests = 0
         self.downloads = []
+        self.ranges = True
+        self.bytes_sent = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, repository, folder, revision="main"):
@@ -62,7 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(403, headers={"X-Error-Code": "GatedRepo"})
         if self.command == "GET":
             hub.downloads.append(name)
-        return self._send(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'})
+        data, headers = files[name], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'}
+        if hub.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
+            return self._send(206, data[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
+        return self._send(200, data, headers)
 
     do_HEAD = do_GET
 
@@ -75,7 +82,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.server.bytes_sent += len(body)
+            with suppress(ConnectionError):
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

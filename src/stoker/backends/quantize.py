@@ -9,7 +9,9 @@ from stoker.checkpoint.formats import Format
 from stoker.checkpoint.quantize import nvfp4_scale, quantized
 
 
-def quantize_program(program: Program, target: Format, threads: int, *, report: bool = True) -> Program:
+def quantize_program(
+    program: Program, target: Format, threads: int, *, report: bool = True, sizes_only: bool = False
+) -> Program:
     """Weights that would not shrink stay as they are, and a tied head stays tied."""
     formats = choose_formats(program, target)
     rounded = [
@@ -20,7 +22,7 @@ def quantize_program(program: Program, target: Format, threads: int, *, report: 
     changes = {each.weight: formats[each.name] for each in rounded}
     scaled = [weight for weight, format in changes.items() if format.name == "NVFP4"]
     with ThreadPoolExecutor(threads) as pool:
-        scales = dict(zip(scaled, pool.map(nvfp4_scale, scaled), strict=True))
+        scales = dict(zip(scaled, [1.0] * len(scaled) if sizes_only else pool.map(nvfp4_scale, scaled), strict=True))
     converted = {weight: quantized(weight, format, scale=scales.get(weight)) for weight, format in changes.items()}
 
     def change(projection: Projection) -> Projection:

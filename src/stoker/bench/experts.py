@@ -14,8 +14,10 @@ from stoker.config import Config
 from stoker.corpus import read_chunks
 from stoker.errors import ConfigError
 from stoker.loader import open_program
-from stoker.loader.native import load_runner
+from stoker.loader.native import load_native
+from stoker.loader.placing import place
 from stoker.placement.experts import HostExperts
+from stoker.placement.hardware import probe_host
 from stoker.placement.host import usable_cores
 from stoker.placement.memory_plan import human
 from stoker.progress import Progress, no_progress
@@ -49,7 +51,8 @@ def measure_experts(
     if experts.disk is None:
         raise ConfigError(f"give an --expert-memory below the experts' size, {human(experts.sizes.total_bytes)}")
     ids = read_chunks(text, checkpoint.load_tokenizer(), prompt + tokens, 1)[0]
-    runner, _ = load_runner(replace(config, max_model_len=len(ids)), program, experts=experts)
+    config, plan = place(replace(config, max_model_len=len(ids), backend="native"), program, probe_host())
+    runner = load_native(config, program, plan.placement, experts=experts)
     tables = [list(range(runner.layout.pages(len(ids))))] * len(runner.layout.reaches)
     fetches = experts.disk.log = []
 

@@ -12,6 +12,7 @@ from stoker.checkpoint.files import File, model_error, read_json, read_optional_
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.checkpoint.formats import SAFETENSORS_TYPES
 from stoker.checkpoint.generation import sampling_defaults
+from stoker.checkpoint.hollow import hollow
 from stoker.checkpoint.quantized.join import join_modules
 from stoker.checkpoint.quantized.methods import joiners_for
 from stoker.checkpoint.safetensors import read_safetensors
@@ -20,7 +21,7 @@ from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
 
 
-def open_folder(folder: Path, name: str) -> Checkpoint:
+def open_folder(folder: Path, name: str, headers_only: bool = False) -> Checkpoint:
     names = set(selection.list_folder(folder))
     selection.require_safetensors_model(names, folder)
     config_path, generation_path = folder / selection.CONFIG, folder / "generation_config.json"
@@ -32,13 +33,13 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
         name=name,
         path=folder,
         config=config,
-        weights=_read_weights(folder, names, config),
+        weights=_read_weights(folder, names, config, headers_only),
         generation=sampling_defaults(generation, generation_path),
         load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
     )
 
 
-def _read_weights(folder: Path, names: set[str], config: dict[str, Any]) -> dict[str, Weight]:
+def _read_weights(folder: Path, names: set[str], config: dict[str, Any], headers_only: bool) -> dict[str, Weight]:
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     settings = config.get("quantization_config") or text_config.get("quantization_config")
     settings = settings or read_optional_json(folder / selection.MODELOPT_CONFIG)
@@ -46,7 +47,7 @@ def _read_weights(folder: Path, names: set[str], config: dict[str, Any]) -> dict
         joiners = joiners_for(settings) if settings else {}
     stored = _read_shards(folder, selection.choose_shards(names, folder))
     with _naming(folder):
-        return join_modules(stored, joiners)
+        return join_modules(hollow(stored, settings.get("group_size")) if headers_only else stored, joiners)
 
 
 @contextmanager

@@ -77,7 +77,10 @@ class Repository:
         try:
             return Path(snapshot_download(self.id, revision=self.revision, token=self.token, allow_patterns=patterns))
         except Exception as error:
-            raise self._refusal(error) or model_error(self.id, f"the download failed ({_describe(error)})") from error
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> ModelError:
+        return self._refusal(error) or model_error(self.id, f"the download failed ({_describe(error)})")
 
     def _refusal(self, error: Exception) -> ModelError | None:
         """The hub's answer, if it gave one that no cached copy should hide."""

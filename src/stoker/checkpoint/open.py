@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,14 @@ def open_checkpoint(
     """`model` is a GGUF file, `FOLDER[:QUANT]` or `HUB_ID[@REVISION][:QUANT]`. Only headers are read."""
     with _explaining_failure(model):
         return _open(_locate(model, revision, token, offline), model)
+
+
+def open_headers(
+    model: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
+) -> Checkpoint:
+    """For sizes alone: its weights are made up, it may have no tokenizer, and a hub model is not downloaded."""
+    with _explaining_failure(model), tempfile.TemporaryDirectory() as scratch:
+        return _open(_locate(model, revision, token, offline, Path(scratch)), model, headers_only=True)
 
 
 def open_model_or_adapter(
@@ -63,16 +72,16 @@ def _explaining_failure(source: str) -> Iterator[None]:
         raise model_error(error.filename or source, f"cannot be read: {error.strerror}") from error
 
 
-def _open(path: Path, name: str) -> Checkpoint:
-    return open_folder(path, name) if path.is_dir() else open_gguf(path, name)
+def _open(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
+    return (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
 
 
-def _locate(model: str, revision: str | None, token: str | None, offline: bool) -> Path:
+def _locate(model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None) -> Path:
     if not model:
         raise ModelError("no model was named")
     path = _find_locally(model)
     if path is None:
-        return _fetch(model, revision, token, offline)
+        return _fetch(model, revision, token, offline, headers_to=headers_to)
     if revision is not None:
         raise model_error(model, f"is a local path, so it has no revision {revision}")
     return path
@@ -93,7 +102,14 @@ def _find_locally(model: str) -> Path | None:
     return path
 
 
-def _fetch(model: str, revision: str | None, token: str | None, offline: bool, adapter: bool = False) -> Path:
+def _fetch(
+    model: str,
+    revision: str | None,
+    token: str | None,
+    offline: bool,
+    adapter: bool = False,
+    headers_to: Path | None = None,
+) -> Path:
     parts = _HUB_MODEL.fullmatch(model)
     if not parts or (adapter and parts["quant"]):
         raise model_error(model, "no such file or folder, and not a hub id such as owner/name")
@@ -101,6 +117,8 @@ def _fetch(model: str, revision: str | None, token: str | None, offline: bool, a
     if len(revisions) > 1:
         raise model_error(model, f"was given more than one revision: {', '.join(sorted(revisions))}")
     from stoker.checkpoint.hub import Repository  # importing the client takes 0.4 s
+    from stoker.checkpoint.hub_headers import RepositoryHeaders
 
-    repository = Repository(parts["id"], min(revisions, default="main"), token)
+    address = parts["id"], min(revisions, default="main"), token
+    repository = RepositoryHeaders(*address, headers_to) if headers_to else Repository(*address)
     return repository.fetch(parts["quant"], offline=offline, adapter=adapter)

@@ -17,6 +17,10 @@ _MOST_AXES = 8
 
 
 def read_safetensors(file: File, types: Mapping[str, Format] = FLOAT_FORMATS) -> dict[str, Weight]:
+    return checked_weights(file, read_entries(file), types)
+
+
+def read_entries(file: File) -> list[TensorEntry]:
     file.require(8, "the header")
     size = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if size > _LARGEST_HEADER:
@@ -29,7 +33,7 @@ def read_safetensors(file: File, types: Mapping[str, Format] = FLOAT_FORMATS) ->
     if not isinstance(header, dict):
         raise file.error("has a corrupt header: it is not a JSON object")
     header.pop("__metadata__", None)
-    return checked_weights(file, [_entry(file, name, fields, 8 + size) for name, fields in header.items()], types)
+    return [_entry(file, name, fields, 8 + size) for name, fields in header.items()]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import batch, bench, chat, quantize, serve
+from stoker.cli import batch, bench, chat, plan, quantize, serve
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
 # Plain help: the boxed kind cuts long flags short on a narrow terminal.
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve.serve, chat.chat, batch.batch, quantize.quantize):
+for command in (serve.serve, chat.chat, batch.batch, plan.plan, quantize.quantize):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 

@@ -132,10 +132,8 @@ class Config:
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
-        if not _DEVICE.fullmatch(self.device):
-            raise ConfigError(f"device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}")
-        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
-            raise ConfigError(f"gpu_memory_utilization must be over 0 and at most 1, not {self.gpu_memory_utilization}")
+        self._check_devices()
+        self._check_ranks()
         taken = {self.name}
         for pair in self.lora:
             name, _, source = pair.partition("=")
@@ -144,6 +142,36 @@ class Config:
             if name in taken:
                 raise ConfigError(f"lora: the name {name!r} is taken, by the model or by another adapter")
             taken.add(name)
+
+    def _check_devices(self) -> None:
+        if not _DEVICE.fullmatch(self.device):
+            raise ConfigError(f"device must be auto, cpu, cuda, cuda:N or mps, not {self.device!r}")
+        if self.backend == "native" and self.device not in ("auto", "cpu"):
+            raise ConfigError(f"device is {self.device}, but the native back end runs only on the CPU")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError(f"gpu_memory_utilization must be over 0 and at most 1, not {self.gpu_memory_utilization}")
+
+    def _check_ranks(self) -> None:
+        if self.tensor_parallel_size % self.nnodes:
+            raise ConfigError(f"tensor_parallel_size must be a multiple of nnodes, which is {self.nnodes}")
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(f"node_rank must be less than nnodes, which is {self.nnodes}")
+        if self.nnodes > 1 and self.master_port is None:
+            raise ConfigError("several hosts need a master_port at which to meet")
+        conflicts = {
+            "device_map": self.device_map,
+            "backend native": self.backend == "native",
+            "device mps": self.device == "mps",
+            "expert_memory": self.expert_memory,
+            f"moe_strategy {self.moe_strategy}": self.moe_strategy not in ("auto", "resident"),
+        }
+        for conflict, given in conflicts.items():
+            if given and self.tensor_parallel_size > 1:
+                raise ConfigError(f"tensor_parallel_size cannot be combined with {conflict}")
+
+    @property
+    def local_ranks(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
 
     @property
     def name(self) -> str:

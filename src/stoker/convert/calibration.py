@@ -38,7 +38,9 @@ def calibrate(config: Config, program: Program, runs: Sequence[Sequence[int]], p
             return [replace(op, tallies=tallies[op])]
         return [op]
 
-    runner, _ = load_runner(replace(config, max_model_len=len(runs[0])), program.rewrite(tallied))
+    runner, _ = load_runner(
+        replace(config, max_model_len=len(runs[0]), device="cpu", backend="native"), program.rewrite(tallied)
+    )
     for sums in tallies.values():
         sums[:] = 0  # loading ends with a trial step
     with progress("Calibrating", len(runs)) as advance:

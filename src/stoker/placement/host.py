@@ -8,11 +8,19 @@ from pathlib import Path
 _ROOT = Path("/")
 
 
+def core_siblings(root: Path = _ROOT) -> tuple[tuple[int, ...], ...]:
+    """The CPUs within the affinity mask, by physical core."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores: dict[str | int, list[int]] = {}
+    for cpu in sorted(cpus):
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return tuple(map(tuple, cores.values()))
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores within the affinity mask and any cgroup's quota. Sibling threads share their vector units."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = root / "sys/devices/system/cpu"
-    limits = [len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})]
+    limits = [len(core_siblings(root))]
     for folder in _cgroups(root, "cpu"):
         quota = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if len(quota) == 2 and all(map(str.isdigit, quota)):
@@ -23,13 +31,22 @@ def usable_cores(root: Path = _ROOT) -> int:
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping, within any cgroup's limit. Cached files count as free."""
     system = _fields(root / "proc/meminfo").get("MemAvailable:")
-    limits = [system * 1024 if system else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4]
+    limits = [system * 1024 if system else total_memory() * 3 // 4]
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             usage = _fields(folder / "memory.stat")
             limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
     return min(limits)
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def is_wsl(root: Path = _ROOT) -> bool:
+    """A custom kernel may have another name, but it reaches the GPU through the same device."""
+    return "microsoft" in _read(root / "proc/sys/kernel/osrelease").lower() or (root / "dev/dxg").exists()
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

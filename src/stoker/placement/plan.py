@@ -7,6 +7,7 @@ from typing import Literal
 from stoker.placement.memory_plan import MemoryPlan
 
 Strategy = Literal["resident", "offload", "cpu", "hybrid"]
+Dtype = Literal["float16", "bfloat16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,41 @@ class Placement:
     stages: tuple[Stage, ...]
     memory: MemoryPlan
     step_tokens: int
-    dtype: Literal["float16", "bfloat16", "float32"] = "float32"
+    dtype: Dtype = "float32"
     experts: ExpertPlan = ExpertPlan()
     embed_on_host: bool = False
     sequences: int = 64
+
+    @property
+    def native(self) -> bool:
+        """Whether it runs without PyTorch."""
+        return all(stage.backend == "native" for stage in self.stages)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one device's free memory goes to, in bytes. `margin` is to stay free."""
+
+    device: str
+    free: int
+    items: Mapping[str, int]
+    margin: int = 0
+
+    @property
+    def spare(self) -> int:
+        return self.free - sum(self.items.values())
+
+    @property
+    def slack(self) -> int:
+        return self.spare - self.margin
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`notices` say where it is slower than the user may expect."""
+
+    placement: Placement
+    budgets: tuple[Budget, ...]
+    expert_slots: int = 0
+    draft: Placement | None = None
+    notices: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from stoker.checkpoint.gguf.config import translate_config
 from stoker.checkpoint.gguf.header import Header, read_header
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.weights import translate_weights
+from stoker.checkpoint.hollow import hollow
 from stoker.checkpoint.selection import gguf_parts
 from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
@@ -24,7 +25,7 @@ SAMPLING_KEYS = {
 }
 
 
-def open_gguf(path: Path, name: str) -> Checkpoint:
+def open_gguf(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
     headers = _read_parts(path)
     metadata = headers[0].metadata
     file = metadata.file
@@ -36,6 +37,7 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
         add_shard(stored, checked_weights(header.metadata.file, header.tensors), header.metadata.file)
     if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
         raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
+    stored = hollow(stored) if headers_only else stored
     architecture = ARCHITECTURES[prefix]
     if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):
         architecture = architecture.with_experts

@@ -12,6 +12,14 @@ from stoker.placement.experts.sizes import ExpertSizes, expert_ops
 from stoker.placement.memory_plan import human
 
 
+def check_host_budget(sizes: ExpertSizes, budget: int | None) -> None:
+    if budget is not None and budget < sizes.least_host_bytes:
+        raise ConfigError(
+            f"expert_memory is {human(budget)}, but one step may need all {sizes.least_slots} experts of a layer; "
+            f"give at least {-(-sizes.least_host_bytes // 2**20)}MiB"
+        )
+
+
 class HostExperts:
     """For the experts among `ops`. `disk` is None if they all fit in `budget`."""
 
@@ -22,11 +30,7 @@ class HostExperts:
         self.disk: DiskCache | None = None
         if budget is None or budget >= sizes.total_bytes:
             return
-        if budget < sizes.least_host_bytes:
-            raise ConfigError(
-                f"expert_memory is {human(budget)}, but one step may need all {sizes.least_slots} experts of a layer; "
-                f"give at least {-(-sizes.least_host_bytes // 2**20)}MiB"
-            )
+        check_host_budget(sizes, budget)
         self.disk = DiskCache(sizes, budget, threads)
 
     @property

@@ -1,0 +1,89 @@
+import dataclasses
+import json
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stoker.cli.options import with_settings
+from stoker.config import Config
+from stoker.config.sizes import parse_size
+from stoker.errors import ConfigError
+
+if TYPE_CHECKING:
+    from stoker.placement.hardware import Hardware
+    from stoker.placement.plan import Budget
+
+_JSON_VERSION = 1
+
+
+@with_settings
+def plan(
+    config: Config,
+    vram: Annotated[
+        str | None, typer.Option(metavar="SIZE,...", help="Plan for GPUs with this much free each; 0 for none.")
+    ] = None,
+    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for a machine with this much RAM.")] = None,
+    capability: Annotated[
+        str | None, typer.Option(metavar="N.N", help="The compute capability of the GPUs of --vram. Default: 8.0.")
+    ] = None,
+    wsl: Annotated[
+        bool | None, typer.Option("--wsl/--no-wsl", help="Plan for WSL2, which needs a wider margin and pins less.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show where a model would go and how much memory it would take, from its config and headers alone."""
+    from stoker.loader.opening import open_outline
+    from stoker.loader.placing import place
+    from stoker.loader.report import describe_model, describe_plan
+
+    hardware = _hardware(config, vram, ram, capability, wsl)
+    checkpoint, program = open_outline(config)
+    config, result = place(config, program, hardware)
+    if as_json:
+        budgets = [dataclasses.asdict(each) | {"spare": each.spare} for each in result.budgets]
+        whole = {"version": _JSON_VERSION, "model": config.model} | dataclasses.asdict(result) | {"budgets": budgets}
+        print(json.dumps(whole, default=lambda layers: {"start": layers.start, "stop": layers.stop}))
+        return
+    print(f"{'Model':<9}{describe_model(config, checkpoint, program)}")
+    for label, text in describe_plan(config, program, hardware, result):
+        print(f"{label:<9}{text}")
+    for budget in result.budgets:
+        _print_budget(budget)
+
+
+def _hardware(
+    config: Config, vram: str | None, ram: str | None, capability: str | None, wsl: bool | None
+) -> "Hardware":
+    from stoker.placement.devices import find_hardware, select_gpus
+    from stoker.placement.hardware import Gpu, probe_host
+
+    if capability and not (vram and re.fullmatch(r"[0-9]{1,2}\.[0-9]", capability)):
+        raise ConfigError("--capability goes with --vram, and is a version such as 7.0 or 8.9")
+    if vram is None:
+        machine = find_hardware(config)
+    else:
+        major, minor = map(int, (capability or "8.0").split("."))
+        sizes = [size for text in vram.split(",") if (size := _size("--vram", text))]
+        gpus = tuple(Gpu(f"cuda:{index}", size, size, capability=(major, minor)) for index, size in enumerate(sizes))
+        machine = select_gpus(config, dataclasses.replace(probe_host(), gpus=gpus))
+    if ram is not None:
+        machine = dataclasses.replace(machine, ram=_size("--ram", ram), total_ram=_size("--ram", ram))
+    return machine if wsl is None else dataclasses.replace(machine, wsl=wsl)
+
+
+def _size(flag: str, text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError:
+        size = None
+    if size is None or 0 < size < 1 << 20:
+        raise ConfigError(f"{flag} must be a size such as 8GiB, not {text!r}")
+    return size
+
+
+def _print_budget(budget: "Budget") -> None:
+    print(f"\n{'RAM' if budget.device == 'cpu' else budget.device:<26}{budget.free / 2**30:>8.2f} GiB free")
+    for name, size in (*budget.items.items(), ("to spare", budget.spare)):
+        if size:
+            print(f"  {name:<24}{size / 2**30:>8.2f}")

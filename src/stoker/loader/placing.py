@@ -1,0 +1,37 @@
+"""Planning a model that is about to load, and saying where the plan is not what was asked for."""
+
+import logging
+from dataclasses import replace
+
+from stoker.backends.program import Program
+from stoker.config import Config
+from stoker.errors import ConfigError
+from stoker.placement.devices import idle_flags
+from stoker.placement.hardware import Hardware
+from stoker.placement.plan import Plan
+from stoker.placement.planner import plan_model
+
+log = logging.getLogger("stoker")
+
+
+def place(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> tuple[Config, Plan]:
+    """The config that comes back has the plan's choices in it."""
+    plan = None
+    if config.tensor_parallel_size > 1:
+        from stoker.backends.shard import CannotShard
+        from stoker.placement.rank_plan import plan_ranks
+
+        try:
+            plan, config = plan_ranks(config, program, hardware, draft), replace(config, backend="torch")
+        except CannotShard as error:
+            if config.nnodes > 1:
+                raise ConfigError(str(error)) from None
+            log.warning("%s, so layers are placed whole, without tensor parallelism", error)
+            config = replace(config, tensor_parallel_size=1)
+    plan = plan or plan_model(config, program, hardware, draft)
+    placement = plan.placement
+    if all(stage.device == "cpu" for stage in placement.stages) and (flags := idle_flags(config)):
+        log.warning("the model runs on the CPU, so these have no effect: %s", ", ".join(flags))
+    for notice in plan.notices:
+        log.warning("%s", notice)
+    return replace(config, max_num_seqs=placement.sequences, max_num_batched_tokens=placement.step_tokens), plan

@@ -1,0 +1,75 @@
+"""A program's sizes, layer by layer, from shapes alone."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from stoker.backends.native import lowering
+from stoker.backends.native.packing import matrix_of
+from stoker.backends.program import Attention, Embed, Experts, LowRank, Op, Program, Weighted
+from stoker.backends.torch import sizes
+from stoker.backends.torch.cache import DeviceCacheMap, cache_bytes
+from stoker.placement.experts import ExpertSizes
+from stoker.placement.hardware import Gpu
+
+
+class _Layer(NamedTuple):
+    weights: int
+    experts: ExpertSizes
+    slot_bytes: tuple[int, ...]
+
+
+class Footprint:
+    """As the torch back end holds the model. The native one's weights and cache are the same size."""
+
+    def __init__(self, program: Program, kv_cache_dtype: str) -> None:
+        self.layout = DeviceCacheMap(program, kv_cache_dtype).layout
+        self._program, self._kv_cache_dtype = program, kv_cache_dtype
+        self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), self._slots(ops)) for ops in program.layers()]
+        self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
+        table = program.projections()[0]
+        self.embedding, self._head = matrix_of(table).nbytes, _weight_bytes(program.head)
+        self.tied = table.weight is program.projections()[-1].weight
+        self.activations = cache(self._activations)
+
+    def weights(self, layers: range, embed_on_host: bool = False) -> int:
+        """Without routed experts."""
+        first, last = self.layers[0] in layers, self.layers[-1] in layers
+        embedding = first and not embed_on_host and not (self.tied and last)
+        return sum(self._layers[index].weights for index in layers) + embedding * self.embedding + last * self._head
+
+    def experts(self, layers: Iterable[int]) -> ExpertSizes:
+        each = [self._layers[index].experts for index in layers]
+        return ExpertSizes(tuple(n for e in each for n in e.counts), tuple(n for e in each for n in e.blob_bytes))
+
+    def slot_bytes(self, layers: range) -> list[int]:
+        """Those layers' part of a slot of each pool."""
+        return [sum(sizes) for sizes in zip(*(self._layers[index].slot_bytes for index in layers), strict=True)]
+
+    def _activations(self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str) -> int:
+        if backend == "native":
+            return lowering.activation_bytes(self._program, tokens)
+        peak = sizes.activation_bytes(self._program, tokens, sequences, dtype, "twins")
+        if gpu is None or gpu.device == "mps":
+            return peak
+        # Only start-up will tell whether Triton runs.
+        return max(
+            peak, sizes.activation_bytes(self._program, tokens, sequences, dtype, "triton", gpu.capability >= (8, 0))
+        )
+
+    def _slots(self, ops: Iterable[Op]) -> tuple[int, ...]:
+        pools = [0] * len(self.layout.slot_bytes)
+        for op in ops:
+            if size := cache_bytes(op, self._kv_cache_dtype):
+                pools[self.layout.reaches.index(op.reach) if isinstance(op, Attention) else -1] += size
+        return tuple(pools)
+
+
+def _weight_bytes(ops: Iterable[Op]) -> int:
+    total = 0
+    for op in ops:
+        if isinstance(op, LowRank):
+            total += sum(each.weight.nbytes for pair in op.adapters if pair for each in pair)
+        elif isinstance(op, Weighted) and not isinstance(op, Embed | Experts):
+            total += sum(matrix_of(each).nbytes for each in op.projections)
+    return total
