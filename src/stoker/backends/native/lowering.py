@@ -21,7 +21,7 @@ Ints = NDArray[np.int32]
 PlaceExperts = Callable[[PackedExperts, Packer], ExpertStore]
 
 _FIXED_SCRATCH = 48 << 20  # logits, and attention's partial results
-_LONGEST_DECODING_CHUNK = 16  # a token and its guesses
+_LONGEST_DECODING_CHUNK = 33  # a token and its guesses
 
 
 @runtime_checkable

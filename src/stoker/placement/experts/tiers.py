@@ -1,0 +1,129 @@
+"""All of a model's experts that are not resident on a device, behind the hooks that a runner calls."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from stoker import _native
+from stoker.backends.native.packing import PackedExperts, Packer
+from stoker.backends.program import Experts
+from stoker.backends.torch.kernels import Kernels, RoutedExperts
+from stoker.placement.experts.choice import Choice
+from stoker.placement.experts.cpu import CpuExperts
+from stoker.placement.experts.device import DeviceTier
+from stoker.placement.experts.host import HostExperts
+from stoker.placement.experts.layer import Layer
+from stoker.placement.experts.link import Link, open_link
+from stoker.placement.experts.pinning import pin_layers
+from stoker.placement.plan import ExpertPlan, Strategy
+from stoker.progress import Advance
+
+log = logging.getLogger("stoker")
+
+
+class ExpertTiers:
+    """Ask for each layer with `routed` or `place_experts`, then `load`. Every step lies between the two step hooks.
+
+    `generation` changes when slots move, which is the only thing that makes a captured graph stale.
+    """
+
+    def __init__(
+        self,
+        plan: ExpertPlan,
+        ops: Sequence[Experts],
+        pool: _native.ThreadPool,
+        isa: str,
+        step_tokens: int,
+        links: Callable[[str, bool], Link] = open_link,
+    ) -> None:
+        self.host = HostExperts(ops, plan.host_bytes, pool.threads)
+        self.place_experts = self.host.place
+        self.devices: dict[str, DeviceTier] = {}
+        self.generation = 0
+        self._plan, self._threads, self._rows, self._open_link = plan, pool.threads, step_tokens, links
+        self._packer = Packer()
+        self._cpu = CpuExperts(pool, isa, ops[0].inputs[0].width if ops else 1)
+        self._layers: dict[str, tuple[Link, list[Layer]]] = {}
+        self._choices: dict[int, Choice] = {}
+        self._timing: tuple[Choice, float] | None = None
+
+    def routed(self, op: Experts, device: str, kernels: Kernels) -> RoutedExperts:
+        if device not in self._layers:
+            self._layers[device] = self._open_link(device, kernels.capturable), []
+        experts, layers = PackedExperts(op.projections), self._layers[device][1]
+        layers.append(Layer(len(layers), op, experts, self.host.place(experts, self._packer), kernels, self._cpu))
+        return _Routed(self.devices, device, layers[-1])
+
+    @property
+    def nbytes(self) -> int:
+        """What `load` reads."""
+        return self._packer.arena.nbytes
+
+    def load(self, advance: Advance = lambda _: None) -> None:
+        self._packer.fill(self._threads, advance)
+        for device, (link, layers) in self._layers.items():
+            with link.selected():
+                self.devices[device] = DeviceTier(link, layers, self._plan, self._plan.device_bytes[device], self._rows)
+        # Slots over a disk are refilled at any time, which is safe only if a copy has read them when it returns.
+        if self.host.disk is None:
+            layers_of = self._layers.values()
+            pin_layers([(link, layer) for link, layers in layers_of for layer in layers], self._plan.pinned_bytes)
+        for device, tier in self.devices.items():
+            with tier.link.selected():
+                tier.warm_up()
+            strategy = f"{self._plan.strategy}{' at first' * self._plan.adaptive}"
+            count = sum(layer.count for layer in tier.layers)
+            log.info("Experts  %d of %d cached on %s; strategy %s", tier.cache.slots, count, device, strategy)
+
+    def begin_step(self, rows: int, decoding: bool) -> None:
+        strategy, self._timing = self._plan.strategy, None
+        if decoding and self._plan.adaptive and strategy != "cpu" and self.devices:
+            if (size := rows.bit_length()) not in self._choices:
+                rival: Strategy = "hybrid" if strategy == "offload" else "offload"
+                self._choices[size] = Choice(strategy, rival)
+            strategy, self._timing = self._choices[size].current, (self._choices[size], self._now())
+        for tier in self.devices.values():
+            tier.begin_step(strategy if decoding else None)
+
+    def end_step(self) -> None:
+        """Once the step's results are on the host. A step that does not end is not learnt from."""
+        for tier in self.devices.values():
+            tier.end_step()
+        if self._timing:
+            (choice, began), self._timing = self._timing, None
+            before = choice.preferred
+            choice.record(self._now() - began)
+            if choice.preferred != before:
+                log.info("Experts  strategy %s has measured faster than %s, and takes over", choice.preferred, before)
+
+    def shed_memory(self) -> int:
+        """Gives back some slots on each device, between steps. Returns the bytes."""
+        return self._resize(lambda tier: tier.cache.shed())
+
+    def regain_memory(self) -> int:
+        return self._resize(lambda tier: tier.cache.regain())
+
+    def _resize(self, change: Callable[[DeviceTier], int]) -> int:
+        total = 0
+        for tier in self.devices.values():
+            allocations = tier.cache.allocations
+            with tier.link.selected():
+                total += change(tier)
+            self.generation += tier.cache.allocations - allocations
+        return total
+
+    def _now(self) -> float:
+        return next(iter(self.devices.values())).link.now()
+
+
+class _Routed:
+    def __init__(self, tiers: dict[str, DeviceTier], device: str, layer: Layer) -> None:
+        self._tiers, self._device, self._layer = tiers, device, layer
+
+    @property
+    def capturable(self) -> bool:
+        return self._tiers[self._device].capturable(self._layer)
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return self._tiers[self._device](self._layer, x, chosen, shares)
