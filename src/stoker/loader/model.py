@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker import _native
 from stoker.backends.adapters import adapter_indexes
@@ -20,7 +20,7 @@ from stoker.engine.interface import AnyEngine
 from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.validation import Limits, check_params
-from stoker.errors import ModelError, RequestError
+from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.loader.opening import open_adapted
 from stoker.loader.placing import place
 from stoker.loader.report import describe_adapters, describe_model, describe_plan
@@ -43,7 +43,13 @@ class LoadedModel:
 
 def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
     """Returns once a real forward pass has succeeded."""
+    if config.node_rank:
+        raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
     hardware, bar = find_hardware(config), transient_bar if progress else no_progress
+    if hardware.gpus or config.tensor_parallel_size > 1:
+        from stoker.loader.child import load_in_child
+
+        return load_in_child(config, hardware, bar)
     return load_in_process(config, hardware, bar)
 
 
@@ -54,7 +60,14 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
         config, plan = place(config, program, hardware)
-        runner = build_runner(config, program, plan.placement, progress)
+        runner: Runner
+        if config.tensor_parallel_size > 1:
+            from stoker.loader.ranks import load_ranks
+
+            runner, config, placement = load_ranks(config, program, plan.placement, progress)
+            plan = replace(plan, placement=placement)
+        else:
+            runner = build_runner(config, program, plan.placement, progress)
         tokenizer = loading_tokenizer.result()
     memory = plan.placement.memory
     most_logprobs = runner.vocab_size if config.max_logprobs < 0 else config.max_logprobs
