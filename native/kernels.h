@@ -61,10 +61,20 @@ struct DeltaRun {
 };
 constexpr int kDeltaColumns = 32;
 
+// Panels that are read side by side. With few tokens memory is the limit, and a core draws a fifth more from four
+// distant streams than from one.
+struct Panels {
+  const uint8_t* first;
+  size_t stride;
+  int count, columns;
+};
+constexpr int kStreams = 4, kStreamedTokens = 8;
+
 struct Kernels {
   const char* name;
-  // sums[token][16] = panel times each input: QuantizedStrips for an integer layout, else floats.
-  void (*multiply[kLayoutCount])(const uint8_t* panel, int columns, const void* const* inputs, int tokens, float* sums);
+  // sums[panel][token][16] = each panel times each input: QuantizedStrips for an integer layout, else floats.
+  // Several panels may be given for at most kStreamedTokens.
+  void (*multiply[kLayoutCount])(const Panels& panels, const void* const* inputs, int tokens, float* sums);
   void (*decode_row[kLayoutCount])(const uint8_t* panel, int columns, int row, float* out);
   void (*quantize)(const float* in, int size, QuantizedStrip* out);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);

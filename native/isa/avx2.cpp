@@ -11,26 +11,23 @@ namespace isa {
 INLINE int32_t start_of(uint32_t low, uint32_t high) { return (-8 * low & 0xffff) | -8 * high << 16; }
 
 // Narrow codes are summed in 16 bits. The sums may wrap on the way, but a whole group's fits.
-// Wide ones take the activation's sign by flipping their bits, which leaves the multipliers free, and the sum starts
-// from what that loses.
 template <int Bias, bool Wide>
 struct Dot {
   __m256i sum;
 
   INLINE void start(const QuantizedStrip& strip, int part) {
-    sum = Wide ? broadcast_four(&strip.negatives) : Bias ? broadcast_four(strip.starts + part) : _mm256_setzero_si256();
+    sum = Bias ? broadcast_four(strip.starts + part) : _mm256_setzero_si256();
     if constexpr (Bias == 4) sum = _mm256_srai_epi16(sum, 1);
     if constexpr (Bias > 8) sum = _mm256_slli_epi16(sum, Bias / 16);
   }
 
   INLINE void add(IntRegister codes, const int8_t* four) {
     const __m256i weights = __m256i(codes), inputs = broadcast_four(four);
-    if constexpr (Wide) {
-      const __m256i flipped = _mm256_xor_si256(weights, _mm256_cmpgt_epi8(_mm256_setzero_si256(), inputs));
-      sum = _mm256_add_epi32(sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(inputs), flipped)));
-    } else {
+    if constexpr (Wide)
+      sum = _mm256_add_epi32(
+          sum, add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))));
+    else
       sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs));
-    }
     // Left alone, GCC regroups the additions and spills every product.
     asm("" : "+x"(sum));
   }

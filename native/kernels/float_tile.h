@@ -38,40 +38,53 @@ INLINE void accumulate(Floats (&sums)[Tokens], const uint8_t* panel, int columns
   for (; column < size_t(columns); column++) add_column(column);
 }
 
-// Calls body(columns' data, first column, column count, scale for FP8) for each run under one scale.
+// Calls body(data, first column, column count) for each run under one scale.
 template <Layout L, class Body>
 INLINE void each_float_run(const uint8_t* panel, int columns, Body body) {
-  if constexpr (L.block == 1)
-    body(panel, 0, columns, splat(256));
-  else
-    for (int first = 0; first < columns; first += L.block, panel += L.block_bytes())
-      body(panel + L.header_bytes(), first, L.block, load(panel) * 256.f);
-}
-
-template <Layout L, int Tokens>
-__attribute__((noinline)) void float_tile(const uint8_t* panel, int columns, const void* const* inputs, float* out) {
-  Floats sums[Tokens];
-  const float* rows[Tokens];
-  UNROLL for (int t = 0; t < Tokens; t++) sums[t] = splat(0), rows[t] = static_cast<const float*>(inputs[t]);
-  each_float_run<L>(panel, columns, [&](const uint8_t* run, int first, int count, Floats scale) INLINED {
-    accumulate<L.element>(sums, run, count, rows, first, 2048, scale);
-  });
-  UNROLL for (int t = 0; t < Tokens; t++) store(sums[t], out + t * kLanes);
+  const int count = L.block == 1 ? columns : L.block;
+  for (int first = 0; first < columns; first += count, panel += L.block_bytes()) body(panel, first, count);
 }
 
 template <Layout L>
-void multiply_floats(const uint8_t* panel, int columns, const void* const* inputs, int tokens, float* sums) {
+INLINE Floats f8_scale_of(const uint8_t* run) {
+  return L.block == 1 ? splat(256) : load(run) * 256.f;
+}
+
+template <Layout L, int Tokens>
+__attribute__((noinline)) void float_tile(Panels panels, const void* const* inputs, float* out, int out_stride) {
+  constexpr int kTurnColumns = 512 / kColumnBytes<L.element>;
+  const float* rows[Tokens];
+  UNROLL for (int t = 0; t < Tokens; t++) rows[t] = static_cast<const float*>(inputs[t]);
+  each_float_run<L>(panels.first, panels.columns, [&](const uint8_t* run, int first, int count) INLINED {
+    const int turn = panels.count == 1 ? count : kTurnColumns;
+    for (int column = 0; column < count; column += turn)
+      for (int p = 0; p < panels.count; p++) {
+        const uint8_t* own = run + p * panels.stride;
+        Floats sums[Tokens];
+        UNROLL for (int t = 0; t < Tokens; t++) sums[t] = load(out + p * out_stride + t * kLanes);
+        accumulate<L.element>(sums, own + L.header_bytes() + size_t(column) * kColumnBytes<L.element>,
+                              lesser(turn, count - column), rows, first + column, kPrefetchBytes, f8_scale_of<L>(own));
+        UNROLL for (int t = 0; t < Tokens; t++) store(sums[t], out + p * out_stride + t * kLanes);
+      }
+  });
+}
+
+template <Layout L>
+void multiply_floats(const Panels& panels, const void* const* inputs, int tokens, float* sums) {
+  for (int i = 0; i < panels.count * tokens; i++) store(splat(0), sums + i * kLanes);
   in_tiles<kFloatTile>(tokens, [&](auto size, int first) INLINED {
-    float_tile<L, size>(panel, columns, inputs + first, sums + first * kLanes);
+    float_tile<L, size>(panels, inputs + first, sums + first * kLanes, tokens * kLanes);
   });
 }
 
 template <Layout L>
 void decode_float_row(const uint8_t* panel, int columns, int row, float* out) {
-  each_float_run<L>(panel, columns, [&](const uint8_t* run, int first, int count, Floats scale) INLINED {
+  each_float_run<L>(panel, columns, [&](const uint8_t* run, int first, int count) INLINED {
     for (int column = 0; column < count; column++) {
       float lanes[kLanes];
-      store(load_column<L.element>(run + size_t(column) * kColumnBytes<L.element>, scale), lanes);
+      store(load_column<L.element>(run + L.header_bytes() + size_t(column) * kColumnBytes<L.element>,
+                                   f8_scale_of<L>(run)),
+            lanes);
       out[first + column] = lanes[row];
     }
   });

@@ -7,59 +7,70 @@
 namespace stoker {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
 // From here it pays to unpack the weights once, rather than once a tile.
-constexpr int kWidenFromTokens = 17;
+constexpr int kWidenFromTokens = kStreamedTokens + 1;
 // A widened run of this many strips stays in a 32 KiB first-level cache.
 constexpr int kWidenStrips = 32;
 
+// Adds one strip's products to `sums`.
 template <Layout L, int Tokens>
-__attribute__((noinline)) void integer_tile(const uint8_t* __restrict panel, int first_strip, int strips,
-                                            const void* const* inputs, float* __restrict sums) {
+INLINE void add_strip(const uint8_t* header, const uint8_t* codes, int group, const QuantizedStrip* const* rows,
+                      int strip, float* __restrict sums) {
   constexpr int kGroups = kStrip / L.group, kSteps = L.group / 4;
-  const QuantizedStrip* rows[Tokens];
-  UNROLL for (int t = 0; t < Tokens; t++) rows[t] = static_cast<const QuantizedStrip*>(inputs[t]) + first_strip;
-
-  each_strip<L>(panel, strips, [&](const uint8_t* header, const uint8_t* codes, int group, int strip) INLINED {
-    if constexpr (L.scales != Scales::kFloat) {
-      constexpr int kStripBytes = L.block_bytes() / (L.block / kStrip);
-      UNROLL for (int line = 0; line < kStripBytes; line += 64)
-          __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
+  repeat<kGroups>([&](auto part) INLINED {
+    constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
+    isa::Dot<L.bias, L.wide> dots[Tokens][kParts];
+    UNROLL for (int t = 0; t < Tokens; t++) {
+      UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip], kSum);
     }
-    repeat<kGroups>([&](auto part) INLINED {
-      constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
-      isa::Dot<L.bias, L.wide> dots[Tokens][kParts];
+    repeat<kSteps>([&](auto within) INLINED {
+      constexpr int kStep = decltype(part)::value * kSteps + within;
+      const Ints weights = read_codes<L, kStep>(codes);
       UNROLL for (int t = 0; t < Tokens; t++) {
-        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip], kSum);
-      }
-      repeat<kSteps>([&](auto within) INLINED {
-        constexpr int kStep = decltype(part)::value * kSteps + within;
-        const Ints weights = read_codes<L, kStep>(codes);
-        UNROLL for (int t = 0; t < Tokens; t++) {
-          UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t][strip].values + 4 * kStep);
-        }
-      });
-      const GroupScales scales = read_scales<L>(header, group + part);
-      UNROLL for (int t = 0; t < Tokens; t++) {
-        const QuantizedStrip& input = rows[t][strip];
-        Floats sum =
-            fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
-        if constexpr (L.offsets) sum = fma(scales.offset, splat(input.sums[kSum]), sum);
-        store(sum, sums + t * kLanes);
+        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t][strip].values + 4 * kStep);
       }
     });
+    const GroupScales scales = read_scales<L>(header, group + part);
+    UNROLL for (int t = 0; t < Tokens; t++) {
+      const QuantizedStrip& input = rows[t][strip];
+      Floats sum = fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
+      if constexpr (L.offsets) sum = fma(scales.offset, splat(input.sums[kSum]), sum);
+      store(sum, sums + t * kLanes);
+    }
   });
 }
 
+template <Layout L, int Tokens>
+__attribute__((noinline)) void integer_tile(Panels panels, int first_strip, const void* const* inputs,
+                                            float* __restrict sums, int sums_stride) {
+  constexpr bool kWidened = L.scales == Scales::kFloat;
+  constexpr int kStripBytes = L.block_bytes() / (L.block / kStrip);
+  const QuantizedStrip* rows[Tokens];
+  UNROLL for (int t = 0; t < Tokens; t++) rows[t] = static_cast<const QuantizedStrip*>(inputs[t]) + first_strip;
+
+  const auto add = [&](const uint8_t* header, const uint8_t* codes, int group, int strip) INLINED {
+    if constexpr (kWidened) return add_strip<L, Tokens>(header, codes, group, rows, strip, sums);
+    const uint8_t* ahead = panels.first + strip * kStripBytes + kPrefetchBytes;
+    float* out = sums;
+    _Pragma("GCC unroll 1") for (size_t p = 0, at = 0; p < size_t(panels.count); p++, at += panels.stride) {
+      UNROLL for (int line = 0; line < kStripBytes; line += 64) __builtin_prefetch(ahead + at + line);
+      add_strip<L, Tokens>(header + at, codes + at, group, rows, strip, out);
+      out += sums_stride;
+    }
+  };
+  each_strip<L>(panels.first, panels.columns / kStrip, add);
+}
+
 template <Layout L>
-void multiply_integers(const uint8_t* panel, int columns, const void* const* inputs, int tokens, float* sums) {
-  const int strips = columns / kStrip;
-  for (int t = 0; t < tokens; t++) store(splat(0), sums + t * kLanes);
+void multiply_integers(const Panels& panels, const void* const* inputs, int tokens, float* sums) {
+  for (int i = 0; i < panels.count * tokens; i++) store(splat(0), sums + i * kLanes);
   if (tokens < kWidenFromTokens)
     return in_tiles<kIntegerTile>(tokens, [&](auto size, int first) INLINED {
-      integer_tile<L, size>(panel, 0, strips, inputs + first, sums + first * kLanes);
+      integer_tile<L, size>(panels, 0, inputs + first, sums + first * kLanes, tokens * kLanes);
     });
 
+  const int strips = panels.columns / kStrip;
+  const uint8_t* panel = panels.first;
   alignas(64) uint8_t wide[widened(L).panel_bytes(kWidenStrips * kStrip)];
   for (int first_strip = 0; first_strip < strips; first_strip += kWidenStrips) {
     const int run = lesser(kWidenStrips, strips - first_strip);
@@ -70,7 +81,7 @@ void multiply_integers(const uint8_t* panel, int columns, const void* const* inp
     in_tiles<kWidenedTile>(tokens, [&](auto size, int first) INLINED {
       // Each tile fetches its share of the next run.
       for (const uint8_t* end = ahead + share; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
-      integer_tile<widened(L), size>(wide, first_strip, run, inputs + first, sums + first * kLanes);
+      integer_tile<widened(L), size>({wide, 0, 1, run * kStrip}, first_strip, inputs + first, sums + first * kLanes, 0);
     });
   }
 }
@@ -80,14 +91,11 @@ void quantize(const float* in, int size, QuantizedStrip* out) {
     const Floats halves[2] = {load(in), load(in + kLanes)};
     const float largest = max_lanes(max(abs(halves[0]), abs(halves[1])));
     const float scale = out->scale = int8_scale(largest, sum_lanes(halves[0] + halves[1]));
-    const auto add = [](auto a, auto b) INLINED { return a + b; };
     uint32_t pairs[3][2];
-    Ints negatives = {};
     UNROLL for (int half = 0; half < 2; half++) {
       const Ints values = round_times(halves[half], int8_inverse(largest));
       store_i8(values, out->values + half * kLanes);
-      negatives = negatives - (values & values >> 31);
-      const auto four = fold_to_four<FourInts>(values, add);
+      const auto four = fold_to_four<FourInts>(values, [](auto a, auto b) INLINED { return a + b; });
       pairs[1 + half][0] = uint32_t(four[0]) + four[1], pairs[1 + half][1] = uint32_t(four[2]) + four[3];
     }
     UNROLL for (int pair = 0; pair < 2; pair++) pairs[0][pair] = pairs[1][pair] + pairs[2][pair];
@@ -95,8 +103,6 @@ void quantize(const float* in, int size, QuantizedStrip* out) {
       out->sums[sum] = scale * float(int32_t(pairs[sum][0] + pairs[sum][1]));
       out->starts[sum] = isa::start_of(pairs[sum][0], pairs[sum][1]);
     }
-    const auto four = fold_to_four<FourInts>(negatives, add);
-    out->negatives = uint32_t(four[0]) + four[1] + four[2] + four[3];
   }
 }
 

@@ -8,48 +8,54 @@ namespace {
 
 // Enough independent sums to hide their latency, and few enough to stay in registers.
 constexpr int kPeakSums = kParts == 1 ? 12 : 6;
+constexpr int kPeakSteps = 8;
+
+// The same pointer, though the compiler cannot tell, and so must do the work again.
+template <class T>
+INLINE const T* anew(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
 
 template <class T>
-INLINE void keep(const T& value) {
-  asm volatile("" : : "r"(&value) : "memory");
+INLINE void keep(T value) {
+  asm volatile("" : : "m"(value));
 }
 
 int64_t float_peak(int rounds) {
-  float inputs[kLanes] = {};
+  static const float kInputs[kLanes] = {};
   Floats sums[kPeakSums] = {};
-  keep(inputs);
-  const Floats weights = load(inputs);
+  const Floats weights = load(anew(kInputs));
   for (int round = 0; round < rounds; round++) {
-    keep(inputs);
+    const float* inputs = anew(kInputs);
     UNROLL for (int t = 0; t < kPeakSums; t++) sums[t] = fma(weights, splat(inputs[t]), sums[t]);
   }
-  UNROLL for (int t = 0; t < kPeakSums; t++) keep(Floats(sums[t]));
+  UNROLL for (int t = 0; t < kPeakSums; t++) keep(sums[t]);
   return int64_t(rounds) * kPeakSums * kLanes;
 }
 
 int64_t integer_peak(int rounds) {
-  QuantizedStrip inputs[kPeakSums] = {};
-  isa::Dot<0, false> dots[kPeakSums][kParts] = {};
-  keep(inputs);
-  const Ints codes = load_ints(reinterpret_cast<const uint8_t*>(inputs));
+  static const int8_t kInputs[kVectorBytes * kWidenedTile] = {};
+  isa::Dot<0, false> dots[kWidenedTile][kParts] = {};
+  const Ints codes = load_ints(reinterpret_cast<const uint8_t*>(anew(kInputs)));
   for (int round = 0; round < rounds; round++) {
-    keep(inputs);
-    UNROLL for (int t = 0; t < kPeakSums; t++) {
-      UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(codes.parts[i], inputs[t].values);
+    const int8_t* inputs = anew(kInputs);
+    UNROLL for (int step = 0; step < kPeakSteps; step++) {
+      UNROLL for (int t = 0; t < kWidenedTile; t++) {
+        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(codes.parts[i], inputs + 4 * (t * kPeakSteps + step));
+      }
     }
   }
-  UNROLL for (int t = 0; t < kPeakSums; t++) keep(EACH(dots[t][i].total()));
-  return int64_t(rounds) * kPeakSums * kLanes * 4;
+  UNROLL for (int t = 0; t < kWidenedTile; t++) keep(EACH(dots[t][i].total()));
+  return int64_t(rounds) * kPeakSteps * kWidenedTile * kLanes * 4;
 }
 
-// Several streams keep more reads in flight than one.
 int64_t stream(const uint8_t* in, size_t bytes) {
-  constexpr int kStreams = 4;
   const size_t part = bytes / kStreams / kVectorBytes * kVectorBytes;
   Ints seen = {};
   for (size_t at = 0; at < part; at += kVectorBytes)
     UNROLL for (int i = 0; i < kStreams; i++) seen = seen | load_ints(in + i * part + at);
-  keep(Ints(seen));
+  keep(seen);
   return part * kStreams;
 }
 

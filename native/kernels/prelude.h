@@ -16,6 +16,7 @@ namespace stoker {
 namespace {
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr int kPrefetchBytes = 1024;
 
 template <class T>
 INLINE T read(const void* in) {

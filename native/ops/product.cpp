@@ -13,43 +13,57 @@ constexpr int kTaskWork = 65536;
 // Unless that would leave a thread fewer tasks than this, and nothing to even out.
 constexpr int kTasksEach = 4;
 
+int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+// A matrix's panels are taken in bundles. Bundle b is panels b, b + bundles, b + 2 * bundles and so on, so that a
+// thread going from one to the next follows several long streams.
 struct Tasks {
   int end;  // Of this product's tasks, among all.
-  int panels_each, per_token_block, tokens_each;
+  int bundles, bundles_each, per_token_block, tokens_each;
 };
 
-void sum_panel(const Kernels& kernels, const Product& product, const Weights& weights, int panel, int first, int tokens,
+struct Piece {
+  int panel, step, panels, first, tokens;
+};
+
+void sum_piece(const Kernels& kernels, const Product& product, const Weights& weights, const Piece& piece,
                float* __restrict sums) {
   const Matrix& matrix = *weights.matrix;
-  kernels.multiply[matrix.layout](weights.panel(panel), matrix.columns, product.inputs.rows_for(matrix) + first, tokens,
-                                  sums);
+  const Panels panels = {weights.panel(piece.panel), piece.step * matrix.panel_bytes(), piece.panels, matrix.columns};
+  kernels.multiply[matrix.layout](panels, product.inputs.rows_for(matrix) + piece.first, piece.tokens, sums);
   const auto apply = [&](auto change) {
-    for (int t = 0; t < tokens; t++)
-      for (int i = 0; i < kPanelRows; i++) change(sums[t * kPanelRows + i], first + t, panel * kPanelRows + i);
+    float* sum = sums;
+    for (int p = 0; p < piece.panels; p++)
+      for (int t = 0; t < piece.tokens; t++)
+        for (int i = 0; i < kPanelRows; i++)
+          change(*sum++, piece.first + t, (piece.panel + p * piece.step) * kPanelRows + i);
   };
   if (const float* scales = weights.scales()) apply([&](float& sum, int, int row) { sum *= scales[row]; });
   if (const float* scales = product.input_scales) apply([&](float& sum, int token, int) { sum *= scales[token]; });
   if (const float* biases = weights.biases()) apply([&](float& sum, int, int row) { sum += biases[row]; });
 }
 
-void run_panel(const Kernels& kernels, const Product& product, int panel, int first, int tokens) {
+void run_piece(const Kernels& kernels, const Product& product, const Piece& piece) {
   alignas(64) float sums[kTaskTokens * kPanelRows], ups[kTaskTokens * kPanelRows];
-  sum_panel(kernels, product, product.weights, panel, first, tokens, sums);
+  sum_piece(kernels, product, product.weights, piece, sums);
   if (product.up.matrix) {
-    sum_panel(kernels, product, product.up, panel, first, tokens, ups);
-    kernels.gate(product.gating.activation, product.gating.limit, sums, ups, tokens * kPanelRows, sums);
+    sum_piece(kernels, product, product.up, piece, ups);
+    kernels.gate(product.gating.activation, product.gating.limit, sums, ups, piece.panels * piece.tokens * kPanelRows,
+                 sums);
   }
-  const size_t rows = product.weights.matrix->rows, left = rows - panel * kPanelRows;
-  float* out = product.out + first * rows + panel * kPanelRows;
-  for (int t = 0; t < tokens; t++, out += rows) {
-    if (left >= kPanelRows)
-      std::memcpy(out, sums + t * kPanelRows, kPanelRows * sizeof(float));
-    else
-      std::memcpy(out, sums + t * kPanelRows, left * sizeof(float));
+  const size_t rows = product.weights.matrix->rows;
+  const float* sum = sums;
+  for (int p = 0; p < piece.panels; p++) {
+    const size_t row = size_t(piece.panel + p * piece.step) * kPanelRows, left = rows - row;
+    float* out = product.out + piece.first * rows + row;
+    for (int t = 0; t < piece.tokens; t++, out += rows, sum += kPanelRows) {
+      if (left >= kPanelRows)
+        std::memcpy(out, sum, kPanelRows * sizeof(float));
+      else
+        std::memcpy(out, sum, left * sizeof(float));
+    }
   }
 }
-
-int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 }  // namespace
 
@@ -75,21 +89,26 @@ void multiply(const Step& step, std::span<const Product> products) {
     const Matrix& matrix = *product.weights.matrix;
     const int blocks = divide_up(product.tokens, kTaskTokens);
     const int tokens_each = blocks ? divide_up(divide_up(product.tokens, blocks), 4) * 4 : 4;
-    const int64_t panel_work = int64_t(kPanelRows) * matrix.columns * (tokens_each / 4) * (product.up.matrix ? 2 : 1);
+    // The panels that make kTasksEach tasks for every thread.
     const int64_t fair_share = int64_t(matrix.panels()) * products.size() / (kTasksEach * step.pool.threads());
-    const int panels_each = int(std::max<int64_t>(1, std::min(kTaskWork / panel_work, fair_share)));
-    const int per_token_block = divide_up(matrix.panels(), panels_each);
+    const int streams = product.tokens <= kStreamedTokens ? int(std::clamp<int64_t>(fair_share, 1, kStreams)) : 1;
+    const int64_t panel_work = int64_t(kPanelRows) * matrix.columns * (tokens_each / 4) * (product.up.matrix ? 2 : 1);
+    const int bundles = divide_up(matrix.panels(), streams);
+    const int bundles_each = int(std::max<int64_t>(1, std::min(kTaskWork / panel_work, fair_share) / streams));
+    const int per_token_block = divide_up(bundles, bundles_each);
     count += divide_up(product.tokens, tokens_each) * per_token_block;
-    tasks[i] = {count, panels_each, per_token_block, tokens_each};
+    tasks[i] = {count, bundles, bundles_each, per_token_block, tokens_each};
   }
   step.pool.run(count, [&](int task) {
     const Tasks* own = std::upper_bound(tasks, tasks + products.size(), task, [](int i, auto& t) { return i < t.end; });
     const Product& product = products[own - tasks];
     if (own != tasks) task -= own[-1].end;
     const int first = task / own->per_token_block * own->tokens_each;
-    const int begin = task % own->per_token_block * own->panels_each;
-    for (int panel = begin; panel < std::min(begin + own->panels_each, product.weights.matrix->panels()); panel++)
-      run_panel(step.kernels, product, panel, first, std::min(own->tokens_each, product.tokens - first));
+    const int begin = task % own->per_token_block * own->bundles_each, panels = product.weights.matrix->panels();
+    for (int bundle = begin; bundle < std::min(begin + own->bundles_each, own->bundles); bundle++)
+      run_piece(step.kernels, product,
+                {bundle, own->bundles, divide_up(panels - bundle, own->bundles), first,
+                 std::min(own->tokens_each, product.tokens - first)});
   });
 }
 

@@ -121,7 +121,6 @@ struct alignas(64) QuantizedStrip {
   float sums[3];
   // What a dot product starts from, to cancel the bias: see `start_of` in isa/.
   int32_t starts[3];
-  int32_t negatives;  // The magnitude of the negative values' sum.
 };
 
 }  // namespace stoker

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import batch, bench, chat, plan, quantize, serve
+from stoker.cli import batch, bench, bench_experts, chat, plan, quantize, serve
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
@@ -14,6 +14,7 @@ from stoker.errors import StokerError
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, quantize.quantize):
     app.command()(command)
+bench.app.command()(bench_experts.experts)
 app.add_typer(bench.app, name="bench")
 
 

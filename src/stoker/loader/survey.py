@@ -52,7 +52,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         weight_bytes=sizes.total(),
         activation_bytes=activation_bytes(program, config.step_tokens),
         own_context=program.context,
-        layout=CacheMap(program, config.kv_cache_dtype == "f32").layout,
+        layout=CacheMap(program, config.kv_cache_dtype).layout,
         generation=dict(checkpoint.generation),
         chat_template=given or (adapter.chat_template if adapter else None) or tokenizer.chat_template,
         special_tokens=dict(tokenizer.special_tokens),

@@ -9,8 +9,8 @@ from stoker.backends.runner import CacheLayout
 class CacheMap:
     """A page holds its tokens for every layer of its group, so it is copied or given back in one piece."""
 
-    def __init__(self, program: Program, dtype: str | bool = "f16", fp32: bool = False) -> None:
-        self.type = self.fp32 = _native.CacheType[dtype if isinstance(dtype, str) else "f32" if dtype else "f16"]
+    def __init__(self, program: Program, dtype: str = "f16") -> None:
+        self.type = _native.CacheType[dtype]
         reaches = tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
         sizes = [0] * (len(reaches) + 1)
         self.places: dict[Op, tuple[int, int]] = {}  # pool and offset
