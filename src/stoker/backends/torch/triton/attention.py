@@ -1,0 +1,216 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Paged attention. One kernel serves prefill and decode, on a grid that does not depend on the contexts' lengths.
+
+A program takes a tile of one run's queries for one KV head, over one span of the keys that they see. Where there are
+several spans, a second kernel folds their results.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.backends.program import Reach
+from stoker.backends.torch.kernels import DeviceBatch, Pages
+from stoker.backends.torch.triton.launch import aligned, launch
+from stoker.backends.torch.triton.runs import read_run
+from stoker.backends.torch.triton.sizes import LEAST_SPAN, MOST_SPANS, ceil_div, query_tile, span_count
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NOTHING = tl.constexpr(float("-inf"))
+_LEAST_SPAN = tl.constexpr(LEAST_SPAN)
+_BLOCK = 1024
+_FOLDED = 32
+
+
+@triton.jit
+def _cached(cache, page, head, position, dimension):
+    memory, page_stride, head_stride, token_stride = cache
+    return memory + (page.to(tl.int64) * page_stride + (head * head_stride + position * token_stride)) + dimension
+
+
+@triton.jit(do_not_specialize=["owners", "positions", "tables", "table_stride"])
+def _store(
+    k,
+    v,
+    keys,
+    values,
+    out,
+    owners,
+    positions,
+    tables,
+    table_stride,
+    KV_WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Also clears the results of padding rows, which no other kernel visits."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    run = tl.load(owners + row)
+    if run < 0:
+        for part in range(EACH):
+            tl.store(out + (row * EACH + part) * KV_WIDTH + column, 0.0, column < KV_WIDTH)
+    else:
+        position = tl.load(positions + row)
+        page = tl.load(tables + run * table_stride + position // PAGE)
+        mask = column < tl.where(page >= 0, KV_WIDTH, 0)
+        key, value = tl.load(k + row * KV_WIDTH + column, mask), tl.load(v + row * KV_WIDTH + column, mask)
+        tl.store(_cached(keys, page, column // HEAD, position % PAGE, column % HEAD), key.to(tl.float32), mask)
+        tl.store(_cached(values, page, column // HEAD, position % PAGE, column % HEAD), value.to(tl.float32), mask)
+
+
+@triton.jit
+def _first_key(position, window, chunked):
+    start = tl.where(chunked != 0, position - position % tl.maximum(window, 1), position - window + 1)
+    return tl.where(window > 0, tl.maximum(start, 0), 0)
+
+
+@triton.jit
+def _find_tile(owners, runs, run_count, EACH: tl.constexpr, ROWS: tl.constexpr):
+    """A run, or -1, and the first of its queries to take.
+
+    The first programs take each run's first tile. The others stand at even intervals along the batch's queries, and
+    take the next tile to start in the run that they find themselves in.
+    """
+    run, first = tl.program_id(0), 0
+    if run >= run_count:
+        standing = (run - run_count + 1) * ROWS
+        run = tl.load(owners + standing // EACH)
+        row, _, _, _, _ = read_run(runs, tl.maximum(run, 0))
+        first = tl.cdiv(standing - row * EACH, ROWS) * ROWS
+        run = tl.where(first > 0, run, -1)
+    return run, first
+
+
+@triton.jit(do_not_specialize=["owners", "runs", "run_count", "tables", "table_stride", "window", "chunked"])
+def _attend(
+    q,
+    keys,
+    values,
+    sinks,
+    out,
+    partials,
+    log_sums,
+    owners,
+    runs,
+    run_count,
+    tables,
+    table_stride,
+    scale,
+    window,
+    chunked,
+    EACH: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    run, first_query = _find_tile(owners, runs, run_count, EACH, ROWS)
+    if run < 0:
+        return
+    row, tokens, position, _, causal = read_run(runs, run)
+    if first_query >= tokens * EACH:
+        return
+    kv_head, span, spans = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    query = first_query + tl.arange(0, ROWS)
+    present = query < tokens * EACH
+    token, head = tl.minimum(query // EACH, tokens - 1), kv_head * EACH + query % EACH
+    index = (row + token).to(tl.int64) * (tl.num_programs(1) * EACH) + head
+    firsts = _first_key(position + token, window, chunked)
+    ends = position + tl.where(causal != 0, token + 1, tokens)
+    first, end = tl.min(firsts), tl.max(ends)
+    length = tl.maximum(tl.cdiv(end - first // KEYS * KEYS, spans * KEYS) * KEYS, _LEAST_SPAN)
+    start = first // KEYS * KEYS + span * length
+    if start >= end:
+        tl.store(log_sums + index * spans + span, _NOTHING, present)
+        return
+
+    dimension = tl.arange(0, WIDTH)[None, :]
+    mask = present[:, None] & (dimension < HEAD)
+    TYPE: tl.constexpr = keys[0].dtype.element_ty
+    queries = tl.load(q + index[:, None] * HEAD + dimension, mask, other=0).to(tl.float32).to(TYPE)
+    # Logits are in units of log 2. The largest starts finite, as a query may see nothing in a pass.
+    largest, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        largest = tl.where(span == 0, tl.load(sinks + head) * _LOG2_E, largest)
+        total = tl.where(span == 0, 1.0, total)
+    sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    for first_key in range(start, tl.minimum(start + length, end), KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        # Other places may hold anything, NaN included.
+        written = (key >= first) & (key < end)
+        page = tl.load(tables + run * table_stride + key // PAGE, written, other=-1)[:, None]
+        readable = (page >= 0) & (dimension < HEAD)
+        k = tl.load(_cached(keys, page, kv_head, (key % PAGE)[:, None], dimension), readable, other=0)
+        v = tl.load(_cached(values, page, kv_head, (key % PAGE)[:, None], dimension), readable, other=0)
+        logits = tl.dot(queries, k.T, input_precision="ieee") * (scale * _LOG2_E)
+        logits = tl.where((key[None, :] >= firsts[:, None]) & (key[None, :] < ends[:, None]), logits, _NOTHING)
+        larger = tl.maximum(largest, tl.max(logits, 1))
+        weights, kept = tl.exp2(logits - larger[:, None]), tl.exp2(largest - larger)
+        sums = tl.dot(weights.to(TYPE), v, sums * kept[:, None], input_precision="ieee")
+        largest, total = larger, total * kept + tl.sum(weights, 1)
+
+    divisor = tl.where(total == 0, 1.0, total)
+    sums *= (1 / divisor)[:, None]
+    if spans == 1:
+        tl.store(out + index[:, None] * HEAD + dimension, sums, mask)
+    else:
+        tl.store(partials + (index * spans + span)[:, None] * HEAD + dimension, sums, mask)
+        tl.store(log_sums + index * spans + span, tl.where(total == 0, _NOTHING, largest + tl.log2(divisor)), present)
+
+
+@triton.jit(do_not_specialize=["owners", "spans"])
+def _fold(out, partials, log_sums, owners, spans, HEAD: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(owners + row) < 0:
+        return
+    index = row * tl.num_programs(1) + tl.program_id(1)
+    logs = tl.load(log_sums + index * spans + tl.arange(0, MOST), tl.arange(0, MOST) < spans, other=_NOTHING)
+    largest = tl.max(logs)
+    dimension = tl.arange(0, triton.next_power_of_2(HEAD))[None, :]
+    sums = tl.zeros((BLOCK, dimension.shape[1]), tl.float32)
+    for first in range(0, spans, BLOCK):
+        span = first + tl.arange(0, BLOCK)[:, None]
+        own = tl.load(log_sums + index * spans + span, span < spans, other=_NOTHING)
+        mask = (own != _NOTHING) & (dimension < HEAD)
+        sums += tl.load(partials + (index * spans + span) * HEAD + dimension, mask, other=0) * tl.exp2(own - largest)
+    result = tl.sum(sums, 0, keep_dims=True) / tl.sum(tl.exp2(logs - largest))
+    tl.store(out + index * HEAD + dimension, result, dimension < HEAD)
+
+
+def attention(
+    batch: DeviceBatch,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    pages: Pages,
+    scale: float,
+    reach: Reach,
+    sinks: Tensor | None,
+    tensor_cores: bool,
+) -> Tensor:
+    q, k, v = map(aligned, inputs)
+    _, kv_heads, page, size = pages.keys.shape
+    rows, heads, run_count = len(q), q.shape[1] // size, len(batch.runs)
+    each, out = heads // kv_heads, torch.empty_like(q)
+    cache = [(part, *part.stride()[:3]) for part in (pages.keys, pages.values)]
+    tables = batch.tables[pages.group], batch.tables.stride(1)
+    arguments = k, v, *cache, out, batch.owners, batch.positions, *tables
+    launch(_store, (rows, ceil_div(k.shape[1], _BLOCK)), *arguments, k.shape[1], each, size, page, _BLOCK)
+
+    tile = query_tile(batch.most_tokens, each, size, tensor_cores and pages.keys.element_size() == 2)
+    later_tiles = (rows * each - 1) // tile.rows if batch.most_tokens * each > tile.rows else 0
+    most_keys = reach.window + batch.most_tokens if reach.window else batch.tables.shape[2] * page
+    spans = span_count(max(run_count, ceil_div(rows * each, tile.rows)) * kv_heads, most_keys)
+    count = rows * heads * spans if spans > 1 else 1
+    partials, log_sums = (q.new_empty((count, width), dtype=torch.float32) for width in (size, 1))
+    operands = q, *cache, sinks, out, partials, log_sums, batch.owners, batch.runs.contiguous(), run_count, *tables
+    settings = float(scale), reach.window, int(reach.chunked), each, size, page, tile.rows, tile.outputs, tile.columns
+    launch(_attend, (run_count + later_tiles, kv_heads, spans), *operands, *settings, num_warps=tile.warps)
+    if spans > 1:
+        launch(_fold, (rows, heads), out, partials, log_sums, batch.owners, spans, size, MOST_SPANS, _FOLDED)
+    return out

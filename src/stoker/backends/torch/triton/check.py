@@ -1,0 +1,199 @@
+"""Every kernel against its twin in fp32, on a real card or in Triton's interpreter.
+
+The shapes are small and awkward: they end in part of a tile, and reach each choice in `sizes.py`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from stoker import _native
+from stoker.backends.matrix import Layout
+from stoker.backends.program import Gating, Reach, Routing
+from stoker.backends.torch.kernels import Kernels, Pages
+from stoker.backends.torch.triton.samples import PAGE_TOKENS, Samples
+from stoker.backends.torch.twins import Twins
+from stoker.checkpoint.formats import FORMATS
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# One format for each layout.
+LAYOUTS = sorted({Layout(**_native.Matrix(name, 16, 256, False, False).layout): name for name in FORMATS}.values())
+
+_GATINGS = Gating("silu"), Gating("gelu_tanh"), Gating("sigmoid"), Gating("clamped_swiglu", 0.7)
+# Each is (position, tokens) for every run.
+_DECODING, _DRAFTED, _MIXED = [(300, 1), (0, 1), (63, 1)], [(270, 5), (2, 2)], [(5, 1), (115, 27), (0, 2), (0, 6)]
+
+# Draws its inputs, and gives results. The dtype is that of the kernels' activations.
+Case = Callable[[Kernels, Samples, torch.dtype], Sequence[Tensor]]
+
+
+def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, prefix: str = "") -> dict[str, float]:
+    """Each case's worst error, as a share of its largest result. It passes if that is within `TOLERANCES[dtype]`."""
+    errors = {}
+    for name, case in _cases():
+        if name.startswith(prefix):
+            results = case(kernels, Samples(device, dtype), dtype)
+            expected = case(Twins(torch.float32), Samples(device, dtype), torch.float32)
+            errors[name] = max(map(_error, results, expected))
+    return errors
+
+
+def _error(result: Tensor, expected: Tensor) -> float:
+    if result.shape != expected.shape or not torch.equal(result.isfinite(), expected.isfinite()):
+        return float("inf")
+    result, expected = (each.float().nan_to_num(0, 0, 0) for each in (result, expected))
+    return float((result - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+
+
+def _cases() -> Iterator[tuple[str, Case]]:
+    for index, format in enumerate(LAYOUTS):
+        yield f"embed {format}", partial(_embed, format)
+        for rows, columns in [(1, 512), (13, 256)]:
+            yield f"linear {format}, {rows} rows", partial(_linear, format, rows, 37, columns, index % 2 == 0)
+    for format, rows, columns in [
+        ("BF16", 2, 7),
+        ("Q5_K", 9, 1024),
+        ("F16", 70, 1030),
+        ("Q4_K", 260, 0),
+        ("NVFP4", 2, 2048),
+    ]:
+        yield f"linear {format}, {rows} long rows", partial(_linear, format, rows, 141, columns, True)
+    for rows, gating in zip((2, 9, 70, 260), _GATINGS, strict=True):
+        yield f"gated_linear {gating.activation}, {rows} rows", partial(_gated_linear, rows, gating)
+        yield f"gate {gating.activation}", partial(_gate, gating)
+    for routing in get_args(Routing):
+        yield f"route {routing}", partial(_route, routing)
+    for rows, weigh_inputs in [(1, False), (2, True), (67, True), (258, False)]:
+        yield f"experts, {rows} rows", partial(_experts, rows, weigh_inputs)
+    yield "rms_norm", _norms
+    yield "rope", _rope
+    for name, spans, heads, size, reach, sinks, causal in [
+        ("decode", _DECODING, 8, 256, Reach(), False, True),
+        ("decode, window and sinks", _DECODING, 2, 80, Reach(150), True, True),
+        ("drafts, chunked", _DRAFTED, 14, 64, Reach(272, chunked=True), False, True),
+        ("mixed", _MIXED, 6, 96, Reach(), True, True),
+        ("mixed, window", _MIXED, 2, 256, Reach(7), False, True),
+        ("mixed, not causal", _MIXED, 2, 128, Reach(), False, False),
+    ]:
+        yield f"attention {name}", partial(_attention, spans, heads, size, reach, sinks, causal)
+    for name, spans, rows in [("decode", _DECODING, [0]), ("mixed", [(9, 1), (4, 7), (0, 2), (0, 5)], [1, 5, 9, 14])]:
+        snapshots = [(row, len(spans) + index) for index, row in enumerate(rows)]
+        yield f"causal_conv {name}", partial(_causal_conv, spans, snapshots)
+        yield f"delta_rule {name}", partial(_delta_rule, spans, snapshots)
+
+
+def _embed(format: str, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    tokens = torch.tensor([36, -1, 2], dtype=torch.int32, device=draw.device)
+    out = draw.floats(3, 256) / 10
+    kernels.embed(replace(draw.batch([(0, 3)]), tokens=tokens), draw.weights(format, 37, 256), 3.0, out)
+    return [out]
+
+
+def _linear(
+    format: str, rows: int, outputs: int, columns: int, plain: bool, kernels: Kernels, draw: Samples, dtype: torch.dtype
+) -> Sequence[Tensor]:
+    columns += FORMATS[format].block_size
+    weights = draw.weights(format, outputs, columns, scaled=not plain, biased=not plain)
+    return [kernels.linear(draw.activations(rows, columns).to(dtype), weights, fp32=plain)]
+
+
+def _gated_linear(rows: int, gating: Gating, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    gate, up = draw.weights("Q4_0", 70, 160, biased=True), draw.weights("Q8_0", 70, 160, biased=True)
+    return [kernels.gated_linear(draw.activations(rows, 160).to(dtype), gate, up, gating)]
+
+
+def _gate(gating: Gating, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    x = draw.activations(2, 1100).to(dtype)
+    return [kernels.gate(4 * draw.activations(2, width).to(dtype), x, gating) for width in (1, 1100)]
+
+
+def _route(routing: Routing, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    chosen, shares = kernels.route(draw.floats(4, 40), 6, routing)
+    return [torch.nn.functional.one_hot(chosen.long(), 40), shares]
+
+
+def _experts(rows: int, weigh_inputs: bool, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    weights = draw.experts(("NVFP4_PAIRS", "NVFP4_PAIRS", "Q5_0"), 5, 96, 32, biased=weigh_inputs)
+    slots = draw.floats(rows, 6).argsort(1)[:, :3].int().contiguous() - 1
+    slots[slots == 2] = -1
+    slots[0, 0] = 2  # a group of one
+    x, shares = draw.activations(rows, 96).to(dtype), draw.floats(rows, 3).sigmoid()
+    return [kernels.experts(x, slots, shares, weights, _GATINGS[3 * weigh_inputs], weigh_inputs)]
+
+
+def _norms(kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    x, residual = draw.activations(3, 1200).to(dtype), 1e5 * draw.floats(3, 1200)
+    fused = kernels.add_rms_norm(draw.floats(3, 1200), x, 0.25, draw.floats(1200), 1e-6)
+    return [kernels.rms_norm(x, draw.floats(80), 0.1), kernels.rms_norm(residual, draw.floats(1200), 1e-6), *fused]
+
+
+def _rope(kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    x = draw.activations(2, 14 * 80).to(dtype)
+    return [kernels.rope(x, draw.floats(2, width), 80, mixed) for width in (20, 80) for mixed in (False, True)]
+
+
+def _attention(
+    spans: Sequence[tuple[int, int]],
+    heads: int,
+    size: int,
+    reach: Reach,
+    sinks: bool,
+    causal: bool,
+    kernels: Kernels,
+    draw: Samples,
+    dtype: torch.dtype,
+) -> Sequence[Tensor]:
+    batch = draw.batch(spans, padding=2, causal=causal)
+    stored = torch.float32 if draw.dtype == torch.float32 else torch.float16
+    pool = torch.full((batch.tables.numel(), 3, 2, PAGE_TOKENS, size), torch.nan, dtype=stored, device=draw.device)
+    for table, (position, _) in zip(batch.tables[0], spans, strict=False):
+        seen = torch.arange(reach.first_key(position), position, device=draw.device)
+        pool[table[seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS] = draw.floats(len(seen), 3, 2, size).to(stored)
+        table[: reach.first_key(position) // PAGE_TOKENS] = -1
+    q, k, v = (draw.activations(len(batch.owners), count * size).to(dtype) for count in (heads, 2, 2))
+    logits = 4 + draw.floats(heads) if sinks else None
+    out = kernels.attention(batch, q, k, v, Pages(pool[:, 2], pool[:, 0], 0), 2 * size**-0.5, reach, logits)
+    return [out[:-2], out[-2:].isfinite(), pool]
+
+
+def _states(spans: Sequence[tuple[int, int]], floats: int, draw: Samples) -> tuple[Tensor, Tensor]:
+    """A pool, and a layer's part of it. A new sequence's slot holds NaN."""
+    pool = draw.floats(2 * len(spans), floats + 32)
+    pool[[index for index, (position, _) in enumerate(spans) if position == 0]] = torch.nan
+    return pool, pool[:, 16:-16]
+
+
+def _causal_conv(
+    spans: Sequence[tuple[int, int]],
+    snapshots: Sequence[tuple[int, int]],
+    kernels: Kernels,
+    draw: Samples,
+    dtype: torch.dtype,
+) -> Sequence[Tensor]:
+    batch, results = draw.batch(spans, 1, snapshots), list[Tensor]()
+    for taps, width in [(4, 528), (3, 40)]:
+        pool, states = _states(spans, (taps - 1) * width, draw)
+        x = draw.activations(len(batch.owners), width).to(dtype)
+        out = kernels.causal_conv(batch, x, draw.floats(taps, width), states)
+        results += out[:-1], out[-1:].isfinite(), pool
+    return results
+
+
+def _delta_rule(
+    spans: Sequence[tuple[int, int]],
+    snapshots: Sequence[tuple[int, int]],
+    kernels: Kernels,
+    draw: Samples,
+    dtype: torch.dtype,
+) -> Sequence[Tensor]:
+    batch, heads, key_size, value_size = draw.batch(spans, 1, snapshots), 4, 96, 24
+    pool, states = _states(spans, heads * key_size * value_size, draw)
+    widths = 2 * key_size, 2 * key_size, heads * value_size, heads, heads
+    q, k, v, a, b = (draw.activations(len(batch.owners), width).to(dtype) for width in widths)
+    rates, biases = -draw.floats(heads).exp(), 2 * draw.floats(heads) - 3
+    out = kernels.delta_rule(batch, [q / 8, k / 8, v, a, b], key_size, rates, biases, states)
+    return [out[:-1], out[-1:].isfinite(), pool]

@@ -1,0 +1,23 @@
+"""Starting a kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object, **constants: object) -> None:
+    """Runs on the device of `first`. By itself, Triton takes the current device, wherever the tensors are."""
+    if 0 in grid:
+        return
+    if first.is_cuda and first.device.index != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            return launch(kernel, grid, first, *arguments, **constants)
+    kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as Triton would compile anew for a slice that is not."""
+    if x.is_contiguous() and x.storage_offset() * x.element_size() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,93 @@
+"""Calls to the kernels at real models' shapes, on tensors that have no memory."""
+
+import torch
+
+from stoker import _native
+from stoker.backends.matrix import Packed
+from stoker.backends.program import Gating, Reach
+from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Pages, Weights
+from stoker.backends.torch.triton.kernels import TritonKernels
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def packed(format, rows, columns, at=0):
+    matrix = _native.Matrix(format, rows, columns, format in ("NVFP4_PAIRS", "F8_E4M3"), False)
+    return Packed.of(matrix, rows, columns, at), at + matrix.nbytes
+
+
+def weights(format, rows, columns):
+    matrix, size = packed(format, rows, columns)
+    return Weights(matrix, empty(size, dtype=torch.uint8))
+
+
+class Step:
+    """`runs` sequences with `rows` tokens in all, in the type that a card would use."""
+
+    def __init__(self, arch, rows, runs=1, context=65536):
+        self.dtype, self.rows = torch.bfloat16 if arch >= 80 else torch.float16, rows
+        self.kernels = TritonKernels(self.dtype, arch >= 80)
+        shapes = (rows,), (rows,), (3, rows), (rows,), (rows,), (runs, 6), (2, runs, context // 32)
+        self.batch = DeviceBatch(*(empty(*shape, dtype=torch.int32) for shape in shapes), rows - runs + 1, [], [])
+
+    def x(self, width):
+        return empty(self.rows, width, dtype=self.dtype)
+
+    def embed(self, format, vocabulary, hidden):
+        self.kernels.embed(self.batch, weights(format, vocabulary, hidden), 1.0, empty(self.rows, hidden))
+
+    def linear(self, format, outputs, columns, fp32=False):
+        self.kernels.linear(self.x(columns), weights(format, outputs, columns), fp32)
+
+    def gated_linear(self, format, outputs, columns):
+        self.kernels.gated_linear(self.x(columns), *[weights(format, outputs, columns)] * 2, Gating())
+
+    def experts(self, format, experts, count, hidden, inner, slots):
+        chosen, shares = self.kernels.route(empty(self.rows, experts), count, "softmax_of_chosen")
+        gate, at = packed(format, inner, hidden)
+        up, at = packed(format, inner, hidden, at)
+        down, at = packed(format, hidden, inner, at)
+        pool = ExpertWeights(gate, up, down, empty(slots, at, dtype=torch.uint8), experts)
+        self.kernels.experts(self.x(hidden), chosen, shares, pool, Gating(), False)
+
+    def attention(self, heads, kv_heads, size, reach=None, sinks=False, stored=torch.float16):
+        pool = empty(4096, 20, kv_heads, 32, size, dtype=stored)
+        inputs = [self.x(count * size) for count in (heads, kv_heads, kv_heads)]
+        pages = Pages(pool[:, 2], pool[:, 3], 1)
+        self.kernels.attention(self.batch, *inputs, pages, 0.1, reach or Reach(), empty(heads) if sinks else None)
+
+    def recurrent(self, key_heads, heads, size):
+        widths = [count * size for count in (key_heads, key_heads, heads)]
+        states = empty(300, 1 << 24)
+        self.kernels.causal_conv(self.batch, self.x(sum(widths)), empty(4, sum(widths)), states[:, : 3 * sum(widths)])
+        inputs = [self.x(width) for width in (*widths, heads, heads)]
+        self.kernels.delta_rule(self.batch, inputs, size, empty(heads), empty(heads), states[:, : heads * size * size])
+
+    def rowwise(self, hidden, size, rotated):
+        self.kernels.add_rms_norm(empty(self.rows, hidden), self.x(hidden), 1.0, empty(hidden), 1e-6)
+        self.kernels.rms_norm(self.x(hidden), empty(size), 1e-6)
+        self.kernels.gate(self.x(hidden), self.x(hidden), Gating("sigmoid"))
+        self.kernels.rope(self.x(hidden), empty(self.rows, rotated), size, False)
+
+
+def qwen_2b(step):
+    step.embed("BF16", 248320, 2048)
+    step.linear("BF16", 6144, 2048)
+    step.gated_linear("BF16", 6144, 2048)
+    step.attention(8, 2, 256)
+    step.rowwise(2048, 256, 64)
+
+
+def qwen_35b(step):
+    step.linear("F8_E4M3", 8192, 2048)
+    step.linear("NVFP4_PAIRS", 248320, 2048, fp32=True)
+    step.experts("NVFP4_PAIRS", 256, 8, 2048, 512, slots=5000)
+    step.recurrent(16, 32, 128)
+
+
+def llama_8b(step):
+    step.gated_linear("Q4_K", 14336, 4096)
+    step.linear("Q6_K", 4096, 14336, fp32=True)
+    step.attention(32, 8, 128)
