@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 import stoker
-from stoker.chat.conversation import read_conversation
+from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.tokenizer import Tokenizer
 from tests.server.harness import HELLO, WatchedEngine

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stoker.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
 
 if TYPE_CHECKING:
+    from stoker.chat.conversation import ToolCall
     from stoker.engine.request import Logprob, SamplingParams
     from stoker.llm import LLM
     from stoker.runtime.results import Choice, Completion, Delta
@@ -24,6 +25,7 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "StokerError",
+    "ToolCall",
 ]
 
 # Imported on first use, so that `import stoker` and `stoker --help` do not wait for numpy and the kernels.
@@ -34,6 +36,7 @@ _LAZY = {
     "Delta": "stoker.runtime.results",
     "Logprob": "stoker.engine.request",
     "SamplingParams": "stoker.engine.request",
+    "ToolCall": "stoker.chat.conversation",
 }
 
 

@@ -9,14 +9,13 @@ from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, Self, overload
 
-from stoker.chat.conversation import read_conversation
+from stoker.chat.reading import read_conversation
 from stoker.config import Config, resolve
-from stoker.engine.request import Generated, SamplingParams
+from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.job import Job
-from stoker.runtime.job import Prompt as EnginePrompt
 from stoker.runtime.model import Model
-from stoker.runtime.results import Completion, Delta, as_delta
+from stoker.runtime.results import Completion, Delta
 
 Prompt = str | Sequence[int]
 Prompts = list[str] | list[list[int]] | list[Prompt]
@@ -65,7 +64,8 @@ class LLM:
         single = isinstance(items, str) or any(isinstance(item, Integral) for item in items[:1])
         given = [each if isinstance(each, str) else _as_list(each) for each in ([items] if single else items)]
         prompts = [model.plain_prompt(each) for model, each in self._with_models(given, adapter)]
-        return self._run(prompts, params, sampling, single=single, stream=stream)
+        work = zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True)
+        return self._run(Job(self._model.engine, work), single=single, stream=stream)
 
     @overload
     def chat(
@@ -86,24 +86,39 @@ class LLM:
         *,
         stream: bool = False,
         adapter: Adapters = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, object] | None = None,
         **sampling: Any,
     ) -> Completion | list[Completion] | Stream:
-        """Answer a list of `{"role": ..., "content": ...}` messages, or each in a list of such lists."""
+        """Answer a list of `{"role": ..., "content": ...}` messages, or each in a list of such lists.
+
+        Messages, `tools` and `tool_choice` have the forms of OpenAI's chat API.
+        """
         single = not (isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages))
         conversations = [
             read_conversation(
                 each,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                thinking=thinking,
+                reasoning_effort=reasoning_effort,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
             for each in ([messages] if single else messages)
         ]
-        prompts = [model.chat_prompt(each) for model, each in self._with_models(conversations, adapter)]
-        return self._run(prompts, params, sampling, single=single, stream=stream)
+        each_params = _params_for_each(len(conversations), params, sampling)
+        asked = zip(self._with_models(conversations, adapter), each_params, strict=True)
+        work = [model.chat_work(conversation, its_params) for (model, conversation), its_params in asked]
+        return self._run(Job(self._model.engine, work), single=single, stream=stream)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)
@@ -131,15 +146,12 @@ class LLM:
                 raise RequestError(f"there is no adapter {name!r:.200}; the lora setting gave {known}", "adapter")
         return [(model.named(name or model.name), item) for name, item in zip(names, items, strict=True)]
 
-    def _run(
-        self, prompts: list[EnginePrompt], params: Params, sampling: dict[str, Any], *, single: bool, stream: bool
-    ) -> Completion | list[Completion] | Stream:
-        job = Job(self._model.engine, zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True))
+    def _run(self, job: Job, *, single: bool, stream: bool) -> Completion | list[Completion] | Stream:
         if stream:
             return self._stream(job)
         ended = threading.Event()
         with job.running(ended.set, each_event=False):
-            if prompts:
+            if job.requests:
                 ended.wait()
         completions = job.completions()
         return completions[0] if single else completions
@@ -151,9 +163,7 @@ class LLM:
             while not job.exhausted:
                 news.wait()
                 news.clear()
-                for index, event in job.take():
-                    if isinstance(event, Generated):
-                        yield as_delta(index, event)
+                yield from (event for _, event in job.take() if isinstance(event, Delta))
         job.raise_if_failed()
 
 

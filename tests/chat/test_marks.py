@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import stoker
-from stoker.chat.conversation import read_conversation
 from stoker.chat.marks import find_marks
+from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate
 from stoker.engine.prefix_tree import common_length
 from tests.models.families import SMALL
@@ -70,9 +70,9 @@ def test_a_turn_computes_only_the_last_reply_and_what_is_new(servers, thinking):
         http, cached = servers[0].http, warm.usage.prompt_tokens_details.cached_tokens
         tokens = http.post("/tokenize", json={"messages": messages, **extra}).json()["tokens"]
         print(f"{len(messages)} messages: {cached} of {len(tokens)} tokens cached")
-        return warm.choices[0].message.content, http.post("/detokenize", json={"tokens": tokens[cached:]}).json()[
-            "prompt"
-        ]
+        message = warm.choices[0].message  # a random model never ends its thoughts, so they stand for its answer
+        computed = http.post("/detokenize", json={"tokens": tokens[cached:]}).json()["prompt"]
+        return message.content or message.reasoning_content, computed
 
     messages = [SYSTEM, user(QUESTIONS[0])]
     reply, _ = ask(messages)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from stoker.chat.conversation import read_conversation
+from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate, read_template
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.errors import ConfigError, RequestError

@@ -1,103 +1,83 @@
 """The one form of a conversation, whichever protocol it came by."""
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from stoker.errors import RequestError
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_UNSUPPORTED_FIELDS = ("tool_calls", "function_call", "audio", "images")
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the model may call. The arguments of a `strict` one always match `parameters`."""
+
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is JSON text. From the model it is always an object; in a client's history it may be anything."""
+
+    name: str
+    arguments: str
+    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
 
 
 @dataclass(frozen=True)
 class Message:
+    """A tool's result is a message of its own, whose `tool_call_id` names the call."""
+
     role: Role
     content: str
     name: str | None = None
     reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages, and how the prompt ends: with a new assistant turn, inside the last message, or after it."""
+    """Messages, and how the prompt ends: with a new assistant turn, inside the last message, or after it.
+
+    `allowed_tools` narrows what may be called and leaves the prompt as it is. One name there, with `tool_choice`
+    "required", forces that tool. `thinking` and `effort` are the template's own defaults while they are None.
+    """
 
     messages: tuple[Message, ...]
     ending: Literal["new_turn", "continue", "closed"] = "new_turn"
     template_variables: Mapping[str, object] = field(default_factory=dict)
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: tuple[str, ...] | None = None
+    parallel_calls: bool = True
+    thinking: bool | None = None
+    effort: Effort | None = None
 
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise RequestError("messages must be a list of at least one message", "messages")
+        names: set[str] = set()
+        for tool in self.tools:
+            if not tool.name or tool.name in names:
+                raise RequestError(f"tools must have names, each its own, but one is {tool.name!r:.80}", "tools")
+            names.add(tool.name)
+        for name in self.allowed_tools or ():
+            if name not in names:
+                raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools", "tool_choice")
+        if self.tool_choice == "required" and not self.callable_tools:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
 
-def read_conversation(
-    messages: object,
-    *,
-    add_generation_prompt: bool | None = None,
-    continue_final_message: bool = False,
-    chat_template_kwargs: Mapping[str, object] | None = None,
-) -> Conversation:
-    """Read messages in the form that OpenAI's API and transformers share."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError("messages must be a list of at least one message", "messages")
-    if continue_final_message and add_generation_prompt:
-        raise RequestError(
-            "continue_final_message and add_generation_prompt cannot both be true", "continue_final_message"
-        )
-    return Conversation(
-        tuple(_message(message, f"messages[{index}]") for index, message in enumerate(messages)),
-        "continue" if continue_final_message else "closed" if add_generation_prompt is False else "new_turn",
-        chat_template_kwargs or {},
-    )
-
-
-def _message(message: object, where: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise _invalid(where, "must be an object with a role and content")
-    for name in _UNSUPPORTED_FIELDS:
-        if message.get(name):
-            raise _invalid(f"{where}.{name}", "is not supported")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise _invalid(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {role!r:.40}")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = _optional_text(message, "refusal", where) or ""
-    return Message(
-        _ROLES[role],
-        _content(content, f"{where}.content"),
-        _optional_text(message, "name", where),
-        _optional_text(message, "reasoning_content", where) or _optional_text(message, "reasoning", where),
-    )
-
-
-def _content(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, Sequence):
-        raise _invalid(where, "must be a string or a list of text parts")
-    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
-
-
-def _part(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, Mapping):
-        raise _invalid(where, "must be an object with a type and text")
-    kind = part.get("type", "text")
-    if kind not in ("text", "refusal"):
-        raise _invalid(f"{where}.type", f"{kind!r:.40} is not supported: only text parts are")
-    text = part.get(kind)
-    if not isinstance(text, str):
-        raise _invalid(f"{where}.{kind}", "must be a string")
-    return text
-
-
-def _optional_text(message: Mapping[str, object], name: str, where: str) -> str | None:
-    value = message.get(name)
-    if value is None or isinstance(value, str):
-        return value
-    raise _invalid(f"{where}.{name}", "must be a string")
-
-
-def _invalid(param: str, problem: str) -> RequestError:
-    return RequestError(f"{param} {problem}", param)
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice == "none":
+            return ()
+        return tuple(tool for tool in self.tools if self.allowed_tools is None or tool.name in self.allowed_tools)

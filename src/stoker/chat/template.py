@@ -2,17 +2,27 @@
 
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import jinja2
 
-from stoker.chat.conversation import Conversation, Message
+from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools
+from stoker.chat.conversation import EFFORTS, Conversation, Message
+from stoker.chat.formats.table import reasoning_format_of, tool_format_of
+from stoker.chat.formats.writing import to_json
+from stoker.chat.normalise import arguments_of, normalise, tool_data
+from stoker.chat.quoting import Quoter
 from stoker.chat.sandbox import compile_template
+from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ConfigError, RequestError
 from stoker.textfile import read_text
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_THINKING_VARIABLES = ("enable_thinking", "thinking")
+_CALL_HEADER = 48  # characters: the most between a call's marker and its name
 
 
 def read_template(path: Path) -> str:
@@ -28,24 +38,63 @@ def read_template(path: Path) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+    """`control_tokens` are those that only the template may write: in a client's text they stay text."""
+
+    def __init__(
+        self, source: str | None, special_tokens: Mapping[str, str], control_tokens: frozenset[str] = frozenset()
+    ) -> None:
+        self.source = source or ""
         self._special_tokens = special_tokens
+        self._control_tokens = control_tokens
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, source: str | None = None) -> Self:
+        """The tokenizer's own template, unless `source` replaces it."""
+        source = source or tokenizer.chat_template or ""
+        # DeepSeek, for one, does not mark its role tokens as special.
+        roles = (
+            text
+            for text in tokenizer.added_tokens
+            if text.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}")) and text in source
+        )
+        return cls(source, tokenizer.special_tokens, frozenset((*tokenizer.special_ids, *roles)))
+
+    @property
+    def knows_tools(self) -> bool:
+        """Whether the model has a format of its own. Any other is told of tools in its system prompt."""
+        return tool_format_of(self.source) is not None
+
+    @property
+    def reasons(self) -> bool:
+        return reasoning_format_of(self.source) is not None
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        _ = self._compiled
+        return probe(self.source, self._run)
+
+    @cached_property
+    def tool_abilities(self) -> ToolAbilities:
+        return probe_tools(self.source, self._run)
 
     def render(self, conversation: Conversation) -> str:
+        """Text for `Tokenizer.encode`, which alone understands how a client's special-token text is quoted in it."""
         for name in _RESERVED_VARIABLES:
             if name in conversation.template_variables:
                 raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-        messages = [_as_template_data(message) for message in conversation.messages]
-        if conversation.ending == "continue":
-            return self._render_open_ended(messages, conversation)
-        return self._run(messages, conversation)
-
-    def _render_open_ended(self, messages: list[dict[str, str]], conversation: Conversation) -> str:
-        """Cut the prompt at a marker that follows the last message's text."""
+        uses_tools = conversation.tools or any(each.tool_calls or each.role == "tool" for each in conversation.messages)
+        can = self.tool_abilities if uses_tools else ToolAbilities()
+        conversation = self._quoter.conversation(conversation)
+        messages = list(conversation.messages)
         marker = uuid.uuid4().hex
-        messages[-1]["content"] += f"{marker} "
-        prompt, found, rest = self._run(messages, conversation).rpartition(marker)
+        if conversation.ending == "continue":
+            messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{marker} ")
+        messages = normalise(messages, conversation.tools, self.abilities, can)
+        variables = self._variables(conversation, can)
+        prompt = self._quoter.restore(self._run_with_calls(messages, variables, can))
+        if conversation.ending != "continue":
+            return prompt
+        prompt, found, rest = prompt.rpartition(marker)
         if not found:
             raise RequestError(
                 "the chat template leaves out the final message, so it cannot be continued", "continue_final_message"
@@ -53,33 +102,90 @@ class ChatTemplate:
         # A template that trimmed the space after the marker would have trimmed the message too.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _run(self, messages: list[dict[str, str]], conversation: Conversation) -> str:
+    def _variables(self, conversation: Conversation, can: ToolAbilities) -> Data:
+        variables: Data = {"add_generation_prompt": conversation.ending == "new_turn"}
+        if conversation.tools and can.lists_tools:
+            variables["tools"] = [tool_data(tool) for tool in conversation.tools]
+        thinking = wants_thinking(conversation)
+        if thinking is not None:
+            variables |= dict.fromkeys(_THINKING_VARIABLES, thinking)
+        effort = "minimal" if thinking is False else conversation.effort
+        if effort and (known := self.abilities.efforts):
+            wanted = EFFORTS.index(effort)
+            variables["reasoning_effort"] = min(reversed(known), key=lambda each: abs(EFFORTS.index(each) - wanted))
+        return variables | dict(conversation.template_variables)
+
+    def _run_with_calls(self, messages: list[Message], variables: Data, can: ToolAbilities) -> str:
+        """Where a template would drop or move the text before a call, that text is put in afterwards."""
+        texts: dict[str, str] = {}
+        for index, message in enumerate(messages):
+            if message.tool_calls and message.content and not can.text_before_calls:
+                texts[marker := uuid.uuid4().hex] = message.content.join(can.form.preamble)
+                first, *others = message.tool_calls
+                calls = replace(first, name=marker + first.name), *others
+                messages[index] = replace(message, content="", tool_calls=calls)
+        rest = self._run([_as_data(message, can) for message in messages], variables)
+        openers = ("<|start|>",) if can.form.preamble[0] else can.form.openers
+        pieces = []
+        for marker, text in texts.items():
+            before, _, rest = rest.partition(marker)
+            turn = before[-_CALL_HEADER:]
+            at = next((turn.rfind(each) for each in (*openers, can.form.bare) if each in turn), 0) - len(turn)
+            pieces += [before[:at], text, before[at:]]
+            rest = rest.replace(marker, "")  # a result may repeat the name
+        return "".join(pieces) + rest
+
+    def _run(self, messages: list[Data], variables: Mapping[str, object]) -> str:
         template = self._compiled
-        variables = {
-            **self._special_tokens,
-            "tools": None,
-            "documents": None,
-            **conversation.template_variables,
-            "messages": messages,
-            "add_generation_prompt": conversation.ending == "new_turn",
-        }
         try:
-            return template.render(variables)
+            return template.render(
+                {**self._special_tokens, "tools": None, "documents": None, **variables}, messages=messages
+            )
         except Exception as error:  # A template can raise anything that Python's operators can.
             raise RequestError(f"the chat template cannot render these messages: {error}", "messages") from None
+
+    @cached_property
+    def _quoter(self) -> Quoter:
+        reasoning = self.abilities.reasoning
+        own = (reasoning.start, reasoning.end) if reasoning and not reasoning.channels else ()
+        return Quoter(self._control_tokens, own)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
         # On first use, so that a model with a missing or broken template still completes text.
         problem = "this model has no chat template"
-        if self._source:
+        if self.source:
             try:
-                return compile_template(self._source)
+                return compile_template(self.source)
             except jinja2.TemplateSyntaxError as error:
                 problem = f"this model's chat template is not valid (line {error.lineno}: {error.message})"
         raise RequestError(f"{problem}; give one with --chat-template, or send a plain prompt", "messages")
 
 
-def _as_template_data(message: Message) -> dict[str, str]:
-    optional = {"name": message.name, "reasoning_content": message.reasoning, "thinking": message.reasoning}
-    return {"role": message.role, "content": message.content} | {key: text for key, text in optional.items() if text}
+def wants_thinking(conversation: Conversation) -> bool | None:
+    """A variable that the client gave the template says so too, whichever name this template reads."""
+    given = (conversation.template_variables.get(name) for name in _THINKING_VARIABLES)
+    return next((each for each in given if isinstance(each, bool)), conversation.thinking)
+
+
+def _as_data(message: Message, can: ToolAbilities) -> Data:
+    calls = [
+        {
+            "type": "function",
+            "id": call.id,
+            "function": {
+                "name": call.name,
+                "arguments": arguments_of(call) if can.object_arguments else to_json(arguments_of(call)),
+            },
+        }
+        for call in message.tool_calls
+    ]
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+    }
+    content = message.content or (can.no_content if calls else "")
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import tokenizers
 
@@ -10,13 +11,17 @@ from stoker.checkpoint.pieces import spelling_of
 from stoker.checkpoint.text_stream import TextStream
 from stoker.errors import ModelError, RequestError
 
-__all__ = ["TextStream", "Tokenizer", "library_errors"]
+__all__ = ["TOKEN_BREAK", "TextStream", "Tokenizer", "library_errors"]
+
+# Within an added token's text, this makes it ordinary text. It has no token itself. Unicode keeps it for such uses.
+TOKEN_BREAK = "\ufdd0\ufdd1"
 
 # Many models end a turn with a token that their files do not list as an EOS.
 _END_OF_TURN = frozenset(
     (
         *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
-        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
+        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|end_of_msg|>"),
+        *("<turn|>", "<|tool_response>", "<|observation|>"),
     )
 )
 _LONG_TEXT = 1000  # characters: about half a millisecond of holding the GIL
@@ -39,13 +44,15 @@ class Tokenizer:
         self.backend = backend
         self._spelling = spelling_of(backend)
         added = backend.get_added_tokens_decoder()
-        self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_tokens = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self._special_ids = frozenset(self.special_ids.values())
         self._added_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
         self._added_bytes.update(dict.fromkeys(unused_ids, b""))
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         self.chat_template = chat_template
         self.special_tokens: Mapping[str, str] = dict(special_tokens or {})
-        stop_ids: set[int | None] = {*eos_ids, *_end_of_turn_ids({token.content: i for i, token in added.items()})}
+        stop_ids: set[int | None] = {*eos_ids, *_end_of_turn_ids(self.added_tokens)}
         if "eos_token" in self.special_tokens:
             stop_ids.add(backend.token_to_id(self.special_tokens["eos_token"]))
         self.stop_ids: frozenset[int] = frozenset(i for i in stop_ids if i is not None and 0 <= i < self.vocab_size)
@@ -55,12 +62,39 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+        backend, renumbered = self._unbreaking if TOKEN_BREAK in text else (self.backend, None)
         if len(text) < _LONG_TEXT:
-            encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
+            encoding = backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # only the batch calls release the GIL
-            (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        return ids
+        return [renumbered.get(each, each) for each in ids] if renumbered else ids
+
+    @cached_property
+    def _unbreaking(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A twin that shares the vocabulary, and drops each break once it has looked for the added tokens.
+
+        With it, the real id of each added token that it numbers differently.
+        """
+        own, twin = self.backend, tokenizers.Tokenizer(self.backend.model)
+        steps = [tokenizers.normalizers.Replace(TOKEN_BREAK, ""), *([] if own.normalizer is None else [own.normalizer])]
+        twin.normalizer = tokenizers.normalizers.Sequence(steps)
+        twin.pre_tokenizer, twin.post_processor = own.pre_tokenizer, own.post_processor
+        added = dict(sorted(own.get_added_tokens_decoder().items()))
+        twin.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    each.content,
+                    single_word=each.single_word,
+                    lstrip=each.lstrip,
+                    rstrip=each.rstrip,
+                    normalized=each.normalized and not each.special,
+                )
+                for each in added.values()
+            ]
+        )
+        ids = ((twin.token_to_id(each.content), real) for real, each in added.items())
+        return twin, {theirs: real for theirs, real in ids if theirs != real}
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         stream = self.stream((), skip_special_tokens=skip_special_tokens)
@@ -89,6 +123,8 @@ class Tokenizer:
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:
     # In gpt-oss's format <|end|> closes a message, and the turn goes on.
     names = _END_OF_TURN - {"<|end|>"} if "<|return|>" in added else _END_OF_TURN
+    if "<|observation|>" in added:  # GLM ends its turn by opening the next
+        names |= {"<|user|>"}
     return [added[name] for name in names if name in added]
 
 

@@ -26,6 +26,9 @@ def chat(
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", help="The most tokens in one answer.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the answers repeatable.")] = None,
+    thinking: Annotated[
+        bool | None, typer.Option("--thinking/--no-thinking", help="Reason before answering. Default: the model's own.")
+    ] = None,
 ) -> None:
     """Talk to a model in the terminal."""
     from stoker.engine.request import SamplingParams
@@ -46,7 +49,7 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                stream = llm.chat(asked, stream=True, **options)
+                stream = llm.chat(asked, stream=True, thinking=thinking, **options)
             except RequestError as error:
                 if not sys.stdin.isatty() or error.code != "context_length_exceeded":
                     raise
@@ -68,11 +71,17 @@ def _turns() -> Iterator[str]:
 
 
 def _show(stream: "Stream") -> str:
-    """Print an answer as it comes, and return as much of it as there was."""
-    answer, cut_short = "", False
+    """Print an answer as it comes, and return as much of it as there was. Reasoning goes to stderr, dimmed."""
+    answer, cut_short, in_thought = "", False, False
     try:
         with closing(stream):
             for delta in stream:
+                if delta.reasoning:
+                    typer.secho(_CONTROL_CHARACTERS.sub("", delta.reasoning), nl=False, err=True, dim=True)
+                    in_thought = True
+                if in_thought and delta.text:
+                    print("\n", file=sys.stderr, flush=True)
+                    in_thought = False
                 answer += delta.text
                 cut_short = delta.finish_reason == "length"
                 print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)

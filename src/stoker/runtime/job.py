@@ -6,18 +6,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from stoker.chat.parsing.reply import Layout, ReplyParser
 from stoker.engine.engine import Engine
-from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
+from stoker.engine.request import Event, Failed, Generated, Prefilled, Reasoning, Request, SamplingParams
 from stoker.errors import EngineError
-from stoker.runtime.results import Completion, as_completion
+from stoker.runtime.results import Completion, Delta, as_completion, as_delta
 
 
 class Prompt(NamedTuple):
-    """The part of a `Request` that a `Model` makes."""
+    """The part of a `Request` that a `Model` makes. A reply with a `layout` is parsed."""
 
     tokens: Sequence[int]
     adapter: int = -1
     marks: Sequence[int] = ()
+    reasoning: Reasoning | None = None
+    shown_ids: Sequence[int] = ()
+    layout: Layout | None = None
 
 
 class Job:
@@ -26,14 +30,18 @@ class Job:
     def __init__(self, engine: Engine, work: Iterable[tuple[Prompt, SamplingParams]]) -> None:
         """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can."""
         self.id = uuid.uuid4().hex
+        work = list(work)
         self.requests = [
-            Request(f"{self.id}-{index}", prompt.tokens, params, prompt.adapter, prompt.marks)
-            for index, (prompt, params) in enumerate(work)
+            Request(f"{self.id}-{index}", each.tokens, params, each.adapter, each.marks, each.reasoning, each.shown_ids)
+            for index, (each, params) in enumerate(work)
         ]
         for request in self.requests:
             engine.check(request)
         self._engine = engine
         self._log: list[tuple[int, Prefilled | Generated]] = []
+        self._layouts = [prompt.layout for prompt, _ in work]
+        self._parsers: dict[tuple[int, int], ReplyParser] = {}
+        self._parsed: list[tuple[int, Prefilled | Delta]] = []  # the log, as far as the reader has come
         self._taken = 0
         self._open_choices = sum(request.params.n for request in self.requests)
         self._failure: Failed | None = None
@@ -58,13 +66,22 @@ class Job:
         return self._failure is not None or not self._open_choices
 
     @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def events(self) -> Sequence[tuple[int, Prefilled | Generated]]:
+        """All that the engine has sent so far, each with its request's index."""
+        return self._log
+
+    @property
     def exhausted(self) -> bool:
         """Whether the job has ended and `take` has given all its events."""
         return self.ended and self._taken == len(self._log)
 
-    def take(self) -> list[tuple[int, Prefilled | Generated]]:
+    def take(self) -> list[tuple[int, Prefilled | Delta]]:
         """The events since the last call, each with its request's index."""
-        events = self._log[self._taken :]
+        events = self._parse()[self._taken :]
         self._taken += len(events)
         return events
 
@@ -75,10 +92,22 @@ class Job:
     def completions(self) -> list[Completion]:
         """The results of a job that has ended. Raises EngineError if it failed."""
         self.raise_if_failed()
-        events: list[list[Event]] = [[] for _ in self.requests]
-        for index, event in self._log:
+        events: list[list[Prefilled | Delta]] = [[] for _ in self.requests]
+        for index, event in self._parse():
             events[index].append(event)
         return [as_completion(*each) for each in zip(self.requests, events, strict=True)]
+
+    def _parse(self) -> list[tuple[int, Prefilled | Delta]]:
+        """On the reader's thread, so that the engine's does none of it."""
+        for index, event in self._log[len(self._parsed) :]:
+            if isinstance(event, Prefilled):
+                self._parsed.append((index, event))
+                continue
+            choice = index, event.choice
+            if (layout := self._layouts[index]) and choice not in self._parsers:
+                self._parsers[choice] = ReplyParser(layout)
+            self._parsed.append((index, as_delta(index, event, self._parsers.get(choice))))
+        return self._parsed
 
     def _record(self, index: int, wake: Callable[[], object], each_event: bool, event: Event) -> None:
         if self.ended:

@@ -8,12 +8,15 @@ from typing import Self
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.marks import find_marks
+from stoker.chat.reply_plan import plan_reply
 from stoker.chat.template import ChatTemplate, read_template
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.engine import Engine
+from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
+from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
 
 # Tokenising takes about a hundred times a text's size in memory, so a longer prompt is first judged by its start.
@@ -38,7 +41,7 @@ class Model:
         tokenizer = loaded.tokenizer
 
         def variant(index: int = -1, own_template: str | None = None) -> tuple[int, ChatTemplate]:
-            return index, ChatTemplate(override or own_template or tokenizer.chat_template, tokenizer.special_tokens)
+            return index, ChatTemplate.of(tokenizer, override or own_template)
 
         variants = {name: variant(*adapter) for name, adapter in loaded.adapters.items()}
         adapter, template = variants.pop(config.name, variant())
@@ -68,9 +71,25 @@ class Model:
                 raise RequestError(message, "prompt", "context_length_exceeded")
         return self.tokenize(text, add_special_tokens=add_special_tokens)
 
+    def chat(self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False) -> ChatJob:
+        """A job that is checked and ready to run. Raises RequestError."""
+        return ChatJob(self.engine, [self.chat_work(conversation, params, add_special_tokens=add_special_tokens)])
+
+    def chat_work(
+        self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
+    ) -> tuple[Prompt, SamplingParams]:
+        text = self.template.render(conversation)
+        prompt = self._marked(conversation, text, add_special_tokens)
+        if conversation.tools:  # before the parameters are merged with what the tools ask for
+            self.engine.check(Request("", prompt.tokens, params))
+        plan = plan_reply(self.template, self.tokenizer, conversation, text, params)
+        return prompt._replace(reasoning=plan.reasoning, shown_ids=plan.shown_ids, layout=plan.layout), plan.params
+
     def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> Prompt:
         """A template writes its own BOS, so by default none is added."""
-        text = self.template.render(conversation)
+        return self._marked(conversation, self.template.render(conversation), add_special_tokens)
+
+    def _marked(self, conversation: Conversation, text: str, add_special_tokens: bool) -> Prompt:
         tokens = self.text_prompt(text, add_special_tokens=add_special_tokens)
         if not self.engine.uses_marks:
             return Prompt(tokens, self.adapter)

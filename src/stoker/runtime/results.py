@@ -2,20 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from stoker.engine.request import Event, Generated, Logprob, Prefilled, Request
+from stoker.chat.conversation import ToolCall
+from stoker.chat.parsing.reply import ReplyParser
+from stoker.engine.request import Generated, Logprob, Prefilled, Request
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """One sample. `stop_reason` is the stop string or token id that ended it, if any did."""
+    """One sample. `stop_reason` is the stop string or token id that ended it, if any did.
+
+    In a chat, `text` is the answer alone. `token_ids` and `logprobs` cover the reasoning and the calls too.
+    """
 
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     stop_reason: str | int | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning_tokens: int = 0
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's message, to add to the conversation."""
+        calls = [call_data(call) for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: each for key, each in optional.items() if each}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,37 +52,52 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """One step of one choice in a stream. `text` is empty while a character or a stop string is incomplete."""
+    """One step of one choice in a stream. `text` is empty while a character or a stop string is incomplete.
+
+    A call comes whole, in the step that completes it. `reasoning_tokens` is the count so far.
+    """
 
     prompt_index: int
     choice_index: int
     text: str
     token_id: int | None
     logprob: Logprob | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
     stop_reason: str | int | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning_tokens: int = 0
 
 
-def as_delta(prompt_index: int, step: Generated) -> Delta:
+def call_data(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def as_delta(prompt_index: int, step: Generated, parser: ReplyParser | None) -> Delta:
+    reasoning, text, calls = parser.push(step.text, step.finish_reason) if parser else ("", step.text, ())
+    called = parser and parser.call_count and step.finish_reason == "stop"
     return Delta(
         prompt_index=prompt_index,
         choice_index=step.choice,
-        text=step.text,
+        text=text,
         token_id=step.token_id,
         logprob=step.logprob,
-        finish_reason=step.finish_reason,
+        finish_reason="tool_calls" if called else step.finish_reason,
         stop_reason=step.stop_reason,
+        reasoning=reasoning,
+        tool_calls=calls,
+        reasoning_tokens=step.reasoning_tokens,
     )
 
 
-def as_completion(request: Request, events: Sequence[Event]) -> Completion:
+def as_completion(request: Request, events: Sequence[Prefilled | Delta]) -> Completion:
     """Gather all the events of a request that finished."""
     prefilled = events[0]
     assert isinstance(prefilled, Prefilled)
-    steps: list[list[Generated]] = [[] for _ in range(request.params.n)]
+    steps: list[list[Delta]] = [[] for _ in range(request.params.n)]
     for event in events:
-        if isinstance(event, Generated):
-            steps[event.choice].append(event)
+        if isinstance(event, Delta):
+            steps[event.choice_index].append(event)
     return Completion(
         choices=[_as_choice(each, with_logprobs=request.params.logprobs is not None) for each in steps],
         prompt_token_ids=list(request.prompt),
@@ -74,7 +106,7 @@ def as_completion(request: Request, events: Sequence[Event]) -> Completion:
     )
 
 
-def _as_choice(steps: Sequence[Generated], with_logprobs: bool) -> Choice:
+def _as_choice(steps: Sequence[Delta], with_logprobs: bool) -> Choice:
     last = steps[-1]
     assert last.finish_reason is not None
     return Choice(
@@ -83,4 +115,7 @@ def _as_choice(steps: Sequence[Generated], with_logprobs: bool) -> Choice:
         logprobs=[step.logprob for step in steps if step.logprob] if with_logprobs else None,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        reasoning="".join(step.reasoning for step in steps),
+        tool_calls=tuple(call for step in steps for call in step.tool_calls),
+        reasoning_tokens=last.reasoning_tokens,
     )

@@ -1,16 +1,18 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import msgspec
 
-from stoker.chat.conversation import Conversation, read_conversation
-from stoker.engine.request import Generated, Prefilled
+from stoker.chat.conversation import Conversation
+from stoker.chat.reading import read_conversation
+from stoker.engine.request import Prefilled
 from stoker.errors import RequestError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
-from stoker.runtime.results import Completion
+from stoker.runtime.results import Choice, Completion, Delta, call_data
 from stoker.server.bodies import Json, choose_model, convert, wire_names
 from stoker.server.openai.envelope import OpenAIExchange, ending
 from stoker.server.openai.fields import GenerationRequest
@@ -18,8 +20,30 @@ from stoker.server.openai.logprobs import chat_logprobs, prompt_logprobs_field
 from stoker.server.openai.unsupported import refuse_unsupported
 
 
+class _Reasoning(msgspec.Struct):
+    """OpenRouter's form."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
+
+
+class _Thinking(msgspec.Struct):
+    """DeepSeek's form, and Anthropic's."""
+
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = None
+
+
 class _ConversationFields(msgspec.Struct):
     messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    thinking: bool | _Thinking | None = None
+    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
@@ -29,22 +53,40 @@ class _ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
+    thinking_token_budget: int | None = None
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    thinking: bool | _Thinking | None = None
+
+    def budget(self) -> int | None:
+        nested = self.thinking.budget_tokens if isinstance(self.thinking, _Thinking) else None
+        return _first(self.thinking_budget, self.thinking_token_budget, self.reasoning.max_tokens, nested)
 
 
 def conversation_of(body: Json) -> Conversation:
-    return read_conversation(**msgspec.structs.asdict(convert(body, _ConversationFields)))
+    fields = msgspec.structs.asdict(convert(body, _ConversationFields))
+    reasoning, thinking = fields.pop("reasoning"), fields["thinking"]
+    switch = thinking.type != "disabled" if isinstance(thinking, _Thinking) else thinking
+    fields["thinking"] = _first(switch, fields.pop("enable_thinking"), reasoning.enabled)
+    fields["reasoning_effort"] = _first(fields["reasoning_effort"], reasoning.effort)
+    return read_conversation(**fields)
 
 
-def prepare(model: Model, body: Json) -> "_ChatExchange":
+def _first(*values: Any) -> Any:
+    return next((each for each in values if each is not None), None)
+
+
+def prepare(model: Model, body: Json, reasoning_field: str = "reasoning_content") -> "_ChatExchange":
     request = convert(body, _ChatRequest)
     model = choose_model(model, request.model)
     refuse_unsupported(body, "echo")
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    params = request.sampling(logprobs=request.top_logprobs if request.logprobs else None)
+    params = request.sampling(
+        logprobs=request.top_logprobs if request.logprobs else None, thinking_budget=request.budget()
+    )
     with wire_names({"prompt": "messages", "logprobs": "top_logprobs", **request.renamed()}):
-        prompt = model.chat_prompt(conversation_of(body), add_special_tokens=request.add_special_tokens)
-        return _ChatExchange(model, Job(model.engine, [(prompt, params)]), request)
+        job = model.chat(conversation_of(body), params, add_special_tokens=request.add_special_tokens)
+    return _ChatExchange(model, job, request, reasoning_field)
 
 
 class _ChatExchange(OpenAIExchange):
@@ -52,12 +94,17 @@ class _ChatExchange(OpenAIExchange):
     answer_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, model: Model, job: Job, request: _ChatRequest, reasoning_field: str) -> None:
+        super().__init__(model, job, request)
+        self._reasoning_field = reasoning_field
+        self._call_counts = [0] * job.requests[0].params.n
+
     def answer_fields(self, completions: Sequence[Completion]) -> Json:
         (completion,), params = completions, self.job.requests[0].params
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "message": self._message(choice),
                 "logprobs": None if choice.logprobs is None else chat_logprobs(self.tokenizer, choice.logprobs),
                 **ending(choice),
             }
@@ -66,20 +113,33 @@ class _ChatExchange(OpenAIExchange):
         extra = prompt_logprobs_field(self.tokenizer, completion.prompt_logprobs, params.prompt_logprobs)
         return {"choices": choices, **extra}
 
-    def chunk_fields(self, prompt_index: int, event: Prefilled | Generated) -> Iterator[Json]:
+    def chunk_fields(self, prompt_index: int, event: Prefilled | Delta) -> Iterator[Json]:
         if isinstance(event, Prefilled):
             params = self.job.requests[0].params
             extra = prompt_logprobs_field(self.tokenizer, event.logprobs, params.prompt_logprobs)
             for index in range(params.n):
                 yield _delta(index, {"role": "assistant", "content": ""}) | (extra if index == 0 else {})
             return
-        if event.text or event.logprob:
+        index = event.choice_index
+        if event.text or event.reasoning or event.logprob:
             logprobs = chat_logprobs(self.tokenizer, [event.logprob]) if event.logprob else None
-            yield _delta(event.choice, {"content": event.text}, logprobs)
+            texts = {self._reasoning_field: event.reasoning, "content": event.text}
+            yield _delta(index, {key: text for key, text in texts.items() if text} or {"content": ""}, logprobs)
+        for call in event.tool_calls:
+            # Clients join the strings of a call's deltas, so its id and name come only once.
+            place = {"index": self._call_counts[index]}
+            self._call_counts[index] += 1
+            yield _delta(index, {"tool_calls": [place | call_data(replace(call, arguments=""))]})
+            yield _delta(index, {"tool_calls": [place | {"function": {"arguments": call.arguments}}]})
         # The end has a chunk to itself: some clients drop the text of a chunk that has a finish reason.
         if event.finish_reason:
-            yield _delta(event.choice, {}, last=event)
+            yield _delta(index, {}, last=event)
+
+    def _message(self, choice: Choice) -> Json:
+        content = None if choice.tool_calls and not choice.text else choice.text
+        optional = {self._reasoning_field: choice.reasoning, "tool_calls": list(map(call_data, choice.tool_calls))}
+        return {"role": "assistant", "content": content, "refusal": None} | {k: v for k, v in optional.items() if v}
 
 
-def _delta(index: int, delta: Json, logprobs: Json | None = None, last: Generated | None = None) -> Json:
+def _delta(index: int, delta: Json, logprobs: Json | None = None, last: Delta | None = None) -> Json:
     return {"choices": [{"index": index, "delta": delta, "logprobs": logprobs, **ending(last)}]}

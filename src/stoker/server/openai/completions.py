@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stoker.engine.request import Generated, Logprob, Prefilled
+from stoker.engine.request import Logprob, Prefilled
 from stoker.errors import RequestError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
-from stoker.runtime.results import Choice, Completion
+from stoker.runtime.results import Choice, Completion, Delta
 from stoker.server.bodies import Json, choose_model, convert, wire_names
 from stoker.server.openai.envelope import OpenAIExchange, ending
 from stoker.server.openai.fields import GenerationRequest
@@ -29,7 +29,7 @@ class _CompletionRequest(GenerationRequest, kw_only=True):
 def prepare(model: Model, body: Json) -> "_CompletionExchange":
     request = convert(body, _CompletionRequest)
     model = choose_model(model, request.model)
-    refuse_unsupported(body, "top_logprobs")
+    refuse_unsupported(body, "top_logprobs", "tools", "tool_choice", "reasoning_effort", "thinking_budget")
     prompts = _prompts(request)
     names, for_prompt = request.renamed(), request.prompt_logprobs
     if request.echo and request.logprobs is not None and (for_prompt is None or 0 <= for_prompt < request.logprobs):
@@ -75,7 +75,7 @@ class _CompletionExchange(OpenAIExchange):
                 choices.append(self._choice(prompt, sample, self._echoes[prompt] + choice.text, tokens, choice) | extra)
         return {"choices": choices}
 
-    def chunk_fields(self, prompt_index: int, event: Prefilled | Generated) -> Iterator[Json]:
+    def chunk_fields(self, prompt_index: int, event: Prefilled | Delta) -> Iterator[Json]:
         if isinstance(event, Prefilled):
             echoed = self._echoed_tokens(prompt_index, event.logprobs)
             extra = prompt_logprobs_field(self.tokenizer, event.logprobs, self._request.prompt_logprobs)
@@ -83,11 +83,11 @@ class _CompletionExchange(OpenAIExchange):
                 for sample in range(self._request.n):
                     yield {"choices": [self._choice(prompt_index, sample, self._echoes[prompt_index], echoed) | extra]}
         elif event.text or event.logprob or event.finish_reason:
-            tokens = [self._place(prompt_index, event.choice, event.logprob)] if event.logprob else []
-            yield {"choices": [self._choice(prompt_index, event.choice, event.text, tokens, event)]}
+            tokens = [self._place(prompt_index, event.choice_index, event.logprob)] if event.logprob else []
+            yield {"choices": [self._choice(prompt_index, event.choice_index, event.text, tokens, event)]}
 
     def _choice(
-        self, prompt: int, sample: int, text: str, tokens: list[PlacedToken], source: Choice | Generated | None = None
+        self, prompt: int, sample: int, text: str, tokens: list[PlacedToken], source: Choice | Delta | None = None
     ) -> Json:
         alternatives = self._request.logprobs
         logprobs = None if alternatives is None else legacy_logprobs(self.tokenizer, tokens, alternatives)

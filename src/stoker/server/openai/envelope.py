@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import msgspec
 
-from stoker.engine.request import Generated, Prefilled
+from stoker.engine.request import Prefilled
 from stoker.errors import EngineError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
-from stoker.runtime.results import Choice, Completion
+from stoker.runtime.results import Choice, Completion, Delta
 from stoker.server.bodies import Json
 from stoker.server.errors import describe
 from stoker.server.exchange import Exchange
@@ -34,7 +34,7 @@ class OpenAIExchange(Exchange):
         """`choices`, and whatever else the route adds to a whole answer."""
 
     @abstractmethod
-    def chunk_fields(self, prompt_index: int, event: Prefilled | Generated) -> Iterator[Json]:
+    def chunk_fields(self, prompt_index: int, event: Prefilled | Delta) -> Iterator[Json]:
         """The same, for each chunk that an event gives."""
 
     def answer(self) -> Json:
@@ -62,7 +62,7 @@ class OpenAIExchange(Exchange):
         return _frame({**self._head, "object": self.chunk_object, **usage, **fields})
 
 
-def ending(source: Choice | Generated | None) -> Json:
+def ending(source: Choice | Delta | None) -> Json:
     """A choice's last two fields, which are null until it ends."""
     return {"finish_reason": source and source.finish_reason, "stop_reason": source and source.stop_reason}
 
@@ -74,9 +74,11 @@ def _frame(data: Json) -> bytes:
 def _usage(completions: Sequence[Completion]) -> Json:
     prompt = sum(len(each.prompt_token_ids) for each in completions)
     generated = sum(len(choice.token_ids) for each in completions for choice in each.choices)
+    reasoning = sum(choice.reasoning_tokens for each in completions for choice in each.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in completions)},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }

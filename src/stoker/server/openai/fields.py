@@ -5,15 +5,16 @@ from typing import Any
 
 import msgspec
 
-from stoker.engine.request import SamplingParams
+from stoker.engine.request import CONSTRAINTS, SamplingParams
 from stoker.errors import RequestError
+from stoker.server.openai.constraints import ConstraintFields
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True):
+class GenerationRequest(ConstraintFields, kw_only=True):
     """Only types are checked here. Ranges are the engine's to check, and an absent field takes its default."""
 
     model: str | None = None
@@ -39,16 +40,20 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    thinking_budget: int | None = None
+    stop_on_loop: bool | None = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         if self.best_of not in (None, self.n):
             raise RequestError("best_of is not supported, unless it equals n", "best_of", "unsupported_parameter")
-        values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
-        values |= overrides
+        names = (field.name for field in dataclasses.fields(SamplingParams) if field.name not in CONSTRAINTS)
+        values = {name: getattr(self, name) for name in names} | overrides
+        values |= {each.name: each.value for each in self.constraints()}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
         return SamplingParams(**{name: value for name, value in values.items() if value is not None})
 
     def renamed(self) -> dict[str, str]:
         """The fields that this request sent under another name than the engine's."""
-        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        names = {each.name: each.sent_as for each in self.constraints()}
+        return names if self.max_completion_tokens is None else names | {"max_tokens": "max_completion_tokens"}

@@ -1,16 +1,19 @@
 """OpenAI's routes, as the server mounts them."""
 
+from functools import partial
+
 from stoker.config import ServerConfig
 from stoker.server.bodies import Json
-from stoker.server.openai import ROUTES
+from stoker.server.openai import ROUTES, chat
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 
 
 def openai_protocol(config: ServerConfig) -> Protocol:
+    routes = ROUTES | {"/v1/chat/completions": partial(chat.prepare, reasoning_field=config.reasoning_field)}
     return Protocol(
         [
-            *(ModelRoute(path, handle) for path, handle in ROUTES.items()),
+            *(ModelRoute(path, handle) for path, handle in routes.items()),
             Route("GET", "/v1/models", _list_models),
             Route("GET", "/v1/models/{name:path}", _show_model),
         ]

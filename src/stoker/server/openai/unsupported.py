@@ -10,11 +10,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "functions": (),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "suffix": (),
-    "tool_choice": ("none", "auto"),
-    "tools": (),
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM and SGLang
@@ -23,30 +19,21 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "cache_salt": (),
     "chat_template": (),
     "documents": (),
-    "ebnf": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "include_stop_str_in_output": (),
     "length_penalty": (1,),
     "logits_processors": (),
     "lora_path": (),
     "no_stop_trim": (),
     "prompt_embeds": (),
-    "regex": (),
     "return_token_ids": (),
     "return_tokens_as_token_ids": (),
     "stop_regex": (),
     "structural_tag": (),
-    "structured_outputs": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (),
     # llama.cpp and transformers
     "dry_multiplier": (),
     "dynatemp_range": (),
-    "grammar": (),
-    "json_schema": (),
     "lora": (),
     "max_new_tokens": (),
     "mirostat": (),
@@ -64,6 +51,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 _INSTEAD = {
     "chat_template": "--chat-template",
     "documents": "chat_template_kwargs",
+    "function_call": "tool_choice",
+    "functions": "tools",
     "max_new_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "n_probs": "logprobs",
@@ -74,6 +63,6 @@ _INSTEAD = {
 def refuse_unsupported(body: Json, *also: str) -> None:
     """`also` names parameters that another route supports and this one does not."""
     for name in (*_NEUTRAL_VALUES, *also):
-        if body.get(name) and body[name] not in _NEUTRAL_VALUES.get(name, ()):
+        if body.get(name) and body[name] not in _NEUTRAL_VALUES.get(name, ("none", "auto")):
             hint = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
             raise RequestError(f"{name} is not supported{hint}", name, "unsupported_parameter")

@@ -1,6 +1,7 @@
 import pytest
 
-from stoker.chat.conversation import Message, read_conversation
+from stoker.chat.conversation import Message
+from stoker.chat.reading import read_conversation
 from stoker.errors import RequestError
 
 
@@ -27,13 +28,13 @@ def test_client_forms_are_normalised():
         (["hello"], "messages[0]"),
         ([{"content": "a"}], "messages[0].role"),
         ([{"role": ["user"], "content": "a"}], "messages[0].role"),
-        ([{"role": "tool", "content": "a"}], "messages[0].role"),
+        ([{"role": "robot", "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": 5}], "messages[0].content"),
         ([{"role": "user", "content": "a", "name": 5}], "messages[0].name"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content[0].text"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "messages[0].content[0].type"),
-        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls[0].function"),
     ],
 )
 def test_a_bad_message_is_refused_by_name(messages, param):

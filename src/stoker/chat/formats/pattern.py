@@ -1,0 +1,106 @@
+"""The terms in which a format is described. One description drives its parser, its writer and its grammar.
+
+A pattern is a sequence of literals and slots. Whitespace at a literal's edges is written, but never demanded.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+
+class Slot(Enum):
+    NAME = auto()
+    NUMBER = auto()  # a call's number or id, which is not passed on
+    KEY = auto()
+    KIND = auto()  # a word for a value's type
+    OBJECT = auto()  # the name and the arguments in one JSON object
+    JSON = auto()  # arguments: {"a": "b"}
+    GEMMA = auto()  # arguments: {a:<|"|>b<|"|>}
+    PYTHON = auto()  # arguments: (a="b")
+
+
+GEMMA_QUOTE = '<|"|>'
+
+
+class Either:
+    """Alternatives, told apart by their first literals. The first is the one that is written."""
+
+    def __init__(self, *options: "Pattern") -> None:
+        self.options = options
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments as `opening`, a bare value between two `pad`s, and `closing`; then `end`.
+
+    `kinds` has the word for each JSON type. Without it, only the tool's schema tells "1" from 1.
+    """
+
+    opening: "Pattern"
+    closing: str
+    end: str
+    pad: str = ""
+    kinds: Mapping[str, str] = field(default_factory=dict)
+
+
+Pattern = tuple[str | Slot | Either | Tags, ...]
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """`answer` must come before an answer. `wrappers` surround the answer, its opening first, and are not shown."""
+
+    start: str
+    end: str
+    answer: str = ""
+    wrappers: tuple[str, ...] = ()
+    channels: bool = False  # a reply is a series of messages with headers
+    kept_in_content: bool = False  # the template has no field for it, yet the model expects it back
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Calls are `opening`, each `call` with `separator` between them, and `closing`.
+
+    A template that holds all of `signs` has this format. `padding` is the whitespace that parts text from a call.
+    A reply that starts with `bare` may be a call that has no marker.
+    """
+
+    signs: tuple[str, ...]
+    call: Pattern
+    opening: Pattern = ()
+    closing: Pattern = ()
+    separator: str = ""
+    padding: str = ""
+    bare: str = ""
+    arguments_key: str = "arguments"
+    call_id: str = ""  # the form that ids must have in a prompt
+    preamble: tuple[str, str] = ("", "")  # surrounds text that comes before calls
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """The markers that start a call anywhere in a reply."""
+        return tuple(each for each in first_literals(self.opening or self.call) if each != self.bare)
+
+
+def first_literals(pattern: Pattern) -> tuple[str, ...]:
+    match pattern:
+        case [str(literal), *_]:
+            return (literal.strip(),)
+        case [Either(options=options), *rest]:
+            return tuple(each for option in options for each in first_literals((*option, *rest)))
+    return ()
+
+
+def literals(pattern: Pattern) -> Iterator[str]:
+    for item in pattern:
+        match item:
+            case str():
+                yield item
+            case Slot.GEMMA:
+                yield GEMMA_QUOTE
+            case Either():
+                yield from literals(sum(item.options, ()))
+            case Tags():
+                yield from literals((*item.opening, item.closing, item.end))

@@ -1,0 +1,159 @@
+"""Reads tool calls by following their format's patterns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat, first_literals
+from stoker.chat.formats.writing import to_json, write
+from stoker.chat.parsing.source import MalformedError, Source, Wait
+from stoker.chat.parsing.values import bracketed, from_gemma, from_json, from_python_call, typed
+from stoker.chat.schema import properties_of, types_of
+
+_WORD = re.compile(r"[\w./-]*")
+
+
+@dataclass
+class _Found:
+    slots: dict[Slot, str] = field(default_factory=dict)
+    arguments: Any = None
+
+
+class CallReader:
+    def __init__(self, source: Source, form: ToolFormat, tools: Sequence[Tool]) -> None:
+        self._source, self._form = source, form
+        self._tools = {tool.name: tool for tool in tools}
+
+    def read(self, calls: list[ToolCall], spent: list[str], *, bare: bool) -> Wait[None]:
+        """Reads a call, or a section of them. Whole ones go to `calls`, and their text to `spent`, even if it raises.
+
+        Without a marker, only an offered tool makes a call: anything else is an answer that looks like one.
+        """
+        source, form = self._source, self._form
+        markers, closers = first_literals(form.call), first_literals(form.closing)
+        pending: list[ToolCall] = []
+        yield from self._match(form.opening, _Found())
+        while not (yield from self._closes(closers, bool(calls or pending))):
+            if calls or pending:
+                yield from source.accept(form.separator.strip())
+            if closers and markers:
+                yield from source.until(*markers, *closers)
+            pending.append((yield from self._call(bare)))
+            if markers:  # otherwise they are the items of one list, which stands or falls whole
+                calls.append(pending.pop())
+                spent.append(source.take_read())
+            if not closers:
+                break
+        if bare and not (calls or pending):
+            raise MalformedError
+        yield from self._match(form.closing, _Found(arguments={}))
+        calls += pending
+        spent.append(source.take_read())
+
+    def _closes(self, closers: tuple[str, ...], any_calls: bool) -> Wait[bool]:
+        if not closers:
+            return False
+        yield from self._source.run()
+        return bool((yield from self._source.peek(*closers))) or (any_calls and self._source.exhausted)
+
+    def _call(self, bare: bool) -> Wait[ToolCall]:
+        found = _Found()
+        yield from self._match(self._form.call, found)
+        name = found.slots[Slot.NAME]
+        if bare and (name not in self._tools or found.arguments is None):
+            raise MalformedError
+        return as_call(name, found.arguments)
+
+    def _match(self, pattern: Pattern, found: _Found) -> Wait[None]:
+        source = self._source
+        for index, item in enumerate(pattern):
+            match item:
+                case str():
+                    yield from source.run()
+                    # A model that has written its arguments and stops has made its call.
+                    stopped = source.exhausted and not source.cut and found.arguments is not None
+                    if not stopped and (yield from source.accept(item.strip())) is None:
+                        raise MalformedError
+                case Either():
+                    yield from source.run()
+                    options = {next(iter(first_literals(each)), ""): each for each in item.options}
+                    first = yield from source.peek(*options)
+                    if first is None or (source.exhausted and source.cut):
+                        raise MalformedError
+                    yield from self._match(options[first], found)
+                case Slot.NAME | Slot.NUMBER:
+                    yield from source.run()
+                    known = (yield from source.accept(*self._tools)) if item is Slot.NAME else None
+                    found.slots[item] = (known or "") + (yield from source.run(_WORD))
+                case Slot.KEY | Slot.KIND:
+                    found.slots[item] = (yield from source.until(*first_literals(pattern[index + 1 :]), "\n")).strip()
+                case Slot.OBJECT:
+                    call = from_json((yield from bracketed(source, "{", '"')))
+                    found.slots[Slot.NAME] = name if isinstance(name := call.get("name"), str) else ""
+                    found.arguments = call.get("arguments", call.get("parameters"))
+                case Slot.JSON:
+                    found.arguments = from_json((yield from bracketed(source, "{", '"')))
+                case Slot.GEMMA:
+                    found.arguments = from_gemma((yield from bracketed(source, "{", GEMMA_QUOTE, '"')))
+                case Slot.PYTHON:
+                    found.arguments = from_python_call((yield from bracketed(source, "(", '"', "'", '"""', "'''")))
+                case Tags():
+                    found.arguments = yield from self._tags(item, self._tools.get(found.slots[Slot.NAME]))
+
+    def _tags(self, tags: Tags, tool: Tool | None) -> Wait[dict[str, Any]]:
+        source, schema = self._source, tool.parameters if tool else {}
+        texts: dict[str, str] = {}
+        kinds: dict[str, str | None] = {}
+        yield from source.run()
+        while not (yield from source.accept(tags.end.strip())):
+            found = _Found()
+            yield from self._match(tags.opening, found)
+            key = found.slots[Slot.KEY]
+            texts[key], kinds[key] = (yield from self._value(tags)), found.slots.get(Slot.KIND)
+        properties = properties_of(schema)
+        if tags.pad:
+            _split_unclosed(tags, texts, [key for key in properties if key not in texts])
+
+        def value(key: str, text: str) -> Any:
+            text = text.removeprefix(tags.pad).removesuffix(tags.pad)
+            if kinds.get(key):
+                return text if kinds[key] == tags.kinds["string"] else typed(text, set())
+            return typed(text, types_of(properties.get(key), schema))
+
+        return {key: value(key, text) for key, text in texts.items()}
+
+    def _value(self, tags: Tags) -> Wait[str]:
+        """Values are not escaped, so a closing tag ends one only if another argument or the call's end follows."""
+        source, closing, end = self._source, tags.closing.strip(), tags.end.strip()
+        pieces: list[str] = []
+        while (yield from source.pass_on(pieces.append, closing)):
+            yield from source.accept(closing)
+            space = yield from source.run()
+            if (yield from source.peek(*first_literals(tags.opening), end)):
+                return "".join(pieces)
+            pieces += closing, space
+        # The reply is over. If it ends as a call does, the model left out the last closing tag.
+        text, ended, rest = "".join(pieces).rpartition(end)
+        if source.cut or not ended or not write(self._form.call[-1:], {}).strip().endswith(rest.strip()):
+            raise MalformedError
+        source.unread(end + rest)
+        return text
+
+
+def _split_unclosed(tags: Tags, texts: dict[str, str], missing: list[str]) -> None:
+    """A line that opens an argument which the call otherwise lacks shows that a closing tag was left out."""
+    for key in missing:
+        opening = tags.pad + write(tags.opening, {Slot.KEY: key})
+        if holder := next((name for name, text in texts.items() if opening + tags.pad in text), None):
+            before, _, after = texts[holder].partition(opening + tags.pad)
+            texts[holder], texts[key] = before + tags.pad, tags.pad + after
+
+
+def as_call(name: str, arguments: object) -> ToolCall:
+    if isinstance(arguments, str):  # JSON within JSON, as on the wire
+        arguments = from_json(arguments)
+    if not name or not isinstance(arguments, dict | None):
+        raise MalformedError
+    return ToolCall(name, to_json(arguments or {}))

@@ -1,0 +1,89 @@
+"""What the engine must be told about a conversation's reply, and how that reply is to be read."""
+
+from dataclasses import dataclass, replace
+
+from stoker.chat.conversation import Conversation
+from stoker.chat.formats.grammar import call_grammar
+from stoker.chat.formats.pattern import ReasoningFormat, literals
+from stoker.chat.formats.table import HERMES
+from stoker.chat.parsing.reply import Layout, Start
+from stoker.chat.template import ChatTemplate, wants_thinking
+from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
+from stoker.engine.request import CONSTRAINTS, Reasoning, SamplingParams
+from stoker.errors import RequestError
+
+# Tokens of reasoning, for a model whose template has no setting for effort.
+_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192}
+_BANNED = -100.0
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """`layout` is None for a reply that can only be text. `shown_ids` are the special tokens among its markers."""
+
+    params: SamplingParams
+    layout: Layout | None
+    reasoning: Reasoning | None
+    shown_ids: tuple[int, ...]
+
+
+def plan_reply(
+    template: ChatTemplate, tokenizer: Tokenizer, conversation: Conversation, prompt: str, params: SamplingParams
+) -> ReplyPlan:
+    """`prompt` is the rendered conversation. Any constraint in `params` must have been checked."""
+    thoughts, tools = template.abilities.reasoning, conversation.callable_tools
+    form = template.tool_abilities.form if conversation.tools else HERMES
+    layout = Layout(form, tools, thoughts, start_of(thoughts, conversation, prompt), conversation.parallel_calls)
+    markers = _markers(layout)
+    shown = {text: token for text, token in tokenizer.special_ids.items() if text in markers}
+    if conversation.tools and not tools:  # they stay in the prompt, so that its cache does too
+        openers = (tokenizer.added_tokens.get(each) for each in form.openers)
+        banned = {token: _BANNED for token in openers if token is not None}
+        params = replace(params, logit_bias={**banned, **(params.logit_bias or {})})
+
+    required = conversation.tool_choice == "required"
+    constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
+    binds_calls = bool(tools) and (required or constrained or any(tool.strict for tool in tools))
+    if binds_calls:
+        named = required and len(conversation.allowed_tools or ()) == 1
+        several = conversation.parallel_calls and template.tool_abilities.parallel_calls and not named
+        try:
+            grammar = call_grammar(replace(layout, parallel_calls=several), shown, params, required=required)
+        except RecursionError:
+            raise RequestError("tools are nested too deeply", "tools") from None
+        params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
+
+    reasoning = None
+    if thoughts and layout.start in ("before", "within"):
+        answer = "" if binds_calls else thoughts.answer
+        reasoning = Reasoning(thoughts.start, thoughts.end, layout.start == "within", answer)
+        if params.thinking_budget is None:
+            params = replace(params, thinking_budget=_budget(template, conversation))
+    return ReplyPlan(params, layout if thoughts or tools else None, reasoning, tuple(shown.values()))
+
+
+def start_of(form: ReasoningFormat | None, conversation: Conversation, prompt: str) -> Start:
+    """Read off the prompt's end, because templates differ in what a flag makes them write there."""
+    begun = conversation.messages[-1].content if conversation.ending == "continue" else ""
+    if form is None or form.channels:
+        return "answer" if begun else "before"
+    prompt = prompt.replace(TOKEN_BREAK, "").rstrip()
+    if prompt.endswith((form.end, form.answer or form.end)):
+        return "after"
+    if not begun.strip():
+        return "within" if prompt.endswith(form.start) else "before"
+    return "within" if begun.rfind(form.start) > begun.rfind(form.end) else "answer"
+
+
+def _budget(template: ChatTemplate, conversation: Conversation) -> int | None:
+    if wants_thinking(conversation) is False:
+        return 0  # for a template that cannot turn it off
+    return None if template.abilities.efforts else _BUDGETS.get(conversation.effort or "")
+
+
+def _markers(layout: Layout) -> str:
+    form, thoughts = layout.form, layout.reasoning
+    found = [*literals(form.opening + form.call + form.closing)] if layout.tools else []
+    if thoughts:
+        found += thoughts.start, thoughts.end, *thoughts.wrappers, "<|constrain|>" * thoughts.channels
+    return "\n".join(found)
