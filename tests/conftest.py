@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import stoker
-from tests.support import SMOL
+from tests.support import GRANITE, SMOL
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +14,12 @@ def seeded_torch():
 def llm():
     with stoker.LLM(SMOL) as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def granite_served():
+    """A server with a real model that calls tools, for slow tests. They share its prefix cache."""
+    from tests.server.harness import serving
+
+    with stoker.LLM(GRANITE, quant="q8_0", max_model_len=8192) as model, serving(model) as served:
+        yield served

@@ -6,11 +6,9 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-import stoker
 from tests.chat.templates import FORMATS, NAMES, source_of
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
-from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, error_of, serving
-from tests.support import GRANITE
+from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, error_of
 
 SCHEMA = {
     "type": "object",
@@ -46,13 +44,17 @@ def ask(running, reply, messages=HELLO, **options):
     bot.say(reply, reply)
     request = {"model": NAME, "messages": messages, "max_tokens": 400} | options
     whole = served.client.chat.completions.create(**request)
-    state = ChatCompletionStreamState()
-    for chunk in served.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
-        state.handle_chunk(chunk)
-    streamed = state.current_completion_snapshot
+    streamed = accumulated(served.client, request)
     assert list(map(summary, streamed.choices)) == list(map(summary, whole.choices))
     assert streamed.usage.completion_tokens_details == whole.usage.completion_tokens_details
     return whole
+
+
+def accumulated(client, request):
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
 
 
 def summary(choice):
@@ -208,17 +210,21 @@ def test_a_bad_request_names_its_field(running, fields, param):
 
 
 @pytest.mark.slow
-def test_granite_calls_a_tool_and_uses_its_result():
-    with stoker.LLM(GRANITE) as llm, serving(llm) as served:
-        messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
-        options = {"model": NAME, "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
-        create, state = served.client.chat.completions.create, ChatCompletionStreamState()
-        for chunk in create(messages=messages, stream=True, stream_options={"include_usage": True}, **options):
-            state.handle_chunk(chunk)
-        first = state.current_completion_snapshot
-        (call,) = first.choices[0].message.tool_calls
-        assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("get_weather", "Oslo")
-        result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "clear"}'}
-        second = create(messages=[*messages, first.choices[0].message, result], **options)
-        assert "17" in second.choices[0].message.content
-        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+@pytest.mark.parametrize(("stream", "city"), [(False, "Oslo"), (True, "Paris")])
+def test_granite_calls_a_tool_and_uses_its_result(granite_served, stream, city):
+    def create(messages, **options):
+        options |= {"model": NAME, "messages": messages, "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
+        client = granite_served.client
+        return accumulated(client, options) if stream else client.chat.completions.create(**options)
+
+    messages = [{"role": "user", "content": f"What is the weather in {city}?"}]
+    first = create(messages)
+    (call,) = first.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("get_weather", city)
+    assert first.choices[0].finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "clear"}'}
+    second = create([*messages, first.choices[0].message, result])
+    assert "17" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    forced = create([{"role": "user", "content": f"Write a poem on {city}."}], tool_choice="required")
+    assert {each.function.name for each in forced.choices[0].message.tool_calls} == {"get_weather"}
