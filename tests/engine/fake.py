@@ -2,10 +2,10 @@
 
 from stoker.backends.runner import Reading
 from stoker.engine.cache import Cache
-from stoker.engine.task import Task
 from stoker.engine.core import Core
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.task import Task
 
 VOCAB = 3
 

@@ -6,8 +6,8 @@ import pytest
 from stoker import _native
 from stoker.backends.runner import Sampling
 from stoker.checkpoint.open import open_checkpoint
-from stoker.engine.task import Task
 from stoker.engine.request import Request, SamplingParams
+from stoker.engine.task import Task
 from stoker.loader import new_core
 from tests.engine.fake import finish
 from tests.models.families import SMALL
