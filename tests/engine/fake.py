@@ -5,6 +5,7 @@ from stoker.engine.cache import Cache
 from stoker.engine.core import Core
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation import Speculator
 from stoker.engine.task import Task
 
 VOCAB = 3
@@ -17,7 +18,7 @@ class Letters:
         return self
 
     def push(self, token):
-        return "abc"[token]
+        return "abc"[token % VOCAB]
 
     def flush(self):
         return ""
@@ -36,10 +37,11 @@ class FakeRunner:
     def __init__(self, layout, budget):
         self.layout = layout
         self.pools = [{} for _ in layout.slot_bytes]
-        self.capacities = [budget // size for size in layout.slot_bytes]
+        self.capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
         self.batches = []
 
     def copy_slot(self, pool, source, target):
+        self._entry(pool, target)
         self.pools[pool][target] = dict(self.pools[pool][source])
 
     def discard_slot(self, pool, slot):
@@ -73,16 +75,56 @@ class FakeRunner:
         return prefix
 
 
-def new_core(layout, budget, max_sequences=8, max_tokens=16):
-    runner = FakeRunner(layout, budget.total)
-    return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens))
+class FlakyRunner(FakeRunner):
+    """A share of its steps of several tokens run out of memory part of the way through, and of its draws are wrong."""
+
+    def __init__(self, layout, budget, rng, failing=0.0, wrong=0.0):
+        super().__init__(layout, budget)
+        self.rng, self.failing, self.wrong = rng, failing, wrong
+
+    def step(self, batch):
+        readings = super().step(batch)
+        if sum(self.batches[-1]) > 1 and self.rng.random() < self.failing:
+            for chunk in batch.chunks if self.layout.state_bytes else ():
+                for slot in (chunk.state, *(slot for _, slot in chunk.snapshots)):
+                    self._entry(-1, slot)["state"] = "half updated"
+            raise MemoryError
+        return [Reading(self.rng.randrange(VOCAB)) if self.rng.random() < self.wrong else each for each in readings]
+
+
+class Eager(Speculator):
+    """Guesses whether or not it pays, so that no test depends on a clock."""
+
+    def __init__(self, drafters, most, rng):
+        super().__init__(drafters, most)
+        self.rng = rng
+
+    def draft(self, choices, room):
+        plans = {drafter: {} for drafter in self._drafters}
+        for drafter, counts in plans.items():
+            left = room
+            for choice in choices:
+                most = min(self._most, choice.task.max_tokens - choice.generated - 1)
+                if count := min(left, len(drafter.chances(choice, most)), self.rng.randint(0, 2 * self._most)):
+                    counts[choice] = count
+                    left -= count
+        drafter = self.rng.choice(self._drafters)
+        return drafter.draft(plans[drafter]) if self.rng.random() < 0.9 else {}
+
+    def record(self, choices, guesses, seconds):
+        pass
+
+
+def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, **options):
+    runner = runner or FakeRunner(layout, budget)
+    return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens), **options)
 
 
 def add(core, name, prompt, **params):
     """Returns the list that the request's events go to."""
     events = []
     request = Request(name, prompt, SamplingParams(**{"seed": 1, "max_tokens": 4} | params))
-    core.add(Task(request, events.append, {}, Letters(), 10_000))
+    core.add(Task(request, events.append, {}, Letters(), 1_000_000))
     return events
 
 

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -5,9 +6,11 @@ import pytest
 from stoker.backends.program import Reach
 from stoker.backends.runner import CacheLayout
 from stoker.engine import slots
-from stoker.engine.cache import CacheBudget
+from stoker.engine.cache import Cache, CacheBudget
 from stoker.engine.request import Failed
-from tests.engine.fake import VOCAB, add, finish, new_core, replies
+from stoker.engine.speculation.draft_model import DraftModel
+from stoker.engine.speculation.lookup import Lookup
+from tests.engine.fake import VOCAB, Eager, FlakyRunner, add, finish, new_core, replies
 
 LAYOUTS = {
     "full": CacheLayout(4, (Reach(),), (10,)),
@@ -38,14 +41,33 @@ def random_request(rng, earlier):
     return prompt, params | {"prompt_logprobs": rng.choice([None, None, None, 0]), "stop": rng.choice([(), "aba"])}
 
 
-@pytest.mark.parametrize("seed", range(40))
+def random_budget(rng, layout, max_tokens, longest=LONGEST):
+    """Half the time each pool has its own size, from the least that holds one sequence."""
+    total, counts = int(layout.peak_bytes(longest, max_tokens) * rng.choice([1, 1, 1.5, 4])), None
+    if rng.random() < 0.5:
+        least = [*(layout.peak_pages(reach, longest, max_tokens) + 1 for reach in layout.reaches), 2]
+        counts = tuple(int(count * rng.choice([1, 1.5, 4])) for count in least[: len(layout.slot_bytes)])
+        total = sum(count * size for count, size in zip(counts, layout.slot_bytes, strict=True))
+    return CacheBudget(total, rng.choice([0, total // 4, total]), rng.choice([0, 60, total]), counts)
+
+
+def random_draft_model(rng):
+    layout, step_tokens = rng.choice(list(LAYOUTS.values())), rng.choice([5, 64])
+    budget = random_budget(rng, layout, step_tokens, rng.choice([30, LONGEST]))
+    runner = FlakyRunner(layout, budget, rng, rng.choice([0, 0.03]), wrong=0.3)
+    return DraftModel(runner, Cache(layout, runner, budget), rng.choice([50, LONGEST]), step_tokens)
+
+
+@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))])
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed):
-    rng, layout = random.Random(seed), LAYOUTS[kind]
-    max_tokens, max_sequences = rng.choice([1, 3, 8, 32]), rng.choice([1, 3, 16])
-    total = int(layout.peak_bytes(LONGEST, max_tokens) * rng.choice([1, 1, 1.5, 4]))
-    budget = CacheBudget(total, rng.choice([0, total // 4, total]), rng.choice([0, 60, total]))
-    core = new_core(layout, budget, max_sequences, max_tokens)
+def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed, caplog):
+    rng, layout = random.Random(f"{kind} {seed}"), LAYOUTS[kind]
+    max_tokens, max_sequences = rng.choice([1, 3, 8, 32, 32]), rng.choice([1, 3, 16])
+    budget, draft = random_budget(rng, layout, max_tokens), random_draft_model(rng)
+    runner = FlakyRunner(layout, budget, rng, failing=0.05 * (seed % 3 == 0))
+    speculator = Eager([Lookup(), draft], 6, rng) if seed % 2 else None
+    options = {"speculator": speculator, "clock": itertools.count().__next__}
+    core = new_core(layout, budget, max_sequences, max_tokens, runner, **options)
     cache, requests, earlier = core.scheduler.cache, {}, [[]]
     for turn in range(250):
         if rng.random() < 0.12:
@@ -68,8 +90,9 @@ def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed)
         assert replies(events) == replies(expected)
     assert not core.tasks
     assert cache.available_bytes == budget.total
-    cache.flush()
-    assert cache.used_bytes == 0
+    core.flush_cache()
+    assert cache.used_bytes == draft.shadows.cache.used_bytes == 0
+    assert all("MemoryError" in line for line in caplog.messages if "draft model failed" in line)
 
 
 def run(core, prompt, **params):
@@ -149,3 +172,20 @@ def test_a_failed_step_fails_its_own_requests_and_no_others(monkeypatch):
     finish(core)
     assert first == [Failed("the model failed to run: division by zero")]
     assert (second[0].cached_tokens, second[-1].finish_reason) == (0, "length")
+
+
+def test_a_full_pool_of_states_evicts_snapshots_and_spares_pages():
+    core = new_core(RECURRENT, CacheBudget(10**6, 10**5, 10**5, (1000, 3)))
+    for first in range(VOCAB):
+        run(core, [first] * 21)
+    assert core.scheduler.cache.idle_page_bytes == 3 * 6 * 10
+    assert run(core, [2] * 21)[0].cached_tokens == 20
+
+
+@pytest.mark.parametrize("prompt", [5, 30])
+def test_a_sequence_that_outgrows_a_pool_fails_and_does_not_spin(prompt):
+    core = new_core(FULL, CacheBudget(10**6, 0, 0, (3,)))
+    long, short = add(core, "long", tokens(prompt), max_tokens=50), add(core, "short", tokens(5))
+    finish(core)
+    assert long[-1] == Failed("the cache is too small to hold this sequence")
+    assert short[-1].finish_reason == "length"

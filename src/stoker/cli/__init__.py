@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import batch, bench, bench_experts, chat, plan, quantize, serve
+from stoker.cli import batch, bench, bench_draft, bench_experts, chat, plan, quantize, serve
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
@@ -15,6 +15,8 @@ app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=T
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, quantize.quantize):
     app.command()(command)
 bench.app.command()(bench_experts.experts)
+bench.app.command()(bench_draft.draft)
+bench.app.command()(bench_draft.schema)
 app.add_typer(bench.app, name="bench")
 
 

@@ -6,15 +6,24 @@ from dataclasses import dataclass, field
 from stoker.backends.runner import NO_PAGE, CacheLayout, CacheMemory
 from stoker.engine.prefix_tree import Match, PrefixTree
 from stoker.engine.slots import SlotPool
+from stoker.placement.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True)
 class CacheBudget:
-    """Bytes in all, of which idle pages may take `idle` and snapshots `snapshots`. No `idle` means no reuse."""
+    """Bytes in all, of which idle pages may take `idle` and snapshots `snapshots`. No `idle` means no reuse.
+
+    `slots` bounds each pool, where their sizes are fixed.
+    """
 
     total: int
     idle: int
     snapshots: int = 0
+    slots: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, plan: MemoryPlan) -> "CacheBudget":
+        return cls(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes, plan.pool_slots)
 
 
 @dataclass(eq=False, slots=True)
@@ -28,12 +37,14 @@ class Holding:
     state: int = -1
     computed: int = 0
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # (position, slot), not yet in the tree
+    undo: list[tuple[int, int]] = field(default_factory=list)  # the same, for positions that it may go back to
 
 
 class Cache:
     def __init__(self, layout: CacheLayout, memory: CacheMemory, budget: CacheBudget) -> None:
         self.layout, self.budget = layout, budget
-        self._all = [SlotPool(index, size, memory) for index, size in enumerate(layout.slot_bytes)]
+        capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
+        self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
         self._pools, self._states = self._all[: len(layout.reaches)], self._all[-1]
         self._tree = PrefixTree(layout, self._all)
 
@@ -57,6 +68,12 @@ class Cache:
     def available_bytes(self) -> int:
         return self.budget.total - sum((len(pool) - pool.idle) * pool.slot_bytes for pool in self._all)
 
+    def has_room(self, pages: Sequence[int], states: int = 0) -> bool:
+        """Whether so many more pages of each group, and states, would fit once all that is idle had gone."""
+        wanted = list(zip(self._all, (*pages, states), strict=False))
+        fit = all(count <= pool.available for pool, count in wanted)
+        return fit and sum(count * pool.slot_bytes for pool, count in wanted) <= self.available_bytes
+
     def match(self, key: Hashable, tokens: Sequence[int]) -> Match:
         return self._tree.match(key, tokens)
 
@@ -74,7 +91,7 @@ class Cache:
                 [NO_PAGE] * first + [pool.hold(page) for page in table[first : self.layout.pages(length)]]
             )
         partial = length % size > 0
-        if not self._make_room(self.layout.state_bytes + partial * sum(self.layout.page_bytes)):
+        if not self._make_room(partial, 1):
             self.close(shared)
             return None
         if partial:
@@ -89,7 +106,7 @@ class Cache:
         missing = self.layout.pages(length) - len(holding.tables[0]) if holding.tables else 0
         if missing <= 0:
             return True
-        if not self._make_room(missing * sum(self.layout.page_bytes)):
+        if not self._make_room(missing, 0):
             return False
         for pool, table in zip(self._pools, holding.tables, strict=True):
             table += (pool.allocate() for _ in range(missing))
@@ -98,11 +115,38 @@ class Cache:
     def plan_snapshot(self, holding: Holding, position: int) -> None:
         """Sets a slot aside for the state before `position`, if one can be spared."""
         size = self.layout.state_bytes
-        if (len(holding.snapshots) + 1) * size > self.budget.snapshots:
+        if not self.reuses or (len(holding.snapshots) + 1) * size > self.budget.snapshots:
             return
         self._trim_snapshots(len(holding.snapshots) + 1)
-        if self._make_room(size):
+        if self._make_room(0, 1):
             holding.snapshots.append((position, self._states.allocate()))
+
+    def grow_by_guess(self, holding: Holding, position: int) -> bool:
+        """Makes room for a token at `position` that `settle` may take back, or changes nothing."""
+        new_page = bool(holding.tables) and len(holding.tables[0]) < self.layout.pages(position + 1)
+        if (new_page or self.layout.state_bytes) and not self._make_room(new_page, 1):
+            return False
+        self.grow(holding, position + 1)
+        if self.layout.state_bytes:
+            holding.undo.append((position, self._states.allocate()))
+            # These come and go at every step, and faulting one in costs more than a token.
+            self._states.warm_slots = max(self._states.warm_slots, len(holding.undo))
+        return True
+
+    def settle(self, holding: Holding, length: int) -> None:
+        """Keeps the first `length` tokens, and frees what was set aside for more. Nothing may have slid meanwhile."""
+        while holding.undo:
+            position, slot = holding.undo.pop()
+            if position == length < holding.computed:
+                holding.state, slot = slot, holding.state
+            self._states.release(slot)
+        holding.computed = length
+        for pool, table in zip(self._pools, holding.tables, strict=True):
+            while len(table) > self.layout.pages(length):
+                pool.release(table.pop())
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states.copy(source, target)
 
     def publish(self, key: Hashable, tokens: Sequence[int], holding: Holding, *, last: bool = False) -> None:
         """Offers what has been computed to later prompts. The `last` time, the live state becomes a snapshot."""
@@ -131,6 +175,7 @@ class Cache:
         if holding.state >= 0:
             self._states.release(holding.state)
         self._release_snapshots(holding)
+        self.settle(holding, 0)
         holding.state = -1
 
     def trim(self) -> None:
@@ -153,9 +198,16 @@ class Cache:
         ) * self.layout.state_bytes > self.budget.snapshots and self._tree.evict_snapshot():
             pass
 
-    def _make_room(self, size: int) -> bool:
-        if size > self.available_bytes:
+    def _make_room(self, pages: int, states: int) -> bool:
+        """For `pages` in every group, and for `states` if the model has any."""
+        if not self.has_room([pages] * len(self._pools), states):
             return False
+        while any(len(pool) + pages > pool.capacity for pool in self._pools) and self._tree.evict_pages():
+            pass
+        states *= bool(self.layout.state_bytes)
+        while len(self._states) + states > self._states.capacity and self._tree.evict_snapshot():
+            pass
+        size = pages * sum(self.layout.page_bytes) + states * self.layout.state_bytes
         while self.used_bytes + size > self.budget.total and (self._tree.evict_pages() or self._tree.evict_snapshot()):
             pass
         return True

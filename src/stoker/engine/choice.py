@@ -31,6 +31,12 @@ class Choice(Sequence):
     def generated(self) -> int:
         return len(self.tokens) - len(self.task.prompt)
 
+    @property
+    def decoding(self) -> bool:
+        """Whether its next step is just its newest token, and nothing is to be saved from it."""
+        holding = self.holding
+        return self.task.prefilled and holding is not None and self.pending == 1 and not holding.snapshots
+
     def readout(self, row: int, vocab_size: int) -> Readout:
         """How to draw the token that follows `tokens` and `guesses`."""
         task, params, generated = self.task, self.task.params, self.generated + len(self.guesses)

@@ -2,37 +2,42 @@
 
 import logging
 import time
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable
 from typing import cast
 
-from stoker.backends.runner import Batch, Chunk, Reading, Readout, Runner
+from stoker.backends.runner import Reading, Runner
+from stoker.engine.backoff import Backoff
 from stoker.engine.choice import Choice
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation import Speculator
 from stoker.engine.stats import Stats
+from stoker.engine.step import Part, Step
 from stoker.engine.task import Task
 from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
 
 
-@dataclass(slots=True)
-class _Part:
-    """A choice's share of a step: `scored` prompt tokens, then a new token for each of `drawing`."""
-
-    choice: Choice
-    count: int
-    scored: int
-    drawing: list[Choice]
-
-
 class Core:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.runner, self.scheduler = runner, scheduler
+    """An EngineError from the runner passes through: the device can no longer be trusted."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        *,
+        watch_paging: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.runner, self.scheduler, self.speculator, self._clock = runner, scheduler, speculator, clock
         self.tasks: dict[str, Task] = {}
-        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._backoff = Backoff(runner, scheduler, clock, watch_paging)
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drafted = self._accepted = 0
         self._compute_seconds = 0.0
+        if speculator:
+            scheduler.on_leave = lambda sequence: speculator.forget(cast(Choice, sequence))
 
     def stats(self) -> Stats:
         """Only reads counters, so any thread may call it."""
@@ -48,10 +53,14 @@ class Core:
             cache_idle_bytes=cache.idle_bytes,
             cache_total_bytes=cache.budget.total,
             compute_seconds=self._compute_seconds,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
         )
 
     def flush_cache(self) -> None:
         self.scheduler.cache.flush()
+        if self.speculator:
+            self.speculator.flush_cache()
 
     def add(self, task: Task) -> None:
         if task.id in self.tasks:
@@ -76,87 +85,122 @@ class Core:
             self.abort(task.id, reusable=False)
 
     def step(self) -> None:
-        batch, parts, row = Batch([], []), [], 0
-        for sequence, count in self.scheduler.schedule():
-            parts.append(self._add_to(batch, row, cast(Choice, sequence), count))
-            row += count
-        if not parts:
+        scheduler = self.scheduler
+        scheduled = cast(list[tuple[Choice, int]], scheduler.schedule())
+        while scheduler.stranded:
+            self.fail(cast(Choice, scheduler.stranded.pop()).task, "the cache is too small to hold this sequence")
+        if not scheduled:
             return
-        began = time.perf_counter()
+        started, speculator, drafts = self._clock(), self.speculator, {}
+        # Beside a prefill, a step has no time to spare.
+        decoding = [choice for choice, _ in scheduled if choice.decoding] if speculator else []
+        speculating = speculator and len(decoding) == len(scheduled)
+        if speculator and speculating:
+            drafts = speculator.draft(decoding, min(scheduler.chunk // 2, scheduler.max_tokens - len(decoding)))
+        step = Step(scheduler.cache, self.runner.vocab_size)
+        for choice, count in scheduled:
+            step.add(choice, count, drafts.get(choice))
+            if choice.task.started_at is None:
+                choice.task.started_at = started
+
+        self._backoff.before_step()
+        began, readings = self._clock(), self._run(step)
+        now = self._clock()
+        self._compute_seconds += now - started
+        if isinstance(readings, str):
+            self._retry_smaller(step, readings)
+        elif readings is not None:
+            if speculator and speculating:
+                speculator.record(decoding, step.guesses, now - began)
+            for part in step.parts:
+                scheduler.advance(part.choice, part.count, len(part.guesses))
+            for part, own in step.share_out(readings):
+                self._apply(part, own, now)
+            self._backoff.after_step(step.batch, now - began)
+        scheduler.cache.trim()
+
+    def _run(self, step: Step) -> list[Reading] | str | None:
+        """The readings, or what a MemoryError said: its traceback would keep the step's tensors alive."""
         try:
-            readings = iter(self.runner.step(batch))
+            return self.runner.step(step.batch)
+        except MemoryError as error:
+            return str(error)
         except EngineError:
             raise
         except Exception as error:
             log.exception("a step failed")
-            for part in parts:
+            for part in step.parts:
                 self.fail(part.choice.task, f"the model failed to run: {error}")
-            return
-        now = time.perf_counter()
-        self._compute_seconds += now - began
-        for part in parts:
-            self.scheduler.advance(part.choice, part.count)
-            if part.choice.task.started_at is None:
-                part.choice.task.started_at = began
-        for part in parts:
-            self._apply(part, list(islice(readings, part.scored + len(part.drawing))), now)
-        self.scheduler.cache.trim()
+            return None
 
-    def _add_to(self, batch: Batch, row: int, choice: Choice, count: int) -> _Part:
-        task, holding = choice.task, choice.holding
-        assert holding
-        start, end = holding.computed, holding.computed + count
-        batch.chunks.append(
-            Chunk(choice.tokens[start:end], start, holding.tables, holding.state, holding.snapshots, choice.adapter)
-        )
-        scored = range(0)
-        if choice.logits_from is not None:
-            scored = range(max(start, choice.logits_from), min(end, len(task.prompt) - 1))
-            batch.readouts += (
-                Readout(row + at - start, task.prompt[at + 1], task.params.prompt_logprobs) for at in scored
-            )
-        drawing = []
-        if end == len(choice.tokens) and task.max_tokens:
-            drawing = [choice, *(Choice(task, index) for index in range(1, 1 if task.prefilled else task.params.n))]
-            batch.readouts += (each.readout(row + count - 1, self.runner.vocab_size) for each in drawing)
-        return _Part(choice, count, len(scored), drawing)
+    def _retry_smaller(self, step: Step, cause: str) -> None:
+        for part in reversed(step.parts):
+            self.scheduler.abandon_step(part.choice)
+        if not self._backoff.out_of_memory(step.batch):
+            detail = cause.partition("\n")[0]
+            self.fail(step.parts[0].choice.task, f"there is not enough memory to compute one token. {detail}".strip())
 
-    def _apply(self, part: _Part, readings: list[Reading], now: float) -> None:
+    def _apply(self, part: Part, readings: list[Reading], now: float) -> None:
         choice, task = part.choice, part.choice.task
         if self.tasks.get(task.id) is not task:
             return
+        if part.guesses:  # only the readings up to the first wrong guess count
+            right = next((i for i, guess in enumerate(part.guesses) if guess != readings[i].token), len(part.guesses))
+            del readings[right + 1 :]
         if any(reading.token < 0 for reading in readings):
             self.fail(task, _why_no_token(part.drawing))
             return
         if part.scored:
             task.prompt_logprobs += (Logprob(*reading) for reading in readings[: part.scored])
             choice.logits_from = len(task.prompt_logprobs)
-        if choice.pending:
+        if choice.pending > 0:
             return
-
-        events: list[Event] = []
-        if not task.prefilled:
-            scores = None if task.params.prompt_logprobs is None else tuple(task.prompt_logprobs)
-            cached, started = choice.cached_tokens or 0, task.started_at or now
-            events.append(Prefilled(cached, scores, started - task.submitted_at, now - started))
-            self._prompt_tokens += len(task.prompt)
-            self._cached_tokens += cached
-            task.prefilled_at = now
-            task.prefilled, choice.logits_from = True, None
-        steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings[part.scored :], strict=True)]
-        self._generated_tokens += len(steps)
-        steps = steps or [Generated(index, None, "", finish_reason="length") for index in range(task.params.n)]
-        for sibling, step in zip(part.drawing[1:], steps[1:], strict=False):
-            if not step.finish_reason:
-                self.scheduler.fork(choice, sibling)
-                task.choices.append(sibling)
-        if steps[0].finish_reason:
+        events: list[Event] = [] if task.prefilled else [self._prefilled(choice, now)]
+        if part.guesses:
+            steps = self._accept_run(part, readings, now)
+            own = steps[-1]
+        else:
+            steps = self._accept_each(part, readings[part.scored :], now)
+            own = steps[0]
+        if own.finish_reason:
             self.scheduler.remove(choice)
             task.choices.remove(choice)
         if not task.choices:
             del self.tasks[task.id]
         for event in (*events, *steps):
             self._emit(task, event)
+
+    def _prefilled(self, choice: Choice, now: float) -> Prefilled:
+        task, cached = choice.task, choice.cached_tokens or 0
+        assert task.started_at is not None
+        task.prefilled, task.prefilled_at, choice.logits_from = True, now, None
+        self._prompt_tokens += len(task.prompt)
+        self._cached_tokens += cached
+        scores = None if task.params.prompt_logprobs is None else tuple(task.prompt_logprobs)
+        return Prefilled(cached, scores, task.started_at - task.submitted_at, now - task.started_at)
+
+    def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
+        """One token for the choice, and the first of each that forks from it."""
+        task = part.choice.task
+        steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings, strict=True)]
+        self._generated_tokens += len(steps)
+        for sibling, step in zip(part.drawing[1:], steps[1:], strict=True):
+            if not step.finish_reason:
+                self.scheduler.fork(part.choice, sibling)
+                task.choices.append(sibling)
+        return steps or [Generated(index, None, "", finish_reason="length") for index in range(task.params.n)]
+
+    def _accept_run(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
+        steps: list[Generated] = []
+        for reading in readings:
+            steps.append(part.choice.accept(reading, now))
+            if steps[-1].finish_reason:
+                break
+        self.scheduler.settle(part.choice)
+        self._generated_tokens += len(steps)
+        self._drafted += len(part.guesses)
+        self._accepted += len(steps) - 1
+        return steps
 
     def _emit(self, task: Task, event: Event) -> None:
         try:

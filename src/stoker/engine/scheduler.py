@@ -1,6 +1,7 @@
 """Which tokens run in the next step: one token budget for decoding and prefill together."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -41,19 +42,28 @@ class Sequence:
 
 
 class Scheduler:
+    """`seats` and `chunk` bound the sequences and the prefill tokens of a step, and fall while memory is short.
+
+    `stranded` has the sequences that the cache cannot hold even alone. It is for the caller to remove them.
+    """
+
     def __init__(self, cache: Cache, max_sequences: int, max_tokens: int) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._refused: Sequence | None = None  # trying costs a copy, so it tries again only once another has left
-        self._max_sequences, self._max_tokens = min(max_sequences, max_tokens), max_tokens
+        self.seats, self.chunk, self.max_tokens = min(max_sequences, max_tokens), max_tokens, max_tokens
+        self.stranded: list[Sequence] = []
+        self.on_leave: Callable[[Sequence], None] = lambda _: None
 
     def __bool__(self) -> bool:
         return bool(self.waiting or self.running)
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences and how many tokens of each, with room made for them."""
+        while len(self.running) > self.seats:
+            self.preempt(self.running[-1])
         self._admit()
         counts = self._share_budget()
         step = []
@@ -65,18 +75,34 @@ class Scheduler:
                 self._plan_snapshots(sequence, count)
         return step
 
-    def advance(self, sequence: Sequence, count: int) -> None:
+    def advance(self, sequence: Sequence, count: int, guesses: int = 0) -> None:
+        """After any `guesses`, `settle` must follow."""
         holding = sequence.holding
         assert holding
-        holding.computed += count
+        holding.computed += count + guesses
         if count > 1 or holding.snapshots:
             self.cache.publish(sequence.adapter, sequence.tokens, holding)
-        self.cache.slide(holding)
+        if not guesses:
+            self.cache.slide(holding)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Takes back the guesses that did not become its tokens."""
+        assert sequence.holding
+        self.cache.settle(sequence.holding, len(sequence.tokens) - 1)
+        self.cache.slide(sequence.holding)
+
+    def abandon_step(self, sequence: Sequence) -> None:
+        """Pages are only appended to, but a step that failed may have left a recurrent state half updated."""
+        assert sequence.holding
+        if self.cache.layout.state_bytes:
+            self.preempt(sequence, reusable=False)
+        else:
+            self.cache.settle(sequence.holding, sequence.computed)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Starts `child` from what `parent` has computed or, if there is no room, puts it first in line."""
         assert parent.holding
-        if len(self.running) < self._max_sequences:
+        if len(self.running) < self.seats:
             child.holding = self.cache.fork(parent.holding)
         if child.holding:
             self.running.append(child)
@@ -93,9 +119,15 @@ class Scheduler:
             self.cache.publish(sequence.adapter, sequence.tokens, sequence.holding, last=True)
         self.cache.close(sequence.holding)
         sequence.holding = None
+        self.on_leave(sequence)
+
+    def preempt(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        self.remove(sequence, reusable=reusable)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
 
     def _admit(self) -> None:
-        seats = self._max_sequences - len(self.running)
+        seats = self.seats - len(self.running)
         if not seats or not self.waiting:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
@@ -109,12 +141,15 @@ class Scheduler:
             if not sequence.holding and not self.running:  # holding the prefix and its copy at once may not fit
                 self.cache.flush()
                 sequence.holding = self.cache.open(match := self.cache.match(sequence.adapter, ()))
-            if not sequence.holding:
-                return
+                if not sequence.holding:
+                    self.stranded.append(sequence)
+                    return
             # Admitting more than can finish its prefill would only lead to preemption.
-            if self.running and sum(map(self._bytes_to_come, [*self.running, sequence])) > self.cache.available_bytes:
+            if sequence.holding and self.running and not self._can_finish([*self.running, sequence]):
                 self.cache.close(sequence.holding)
-                sequence.holding, self._refused = None, sequence
+                sequence.holding = None
+            if not sequence.holding:
+                self._refused = sequence
                 return
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = match.length
@@ -134,13 +169,15 @@ class Scheduler:
             other.marks.add(min(sequence.reusable, common_length(sequence.tokens, other.tokens)))
         return True
 
-    def _bytes_to_come(self, sequence: Sequence) -> int:
-        assert sequence.holding
-        layout, total = self.cache.layout, 0
-        for reach, size, table in zip(layout.reaches, layout.page_bytes, sequence.holding.tables, strict=True):
-            new = layout.pages(len(sequence.tokens) + 1) - len(table)
-            total += size * min(new, layout.peak_pages(reach, len(sequence.tokens) + 1, self._max_tokens))
-        return total
+    def _can_finish(self, sequences: list[Sequence]) -> bool:
+        layout = self.cache.layout
+        pages = [0] * len(layout.reaches)
+        for sequence in sequences:
+            assert sequence.holding
+            length = len(sequence.tokens) + 1
+            for group, (reach, table) in enumerate(zip(layout.reaches, sequence.holding.tables, strict=True)):
+                pages[group] += min(layout.pages(length) - len(table), layout.peak_pages(reach, length, self.chunk))
+        return self.cache.has_room(pages)
 
     def _share_budget(self) -> dict[Sequence, int]:
         counts = {sequence: int(sequence.pending == 1) for sequence in self.running}
@@ -149,7 +186,7 @@ class Scheduler:
             return counts
         decoding = len(counts) - len(prefilling)
         # Streams wait for the whole step, so they share it with less prefill.
-        budget = min(self._max_tokens - decoding, max(1, self._max_tokens // 4)) if decoding else self._max_tokens
+        budget = min(self.chunk, self.max_tokens - decoding, max(1, self.max_tokens // 4)) if decoding else self.chunk
         # The oldest gets half, so that it is never starved; then short prompts go first.
         counts[prefilling[0]] = min(prefilling[0].pending, -(-budget // 2))
         budget -= counts[prefilling[0]]
@@ -162,10 +199,10 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempts the youngest until there is room, or until that is `sequence` itself."""
         while sequence.holding and not self.cache.grow(sequence.holding, sequence.computed + count):
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            if len(self.running) == 1:
+                self.stranded.append(sequence)
+                return False
+            self.preempt(self.running[-1])
         return sequence.holding is not None
 
     def _plan_snapshots(self, sequence: Sequence, count: int) -> None:

@@ -11,8 +11,9 @@ _WARM_BYTES = 16 << 20
 class SlotPool:
     """A slot is in use while a sequence holds it, idle while only the prefix tree keeps it, and otherwise free."""
 
-    def __init__(self, index: int, slot_bytes: int, memory: CacheMemory) -> None:
-        self.slot_bytes = slot_bytes
+    def __init__(self, index: int, slot_bytes: int, memory: CacheMemory, capacity: int) -> None:
+        self.slot_bytes, self.capacity = slot_bytes, capacity
+        self.warm_slots = -(-_WARM_BYTES // slot_bytes)
         self.idle = 0
         self._index, self._memory = index, memory
         self._holders: dict[int, int] = {}
@@ -24,10 +25,15 @@ class SlotPool:
         """Slots that are not free."""
         return len(self._holders)
 
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._holders) + self.idle
+
     def in_use(self, slot: int) -> bool:
         return self._holders[slot] > 0
 
     def allocate(self) -> int:
+        """A new number is used only when all lower ones are taken, so none reaches the capacity."""
         free = self._warm or self._cold
         slot = free.pop() if free else len(self._holders)
         self._holders[slot] = 1
@@ -60,7 +66,7 @@ class SlotPool:
             return
         del self._holders[slot]
         self.idle -= 1
-        if len(self._warm) * self.slot_bytes < _WARM_BYTES:
+        if len(self._warm) < self.warm_slots:
             self._warm.append(slot)
         else:
             self._memory.discard_slot(self._index, slot)

@@ -19,8 +19,10 @@ from stoker.engine.engine import Engine
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation import Speculator
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
+from stoker.loader.draft import describe_draft, load_speculator, open_draft
 from stoker.loader.opening import open_adapted
 from stoker.loader.placing import place
 from stoker.loader.report import describe_adapters, describe_model, describe_plan
@@ -59,7 +61,8 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     indexes = adapter_indexes(adapters.values())
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
-        config, plan = place(config, program, hardware)
+        draft = open_draft(config, loading_tokenizer.result)
+        config, plan = place(config, program, hardware, draft.program if draft else None)
         runner: Runner
         if config.tensor_parallel_size > 1:
             from stoker.loader.ranks import load_ranks
@@ -68,6 +71,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
             plan = replace(plan, placement=placement)
         else:
             runner = build_runner(config, program, plan.placement, progress)
+        speculator = load_speculator(config, draft, plan.draft, progress)
         tokenizer = loading_tokenizer.result()
     memory = plan.placement.memory
     most_logprobs = runner.vocab_size if config.max_logprobs < 0 else config.max_logprobs
@@ -80,6 +84,8 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
 
     lines = [("Model", f"{describe_model(config, checkpoint, program)}, loaded in {time.perf_counter() - began:.1f} s")]
     lines += describe_plan(config, program, hardware, plan)
+    if speculator:
+        lines.append(("Draft", describe_draft(config, draft, memory.context)))
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
         lines.append(("Defaults", f"{defaults}, from the model"))
     for label, text in (*lines, *describe_adapters(adapters, checkpoint.name)):
@@ -89,14 +95,23 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     ):
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
 
-    engine = Engine(new_core(config, runner, memory), tokenizer, checkpoint.generation, limits, config.seed)
+    on_gpu = any(stage.device != "cpu" for stage in plan.placement.stages)
+    core = new_core(config, runner, memory, speculator, watch_paging=on_gpu)
+    engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
     return LoadedModel(config, engine, tokenizer, named)
 
 
-def new_core(config: Config, runner: Runner, plan: MemoryPlan) -> Core:
-    cache = Cache(runner.layout, runner, CacheBudget(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes))
-    return Core(runner, Scheduler(cache, config.sequences, config.step_tokens))
+def new_core(
+    config: Config,
+    runner: Runner,
+    plan: MemoryPlan,
+    speculator: Speculator | None = None,
+    *,
+    watch_paging: bool = False,
+) -> Core:
+    cache = Cache(runner.layout, runner, CacheBudget.of(plan))
+    return Core(runner, Scheduler(cache, config.sequences, config.step_tokens), speculator, watch_paging=watch_paging)
 
 
 def _return_free_heap() -> None:

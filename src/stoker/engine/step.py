@@ -1,0 +1,67 @@
+"""A step's batch, and what each of its readings is for."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from stoker.backends.runner import Batch, Chunk, Reading, Readout
+from stoker.engine.cache import Cache
+from stoker.engine.choice import Choice
+
+
+@dataclass(slots=True)
+class Part:
+    """A choice's share of a step.
+
+    Its readings are of `scored` prompt tokens, then a new token for each of `drawing`, then one after each guess.
+    """
+
+    choice: Choice
+    count: int
+    scored: int
+    drawing: list[Choice]
+    guesses: list[int]
+
+
+class Step:
+    def __init__(self, cache: Cache, vocab_size: int) -> None:
+        self.batch = Batch([], [])
+        self.parts: list[Part] = []
+        self.guesses = 0
+        self._cache, self._vocab_size, self._rows = cache, vocab_size, 0
+
+    def add(self, choice: Choice, count: int, draft: list[int] | None) -> None:
+        task, holding, readouts = choice.task, choice.holding, self.batch.readouts
+        assert holding
+        row, start, end = self._rows, holding.computed, holding.computed + count
+        scored = range(0)
+        if choice.logits_from is not None:
+            scored = range(max(start, choice.logits_from), min(end, len(task.prompt) - 1))
+            readouts += (Readout(row + at - start, task.prompt[at + 1], task.params.prompt_logprobs) for at in scored)
+        drawing = []
+        if end == len(choice.tokens) and task.max_tokens:
+            drawing = [choice] if task.prefilled else [choice, *(Choice(task, i) for i in range(1, task.params.n))]
+            readouts += [each.readout(row + count - 1, self._vocab_size) for each in drawing]
+        guesses = self._add_guesses(choice, draft) if draft else []
+        tokens, snapshots = choice.tokens[start:end] + guesses, holding.snapshots + holding.undo
+        self.batch.chunks.append(Chunk(tokens, start, holding.tables, holding.state, snapshots, choice.adapter))
+        self.parts.append(Part(choice, count, len(scored), drawing, guesses))
+        self._rows += len(tokens)
+        self.guesses += len(guesses)
+
+    def share_out(self, readings: list[Reading]) -> list[tuple[Part, list[Reading]]]:
+        rest = iter(readings)
+        return [(part, list(islice(rest, part.scored + len(part.drawing) + len(part.guesses)))) for part in self.parts]
+
+    def _add_guesses(self, choice: Choice, draft: list[int]) -> list[int]:
+        """As many as could be drawn, and as the cache has room for without preempting anything."""
+        holding, readouts = choice.holding, self.batch.readouts
+        assert holding
+        taken = 0
+        for token in draft:
+            if token >= self._vocab_size or not choice.suppose(token, readouts[-1]):
+                break
+            if not self._cache.grow_by_guess(holding, len(choice.tokens) + taken):
+                break
+            taken += 1
+            readouts.append(choice.readout(self._rows + taken, self._vocab_size))
+        return choice.retract()[:taken]
