@@ -32,6 +32,14 @@ class Facts:
     chat_template: str | None
     special_tokens: dict[str, str]
 
+    @property
+    def parameters_text(self) -> str:
+        return f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.0f}M"
+
+    @property
+    def takes_tools(self) -> bool:
+        return "tools" in (self.chat_template or "")
+
 
 def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
     """Downloads the model if need be. A `tokenizer` that is at hand saves reading it again."""

@@ -3,10 +3,13 @@
 from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
-from stoker.server import operations, tokens
+from stoker.server import page, probes, tokens
 from stoker.server.dispatch import Dispatcher
 from stoker.server.guards import guard
+from stoker.server.ledger import Ledger
+from stoker.server.logs import recorded
 from stoker.server.openai.protocol import openai_protocol
+from stoker.server.operations import operations_protocol
 from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
 from stoker.server.routing import Router
@@ -21,5 +24,9 @@ def protocols(config: ServerConfig) -> list[Protocol]:
 
 
 def create_app(pool: Pool, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
+    ledger = Ledger()
     guarded = guard(Dispatcher(pool, config), config, on_loopback=on_loopback)
-    return Router(guarded, [*protocols(config), operations.PROTOCOL])
+    return Router(
+        recorded(guarded, ledger, logged=config.log_requests),
+        [*protocols(config), operations_protocol(ledger), probes.PROTOCOL, page.PROTOCOL],
+    )

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import time
 from contextlib import closing
 from functools import partial
 
@@ -14,6 +15,8 @@ from stoker.errors import EngineError, RequestError
 from stoker.server.bodies import parse_object
 from stoker.server.errors import HttpError
 from stoker.server.exchange import Exchange
+from stoker.server.ledger import CLIENT_LEFT, work_of
+from stoker.server.logs import record_of
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.routing import Destination, destination_of
@@ -40,6 +43,7 @@ class Dispatcher:
         try:
             response = await self._respond(destination, Request(scope, receive), watched_send)
         except ClientDisconnect:
+            record_of(scope).status = CLIENT_LEFT
             return
         except Exception as error:
             if begun:
@@ -72,16 +76,27 @@ class Dispatcher:
         bulky = len(data) > _BULKY_BODY
         body = await call(partial(parse_object, data), in_thread=bulky)
         entry, name = self._pool.find(protocol.model_name(body))
+        record = record_of(request.scope)
+        record.model = name
         with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:
-            # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
-            model = (ready.result() if ready.done() else await client.wait_for(ready)).named(name)
+            if not ready.done():
+                # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
+                began = time.monotonic()
+                await client.wait_for(ready)
+                record.load_seconds = time.monotonic() - began
+            model = ready.result().named(name)
             result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky)
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
-            if not result.streamed:
-                return await client.answer(result)
-            await client.stream(result, protocol.stream_type)
-            return None
+            try:
+                if not result.streamed:
+                    return await client.answer(result)
+                await client.stream(result, protocol.stream_type)
+                if result.job.failed:
+                    record.status = 503
+                return None
+            finally:
+                record.id, record.work = result.job.id, work_of(result.job)
 
 
 def _no_route(destination: Destination, request: Request) -> Response:

@@ -4,16 +4,19 @@ import asyncio
 import ctypes
 import gc
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from stoker.config import Config
+from stoker.engine.stats import Stats
 from stoker.loader.survey import Facts, survey
 from stoker.runtime.model import Model
 from stoker.server.budget import Share
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
+
+_LEVELS = ("running", "waiting", "cache_used_bytes", "cache_idle_bytes", "cache_total_bytes")  # the rest only grow
 
 
 @dataclass(eq=False)
@@ -27,6 +30,7 @@ class Entry:
     last_used: float = 0.0  # Unix time
     failure: str | None = None  # of the last load
     loads: int = 0
+    earlier: Stats = field(default_factory=Stats)  # the counters of engines that were unloaded
     loading: bool = False
     draining: bool = False
     waiters: set[asyncio.Future[Model]] = field(default_factory=set)
@@ -67,6 +71,30 @@ class Entry:
     def adopt(self, model: Model) -> None:
         self.model, self.context, self.failure = model, model.engine.max_model_len, None
         self.loads += 1
+
+    def give_up(self) -> Model:
+        """The caller closes it."""
+        model, self.earlier, self.model = self.model, replace(self._stats(), **dict.fromkeys(_LEVELS, 0)), None
+        assert model
+        return model
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "adapters": self.names[1:],
+            "state": self.state,
+            "loaded": self.model is not None,
+            "failure": self.failure,
+            "context": self.context,
+            "share_bytes": self.reserved or None,
+            "loads": self.loads,
+            "awaiting_load": len(self.waiters),
+            **asdict(self._stats()),
+        }
+
+    def _stats(self) -> Stats:
+        now = asdict(self.model.engine.stats() if self.model else Stats())
+        return Stats(**{name: value + getattr(self.earlier, name) for name, value in now.items()})
 
 
 def return_memory() -> None:

@@ -57,14 +57,14 @@ class Pool:
     def names(self) -> list[str]:
         return [name for entry in self.entries for name in entry.names]
 
-    def find(self, asked: str | None) -> tuple[Entry, str]:
+    def find(self, asked: str | None, *, aliases: bool = True) -> tuple[Entry, str]:
         """The entry that answers for a name or an alias, and the true name: its own or an adapter's."""
         owners = {name: entry for entry in self.entries for name in entry.names}
         name = asked or self.entries[0].name
-        if name not in owners:
+        if aliases and name not in owners:
             name = next((meant for pattern, meant in self._aliases if fnmatchcase(name, pattern)), name)
         if name not in owners:
-            raise unknown_model(name, owners, "; see --alias")
+            raise unknown_model(name, owners, "; see --alias" if aliases else "")
         return owners[name], name
 
     @contextmanager
@@ -179,8 +179,6 @@ async def _load_weights(entry: Entry) -> None:
 
 async def _unload(entry: Entry, why: str) -> None:
     if entry.model:
-        close, entry.model = entry.model.engine.close, None
-        await asyncio.to_thread(close)
-        del close
+        await asyncio.to_thread(entry.give_up().engine.close)
         await asyncio.to_thread(return_memory)
         logger.info("Unloaded %s, %s", entry.name, why)

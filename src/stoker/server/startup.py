@@ -4,10 +4,14 @@ import logging
 from contextlib import closing
 
 from stoker.config import ServerConfig
+from stoker.server.json_logs import log_as_json
 from stoker.server.listener import Listener
 
 
 def serve(config: ServerConfig, *, progress: bool = False) -> None:
+    if config.log_format == "json":
+        log_as_json()
+        progress = False
     with closing(Listener(config.host, config.port)) as listener:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)

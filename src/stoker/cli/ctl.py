@@ -1,0 +1,92 @@
+"""`stoker ctl`: looks at a running server, and steers it."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from stoker.cli.remote import DEFAULT_URL, Remote
+
+app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Look at a running server, or steer it.")
+
+Url = Annotated[str, typer.Option("--url", envvar="STOKER_URL", metavar="URL", help="The server.")]
+Key = Annotated[str | None, typer.Option("--api-key", envvar="STOKER_API_KEY", metavar="KEY", help="Its key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Name = Annotated[str, typer.Argument(metavar="MODEL", help="A name that `stoker ctl models` lists.")]
+
+
+@app.command()
+def stats(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Show requests, tokens and memory."""
+    _show(Remote(url, key).get("/v1/stats"), as_json, _stats_text)
+
+
+@app.command()
+def models(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """List the models, and which are loaded."""
+    _show(Remote(url, key).get("/v1/stats")["models"], as_json, _models_text)
+
+
+@app.command()
+def flush(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Default: every loaded model.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Forget the cached prefixes that no request is using."""
+    reply = Remote(url, key).post("/v1/cache/flush", {"model": model})
+    _show(reply, as_json, lambda each: f"Flushed {', '.join(each['flushed']) or 'nothing: not loaded'}")
+
+
+@app.command()
+def load(model: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Load a model now, unloading others if it needs their memory."""
+    _show(Remote(url, key).post("/v1/models/load", {"model": model}), as_json, "Loaded {name}".format_map)
+
+
+@app.command()
+def unload(model: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Unload a model, once its requests have finished."""
+    _show(Remote(url, key).post("/v1/models/unload", {"model": model}), as_json, "Unloaded {name}".format_map)
+
+
+def _show(reply: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
+    print(json.dumps(reply, indent=2) if as_json else as_text(reply))
+
+
+def _stats_text(stats: dict[str, Any]) -> str:
+    minutes = int(stats["time"] - stats["started"]) // 60
+    heading = (
+        f"stoker {stats['version']}, up {minutes // 60} h {minutes % 60} min, {_size(stats['resident_bytes'])} resident; "
+        f"{stats['requests']} requests, {stats['failures']} failed"
+    )
+    rows = [
+        (
+            *(model[field] for field in ("name", "running", "waiting", "prompt_tokens")),
+            f"{model['cached_tokens'] / model['prompt_tokens']:.0%}" if model["prompt_tokens"] else "-",
+            model["generated_tokens"],
+            f"{_size(model['cache_used_bytes'])} of {_size(model['cache_total_bytes'])}" if model["loaded"] else "-",
+        )
+        for model in stats["models"]
+    ]
+    return f"{heading}\n\n" + _table(("MODEL", "RUNNING", "WAITING", "PROMPT", "CACHED", "GENERATED", "KV CACHE"), rows)
+
+
+def _models_text(models: list[dict[str, Any]]) -> str:
+    rows = [(each["name"], each["state"], each["context"], _size(each["share_bytes"])) for each in models]
+    failures = [each["failure"] for each in models if each["failure"]]
+    return "\n".join([_table(("MODEL", "STATE", "CONTEXT", "OF BUDGET"), rows), *failures])
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _size(size: int | None) -> str:
+    from stoker.placement.memory_plan import human
+
+    return "-" if size is None else human(size)

@@ -1,0 +1,32 @@
+"""The web page. Its files hold nothing private, so they need no key; the page asks for one when the API does."""
+
+from importlib.resources import files
+
+from starlette.responses import Response
+
+from stoker.server.errors import HttpError
+from stoker.server.protocol import Call, Protocol, Route
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+# With Trusted Types and no policy, the browser itself refuses to turn any string into markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",  # no-referrer would let a browser send `Origin: null` to the API
+    "cache-control": "no-cache",
+}
+
+
+def _file(call: Call) -> Response:
+    name = call.params.get("file", "index.html")
+    for file in (files(__name__) / "assets").iterdir():
+        if file.name == name and (media_type := _TYPES.get(name.rpartition(".")[2])):
+            return Response(file.read_bytes(), headers=_HEADERS, media_type=media_type)
+    raise HttpError(404, f"the page has no file {name!r:.100}")
+
+
+PROTOCOL = Protocol([Route("GET", "/", _file, "public"), Route("GET", "/assets/{file}", _file, "public")])

@@ -1,0 +1,72 @@
+// Every element is made here, and strings only ever become text nodes.
+
+const ICONS = {
+  send: "M12 19V5M6 11l6-6 6 6",
+  stop: "M8 8h8v8H8z",
+  plus: "M12 5v14M5 12h14",
+  close: "M6 6l12 12M18 6L6 18",
+  sliders: "M4 8h9M19 8h1M4 16h1M11 16h9M16 5.5a2.5 2.5 0 1 0 .01 0M8 13.5a2.5 2.5 0 1 0 .01 0",
+  copy: "M11 9h7a2 2 0 0 1 2 2v7a2 2 0 0 1-2 2h-7a2 2 0 0 1-2-2v-7a2 2 0 0 1 2-2M15 5a1 1 0 0 0-1-1H6a2 2 0 0 0-2 2v8a1 1 0 0 0 1 1",
+  done: "M5 13l4 4L19 7",
+  retry: "M19.5 14a8 8 0 1 1-1.5-7.5L20 9M20 4v5h-5",
+};
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of children.flat()) if (child != null && child !== false) element.append(child);
+  return element;
+}
+
+export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const icon = (name) =>
+  svg("svg", { class: `icon ${name}`, viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
+
+export const iconButton = (name, label, onclick) =>
+  h("button", { type: "button", class: "quiet", "aria-label": label, title: label, onclick }, icon(name));
+
+/** Replaces only the children that differ, so that selection, focus and scrolling survive in the others. */
+export function patch(parent, children) {
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+export function announce(text) {
+  document.getElementById("announcer").textContent = text;
+}
+
+export function copyButton(label, text) {
+  const button = iconButton("copy", label, async () => {
+    if (!(await copy(text()))) return announce("Could not copy");
+    announce("Copied");
+    button.replaceChildren(icon("done"));
+    setTimeout(() => button.replaceChildren(icon("copy")), 1500);
+  });
+  return button;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // A page served over plain HTTP to another machine has no clipboard API.
+    const [holder, focused] = [h("textarea", { class: "unseen" }, text), document.activeElement];
+    document.body.append(holder);
+    holder.select();
+    const copied = document.execCommand("copy");
+    holder.remove();
+    focused?.focus();
+    return copied;
+  }
+}

@@ -1,0 +1,40 @@
+// The API key, which is kept for this tab only.
+
+import { h } from "./dom.js";
+import { stored } from "./storage.js";
+
+const saved = stored("sessionStorage", "key", "");
+let key = saved.read();
+let asking = null;
+
+export const currentKey = () => key;
+
+/** Resolves to whether a key was given. Requests that are refused together share one dialog. */
+export function askForKey(wasWrong) {
+  asking ??= new Promise((resolve) => {
+    const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
+    const dialog = h(
+      "dialog",
+      { class: "prompt", "aria-labelledby": "key-title", onclose: finish },
+      h(
+        "form",
+        { method: "dialog" },
+        h("h2", { id: "key-title" }, "This server needs a key"),
+        h("p", { class: "muted" }, "Enter the one that it was started with. It is kept until this tab closes."),
+        h("label", { class: "field" }, "API key", input),
+        wasWrong && h("p", { class: "problem", role: "alert" }, "That key was not accepted."),
+        h("button", { class: "primary", value: "given" }, "Continue"),
+      ),
+    );
+    function finish() {
+      const given = dialog.returnValue === "given";
+      if (given) saved.write((key = input.value.trim()));
+      dialog.remove();
+      asking = null;
+      resolve(given);
+    }
+    document.body.append(dialog);
+    dialog.showModal();
+  });
+  return asking;
+}

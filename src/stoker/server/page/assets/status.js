@@ -1,0 +1,120 @@
+import { call } from "./api.js";
+import { createChart } from "./chart.js";
+import { h, patch } from "./dom.js";
+import { bytes, count, duration, percent, rate, shortName } from "./format.js";
+import { watch } from "./monitor.js";
+
+export const title = "Status";
+
+const SMOOTHING = 2; // polls
+
+function perSecond(amount) {
+  return (sample, index, history) => {
+    const before = history[Math.max(0, index - SMOOTHING)];
+    return [index ? Math.max(0, amount(sample) - amount(before)) / (sample.time - before.time) : null];
+  };
+}
+
+const SPEED = { series: ["tokens/s"], format: rate, tick: count, least: 10 };
+const CHARTS = [
+  { title: "Generation", ...SPEED, values: perSecond((sample) => sample.generated) },
+  { title: "Prefill", ...SPEED, values: perSecond((sample) => sample.prompt - sample.cached) },
+  {
+    title: "Cache hits",
+    series: ["of prompt tokens so far"],
+    format: percent,
+    least: 1,
+    values: ({ prompt, cached }) => [prompt ? cached / prompt : null],
+  },
+  {
+    title: "Memory",
+    series: ["resident", "KV cache"],
+    format: bytes,
+    least: 2 ** 28,
+    binary: true,
+    values: ({ resident, cache }) => [resident, cache],
+  },
+];
+
+function createTable(name, headings, empty) {
+  const body = h("tbody");
+  const head = h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading))));
+  const table = h("div", { class: "card scrolls", tabindex: 0 }, h("table", { "aria-label": name }, head, body));
+  function draw(rows) {
+    if (!rows.length) return patch(body, [h("tr", {}, h("td", { colspan: headings.length, class: "muted" }, empty))]);
+    // Cell by cell, so that a button keeps the focus while the figures beside it change.
+    rows.forEach((cells, index) => patch(body.rows[index] ?? body.insertRow(), cells.map((cell) => h("td", {}, cell))));
+    while (body.rows.length > rows.length) body.deleteRow(-1);
+  }
+  return { elements: [h("h2", {}, name), table], draw };
+}
+
+export function create() {
+  const [tiles, problem] = [h("dl", { class: "tiles" }), h("div", { role: "alert" })];
+  const charts = CHARTS.map((chart) => ({ ...createChart(chart), values: chart.values }));
+  const models = createTable("Models", ["Model", "State", "Context", "KV cache", "Generated", "Actions"], "None.");
+  const requests = createTable(
+    "Recent requests",
+    ["Time", "Model", "Status", "Prompt", "Cached", "Prefill", "Generated", "Tokens/s"],
+    "None yet.",
+  );
+  const plots = h("div", { class: "charts" }, charts.map((chart) => chart.element));
+  const content = h("div", {}, h("h2", { class: "unseen" }, "Activity"), tiles, plots, models.elements, problem, requests.elements);
+  const element = h("section", { class: "status", "aria-label": title }, content);
+  let latest = null;
+
+  function control(label, path, model) {
+    const failed = (error) => problem.replaceChildren(h("p", { class: "problem" }, error.message));
+    const onclick = () => call(path, { model }).then(() => problem.replaceChildren(), failed);
+    return h("button", { onclick, "aria-label": `${label}: ${model}` }, label);
+  }
+
+  const modelRow = (model) => [
+    h("b", {}, model.name),
+    h("span", { class: `badge ${model.state}`, title: model.failure }, model.state),
+    count(model.context),
+    model.loaded ? `${bytes(model.cache_used_bytes)} of ${bytes(model.cache_total_bytes)}` : "–",
+    count(model.generated_tokens),
+    model.loaded
+      ? [control("Flush cache", "v1/cache/flush", model.name), control("Unload", "v1/models/unload", model.name)]
+      : control("Load", "v1/models/load", model.name),
+  ];
+
+  function draw() {
+    if (!latest || element.hidden) return;
+    const [{ stats, history }, now] = [latest, latest.history.at(-1)];
+    patch(tiles, [
+      tile("Running", count(now.running), `${count(now.waiting)} waiting`),
+      tile("Requests", count(stats.requests), `${count(stats.failures)} failed`),
+      tile("Tokens generated", count(now.generated), `from ${count(now.prompt)} in prompts`),
+      tile("Uptime", duration(Math.max(1, stats.time - stats.started)), `stoker ${stats.version}`),
+    ]);
+    for (const chart of charts) chart.draw(history.map((each, index) => ({ time: each.time, values: chart.values(each, index, history) })));
+    models.draw(stats.models.map(modelRow));
+    requests.draw(stats.recent.map(requestRow));
+  }
+
+  watch((news) => {
+    if (news.stats) latest = news;
+    draw();
+  });
+  return { element, shown: draw };
+}
+
+const tile = (name, value, note) =>
+  h("div", { class: "card" }, h("dt", {}, name), h("dd", { class: "figure" }, value), h("dd", { class: "muted" }, note));
+
+function requestRow(request) {
+  const shown = (field, format) => (request[field] == null ? "–" : format(request[field]));
+  const [kind, label] = { 200: ["loaded", "ok"], 499: ["unloaded", "cancelled"] }[request.status] ?? ["failed", request.status];
+  return [
+    new Date(1000 * request.time).toLocaleTimeString(),
+    shortName(request.model),
+    h("span", { class: `badge ${kind}` }, label),
+    shown("prompt_tokens", count),
+    shown("cached_tokens", count),
+    shown("prefill_seconds", duration),
+    shown("generated_tokens", count),
+    shown("decode_tokens_per_second", rate),
+  ];
+}
