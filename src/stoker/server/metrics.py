@@ -60,7 +60,9 @@ class _ServerCollector(Collector):
         yield requests
 
         bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
-        stages = {s: HistogramMetricFamily(f"stoker_{s}_seconds", text, labels=["model"]) for s, text in _STAGES.items()}
+        stages = {
+            s: HistogramMetricFamily(f"stoker_{s}_seconds", text, labels=["model"]) for s, text in _STAGES.items()
+        }
         for (stage, model), times in self._ledger.times.items():
             stages[stage].add_metric([model], list(zip(bounds, accumulate(times.counts), strict=True)), times.total)
         yield from stages.values()

@@ -9,7 +9,13 @@ from stoker.server.protocol import Call, Protocol, Route
 def _props(call: Call) -> Json:
     entry, name = call.pool.find(call.params.get("model"))
     facts = entry.facts
-    defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | facts.generation
+    defaults = {
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+    } | facts.generation
     defaults["repeat_penalty"] = defaults.pop("repetition_penalty")
     return {
         "default_generation_settings": {"n_ctx": entry.context, "params": {"n_predict": -1, **defaults}},

@@ -1,0 +1,226 @@
+"""The page in Chromium, against a real server whose engine's events the tests write."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import stoker
+from stoker.engine.request import Failed, Generated, Prefilled
+from tests.server.harness import NAME, PATIENCE, serving
+from tests.tiny import save_tiny
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=PATIENCE * 1000)
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
+MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=1</script><b>bold</b>'
+REPLY = """## Title
+
+1. one **strong**
+   - nested `a*b`
+2. [two](https://site.example/a_(b))
+
+| Left | Right |
+|---|--:|
+| a \\| b | 1 |
+
+```python
+if a < b:
+    print("*not* <i>")
+```
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("tiny"))
+    (template := folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
+    with stoker.LLM(str(folder), chat_template=template) as llm:
+        yield llm
+
+
+@contextmanager
+def opened(browser, served, **options):
+    """Fails on any script error, breach of the content policy, or request to elsewhere."""
+    faults = []
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
+        page = context.new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(served.url) or faults.append(request.url))
+        page.goto(served.url)
+        yield page
+    assert faults == []
+
+
+@pytest.fixture
+def served(tiny):
+    with serving(tiny, stalled=True) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, served):
+    with opened(browser, served) as page:
+        yield page
+
+
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def write(served, text, finish="stop"):
+    """Answers the next request, three characters to a token. Returns the request and its sink."""
+    request, sink = served.engine.submitted.get(timeout=PATIENCE)
+    sink(Prefilled(0))
+    for start in range(0, len(text), 3):
+        sink(Generated(0, 5, text[start : start + 3]))
+    if finish:
+        sink(Generated(0, 5, "", None, finish))
+    return request, sink
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def rendered(page, texts):
+    script = """async (texts) => {
+        const { markdown } = await import("/assets/markdown.js");
+        return texts.map((text) => markdown(text).map((element) => element.outerHTML).join(""));
+    }"""
+    return page.evaluate(script, texts)
+
+
+def test_a_reply_streams_as_markdown(page, served):
+    send(page, "Hello")
+    _, sink = write(served, REPLY[:-20], finish=None)
+    expect(page.locator(".answer pre")).to_contain_text("if a < b:")
+    sink(Generated(0, 5, REPLY[-20:], None, "stop"))
+    expect(page.locator(".figures")).to_contain_text("tokens/s")
+    expect(page.locator(".answer ol > li > ul code")).to_have_text("a*b")
+    expect(page.get_by_role("link", name="two")).to_have_attribute("href", "https://site.example/a_(b)")
+    expect(page.locator(".answer td")).to_have_text(["a | b", "1"])
+    expect(button(page, "Send")).to_be_visible()
+    button(page, "Copy code").click()
+    expect(page.get_by_role("status")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == 'if a < b:\n    print("*not* <i>")'
+    page.reload()
+    expect(page.get_by_role("heading", name="Title")).to_be_visible()
+    button(page, "New chat").click()
+    expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_markdown_cases(page):
+    cases = {
+        "*a **b** c* ~~d~~": "<p><em>a <strong>b</strong> c</em> <del>d</del></p>",
+        "**a *b*** and ***c***": "<p><strong>a <em>b</em></strong> and <strong><em>c</em></strong></p>",
+        "snake_case_name, 2 * 3 * 4, a*b*c": "<p>snake_case_name, 2 * 3 * 4, a*b*c</p>",
+        "`` a`b `` \\*c\\*": "<p><code>a`b</code> *c*</p>",
+        "a\nb\n\n> c\n\n---": "<p>a<br>b</p><blockquote><p>c</p></blockquote><hr>",
+        "3. a\n\n4. b\n- c": '<ol start="3"><li><p>a</p></li><li><p>b</p></li></ol><ul><li><p>c</p></li></ul>',
+        "**unclosed [x](": "<p>**unclosed [x](</p>",
+    }
+    assert dict(zip(cases, rendered(page, list(cases)), strict=True)) == cases
+    assert all(rendered(page, [REPLY[:end] for end in range(1, len(REPLY))]))
+    assert all(rendered(page, [run * 5000 for run in ("> ", "- a ", "- ", "[a](", "*a ", "`a``", "_a ", "|-\n")]))
+
+
+def test_text_stays_text(page, served):
+    links = ["[a](javascript:alert(1))", "[b](JaVaScRiPt:alert(1))", "[c](data:text/html,x)", "<javascript:alert(1)>"]
+    send(page, MARKUP)
+    write(
+        served, f"<think>{MARKUP}</think>{MARKUP} {' '.join(links)} ![picture]({served.url}/a.png)\n\n| {MARKUP} |\n|-|"
+    )
+    expect(page.locator(".answer th")).to_have_text(MARKUP)
+    expect(page.locator(".question")).to_have_text(MARKUP)
+    expect(page.locator(".answer > p")).to_have_text(f"{MARKUP} {' '.join(links)} picture")
+    expect(page.locator(".transcript :is(img, script, b)")).to_have_count(0)
+    expect(page.locator(".transcript a")).to_have_text(["picture"])
+    expect(page).to_have_title("Chat · stoker")
+
+
+def test_reasoning_is_folded(page, served):
+    send(page, "Hello")
+    _, sink = write(served, "<think>Let me see now.", finish=None)
+    expect(page.locator("summary")).to_have_text("Thinking…")
+    expect(page.get_by_text("Let me see")).to_be_hidden()
+    page.locator("summary").press("Enter")
+    sink(Generated(0, 5, "</think>Four.", None, "stop"))
+    expect(page.locator(".answer")).to_have_text("Four.")
+    expect(page.get_by_text("Let me see now.")).to_be_visible()
+
+
+def test_stop_errors_retry_and_settings(page, served, tiny):
+    send(page, "One")
+    request, _ = write(served, "so far", finish=None)
+    expect(page.locator(".answer")).to_have_text("so far")
+    button(page, "Stop").click()
+    assert served.engine.aborted.get(timeout=PATIENCE) == request.id
+
+    button(page, "Retry").click()
+    write(served, "again", finish=None)[1](Failed("a step failed"))
+    expect(page.locator(".reply").get_by_role("alert")).to_have_text("a step failed")
+    button(page, "Retry").click()
+    write(served, "First", "length")
+    expect(page.locator(".figures")).to_contain_text("Cut off")
+    expect(button(page, "Send")).to_be_visible()
+
+    button(page, "Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Temperature").fill("0")
+    button(page, "Done").click()
+    send(page, "x" * 3000)
+    expect(page.locator(".reply").get_by_role("alert")).to_contain_text("too long")
+    send(page, "Two")
+    request, _ = write(served, "Second")
+    assert (request.params.temperature, request.params.top_p) == (0, None)
+    turns = "<s>system: Be brief.</s><s>user: One</s><s>assistant: First</s><s>user: Two</s><s>assistant: "
+    assert list(request.prompt) == tiny.tokenize(turns)
+
+
+def test_the_key_is_asked_for(browser, tiny):
+    with serving(tiny, api_key="secret") as served, opened(browser, served) as page:
+        page.get_by_label("API key").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("That key was not accepted.")).to_be_visible()
+        page.keyboard.press("Escape")
+        button(page, "Enter the key").click()
+        page.get_by_label("API key").fill("secret")
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("Model", exact=True)).to_have_value(NAME)
+        expect(page.locator(".banner")).to_be_empty()
+
+
+def test_status_on_a_phone(browser, tiny):
+    phone = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
+    with serving(tiny) as served, opened(browser, served, **phone) as page:
+        page.get_by_role("link", name="Status").tap()
+        expect(page.get_by_text("None yet.")).to_be_visible()
+        for _ in range(2):
+            served.http.post("/v1/completions", json={"prompt": "a" * 100, "max_tokens": 7, "ignore_eos": True})
+        expect(page.get_by_role("table", name="Recent requests").locator("tbody tr")).to_have_count(2)
+        expect(page.locator(".tiles .figure").nth(2)).to_have_text("14")
+        expect(page.get_by_role("img", name="Cache hits: now 50%")).to_be_visible()
+        expect(page.locator(".chart .line")).to_have_count(5)
+        assert page.locator(".status").evaluate("each => each.scrollWidth") == page.evaluate("innerWidth") == 360
+        button(page, f"Unload: {NAME}").tap()
+        expect(page.locator(".badge").first).to_have_text("unloaded")
+        page.context.set_offline(True)
+        expect(page.locator(".banner")).to_have_text("The server cannot be reached.")

@@ -1,0 +1,145 @@
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import httpx
+import pytest
+
+from stoker.config import ServerConfig, resolve
+from stoker.errors import ConfigError, ModelError
+from stoker.loader.survey import survey
+from stoker.server.budget import share_out
+from stoker.server.pool import Pool
+from tests import process
+from tests.server.harness import PATIENCE, error_of, serving_pool
+from tests.tiny import oracle_logprobs, random_tokens, save_tiny
+
+MIB = 1 << 20
+PROMPT = random_tokens(200)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """By name: the folder, and what transformers makes of PROMPT."""
+    found = {}
+    for name, kind in (("a", "llama"), ("b", "qwen2")):
+        folder = tmp_path_factory.mktemp(name)
+        found[name] = folder, oracle_logprobs(save_tiny(folder, kind), PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
+    return found
+
+
+def config_of(models, **settings):
+    named = {"model": str(models["a"][0]), "served_model_name": "a", "extra_model": (f"b={models['b'][0]}",)}
+    return ServerConfig(**named | {"kv_cache_dtype": "f32", "threads": 2} | settings)
+
+
+def surveyed(config):
+    return [(each, survey(each)) for each in config.each_model()]
+
+
+def room_for_one(config):
+    return max(facts.weight_bytes + facts.activation_bytes for _, facts in surveyed(config)) + 4 * MIB
+
+
+@contextmanager
+def served_from(config):
+    with closing(Pool.open(config)) as pool, serving_pool(pool, config) as served:
+        yield served
+
+
+def ask(served, name):
+    body = {"model": name, "prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 20, "temperature": 0}
+    return served.http.post("/v1/completions", json=body | {"ignore_eos": True})
+
+
+@pytest.mark.parametrize("crowded", [False, True], ids=["together", "in turns"])
+def test_concurrent_requests_get_their_own_models_answer(models, crowded):
+    config = config_of(models, memory_budget=room_for_one(config_of(models)) if crowded else None)
+    with served_from(config) as served, ThreadPoolExecutor(6) as threads:
+        assert [(card.id, card.max_model_len) for card in served.client.models.list()] == [("a", 2048), ("b", 2048)]
+        assert [entry.state for entry in served.pool.entries] == ["loaded", "unloaded"]
+        alone = {name: ask(served, name).json()["choices"][0] for name in "ab"}
+        for name, choice in alone.items():
+            assert choice["logprobs"]["token_logprobs"][1 : len(PROMPT)] == pytest.approx(models[name][1], abs=1e-4)
+        names = "ab" * 6
+        replies = threads.map(lambda name: ask(served, name).json()["choices"][0], names)
+        assert list(replies) == [alone[name] for name in names]
+        assert sum(entry.state == "loaded" for entry in served.pool.entries) == (1 if crowded else 2)
+
+
+def test_a_stream_to_an_unloaded_model_still_gets_a_clean_400(models):
+    with served_from(config_of(models, alias=("gpt-*=b",))) as served:
+        reply = served.http.post("/v1/completions", json={"model": "gpt-5", "prompt": [1] * 3000, "stream": True})
+        assert error_of(reply, 400)["code"] == "context_length_exceeded"
+        assert served.pool.entries[1].state == "loaded"
+
+
+def test_a_model_that_breaks_after_the_start_fails_alone(models, tmp_path):
+    folder = shutil.copytree(models["b"][0], tmp_path / "b")
+    with served_from(config_of(models, extra_model=(f"b={folder}",))) as served:
+        (folder / "model.safetensors").write_bytes(b"")
+        error = error_of(ask(served, "b"), 500)
+        assert (error["code"], "model.safetensors" in error["message"]) == ("model_load_failed", True)
+        assert (ask(served, "a").status_code, served.http.get("/health").status_code) == (200, 200)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "cause"),
+    [
+        ({"extra_model": ("/absent/typo",)}, ModelError, "/absent/typo"),
+        ({"extra_model": ("a=/other",)}, ConfigError, "'a' is given to two models"),
+        ({"extra_model": ("b=",)}, ConfigError, "NAME=PATH"),
+        ({"alias": ("gpt-*=c",)}, ConfigError, "NAME among a, b"),
+        ({"memory_budget": 1000}, ConfigError, "a needs .* see --memory-budget"),
+        ({"memory_budget": 1 << 60}, ConfigError, "memory_budget is more than"),
+        ({"max_model_len": 4096}, ConfigError, "a: .*4096"),
+    ],
+)
+def test_mistakes_are_found_at_the_start(models, settings, kind, cause):
+    with pytest.raises(kind, match=cause):
+        Pool.open(config_of(models, **settings))
+
+
+def test_caches_share_the_budget(models):
+    pair = surveyed(config_of(models))
+    roomy = share_out(pair, 1000 * MIB)
+    assert 999 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
+    assert roomy[0].cache == roomy[1].cache
+
+    tight = room_for_one(config_of(models)) - 3 * MIB
+    for share in share_out(pair, tight):
+        assert (share.total, 256 <= share.context < 2048) == (tight, True)
+    assert {share.cache for share in share_out(surveyed(config_of(models, kv_cache_memory=MIB)), 1000 * MIB)} == {MIB}
+
+
+def test_models_from_a_file_and_settings_that_stay_with_the_first(tmp_path):
+    odd, file = tmp_path / "lr=0.1", tmp_path / "stoker.toml"
+    odd.mkdir()
+    file.write_text(f'model = "x"\nrevision = "v1"\nquant = "q4_0"\nextra_model = ["b=y", {json.dumps(str(odd))}]')
+    configs = resolve(ServerConfig, {}, file).each_model()
+    assert [(each.name, each.model, each.revision, each.quant) for each in configs] == [
+        ("x", "x", "v1", "q4_0"),
+        ("b", "y", None, "q4_0"),
+        (str(odd), str(odd), None, "q4_0"),
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_unloading_gives_the_memory_back(models, tmp_path):
+    save_tiny(tmp_path, hidden_size=768, intermediate_size=4096, num_hidden_layers=3)
+    weights = (tmp_path / "model.safetensors").stat().st_size
+    with (
+        process.serving(models["a"][0], f"big={tmp_path}") as (url, server),
+        httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http,
+    ):
+        before = process.memory(server, "VmRSS")
+        for stream in (False, True, True):
+            http.post("/v1/completions", json={"model": "big", "prompt": PROMPT, "stream": stream}).raise_for_status()
+            assert http.post("/v1/completions", json={"model": "big", "prompt": []}).status_code == 400
+            assert process.memory(server, "VmRSS") - before > 0.9 * weights
+            assert http.post("/v1/models/unload", json={"model": "big"}).json()["state"] == "unloaded"
+            kept = process.memory(server, "VmRSS") - before
+            print(f"\n{kept / MIB:.1f} MiB kept of {weights / MIB:.0f} MiB of weights")
+            assert kept < 0.15 * weights
