@@ -33,7 +33,7 @@ def no_collections(monkeypatch):
 
 
 def pool_with(budget, **sizes):
-    entries = [FakeEntry(Config(model=name), share=Share(size, 0, 8)) for name, size in sizes.items()]
+    entries = [FakeEntry(Config(model=name), share=Share(size, None, 8)) for name, size in sizes.items()]
     for entry in entries:
         entry.broken, entry.gate = None, threading.Event()
         entry.gate.set()

@@ -3,13 +3,15 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import httpx
 import pytest
 
 from stoker.config import ServerConfig, resolve
 from stoker.errors import ConfigError, ModelError
-from stoker.loader.survey import survey
+from stoker.loader import open_program
+from stoker.placement.hardware import Hardware
 from stoker.server.budget import share_out
 from stoker.server.pool import Pool
 from tests import process
@@ -17,6 +19,7 @@ from tests.server.harness import PATIENCE, error_of, serving_pool
 from tests.tiny import oracle_logprobs, random_tokens, save_tiny
 
 MIB = 1 << 20
+MACHINE = Hardware(16 << 30, 16 << 30, 2)
 PROMPT = random_tokens(200)
 
 
@@ -35,12 +38,13 @@ def config_of(models, **settings):
     return ServerConfig(**named | {"kv_cache_dtype": "f32", "threads": 2} | settings)
 
 
-def surveyed(config):
-    return [(each, survey(each)) for each in config.each_model()]
+def programs(config):
+    return [(each, open_program(each)[1]) for each in config.each_model()]
 
 
 def room_for_one(config):
-    return max(facts.weight_bytes + facts.activation_bytes for _, facts in surveyed(config)) + 4 * MIB
+    shares = share_out(programs(replace(config, kv_cache_memory=4 * MIB)), MACHINE, None)
+    return max(share.total for share in shares)
 
 
 @contextmanager
@@ -92,7 +96,7 @@ def test_a_model_that_breaks_after_the_start_fails_alone(models, tmp_path):
         ({"extra_model": ("a=/other",)}, ConfigError, "'a' is given to two models"),
         ({"extra_model": ("b=",)}, ConfigError, "NAME=PATH"),
         ({"alias": ("gpt-*=c",)}, ConfigError, "NAME among a, b"),
-        ({"memory_budget": 1000}, ConfigError, "a needs .* see --memory-budget"),
+        ({"memory_budget": 1000}, ConfigError, "a, within a --memory-budget of 1 KiB: .* needs"),
         ({"memory_budget": 1 << 60}, ConfigError, "memory_budget is more than"),
         ({"max_model_len": 4096}, ConfigError, "a: .*4096"),
     ],
@@ -103,15 +107,16 @@ def test_mistakes_are_found_at_the_start(models, settings, kind, cause):
 
 
 def test_caches_share_the_budget(models):
-    pair = surveyed(config_of(models))
-    roomy = share_out(pair, 1000 * MIB)
+    pair = programs(config_of(models))
+    roomy = share_out(pair, MACHINE, 1000 * MIB)
     assert 999 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
-    assert roomy[0].cache == roomy[1].cache
+    assert roomy[0].config.kv_cache_memory == roomy[1].config.kv_cache_memory
 
     tight = room_for_one(config_of(models)) - 3 * MIB
-    for share in share_out(pair, tight):
-        assert (share.total, 256 <= share.context < 2048) == (tight, True)
-    assert {share.cache for share in share_out(surveyed(config_of(models, kv_cache_memory=MIB)), 1000 * MIB)} == {MIB}
+    for share in share_out(pair, MACHINE, tight):
+        assert (share.total, 256 <= share.context < 2048, share.config.kv_cache_memory < 2 * MIB) == (tight, True, True)
+    fixed = share_out(programs(config_of(models, kv_cache_memory=MIB)), MACHINE, None)
+    assert {share.config.kv_cache_memory for share in fixed} == {MIB}
 
 
 def test_models_from_a_file_and_settings_that_stay_with_the_first(tmp_path):
@@ -126,6 +131,7 @@ def test_models_from_a_file_and_settings_that_stay_with_the_first(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_unloading_gives_the_memory_back(models, tmp_path):
     save_tiny(tmp_path, hidden_size=768, intermediate_size=4096, num_hidden_layers=3)

@@ -1,19 +1,15 @@
-"""What a model is and how much memory it takes, without loading its weights."""
+"""What a model is, without loading its weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.backends.native.cache import CacheMap
-from stoker.backends.native.lowering import activation_bytes
 from stoker.backends.quantize import quantize_program
-from stoker.backends.runner import CacheLayout
 from stoker.chat.template import read_template
 from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.models import trace
-from stoker.placement.host import usable_cores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +21,7 @@ class Facts:
     weight_format: str
     parameters: int
     weight_bytes: int
-    activation_bytes: int
     own_context: int
-    layout: CacheLayout
     generation: dict[str, float]
     chat_template: str | None
     special_tokens: dict[str, str]
@@ -42,13 +36,13 @@ class Facts:
 
 
 def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
-    """Downloads the model if need be. A `tokenizer` that is at hand saves reading it again."""
+    """A `tokenizer` that is at hand saves reading it again."""
     checkpoint, adapter = open_model_or_adapter(
         config.model, revision=config.revision, token=config.hf_token, offline=config.offline
     )
     program = trace(checkpoint)
     if config.quant:
-        program = quantize_program(program, target_format(config.quant), config.threads or usable_cores(), report=False)
+        program = quantize_program(program, target_format(config.quant), 1, report=False, sizes_only=True)
     sizes, weights = program.weight_bytes(), {each.weight for each in program.projections()}
     tokenizer = tokenizer or checkpoint.load_tokenizer()
     given = read_template(Path(config.chat_template)) if config.chat_template else None
@@ -58,9 +52,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         weight_format=sizes.most_common(1)[0][0],
         parameters=sum(weight.rows * weight.columns for weight in weights),
         weight_bytes=sizes.total(),
-        activation_bytes=activation_bytes(program, config.step_tokens),
         own_context=program.context,
-        layout=CacheMap(program, config.kv_cache_dtype).layout,
         generation=dict(checkpoint.generation),
         chat_template=given or (adapter.chat_template if adapter else None) or tokenizer.chat_template,
         special_tokens=dict(tokenizer.special_tokens),

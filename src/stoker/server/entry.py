@@ -59,14 +59,13 @@ class Entry:
 
     @cached_property
     def facts(self) -> Facts:
-        """May read files, so not for the event loop. A lone model is surveyed only when asked, to start sooner."""
-        model, config = self.model, replace(self.config, offline=True) if self.loads else self.config
-        return survey(config, model.tokenizer if model else None)
+        """May read files, so not for the event loop. They were downloaded at the start."""
+        model = self.model
+        return survey(replace(self.config, offline=True), model.tokenizer if model else None)
 
     def load(self, *, progress: bool = False) -> Model:
         """Blocks. The caller passes the result to `adopt`."""
-        config = replace(self.config, kv_cache_memory=self.share.cache) if self.share else self.config
-        return Model.load(config, progress=progress)
+        return Model.load(self.share.config if self.share else self.config, progress=progress)
 
     def adopt(self, model: Model) -> None:
         self.model, self.context, self.failure = model, model.engine.max_model_len, None

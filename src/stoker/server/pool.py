@@ -10,17 +10,16 @@ from typing import Self
 
 from stoker.config import ServerConfig
 from stoker.errors import ConfigError, EngineError, StokerError
-from stoker.placement.host import available_memory
+from stoker.loader.opening import open_adapted
+from stoker.placement.devices import find_hardware
 from stoker.placement.memory_plan import human
 from stoker.runtime.model import Model
 from stoker.server.bodies import unknown_model
-from stoker.server.budget import share_out
+from stoker.server.budget import budget_of, share_out
 from stoker.server.entry import Entry, return_memory
 from stoker.server.errors import HttpError
 
 logger = logging.getLogger("stoker")
-
-_SHARE_OF_FREE = 0.85
 
 
 class Pool:
@@ -37,19 +36,12 @@ class Pool:
     @classmethod
     def open(cls, config: ServerConfig, *, progress: bool = False) -> Self:
         """Checks that every model exists and fits, and loads the first."""
-        entries, budget = [Entry(each) for each in config.each_model()], config.memory_budget
+        entries = [Entry(each) for each in config.each_model()]
         names = [name for entry in entries for name in entry.names]
         for pattern, name in config.aliases:
             if not pattern or name not in names:
                 raise ConfigError(f"alias {pattern}={name} must be PATTERN=NAME, with NAME among {', '.join(names)}")
-        if budget or len(entries) > 1:
-            models, free = [(entry.config, entry.facts) for entry in entries], available_memory()
-            if budget and budget > free:
-                raise ConfigError(f"memory_budget is more than the {human(free)} that is free")
-            budget = budget or int(free * _SHARE_OF_FREE)
-            for entry, share in zip(entries, share_out(models, budget), strict=True):
-                entry.share, entry.context = share, share.context
-            logger.info("Budget   %s: %s", human(budget), ", ".join(f"{e.name} {human(e.reserved)}" for e in entries))
+        budget = _divide(entries, config) if config.memory_budget or len(entries) > 1 else None
         entries[0].adopt(entries[0].load(progress=progress))
         return cls(entries, config.aliases, budget)
 
@@ -153,6 +145,18 @@ class Pool:
     async def _departure(self) -> None:
         self._request_left.clear()
         await self._request_left.wait()
+
+
+def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
+    """Gives each entry its share of the budget, and returns the budget."""
+    if config.tensor_parallel_size > 1:
+        raise ConfigError("tensor_parallel_size takes one model, and no memory_budget")
+    hardware = find_hardware(config)
+    budget, models = budget_of(config.memory_budget, hardware), [(e.config, open_adapted(e.config)[1]) for e in entries]
+    for entry, share in zip(entries, share_out(models, hardware, config.memory_budget), strict=True):
+        entry.share, entry.context = share, share.context
+    logger.info("Budget   %s: %s", human(budget), ", ".join(f"{each.name} {human(each.reserved)}" for each in entries))
+    return budget
 
 
 def _admit(entry: Entry) -> None:
