@@ -10,7 +10,7 @@ from stoker.backends.native.cache import CacheMap
 from stoker.backends.native.lowering import Resources
 from stoker.backends.native.memory import SlotMemory
 from stoker.backends.native.packing import Packer
-from stoker.backends.native.runner import NativeRunner, shared_pool
+from stoker.backends.native.runner import NativeRunner
 from stoker.backends.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of, split
 from stoker.backends.program import Experts, Op, Program
 from stoker.backends.runner import Batch, Chunk, Reading
@@ -27,8 +27,8 @@ from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
+from stoker.loader.native import compute_pool, report_experts
 from stoker.placement.experts.tiers import ExpertTiers
-from stoker.placement.host import usable_cores
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Placement, Stage
 from stoker.progress import Progress, no_progress
@@ -133,7 +133,7 @@ class _Builder:
     ) -> None:
         self._config, self._placement, self._handlers = config, placement, handlers
         self._processed = config.logprobs_mode == "processed_logprobs"
-        self._pool, self._isa = shared_pool(config.threads or usable_cores()), _native.instruction_sets()[0]
+        self._pool, self._isa = compute_pool(config.threads), _native.instruction_sets()[0]
         stages = [Stage("cpu", "native", range(0))] * placement.embed_on_host + list(placement.stages)
         parts = split(program, [stage.layers for stage in placement.stages], placement.embed_on_host)
         self._parts = list(zip(stages, parts, strict=True))
@@ -173,6 +173,8 @@ class _Builder:
                     resources.uploader.fill(self._pool.threads, advance)
             self._packer.fill(self._pool.threads, advance)
             self._tiers.load(advance)
+        if self._tiers.host.disk:
+            report_experts(self._config, self._tiers.host)
 
     def warm_up(self) -> None:
         for runner, resources in self._on_torch:

@@ -53,7 +53,7 @@ class Device:
         return torch.empty(tuple(shape), dtype=dtype, device=self.place)
 
     def reserve(self, shape: Sequence[int]) -> Tensor:
-        """Bytes. A GPU's are written now, so that a driver that pages has to find them; the CPU's are left untouched."""
+        """Bytes. On a GPU they are written now, so that a driver that pages has to find them."""
         if self.place.type == "cpu":
             return torch.from_numpy(untouched(math.prod(shape))).view(*shape)
         return self.empty(shape, torch.uint8).zero_()

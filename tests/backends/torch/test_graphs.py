@@ -1,0 +1,116 @@
+"""Padding, static buffers and replay, with a tape of dispatched operations in place of a CUDA graph."""
+
+import numpy as np
+import pytest
+
+from stoker.backends.runner import Batch, Readout, Sampling
+from stoker.backends.torch import lowering
+from stoker.backends.torch.kernels import Handler
+from stoker.backends.torch.limits import graph_rows
+from stoker.loader import staged
+from stoker.placement.plan import ExpertPlan
+from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged
+from tests.backends.torch.tape import Tape, use_tapes
+from tests.backends.torch.test_runner import HYBRID, Negate, failing, with_negations
+
+DECODING_STEPS = 4  # in `mixed_traffic`
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Graphs are captured when they are first needed, between steps that have filled the cache."""
+    monkeypatch.setattr(staged, "warm_up", lambda *_: None)
+    return use_tapes(monkeypatch)
+
+
+def check(runner, expected):
+    np.testing.assert_allclose(mixed_traffic(runner), expected, atol=1e-4)
+
+
+def test_sizes():
+    assert graph_rows(1) == [1]
+    assert graph_rows(20) == [1, 2, 4, 8, 16, 20]
+    assert graph_rows(256) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+
+
+def test_after_warm_up_a_decoding_step_is_one_replay(small, monkeypatch):
+    replays, (folder, expected) = use_tapes(monkeypatch), small(HYBRID)
+    runner = open_staged(folder, step_tokens=160)
+    assert runner.stages[0].captures == 4
+    replays.clear()
+    check(runner, expected)
+    assert (len(replays), runner.stages[0].captures) == (DECODING_STEPS, 4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_graphs_on_each_of_several_stages(small, replays, family):
+    folder, expected = small(family)
+    stages = [(*TORCH, 1), (*NATIVE, 2), (*TORCH, 1)] if family == "llama4_text" else [(*TORCH, 1), (*TORCH, 1)]
+    check(open_staged(folder, stages, embed_on_host=True), expected)
+    assert len(set(replays)) == 2 * 3
+
+
+def test_graphs_are_cut_around_what_needs_the_host(small, replays, monkeypatch):
+    seen = []
+
+    class OnHost(lowering.DeviceExperts):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.capturable = False
+
+        def __call__(self, x, chosen, shares):
+            assert not Tape.recording
+            seen.append(chosen.tolist())
+            return super().__call__(x, chosen, shares)
+
+    monkeypatch.setattr(lowering, "DeviceExperts", OnHost)
+    folder, expected = small(HYBRID)
+    check(open_staged(folder), expected)
+    assert len(set(replays)) == 3 * 5
+    assert min(map(min, seen[-1][:7])) >= 0 and seen[-1][7] == [-1] * 3  # padding is routed nowhere
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_handlers(small, replays, capturable):
+    folder, expected = small("ministral")
+    check(open_staged(folder, change=with_negations, handlers={Negate: Handler(lambda _, x: -x, capturable)}), expected)
+    assert len(set(replays)) == 3 * (1 if capturable else 11)
+
+
+@pytest.mark.parametrize("read", ["item", "tolist"])
+def test_the_tape_catches_a_wait_for_the_device(small, replays, read):
+    handlers = {Negate: Handler(lambda _, x: -x + 0 * getattr(x.sum(), read)(), capturable=True)}
+    with pytest.raises(AssertionError, match="cannot be captured"):
+        mixed_traffic(open_staged(small("ministral")[0], change=with_negations, handlers=handlers))
+
+
+def test_a_failed_capture_is_reported_once_and_costs_only_speed(small, replays, monkeypatch, caplog):
+    use_tapes(monkeypatch, failing(RuntimeError("operation not permitted when stream is capturing")))
+    folder, expected = small("ministral")
+    check(open_staged(folder), expected)
+    assert caplog.text.count("could not be captured") == 1
+
+
+def test_256_sequences(small, replays):
+    def tokens(runner):
+        run, chosen = Traffic(runner, pages=256), []
+        for count in (256, 200, 256):
+            chunks = [run.chunk(sequence, 1) for sequence in range(count)]
+            readouts = [Readout(row, Sampling(0.8, 40, 0.9, 0, row / 256)) for row in range(count - 1, 0, -1)]
+            chosen += runner.step(Batch(chunks, readouts))
+        return chosen
+
+    folder = small("ministral")[0]
+    assert tokens(open_staged(folder, sequences=256)) == tokens(open_native(folder))
+    assert len(set(replays)) == 1
+
+
+@pytest.mark.parametrize("strategy", ["offload", "hybrid", "cpu"])
+def test_expert_tiers_through_a_shed_and_a_restore(small, replays, strategy):
+    folder, expected = small(HYBRID)
+    runner = open_staged(folder, experts=ExpertPlan(strategy, device_bytes={"cpu": 5 << 20}, pinned_bytes=1 << 30))
+    check(runner, expected)
+    assert strategy == "cpu" or "expert slots" in runner.shed_memory()
+    check(runner, expected)
+    runner.restore_memory()
+    check(runner, expected)
