@@ -17,10 +17,11 @@ from stoker.backends.runner import Batch, Chunk, Reading
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.graphs import CudaRecorder, Recorder
 from stoker.backends.torch.kernels import Handler, Kernels
 from stoker.backends.torch.lowering import DeviceResources
+from stoker.backends.torch.recorder import CudaRecorder, Recorder
 from stoker.backends.torch.runner import TorchRunner
+from stoker.backends.torch.triton import load_kernels
 from stoker.backends.torch.twins import Twins
 from stoker.backends.torch.warm_up import warm_up
 from stoker.backends.torch.weights import Uploader
@@ -37,16 +38,17 @@ from stoker.progress import Progress, no_progress
 class StagedRunner(Pipeline):
     """The stages, and the tiers that keep their experts."""
 
-    def __init__(self, stages: Sequence[LogitsRunner], tiers: ExpertTiers) -> None:
+    def __init__(self, stages: Sequence[LogitsRunner], tiers: ExpertTiers, guesses: int) -> None:
         super().__init__(stages)
         self.tiers, self._generation = tiers, tiers.generation
+        self._guesses, self._emptied = guesses, False
         self._on_torch = [stage for stage in stages if isinstance(stage, TorchRunner)]
         self._sheds: list[int] = []  # the bytes of expert slots in each
 
     def step(self, batch: Batch) -> list[Reading]:
         self._begin_step(batch.chunks)
         captures = sum(stage.captures for stage in self._on_torch)
-        readings = super().step(batch)
+        readings, self._emptied = super().step(batch), False
         if captures == sum(stage.captures for stage in self._on_torch):  # a capture would be timed as a slow step
             self.tiers.end_step()
         return readings
@@ -57,15 +59,17 @@ class StagedRunner(Pipeline):
 
     def replays(self, chunks: Sequence[Chunk]) -> bool:
         """Whether they would run as graphs."""
-        return any(stage.padded_rows(chunks) for stage in self._on_torch)
+        return any(stage.graph_shape(chunks) for stage in self._on_torch)
 
     def shed_memory(self) -> str | None:
         """Between steps. Says what it gave back, if anything."""
         slots = self.tiers.shed_memory()
         self._drop_stale_graphs()
         spare = sum(stage.device.empty_cache() for stage in self._on_torch)
-        if not slots and not spare:
+        # A step that fails leaves spare memory behind, and giving that back again would not help it.
+        if not slots and (self._emptied or not spare):
             return None
+        self._emptied = True
         self._sheds.append(slots)
         return f"gave back {human(slots)} of expert slots" if slots else f"gave back {human(spare)} of spare memory"
 
@@ -77,8 +81,8 @@ class StagedRunner(Pipeline):
         del self._sheds[-1:]
 
     def _begin_step(self, chunks: Sequence[Chunk]) -> None:
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        self.tiers.begin_step(rows, rows == len(chunks))
+        counts = [len(chunk.tokens) for chunk in chunks]
+        self.tiers.begin_step(sum(counts), max(counts) <= 1 + self._guesses)
         self._drop_stale_graphs()
 
     def _drop_stale_graphs(self) -> None:
@@ -110,10 +114,6 @@ def load_staged(
 
 
 def kernels_for(device: Device, dtype: torch.dtype) -> Kernels:
-    if not device.is_cuda:
-        return Twins(dtype)
-    from stoker.backends.torch.triton import load_kernels
-
     with device.current():
         return load_kernels(device.place, dtype)
 
@@ -133,6 +133,7 @@ class _Builder:
     ) -> None:
         self._config, self._placement, self._handlers = config, placement, handlers
         self._processed = config.logprobs_mode == "processed_logprobs"
+        self._guesses = config.draft_tokens if config.draft else 0
         self._pool, self._isa = compute_pool(config.threads), _native.instruction_sets()[0]
         stages = [Stage("cpu", "native", range(0))] * placement.embed_on_host + list(placement.stages)
         parts = split(program, [stage.layers for stage in placement.stages], placement.embed_on_host)
@@ -163,7 +164,7 @@ class _Builder:
                 raise
             except (ValueError, ModelError) as error:
                 raise ModelError(f"{self._config.model}: {error}") from None
-        return StagedRunner(runners, self._tiers)
+        return StagedRunner(runners, self._tiers, self._guesses)
 
     def fill(self, progress: Progress) -> None:
         uploads = sum(resources.uploader.nbytes for _, resources in self._on_torch)
@@ -197,7 +198,8 @@ class _Builder:
         if stage.device == "cpu" and self._config.threads:
             torch.set_num_threads(self._config.threads)
         rows, sequences = placement.step_tokens, min(placement.sequences, placement.step_tokens)
-        bounds = Bounds(cache.layout, slots, table.rows, table.columns, rows, sequences, placement.memory.context)
+        context = placement.memory.context
+        bounds = Bounds(cache.layout, slots, table.rows, table.columns, rows, sequences, context, self._guesses)
         with device.at_work():
             kernels = kernels_for(device, dtype)
             pools = [device.reserve(shape) for shape in zip(slots, cache.layout.slot_bytes, strict=True)]

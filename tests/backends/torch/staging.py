@@ -5,13 +5,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from stoker.backends.adapters import adapt_program
 from stoker.backends.runner import NO_PAGE, Chunk
+from stoker.checkpoint.open import open_adapter
 from stoker.config import Config
 from stoker.loader import load_runner, open_program
 from stoker.loader.staged import load_staged
 from stoker.placement.memory_plan import MemoryPlan
 from stoker.placement.plan import Placement, Stage
-from tests.tiny import random_tokens
+from tests.lora import save_adapter
+from tests.tiny import random_tokens, save_tiny
 
 NATIVE, TORCH = ("cpu", "native"), ("cpu", "torch")
 
@@ -32,8 +35,18 @@ def open_staged(folder, stages=None, *, settings=(), handlers=None, change=lambd
 
 
 def open_native(folder, change=lambda program: program, **settings):
-    config = Config(model=str(folder), **{"kv_cache_dtype": "f32", "kv_cache_memory": 64 << 20, "threads": 1} | settings)
+    config = Config(
+        model=str(folder), **{"kv_cache_dtype": "f32", "kv_cache_memory": 64 << 20, "threads": 1} | settings
+    )
     return load_runner(config, change(open_program(config)[1]))[0]
+
+
+def with_adapters(folder):
+    """Writes a model and two unlike adapters. Returns PEFT's view of each, and the pass that adds them."""
+    base, options = save_tiny(folder), {"a": {}, "b": {"r": 7, "target_modules": ["lm_head", "q_proj", "down_proj"]}}
+    oracles = {name: save_adapter(folder / name, base, len(own), **own) for name, own in options.items()}
+    adapters = [open_adapter(str(folder / name)) for name in options]
+    return oracles, lambda program: adapt_program(program, adapters)
 
 
 class Traffic:
@@ -55,7 +68,10 @@ class Traffic:
             table.append(self._free.pop())
         left = [reach.first_key(start) // layout.page_tokens for reach in layout.reaches]
         tables = [[NO_PAGE] * gone + table[gone:] for gone in left]
-        tokens, adapter = random_tokens(count, 10_000 * sequence + start), self._adapters[sequence % len(self._adapters)]
+        tokens, adapter = (
+            random_tokens(count, 10_000 * sequence + start),
+            self._adapters[sequence % len(self._adapters)],
+        )
         return Chunk(tokens, start, tables, sequence, snapshots, adapter)
 
     def branch(self, parent, length, child):

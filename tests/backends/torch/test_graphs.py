@@ -6,10 +6,10 @@ import pytest
 from stoker.backends.runner import Batch, Readout, Sampling
 from stoker.backends.torch import lowering
 from stoker.backends.torch.kernels import Handler
-from stoker.backends.torch.limits import graph_rows
+from stoker.backends.torch.limits import graph_rows, graph_shapes
 from stoker.loader import staged
 from stoker.placement.plan import ExpertPlan
-from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged
+from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged, with_adapters
 from tests.backends.torch.tape import Tape, use_tapes
 from tests.backends.torch.test_runner import HYBRID, Negate, failing, with_negations
 
@@ -31,6 +31,8 @@ def test_sizes():
     assert graph_rows(1) == [1]
     assert graph_rows(20) == [1, 2, 4, 8, 16, 20]
     assert graph_rows(256) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+    assert graph_shapes(1, 512, 4) == [(1, 1), (2, 2), (4, 4), (5, 5)]
+    assert graph_shapes(2, 3, 4) == [(1, 1), (2, 1), (2, 2), (3, 3)]
 
 
 def test_after_warm_up_a_decoding_step_is_one_replay(small, monkeypatch):
@@ -48,6 +50,20 @@ def test_graphs_on_each_of_several_stages(small, replays, family):
     stages = [(*TORCH, 1), (*NATIVE, 2), (*TORCH, 1)] if family == "llama4_text" else [(*TORCH, 1), (*TORCH, 1)]
     check(open_staged(folder, stages, embed_on_host=True), expected)
     assert len(set(replays)) == 2 * 3
+
+
+def test_guesses_are_checked_by_graphs(small, replays):
+    folder, expected = small(HYBRID)
+    check(open_staged(folder, settings={"draft": "ngram", "draft_tokens": 4}), expected)
+    assert len(replays) - len(set(replays)) == DECODING_STEPS + 1  # each is replayed once when it is captured
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_each_row_has_its_own_adapter(tmp_path, replays):
+    adapt, adapters = with_adapters(tmp_path)[1], (1, -1, 0)
+    expected = mixed_traffic(open_native(tmp_path, adapt), adapters)
+    np.testing.assert_allclose(mixed_traffic(open_staged(tmp_path, change=adapt), adapters), expected, atol=1e-4)
+    assert replays
 
 
 def test_graphs_are_cut_around_what_needs_the_host(small, replays, monkeypatch):
@@ -103,6 +119,16 @@ def test_256_sequences(small, replays):
     folder = small("ministral")[0]
     assert tokens(open_staged(folder, sequences=256)) == tokens(open_native(folder))
     assert len(set(replays)) == 1
+
+
+@pytest.mark.parametrize("strategy", ["resident", "offload"])
+def test_experts_do_not_cut_the_graph(small, replays, strategy):
+    """So the tape, which refuses whatever waits for the device, has seen the whole body."""
+    folder, expected = small(HYBRID)
+    check(
+        open_staged(folder, experts=ExpertPlan(strategy, device_bytes={"cpu": 5 << 20}, pinned_bytes=1 << 30)), expected
+    )
+    assert len(replays) - len(set(replays)) == DECODING_STEPS
 
 
 @pytest.mark.parametrize("strategy", ["offload", "hybrid", "cpu"])

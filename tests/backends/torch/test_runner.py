@@ -200,6 +200,15 @@ def test_a_failed_step_leaves_the_runner_usable(bounded, monkeypatch, error, exp
     assert bounded.step(BATCH) == before
 
 
+def test_spare_memory_is_not_offered_twice_for_one_step(bounded, monkeypatch):
+    """The engine retries for as long as memory is given back."""
+    monkeypatch.setattr(Device, "empty_cache", lambda _: 1 << 20)
+    for _ in range(2):
+        bounded.step(BATCH)
+        assert "spare memory" in bounded.shed_memory()
+        assert bounded.shed_memory() is None
+
+
 def test_a_poisoned_context_is_fatal(bounded, monkeypatch):
     error = RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging consider...")
     monkeypatch.setattr(Twins, "attention", failing(error))

@@ -35,7 +35,10 @@ def random_readout(rng, filters):
 def test_readings_match(monkeypatch, processed, filters):
     monkeypatch.setattr(sampling, "SORTED_LOGITS", 10 * VOCAB)
     rng = np.random.default_rng(0)
-    logits, readouts = rng.normal(0, 3, (200, VOCAB)).astype(np.float32), [random_readout(rng, filters) for _ in range(200)]
+    logits, readouts = (
+        rng.normal(0, 3, (200, VOCAB)).astype(np.float32),
+        [random_readout(rng, filters) for _ in range(200)],
+    )
     expected = sampler(processed).read(logits.copy(), readouts)
     for ours, theirs, readout in zip(read(logits, readouts, processed), expected, readouts, strict=True):
         assert ours.token == theirs.token

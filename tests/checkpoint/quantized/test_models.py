@@ -22,17 +22,22 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", SCHEMES)
-def test_a_model_in_each_scheme(tmp_path, name):
-    model, scheme = save_tiny(tmp_path, "qwen3", **SHAPE), SCHEMES[name]
+def save_in_scheme(folder, scheme):
+    model = save_tiny(folder, "qwen3", **SHAPE)
     tensors = model.state_dict()
     for module, layer in model.model.named_modules(prefix="model"):
         if isinstance(layer, torch.nn.Linear):
             parts, values = scheme.module(*layer.weight.shape)
             tensors.pop(f"{module}.weight").copy_(values)
             tensors |= under(module, parts)
-    save(tmp_path, tensors, scheme.settings, config_of(tmp_path))
-    errors = logprob_errors(tmp_path, model)
+    save(folder, tensors, scheme.settings, config_of(folder))
+    return model
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_model_in_each_scheme(tmp_path, name):
+    scheme = SCHEMES[name]
+    errors = logprob_errors(tmp_path, save_in_scheme(tmp_path, scheme))
     if scheme.format.startswith("F8"):
         assert errors.max() < 1e-4
     else:  # int8 activations; a weight that is read wrongly gives about 1

@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.backends.runner import NO_PAGE, CacheLayout, Chunk
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.kernels import DeviceBatch, Run
+from stoker.backends.torch.limits import GraphShape, graph_shapes
 from stoker.checkpoint.weight import Floats
 
 
@@ -25,6 +26,11 @@ class Bounds:
     rows: int
     sequences: int
     context: int
+    guesses: int = 0  # that may follow a decoding sequence's token
+
+    @property
+    def graph_shapes(self) -> list[GraphShape]:
+        return graph_shapes(self.sequences, self.rows, self.guesses)
 
 
 @dataclass(frozen=True)
@@ -89,12 +95,11 @@ class Description:
     def send(self, device: Device) -> Step:
         embeddings = None if self.embeddings is None else device.send(Parcel([self.embeddings]))[0]
         *fields, tables = device.send(self.parcel)
-        return self.step(fields, tables, embeddings)
+        return self.step(fields, tables, embeddings, max(run.tokens for run in self.runs))
 
-    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None) -> Step:
-        """`fields` are the parcel's tensors, but for the last."""
+    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None, most: int) -> Step:
+        """`fields` are the parcel's tensors, but for the last. No run has over `most` tokens."""
         tokens, positions, rope_positions, owners, snapshots, runs, wanted, adapters, padding = fields
-        most = max((run.tokens for run in self.runs), default=1)
         batch = DeviceBatch(
             tokens, positions, rope_positions, owners, snapshots, runs, tables, most, self.runs, self.snapshots
         )

@@ -48,6 +48,9 @@ class Device:
         self.place = torch.device("cuda:0" if name == "cuda" else name)
         self.is_cuda = self.place.type == "cuda"
         self._pins = self.is_cuda
+        if self.is_cuda:  # by default, cuBLAS may keep partial sums in 16 bits
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(tuple(shape), dtype=dtype, device=self.place)

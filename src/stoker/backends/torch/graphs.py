@@ -1,8 +1,6 @@
 """Decoding steps as CUDA graphs: one chain of them for each size of batch, cut where the host must take part."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,39 +9,9 @@ from torch import Tensor
 from stoker.backends.program import Value
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Device, Parcel
+from stoker.backends.torch.limits import GraphShape
 from stoker.backends.torch.lowering import Instruction, execute
-
-Work = Callable[[], object]
-Recorder = Callable[[Work], Work]
-"""Calls its argument, whose launches it may only record, and returns what replays them. Recordings share memory."""
-
-
-class CudaRecorder:
-    """For the current device. `torch.cuda.graph` would use one stream for all devices, and wait before each piece."""
-
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-
-    def __call__(self, work: Work) -> Work:
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        gc.disable()  # freeing an old graph would spoil the capture
-        try:
-            with torch.cuda.stream(self._stream):
-                # Other threads may pin memory or watch collectives meanwhile.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    work()
-                except BaseException:
-                    with suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
-        finally:
-            if collects:
-                gc.enable()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return graph.replay
+from stoker.backends.torch.recorder import Recorder, Work
 
 
 class Graphs:
@@ -57,30 +25,31 @@ class Graphs:
     ) -> None:
         self._body, self._result, self._bounds, self._device, self._record = body, result, bounds, device, record
         self._suppliers = [each.supplier for each in body if each.supplier]
-        self._pages = bounds.layout.pages(bounds.context)
-        table_words = len(bounds.layout.reaches) * bounds.sequences * self._pages
-        words = Description([], [], bounds, bounds.sequences).parcel.size + table_words + 4
+        self._pages, self._most_rows = bounds.layout.pages(bounds.context), bounds.graph_shapes[-1].rows
+        table_words = len(bounds.layout.reaches) * self._most_rows * self._pages
+        words = Description([], [], bounds, self._most_rows).parcel.size + table_words + 4
         self._words, self._tables = (device.empty([size], torch.int32).zero_() for size in (words, table_words))
-        self._embeddings = device.empty([bounds.sequences, bounds.width], torch.float32).zero_()
+        self._embeddings = device.empty([self._most_rows, bounds.width], torch.float32).zero_()
         self._buffers: dict[tuple[int, int, torch.dtype], Tensor] = {}
         self._chains: dict[tuple[int, ...], tuple[list[Work], Step, Tensor]] = {}
 
-    def prepare(self, rows: int) -> bool:
+    def prepare(self, shape: GraphShape) -> bool:
         """Captures the graphs for this step, on padding alone. Returns false if they were there already."""
-        if (key := self._key(rows)) in self._chains:
+        if (key := self._key(shape)) in self._chains:
             return False
+        rows, groups = shape.rows, len(self._bounds.layout.reaches)
         nothing = Description([], [], self._bounds, rows)
-        groups = len(self._bounds.layout.reaches)
         tables = self._tables[: groups * rows * self._pages].view(groups, rows, self._pages)
-        step = nothing.step(self._device.send(nothing.parcel, self._words)[:-1], tables, self._embeddings[:rows])
+        fields = self._device.send(nothing.parcel, self._words)[:-1]
+        step = nothing.step(fields, tables, self._embeddings[:rows], shape.run_tokens)
         self._chain(step, _rehearse)  # kernels are compiled and buffers made outside any capture
         chain, result = self._chain(step, self._record)
         self._chains[key] = chain, step, result
         return True
 
-    def run(self, described: Description, rows: int) -> tuple[Step, Tensor]:
+    def run(self, described: Description, shape: GraphShape) -> tuple[Step, Tensor]:
         """The result lasts until the next run."""
-        chain, step, result = self._chains[self._key(rows)]
+        chain, step, result = self._chains[self._key(shape)]
         # Tables cross only as wide as they are in use.
         tables = self._device.send(described.parcel, self._words)[-1]
         step.batch.tables[:, :, : tables.shape[2]].copy_(tables)
@@ -90,8 +59,12 @@ class Graphs:
             work()
         return step, result
 
-    def _key(self, rows: int) -> tuple[int, ...]:
-        return rows, *[each.capturable for each in self._suppliers]
+    def close(self) -> None:
+        """Chains refer back to this object, so their memory would otherwise wait for the garbage collector."""
+        self._chains.clear()
+
+    def _key(self, shape: GraphShape) -> tuple[int, ...]:
+        return *shape, *[each.capturable for each in self._suppliers]
 
     def _pieces(self) -> Iterator[tuple[Sequence[Instruction], Instruction | None]]:
         """Instructions to capture, and the one after them that cannot be."""
@@ -130,7 +103,7 @@ class Graphs:
     def _hold(self, place: int, tensor: Tensor) -> Tensor:
         key = place, tensor.shape[1], tensor.dtype
         if key not in self._buffers:
-            self._buffers[key] = self._device.empty((self._bounds.sequences, tensor.shape[1]), tensor.dtype)
+            self._buffers[key] = self._device.empty((self._most_rows, tensor.shape[1]), tensor.dtype)
         return self._buffers[key][: len(tensor)].copy_(tensor)
 
 

@@ -12,9 +12,10 @@ from stoker.backends.program import Program, Value
 from stoker.backends.runner import Batch, Chunk, Reading
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Parcel, is_out_of_memory
-from stoker.backends.torch.graphs import Graphs, Recorder
-from stoker.backends.torch.limits import graph_rows, head_rows
+from stoker.backends.torch.graphs import Graphs
+from stoker.backends.torch.limits import GraphShape, head_rows
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
+from stoker.backends.torch.recorder import Recorder
 from stoker.backends.torch.sampling import DeviceSampler
 from stoker.backends.torch.schedule import wide_values
 from stoker.checkpoint.weight import Floats
@@ -45,7 +46,7 @@ class TorchRunner:
         self._body, self._head = lowering.lower(program.body, self._hidden), lowering.lower(program.head, self._logits)
         self._sampler = DeviceSampler(self.device, processed_logprobs)
         self._new_recorder, self._in_lockstep = new_recorder, bool(resources.handlers)
-        self.graph_rows = graph_rows(bounds.sequences) if new_recorder else []
+        self.graph_shapes = bounds.graph_shapes if new_recorder else []
         self._graphs: Graphs | None = None
 
     def step(self, batch: Batch) -> list[Reading]:
@@ -76,17 +77,19 @@ class TorchRunner:
         with self.device.at_work():
             self._eagerly(chunks, wanted)
 
-    def capture(self, rows: int) -> None:
+    def capture(self, shape: GraphShape) -> None:
         with self.device.at_work():
-            self._graphs_for(rows)
+            self._graphs_for(shape)
 
-    def padded_rows(self, chunks: Sequence[Chunk]) -> int:
-        """The size of the graph that would run them, or 0 if none would."""
-        if any(len(chunk.tokens) != 1 for chunk in chunks):
-            return 0
-        return next((size for size in self.graph_rows if size >= len(chunks)), 0)
+    def graph_shape(self, chunks: Sequence[Chunk]) -> GraphShape | None:
+        """That of the graph that would run them, if any would."""
+        counts = [len(chunk.tokens) for chunk in chunks]
+        rows, most = sum(counts), max(counts)
+        return next((shape for shape in self.graph_shapes if shape.rows >= rows and shape.run_tokens >= most), None)
 
     def drop_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.close()
         self._graphs = None
 
     def copy_slot(self, pool: int, source: int, target: int) -> None:
@@ -99,8 +102,8 @@ class TorchRunner:
     def _blocks(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> list[Callable[[], Tensor]]:
         """Starts the body. Each block runs the head on some of `rows`."""
         wanted, places = list(dict.fromkeys(rows)), rows
-        if (padded := self.padded_rows(chunks)) and (graphs := self._graphs_for(padded)):
-            step, hidden = graphs.run(Description(chunks, wanted, self.bounds, padded), padded)
+        if (shape := self.graph_shape(chunks)) and (graphs := self._graphs_for(shape)):
+            step, hidden = graphs.run(Description(chunks, wanted, self.bounds, shape.rows), shape)
         else:
             step, hidden = self._eagerly(chunks, wanted)
             if self._hidden.wanted:
@@ -126,21 +129,21 @@ class TorchRunner:
         execute(self._body, step, values)
         return step, values[self._hidden]
 
-    def _graphs_for(self, rows: int) -> Graphs | None:
+    def _graphs_for(self, shape: GraphShape) -> Graphs | None:
         if not self._new_recorder:
             return None
         try:
             if not self._graphs:
                 self._graphs = Graphs(self._body, self._hidden, self.bounds, self.device, self._new_recorder())
-            self.captures += self._graphs.prepare(rows)
-        except RuntimeError as error:
-            self._graphs = None  # a pool that has seen a failed capture is not fit for another
+            self.captures += self._graphs.prepare(shape)
+        except Exception as error:
+            self.drop_graphs()  # a pool that has seen a failed capture is not fit for another
             self.device.synchronize()
-            if is_out_of_memory(error) or self._in_lockstep:
+            if not isinstance(error, RuntimeError) or is_out_of_memory(error) or self._in_lockstep:
                 raise
             cause = str(error).partition("\n")[0]
             log.warning(
                 "A CUDA graph could not be captured on %s, so decoding will be slower: %s", self.device.place, cause
             )
-            self._new_recorder, self.graph_rows = None, []
+            self._new_recorder, self.graph_shapes = None, []
         return self._graphs

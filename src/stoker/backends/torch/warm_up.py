@@ -7,24 +7,19 @@ import numpy as np
 from stoker.backends.runner import Adjustments, Batch, Chunk, Readout, Sampling
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.runner import TorchRunner
+from stoker.backends.torch.triton.sizes import WARM_UP_ROWS
 
 
 def warm_up(runner: TorchRunner, compiles: bool, begin_step: Callable[[int, bool], None]) -> None:
-    """It writes over the first slot of each pool. Kernels that compile specialise on sizes by powers of two."""
+    """It writes over the first slot of each pool."""
     bounds = runner.bounds
-    rows, runs = min(bounds.rows, bounds.context), bounds.sequences
-    shapes = [_filling(bounds.rows, rows)]
-    if compiles:
-        shapes += ([size] for size in _sizes(rows - 1))
-        shapes += ([1] * size for size in _sizes(runs)[:-1])
-        shapes += ([1] * (size - 2) + [2] for size in _sizes(min(runs + 1, bounds.rows)) if size > 2 and rows > 1)
-        shapes += ([1, size - 1] for size in _sizes(rows) if size > 3)
-    for counts in shapes:
-        begin_step(sum(counts), max(counts) == 1)
-        runner.run_body(_chunks(counts, bounds), range(sum(counts)))
-    for size in runner.graph_rows[::-1]:  # the others fit in the largest's memory
-        begin_step(size, True)
-        runner.capture(size)
+    for rows in _sizes(bounds.rows, compiles):
+        counts = [min(bounds.context, rows - start) for start in range(0, rows, bounds.context)]
+        begin_step(rows, max(counts) <= 1 + bounds.guesses)
+        runner.run_body(_chunks(counts, bounds), range(rows))
+    for shape in runner.graph_shapes[::-1]:  # the others fit in the largest's memory
+        begin_step(shape.rows, True)
+        runner.capture(shape)
     for batch in _sampling(runner, compiles) if runner.has_head else ():
         begin_step(1, True)
         runner.step(batch)
@@ -36,18 +31,13 @@ def _sampling(runner: TorchRunner, compiles: bool) -> Iterator[Batch]:
     for top_k, count in ((0, runner.head_rows), (20, 1)):
         readout = Readout(0, Sampling(1, top_k, 0.9, 0.01, 0.5), 1, adjustments, allowed)
         yield Batch(_chunks([1], runner.bounds), [readout] * count)
-    for count in _sizes(runner.head_rows) if compiles else ():
+    for count in _sizes(runner.head_rows, compiles):
         yield Batch(_chunks([1], runner.bounds), [Readout(0, Sampling(0, 0, 1, 0, 0))] * count)
 
 
-def _sizes(most: int) -> list[int]:
-    """Both ends of each stretch between two powers of two, largest first."""
-    edges = {size for bit in range(most.bit_length()) for size in (1 << bit, (1 << bit) + 1)} | {most}
-    return sorted((size for size in edges if 0 < size <= most), reverse=True)
-
-
-def _filling(total: int, most: int) -> list[int]:
-    return [min(most, total - start) for start in range(0, total, most)]
+def _sizes(most: int, compiles: bool) -> list[int]:
+    """Largest first, so that the others reuse its memory."""
+    return [most, *(size for size in WARM_UP_ROWS[::-1] if compiles and size < most)]
 
 
 def _chunks(counts: Sequence[int], bounds: Bounds) -> list[Chunk]:

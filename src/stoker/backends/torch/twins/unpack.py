@@ -21,10 +21,10 @@ def unpack(weights: Weights, first: int, last: int, dtype: torch.dtype) -> Tenso
     """The rows of panels `first` to `last`, with their row scales: [row, column]."""
     packed = weights.packed
     start, stop = first * PANEL_ROWS, min(last * PANEL_ROWS, packed.rows)
-    rows = _decode(packed.layout, _panels(weights)[first:last]).flatten(0, 1)[: stop - start]
-    if packed.scales_at is not None:
-        rows = rows * row_terms(weights, packed.scales_at)[start:stop, None]
-    return rows.to(dtype)
+    panels = _decode(packed.layout, _panels(weights)[first:last])
+    if packed.scales_at is None:  # floats are converted and transposed in one pass
+        return panels.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)[: stop - start]
+    return (panels.flatten(0, 1)[: stop - start] * row_terms(weights, packed.scales_at)[start:stop, None]).to(dtype)
 
 
 def panel_runs(weights: Weights) -> Iterator[tuple[int, int]]:
