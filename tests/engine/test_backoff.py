@@ -6,6 +6,8 @@ from queue import SimpleQueue
 
 import pytest
 
+import stoker
+from stoker.backends.native.runner import NativeRunner
 from stoker.engine import backoff
 from stoker.engine.engine import Engine
 from stoker.engine.request import Failed, Request, SamplingParams
@@ -13,6 +15,8 @@ from stoker.engine.validation import Limits
 from stoker.errors import EngineError
 from tests.engine.fake import Letters, add, finish, new_core
 from tests.engine.simulated import BUDGET, LAYOUT, Clock, Device, finished, size
+from tests.models.families import SMALL
+from tests.tiny import random_tokens, save_tiny
 
 CHUNK = 2048
 
@@ -113,7 +117,7 @@ def test_time_spent_waiting_for_a_core_is_not_paging(monkeypatch, caplog):
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 3))])
 def test_ordinary_work_raises_no_alarm(seed, caplog):
     rng, core = random.Random(seed), core_on(card := Card(copies=seed % 2))
     for turn in range(2500):
@@ -158,6 +162,26 @@ def test_slots_go_before_a_request_fails_and_the_next_starts_afresh():
     finish(core)
     assert events == [Failed("there is not enough memory to compute one token. out of memory")]
     assert (core.scheduler.chunk, card.slots, core.stats().cache_used_bytes) == (CHUNK, 2000, 0)
+
+
+def test_a_real_model_that_runs_out_of_memory_answers_as_before(tmp_path, monkeypatch, caplog):
+    save_tiny(tmp_path, "qwen3_5_moe_text", **SMALL["qwen3_5_moe_text"])
+    prompts, step = [random_tokens(100, seed) for seed in range(3)], NativeRunner.step
+
+    def replies():
+        with stoker.LLM(str(tmp_path), threads=1) as llm:
+            return [each.choices for each in llm.generate(prompts, max_tokens=6, seed=0, logprobs=2)]
+
+    def cramped(runner, batch):
+        readings = step(runner, batch)  # which leaves the recurrent state changed
+        if size(batch) > 40 or len(batch.chunks) > 2:
+            raise MemoryError
+        return readings
+
+    expected = replies()
+    monkeypatch.setattr(NativeRunner, "step", cramped)
+    assert replies() == expected
+    assert sum("A step ran out of memory" in line for line in caplog.messages) == 1
 
 
 def test_a_fault_of_the_device_fails_every_request_at_once():

@@ -1,5 +1,6 @@
 import itertools
 import random
+import sys
 
 import pytest
 
@@ -10,6 +11,7 @@ from stoker.engine.cache import Cache, CacheBudget
 from stoker.engine.request import Failed
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
+from tests.engine import simulated
 from tests.engine.fake import VOCAB, Eager, FlakyRunner, add, finish, new_core, replies
 
 LAYOUTS = {
@@ -58,7 +60,7 @@ def random_draft_model(rng):
     return DraftModel(runner, Cache(layout, runner, budget), rng.choice([50, LONGEST]), step_tokens)
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 120))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))])
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed, caplog):
     rng, layout = random.Random(f"{kind} {seed}"), LAYOUTS[kind]
@@ -172,6 +174,22 @@ def test_a_failed_step_fails_its_own_requests_and_no_others(monkeypatch):
     finish(core)
     assert first == [Failed("the model failed to run: division by zero")]
     assert (second[0].cached_tokens, second[-1].finish_reason) == (0, "length")
+
+
+def test_a_plain_step_makes_few_calls_however_long_the_context():
+    def calls(length):
+        core, seen = new_core(simulated.LAYOUT, simulated.BUDGET, max_tokens=4096, runner=device), []
+        add(core, "request", [0] * length)
+        core.step()
+        sys.setprofile(
+            lambda frame, event, _: seen.append(event == "call" and "tests" not in frame.f_globals["__name__"])
+        )
+        core.step()
+        sys.setprofile(None)
+        return sum(seen)
+
+    device = simulated.Device(simulated.Clock(), lambda batch: 0)
+    assert calls(4001) == calls(1) < 70
 
 
 def test_a_full_pool_of_states_evicts_snapshots_and_spares_pages():

@@ -2,22 +2,32 @@
 
 import json
 import random
+from collections import Counter
+from contextlib import closing
 
+import numpy as np
 import pytest
+import torch
+from typer.testing import CliRunner
 
 import stoker
+from stoker.bench.decoding import decode
 from stoker.checkpoint.open import open_checkpoint
+from stoker.cli import app
+from stoker.config import Config
 from stoker.engine.cache import Cache, CacheBudget
 from stoker.engine.grammar import Grammars
 from stoker.engine.request import Reasoning, Request, SamplingParams
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
 from stoker.engine.task import Task
-from stoker.errors import ConfigError
-from stoker.loader import new_core
-from tests.engine.fake import Eager, finish, replies
+from stoker.errors import ConfigError, ModelError
+from stoker.loader import load_model, new_core
+from stoker.loader.child import load_in_child
+from stoker.placement.devices import find_hardware
+from tests.engine.fake import Eager, add, finish, replies
 from tests.models.families import SMALL
-from tests.tiny import open_runner, random_tokens, save_tiny
+from tests.tiny import open_runner, oracle_logprobs, random_tokens, save_tiny
 
 MODELS = {
     "dense": ("llama", {}),
@@ -86,13 +96,68 @@ def test_a_draft_model_may_have_less_padding(folders):
     assert serve(folders["padded"], [draft_model(folders["dense"])])[0] == serve(folders["padded"], [])[0]
 
 
-@pytest.mark.parametrize("draft", ["ngram", "padded"])
-def test_the_setting(folders, draft):
-    def reply(**settings):
-        with stoker.LLM(folders["dense"], threads=1, **settings) as llm:
-            return llm.generate(PROMPT, max_tokens=60, seed=0, top_k=2, ignore_eos=True).choices
+def test_sampled_replies_have_the_distribution_that_transformers_gives(folders, tmp_path):
+    oracle, prompt, samples = save_tiny(tmp_path), PROMPT[:5], 1536
+    bias = dict.fromkeys((64, 65), 100)  # two letters, so that the replies can be listed
+    expected = {(): 1.0}
+    for _ in range(4):
+        shorter, expected = expected, {}
+        for reply, chance in shorter.items():
+            weights = np.exp(oracle_logprobs(oracle, [*prompt, *reply])[-1, list(bias)].astype(float) / 1.5)
+            expected |= {
+                (*reply, token): chance * each for token, each in zip(bias, weights / weights.sum(), strict=True)
+            }
 
-    assert reply(draft=folders.get(draft, draft)) == reply()
+    config, runner, plan = open_runner(tmp_path, threads=1)
+    core = new_core(config, runner, plan, Eager([draft_model(folders["hybrid"])], 2, random.Random(0)))
+    sampling = {"n": 128, "temperature": 1.5, "logit_bias": bias}
+    requests = [add(core, str(seed), prompt, seed=seed, **sampling) for seed in range(samples // 128)]
+    finish(core)
+    tokens = [step.token_id for events in requests for step in replies(events)[1]]
+    seen, stats = Counter(map(tuple, np.reshape(tokens, (samples, 4)).tolist())), core.stats()
+    assert min(stats.accepted_tokens, stats.drafted_tokens - stats.accepted_tokens) > 300
+    chi_square = sum((seen[reply] - samples * chance) ** 2 / (samples * chance) for reply, chance in expected.items())
+    assert torch.special.gammaincc(torch.tensor(15 / 2), torch.tensor(chi_square / 2)) > 0.01
+
+
+def repetitive(model):
+    """Three letters, so that lookup is sure to be tried."""
+    params = SamplingParams(max_tokens=80, seed=0, logit_bias={64: 100, 65: 98, 66: 97})
+    with closing(model.engine):
+        tokens = decode(model, "a" * 30, params).tokens
+    return tokens, model.engine.stats().drafted_tokens
+
+
+@pytest.mark.parametrize(("draft", "backend"), [("ngram", "native"), ("dense", "native"), ("hybrid", "torch")])
+def test_the_setting(folders, draft, backend):
+    settings = {"model": folders["hybrid"], "threads": 1, "backend": backend, "kv_cache_memory": 64 << 20}
+    tokens, drafted = repetitive(load_model(Config(draft=folders.get(draft, draft), **settings)))
+    assert drafted and (tokens, 0) == repetitive(load_model(Config(**settings)))
+
+
+def test_in_a_child_process(folders):
+    config = Config(model=folders["hybrid"], threads=1, draft=folders["dense"])
+    tokens, drafted = repetitive(load_in_child(config, find_hardware(config)))
+    assert drafted and tokens == repetitive(load_model(Config(model=folders["hybrid"], threads=1)))[0]
+
+
+def test_the_benchmarks(folders):
+    def lines(command):
+        result = CliRunner().invoke(
+            app, ["bench", command, folders["dense"], "--tokens=24", "--rounds=2", "--threads=1"]
+        )
+        assert result.exit_code == 0, result.exception
+        return result.stdout.splitlines()
+
+    edit, prose = lines("draft")
+    assert edit.startswith("copy and edit") and prose.startswith("free prose")
+    assert edit.endswith("the same output") and prose.endswith("the same output")
+    assert "tokens/s against" in lines("schema")[0]
+
+
+def test_a_draft_that_is_no_model_is_refused(folders, tmp_path):
+    with pytest.raises(ModelError, match="--draft takes `ngram` or a model"):
+        stoker.LLM(folders["dense"], draft=str(tmp_path))
 
 
 def test_another_vocabulary_is_refused(folders, tmp_path):

@@ -1,5 +1,6 @@
 """Constraints and reasoning, on a random model that knows nothing of either."""
 
+import itertools
 import json
 import pickle
 import random
@@ -65,7 +66,11 @@ def random_schema(rng, depth=0):
         {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"},
         {"type": "integer", "minimum": -7, "maximum": 120},
         {"type": "number", "exclusiveMinimum": 0, "maximum": 1.5},
+        {"type": "number", "exclusiveMinimum": -1.5, "exclusiveMaximum": -1},
+        {"type": "integer", "multipleOf": 7, "minimum": 1, "maximum": 2**64},
         {"type": ["boolean", "null"]},
+        {"type": "array", "prefixItems": [{"const": 1}, {"oneOf": [{"type": "null"}, {"const": ""}]}], "items": False},
+        {"type": "object", "patternProperties": {"^x$": {"const": 0}}, "additionalProperties": False},
         {"enum": ["é", 'a"b', 3, "</s>"]},
     ]
     kind = rng.choice(["leaf"] * depth * 2 + ["object", "array", "anyOf"]) if depth < 3 else "leaf"
@@ -87,6 +92,33 @@ def test_whatever_finishes_validates(model):
                 jsonschema.validate(json.loads(text), schema)
                 finished += 1
     assert finished > 80
+
+
+def test_no_number_outside_its_bounds_is_accepted(model):
+    bounds = [-(2**63), -1.5, -1, -0.25, 0, 0.25, 1, 1.05, 10, 1e300]
+    texts = [
+        sign + text for sign in ("", "-") for text in ("0", "0.0", "0.1", "0.25", "1", "1.00", "1.01", "1.5", "10")
+    ]
+    spelt = {text: [*model.tokenizer.encode(text, add_special_tokens=False), EOS] for text in texts}
+    for low, high in itertools.combinations(bounds, 2):
+        for below, above in itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+            schema = {"type": "number", below: low, above: high}
+            matcher = model.engine.checker(Request("a", PROMPT, SamplingParams(json_schema=schema))).matcher
+            accepted = {text for text, tokens in spelt.items() if matcher.validate_tokens(tokens) == len(tokens)}
+            assert all(jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) for text in accepted)
+            assert "0.1" in accepted or not low < 0.1 < high
+
+
+def test_a_property_may_be_named_like_a_keyword(model):
+    properties = {"x-guidance": {"const": {"maximum": 1.5, "exclusiveMinimum": 0}}}
+    schema = {"type": "object", "properties": properties, "required": ["x-guidance"], "additionalProperties": False}
+    ((text, _),) = generate(model, json_schema=schema, favour=dict.fromkeys(" \n\r\t", -100))
+    assert json.loads(text) == {"x-guidance": {"maximum": 1.5, "exclusiveMinimum": 0}}
+
+
+def test_json_that_a_stop_string_cuts_is_not_passed_off_as_finished(model):
+    ((text, last),) = generate(model, json_schema={"const": "a b"}, stop="b")
+    assert (text, last.finish_reason, last.stop_reason) == ('"a ', "length", "b")
 
 
 @pytest.mark.parametrize(
@@ -118,6 +150,10 @@ def test_whitespace_is_bounded(model):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy it"),
         ({"json_schema": {"const": {1, 2}}}, "cannot be used"),
+        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json_schema": {"items": {"type": "object", "minProperties": 2}}}, "could be repeated"),
+        ({"json_schema": {"enum": [1, [2**53 + 1]]}}, "enum has a whole number beyond"),
+        ({"json_schema": {"type": "integer", "minimum": 2**63}}, "minimum allows only numbers beyond"),
         ({"json_schema": "{}"}, "must be an object"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogates"),

@@ -106,6 +106,8 @@ class Choice(Sequence):
                 finish, reason = "stop", stop
         if finish:
             text += self._stops.flush()
+            if reason is not None and task.params.json_schema is not None:
+                finish = "length"  # clients take "stop" to mean that the JSON is whole
         logprob = None if task.params.logprobs is None else Logprob(*reading)
         thought = guide.place.reasoning_tokens if guide else 0
         return Generated(self.index, token, reasoning + text, logprob, finish, reason, thought, now - task.prefilled_at)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.markers import Markers
 from stoker.engine.request import CONSTRAINTS, Reasoning, Request, SamplingParams
+from stoker.engine.schema import enforceable
 from stoker.errors import RequestError
 
 if TYPE_CHECKING:
@@ -93,6 +94,7 @@ def _refusal(field: str, error: str) -> RequestError:
 def _source(field: str, params: SamplingParams) -> str:
     value = getattr(params, field)
     try:
+        value = enforceable(value) if field == "json_schema" else value
         text = value if isinstance(value, str) else json.dumps(value, default=dict, allow_nan=False, ensure_ascii=False)
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
