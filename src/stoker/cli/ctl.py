@@ -59,8 +59,8 @@ def _show(reply: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 def _stats_text(stats: dict[str, Any]) -> str:
     minutes = int(stats["time"] - stats["started"]) // 60
     heading = (
-        f"stoker {stats['version']}, up {minutes // 60} h {minutes % 60} min, {_size(stats['resident_bytes'])} resident; "
-        f"{stats['requests']} requests, {stats['failures']} failed"
+        f"stoker {stats['version']}, up {minutes // 60} h {minutes % 60} min, "
+        f"{_size(stats['resident_bytes'])} resident; {stats['requests']} requests, {stats['failures']} failed"
     )
     rows = [
         (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.backends.quantize import quantize_program
+from stoker.chat.formats.table import reasoning_format_of, tool_format_of
 from stoker.chat.template import read_template
 from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
@@ -18,6 +19,7 @@ class Facts:
 
     architecture: str
     container: str  # gguf or safetensors
+    modified: float  # Unix time
     weight_format: str
     parameters: int
     weight_bytes: int
@@ -32,7 +34,11 @@ class Facts:
 
     @property
     def takes_tools(self) -> bool:
-        return "tools" in (self.chat_template or "")
+        return tool_format_of(self.chat_template or "") is not None
+
+    @property
+    def reasons(self) -> bool:
+        return reasoning_format_of(self.chat_template or "") is not None
 
 
 def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
@@ -49,6 +55,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
     return Facts(
         architecture=checkpoint.config["model_type"],
         container="safetensors" if checkpoint.path.is_dir() else "gguf",
+        modified=checkpoint.path.stat().st_mtime,
         weight_format=sizes.most_common(1)[0][0],
         parameters=sum(weight.rows * weight.columns for weight in weights),
         weight_bytes=sizes.total(),

@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
-from stoker.server import page, probes, tokens
+from stoker.server import ollama, page, probes, tokens
 from stoker.server.dispatch import Dispatcher
 from stoker.server.guards import guard
 from stoker.server.ledger import Ledger
@@ -19,6 +19,7 @@ def protocols(config: ServerConfig) -> list[Protocol]:
     """The APIs that clients speak."""
     return [
         openai_protocol(config),
+        ollama.PROTOCOL,
         tokens.PROTOCOL,
     ]
 

@@ -40,7 +40,7 @@ def parse_object(data: bytes, what: str = "the body") -> Json:
 
 def convert(body: Json, schema: type[T]) -> T:
     """Check the types of the fields that `schema` knows. Null counts as absent, but `max_tokens: null` is no limit."""
-    given = {name: _whole(value) for name, value in body.items() if value is not None or name == "max_tokens"}
+    given = {name: whole(value) for name, value in body.items() if value is not None or name == "max_tokens"}
     try:
         return msgspec.convert(given, schema, str_keys=True)
     except msgspec.ValidationError as error:
@@ -52,7 +52,7 @@ def convert(body: Json, schema: type[T]) -> T:
         raise RequestError(str(error)) from None
 
 
-def _whole(value: object) -> object:
+def whole(value: object) -> object:
     """Dataframes and some JSON writers spell 16 as 16.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 

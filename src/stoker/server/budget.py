@@ -58,7 +58,9 @@ def _in_company(config: Config, program: Program, hardware: Hardware, budget: in
         return None
     counted = [each for each in plan.budgets if (each.device != "cpu") == bool(hardware.gpus)]
     total = sum(sum(each.items.values()) for each in counted)
-    return Share(total, capped, plan.placement.memory.context) if total <= budget and _is_whole(plan, hardware) else None
+    return (
+        Share(total, capped, plan.placement.memory.context) if total <= budget and _is_whole(plan, hardware) else None
+    )
 
 
 def _is_whole(plan: Plan, hardware: Hardware) -> bool:

@@ -12,13 +12,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stoker.config import ServerConfig
 from stoker.errors import EngineError, RequestError
-from stoker.server.bodies import parse_object
+from stoker.server.bodies import Json, parse_object
 from stoker.server.errors import HttpError
 from stoker.server.exchange import Exchange
+from stoker.server.guards import check_control
 from stoker.server.ledger import CLIENT_LEFT, work_of
 from stoker.server.logs import record_of
 from stoker.server.pool import Pool
-from stoker.server.protocol import Call, ModelRoute, Protocol, Route
+from stoker.server.protocol import Call, ModelRoute, Protocol
 from stoker.server.routing import Destination, destination_of
 from stoker.server.transport import Client, JsonResponse, call, error_response, read_body
 
@@ -30,7 +31,7 @@ _BULKY_BODY = 4096
 class Dispatcher:
     def __init__(self, pool: Pool, config: ServerConfig) -> None:
         self._pool = pool
-        self._body_limit = config.max_body_size
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         destination, begun = destination_of(scope), False
@@ -58,23 +59,23 @@ class Dispatcher:
         """None, if the answer has been streamed."""
         if destination.route is None:
             return _no_route(destination, request)
-        if isinstance(destination.route, Route):
-            return await self._view(destination.route, destination, request)
-        return await self._ask_model(destination.route, destination.protocol, request, send)
-
-    async def _view(self, route: Route, destination: Destination, request: Request) -> Response:
-        data = await read_body(request, self._body_limit)
-        body = await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data else {}
+        route, data = destination.route, await read_body(request, self._config.max_body_size)
+        bulky, needs_body = len(data) > _BULKY_BODY, isinstance(route, ModelRoute)
+        body = await call(partial(parse_object, data), in_thread=bulky) if data or needs_body else {}
+        if isinstance(route, ModelRoute):
+            if not (other := route.divert(body)):
+                return await self._ask_model(route, destination.protocol, request, body, bulky, send)
+            if (route := other).access == "control":
+                check_control(self._config, request.headers)
         view = partial(route.view, Call(self._pool, {**request.query_params, **destination.params}, body))
         result = await call(view, in_thread=not inspect.iscoroutinefunction(route.view))
         if inspect.isawaitable(result):
             result = await result
         return result if isinstance(result, Response) else JsonResponse(result)
 
-    async def _ask_model(self, route: ModelRoute, protocol: Protocol, request: Request, send: Send) -> Response | None:
-        data = await read_body(request, self._body_limit)
-        bulky = len(data) > _BULKY_BODY
-        body = await call(partial(parse_object, data), in_thread=bulky)
+    async def _ask_model(
+        self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, bulky: bool, send: Send
+    ) -> Response | None:
         entry, name = self._pool.find(protocol.model_name(body))
         record = record_of(request.scope)
         record.model = name
@@ -88,6 +89,7 @@ class Dispatcher:
             result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky)
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
+            result.load_seconds = record.load_seconds
             try:
                 if not result.streamed:
                     return await client.answer(result)

@@ -28,7 +28,9 @@ def problem_of(error: Exception) -> Problem:
         return Problem(error.status if isinstance(error, HttpError) else 400, message, error.param, error.code)
     if isinstance(error, EngineError):
         return Problem(503, message, code="engine_error")
-    return Problem(500, message if isinstance(error, StokerError) else "internal error; the server's log has the details")
+    return Problem(
+        500, message if isinstance(error, StokerError) else "internal error; the server's log has the details"
+    )
 
 
 def openai_error(problem: Problem) -> dict[str, Any]:

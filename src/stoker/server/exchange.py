@@ -1,7 +1,7 @@
 """What a protocol makes of a request: a job for the engine, and the wording of its answer."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.runtime.job import Job
 from stoker.server.bodies import Json
@@ -11,6 +11,7 @@ from stoker.server.bodies import Json
 class Exchange(ABC):
     job: Job
     streamed: bool
+    load_seconds: float = field(default=0.0, init=False)  # how long the request waited for its model
 
     @property
     def is_bulky(self) -> bool:

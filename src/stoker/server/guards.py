@@ -20,8 +20,7 @@ _Check = Callable[[Scope, Headers], None]
 
 def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
-    names = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
-    app = _checked(app, partial(_check_control, names))
+    app = _checked(app, partial(_check_access, config))
     if config.api_key:
         app = _checked(app, partial(_check_key, config.api_key.encode()))
     if config.cors:
@@ -29,7 +28,7 @@ def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     if "*" not in config.cors:
         app = _checked(app, partial(_check_origin, config.cors))
     if on_loopback or config.allowed_host:
-        app = _checked(app, partial(_check_host, names))
+        app = _checked(app, lambda _, headers: _check_host(config, headers))
     return app
 
 
@@ -62,13 +61,18 @@ def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> N
         raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
 
 
-def _check_control(hosts: set[str], scope: Scope, headers: Headers) -> None:
+def _check_access(config: ServerConfig, scope: Scope, headers: Headers) -> None:
+    if destination_of(scope).access == "control":
+        check_control(config, headers)
+
+
+def check_control(config: ServerConfig, headers: Headers) -> None:
     """Whatever `--cors` and `--host` say, the only page that may change the server's state is its own."""
-    if destination_of(scope).access != "control" or "origin" not in headers:
+    if "origin" not in headers:
         return
     if origin := _foreign_origin(headers):
         raise HttpError(403, f"a page on {origin!r} may not control the server", code="origin_not_allowed")
-    _check_host(hosts, scope, headers)
+    _check_host(config, headers)
 
 
 def _foreign_origin(headers: Headers) -> str | None:
@@ -76,7 +80,8 @@ def _foreign_origin(headers: Headers) -> str | None:
     return None if origin in (f"http://{host}", f"https://{host}") else origin
 
 
-def _check_host(allowed: set[str], scope: Scope, headers: Headers) -> None:
+def _check_host(config: ServerConfig, headers: Headers) -> None:
+    allowed = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
     # DNS rebinding needs a name, so any address passes.
     name = _host_name(headers.get("host", "localhost"))
     if name not in allowed and "*" not in allowed and not _is_address(name):

@@ -53,6 +53,8 @@ class Pool:
         """The entry that answers for a name or an alias, and the true name: its own or an adapter's."""
         owners = {name: entry for entry in self.entries for name in entry.names}
         name = asked or self.entries[0].name
+        # To Ollama's clients, a name with no tag and one with `:latest` are the same.
+        name = next((each for each in (name, name.removesuffix(":latest"), f"{name}:latest") if each in owners), name)
         if aliases and name not in owners:
             name = next((meant for pattern, meant in self._aliases if fnmatchcase(name, pattern)), name)
         if name not in owners:

@@ -38,10 +38,14 @@ class Route:
 
 @dataclass(frozen=True)
 class ModelRoute:
-    """A POST to the model that the body names, which is loaded first and kept until the answer is sent."""
+    """A POST to the model that the body names, which is loaded first and kept until the answer is sent.
+
+    `divert` may pick another route for a body that needs no model.
+    """
 
     path: str
     handle: Callable[[Model, Json], Exchange | Json]
+    divert: Callable[[Json], Route | None] = lambda body: None
     method: ClassVar[str] = "POST"
     access: ClassVar[Access] = "key"
 

@@ -1,0 +1,38 @@
+"""Ollama's protocol."""
+
+from functools import partial
+
+from stoker.server.bodies import Json
+from stoker.server.errors import Problem
+from stoker.server.framing import NDJSON
+from stoker.server.ollama import chat, generate, models
+from stoker.server.ollama.fields import model_name
+from stoker.server.ollama.replies import chat_text, generate_text
+from stoker.server.protocol import ModelRoute, Protocol, Route
+
+# Clients compare this with Ollama's releases to decide what they may send, so it cannot be stoker's own.
+_VERSION = "0.13.0"
+
+
+async def _version(call: object) -> Json:
+    return {"version": _VERSION}
+
+
+def _error(problem: Problem) -> Json:
+    return {"error": problem.message}
+
+
+PROTOCOL = Protocol(
+    [
+        ModelRoute("/api/chat", chat.prepare, partial(models.unloading, "messages", chat_text)),
+        ModelRoute("/api/generate", generate.prepare, partial(models.unloading, "prompt", generate_text)),
+        Route("GET", "/api/tags", models.listed),
+        Route("POST", "/api/show", models.shown),
+        Route("GET", "/api/ps", models.loaded),
+        Route("GET", "/api/version", _version),
+    ],
+    error_body=_error,
+    stream_type=NDJSON,
+    model_name=model_name,
+    prefix="/api/",
+)

@@ -1,0 +1,83 @@
+"""The request fields that `/api/chat` and `/api/generate` share."""
+
+from typing import Any
+
+import msgspec
+
+from stoker.chat.conversation import Effort
+from stoker.chat.reading import read_effort
+from stoker.engine.request import SamplingParams
+from stoker.errors import RequestError
+from stoker.runtime.model import Model
+from stoker.server.bodies import Json, convert, model_named_in, whole
+from stoker.server.openai.unsupported import refuse_unsupported
+
+# By the engine's name.
+_OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"} | {
+    name: name
+    for name in (
+        *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop"),
+        *("thinking_budget", "stop_on_loop"),
+    )
+}
+WIRE_NAMES = {name: f"options.{option}" for name, option in _OPTIONS.items()} | {
+    "json_schema": "format",
+    "logprobs": "top_logprobs",
+}
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # where each does nothing
+
+
+def model_name(body: Json) -> str | None:
+    return model_named_in({"model": body.get("model") or body.get("name")})
+
+
+class _Window(msgspec.Struct):
+    repeat_last_n: int = -1
+
+
+class OllamaRequest(msgspec.Struct, kw_only=True):
+    """The types and ranges of `options` are the engine's to check."""
+
+    stream: bool = True
+    format: str | Json = ""
+    options: Json = {}
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def sampling(self, model: Model) -> SamplingParams:
+        refuse_unsupported(self.options | {"repeat_penalty": None})
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        given = ((name, self.options.get(option)) for name, option in _OPTIONS.items())
+        values = {name: whole(value) for name, value in given if value is not None}
+        for name, unset in (("max_tokens", (-1, -2)), ("seed", (-1,))):
+            if values.get(name) in unset:
+                del values[name]
+        values |= self._penalty_window(values, model.engine.max_model_len)
+        return SamplingParams(
+            **values, json_schema=self._schema(), logprobs=self.top_logprobs if self.logprobs else None
+        )
+
+    def thinking(self, model: Model) -> tuple[bool | None, Effort | None]:
+        """A conversation's `thinking` and `effort`."""
+        thinks, effort = read_effort(self.think, "think") if isinstance(self.think, str) else (self.think, None)
+        if thinks and not model.template.reasons:
+            raise RequestError(f'"{model.name}" does not support thinking', "think")  # clients match this wording
+        return thinks, effort
+
+    def _penalty_window(self, values: dict[str, Any], context: int) -> dict[str, Any]:
+        window = convert(self.options, _Window).repeat_last_n
+        if 0 < window < context and any(values.get(name, idle) != idle for name, idle in _PENALTIES.items()):
+            message = (
+                "options.repeat_last_n is not supported beside a penalty, unless it is -1 (all tokens) or 0 (none)"
+            )
+            raise RequestError(message, "options.repeat_last_n", "unsupported_parameter")
+        return _PENALTIES if window == 0 else {}
+
+    def _schema(self) -> Json | None:
+        if not isinstance(self.format, str):
+            return self.format
+        if self.format not in ("", "json"):
+            raise RequestError(f'format must be "json" or a JSON Schema, not {self.format!r:.40}', "format")
+        return {"type": "object"} if self.format else None

@@ -1,0 +1,69 @@
+"""`/api/generate`."""
+
+import uuid
+
+import msgspec
+
+from stoker.chat.conversation import Conversation, Message
+from stoker.engine.request import Generated, SamplingParams
+from stoker.errors import RequestError
+from stoker.runtime.job import Job, Prompt
+from stoker.runtime.model import Model
+from stoker.server.bodies import Json, convert, wire_names
+from stoker.server.ollama.fields import WIRE_NAMES, OllamaRequest
+from stoker.server.ollama.replies import OllamaExchange, finished, generate_text
+
+
+class _GenerateRequest(OllamaRequest):
+    prompt: str = ""
+    system: str = ""
+    context: list[int] = msgspec.field(default_factory=list)
+    raw: bool = False
+
+
+def prepare(model: Model, body: Json) -> OllamaExchange | Json:
+    request = convert(body, _GenerateRequest)
+    for name in ("images", "suffix", "template"):
+        if body.get(name):
+            raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
+    if not request.prompt:
+        return finished(model.name, generate_text(), "load")
+    plain = request.raw or not model.template.source
+    with wire_names(WIRE_NAMES):
+        job = Job(model.engine, [(_plain if plain else _templated)(model, request)])
+    return (OllamaExchange if plain else _WithContext)(job, request.stream, model, generate_text)
+
+
+def _plain(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
+    for name in ("system", "context", "think"):
+        if getattr(request, name):
+            why = "with raw" if request.raw else "as this model has no chat template"
+            raise RequestError(f"{name} cannot be used, {why}", name)
+    return model.plain_prompt(request.prompt), request.sampling(model)
+
+
+def _templated(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
+    """After a `context`, the prompt goes on with what the template writes after an assistant's words."""
+    marker, (thinking, effort) = uuid.uuid4().hex, request.thinking(model)
+    messages = [Message("user", "."), Message("assistant", marker)] if request.context else []
+    if request.system.strip() not in model.detokenize(request.context):
+        messages.append(Message("system", request.system))
+    conversation = Conversation((*messages, Message("user", request.prompt)), thinking=thinking, effort=effort)
+    prompt, params = model.chat_work(conversation, request.sampling(model))
+    if not request.context:
+        return prompt, params
+    _, found, rest = model.template.render(conversation).partition(marker)
+    if not found:
+        raise RequestError("context cannot be used, as this model's template leaves out earlier turns", "context")
+    tokens = [*request.context, *model.text_prompt(rest, add_special_tokens=False)]
+    return prompt._replace(tokens=tokens, marks=()), params
+
+
+class _WithContext(OllamaExchange):
+    def ending(self) -> Json:
+        *steps, last = (event for _, event in self.job.events if isinstance(event, Generated))
+        # The template closes the turn when the next one comes, so the model's own closing token is left out.
+        if last.finish_reason != "stop" or isinstance(last.stop_reason, str):
+            steps.append(last)
+        said = (step.token_id for step in steps if step.token_id is not None)
+        return super().ending() | {"context": [*self.job.requests[0].prompt, *said]}

@@ -1,0 +1,98 @@
+"""An answer, whole or as lines of JSON. The two routes differ only in where they put the text."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from stoker.errors import EngineError
+from stoker.runtime.job import Job
+from stoker.runtime.model import Model
+from stoker.runtime.results import Delta
+from stoker.server.bodies import Json
+from stoker.server.errors import problem_of
+from stoker.server.exchange import Exchange
+from stoker.server.framing import ndjson
+from stoker.server.ledger import work_of
+from stoker.server.openai.logprobs import chat_logprobs
+
+Wording = Callable[..., Json]  # `chat_text` or `generate_text`
+
+
+def chat_text(text: str = "", **others: object) -> Json:
+    return {"message": {"role": "assistant", "content": text, **others}}
+
+
+def generate_text(text: str = "", **others: object) -> Json:
+    return {"response": text, **others}
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def finished(name: str, words: Json, reason: str) -> Json:
+    """The answer to a request that only loads or unloads."""
+    return _line(name, words) | {"done": True, "done_reason": reason}
+
+
+def _line(name: str, words: Json) -> Json:
+    return {"model": name, "created_at": timestamp(time.time()), **words, "done": False}
+
+
+class OllamaExchange(Exchange):
+    def __init__(self, job: Job, streamed: bool, model: Model, wording: Wording) -> None:
+        super().__init__(job, streamed)
+        self._name, self._tokenizer, self._wording = model.name, model.tokenizer, wording
+        self._began, self._calls = time.monotonic(), 0
+
+    def answer(self) -> Json:
+        self.job.raise_if_failed()
+        return self._line(self._news()) | self.ending()
+
+    def frames(self) -> bytes:
+        steps = (step for step in self._news() if step.text or step.reasoning or step.tool_calls or step.logprob)
+        return b"".join(ndjson(self._line([step])) for step in steps)
+
+    def last_frames(self) -> bytes:
+        try:
+            self.job.raise_if_failed()
+        except EngineError as error:
+            return ndjson({"error": problem_of(error).message})
+        return ndjson(self._line([]) | self.ending())
+
+    def heartbeat(self) -> bytes:
+        return ndjson(self._line([]))  # clients parse every line, so a blank one would not do
+
+    def ending(self) -> Json:
+        work = work_of(self.job)
+        assert work
+        seconds = {
+            "total_duration": self.load_seconds + time.monotonic() - self._began,
+            "load_duration": self.load_seconds,
+            "prompt_eval_duration": work.prefill_seconds,
+            "eval_duration": work.decode_seconds,
+        }
+        return {
+            "done": True,
+            "done_reason": work.finish_reason,
+            "prompt_eval_count": work.prompt_tokens,
+            "prompt_eval_cached_count": work.cached_tokens,
+            "eval_count": work.generated_tokens,
+            **{name: max(1, round(each * 1e9)) for name, each in seconds.items()},  # clients divide by them
+        }
+
+    def _news(self) -> list[Delta]:
+        return [event for _, event in self.job.take() if isinstance(event, Delta)]
+
+    def _line(self, steps: Sequence[Delta]) -> Json:
+        calls = [
+            {"id": call.id, "function": {"index": index, "name": call.name, "arguments": json.loads(call.arguments)}}
+            for index, call in enumerate((call for step in steps for call in step.tool_calls), self._calls)
+        ]
+        self._calls += len(calls)
+        others = {"thinking": "".join(step.reasoning for step in steps), "tool_calls": calls}
+        words = self._wording("".join(step.text for step in steps), **{k: v for k, v in others.items() if v})
+        if logprobs := [step.logprob for step in steps if step.logprob]:
+            words["logprobs"] = chat_logprobs(self._tokenizer, logprobs)["content"]
+        return _line(self._name, words)
