@@ -3,10 +3,11 @@
 import itertools
 
 import pytest
+import tokenizers
 
 from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate
-from stoker.checkpoint.tokenizer import TOKEN_BREAK
+from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
 from tests.chat.templates import NAMES, source_of
 from tests.scripted import tokenizer_for
 
@@ -62,8 +63,18 @@ TOOL_CHATS = {
     "interrupted": [say("user", "Q1"), calling("Q2"), result("Q2", "Q3"), say("user", "Q4")],
     "unanswered": [say("user", "Q1"), calling("Q2"), say("user", "Q3")],
     "system after result": [say("user", "Q1"), calling("Q2"), result("Q2", "Q3"), say("system", "Q4")],
+    "call first": [calling("Q1"), result("Q1", "Q2"), say("user", "Q3")],
     "orphan": [say("user", "Q1"), say("assistant", "Q2"), result("Qx", "Q3")],
     "broken arguments": [say("user", "Q1"), BROKEN, {"role": "tool", "tool_call_id": "x", "content": "Q3"}],
+}
+ODD_SCHEMAS = {
+    "bare": {"type": "object"},
+    "untyped": {"properties": {"Qa": {}, "Qb": True}},
+    "unions": {"properties": {"Qa": {"type": ["string", "null"]}, "Qb": {"anyOf": [{"type": "integer"}, {}]}}},
+    "references": {"properties": {"Qa": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "object"}}},
+    "defaults": {"properties": {"Qa": {"type": "integer", "enum": [1, 2], "default": 1}, "Qb": {"default": None}}},
+    "arrays": {"properties": {"Qa": {"type": "array"}, "Qb": {"type": "array", "items": {"type": ["string", "null"]}}}},
+    "nested": {"properties": {"Qa": {"type": "object", "properties": {"type": {"oneOf": [{"const": 1}]}}}}},
 }
 
 
@@ -150,6 +161,14 @@ def test_thinking_reaches_each_templates_own_variable(name, options, expected):
     assert expected not in render(template, [say("user", "?")])
 
 
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_reasoning_in_history_goes_by_either_name(field):
+    messages = [say("user", "?"), calling("Qa", **{field: "Qthought"}), result("Qa", "Cold.")]
+    assert "<think>\nQthought\n</think>" in render(
+        ChatTemplate(source_of("Qwen-Qwen3-0.6B"), {}), messages, tools=TOOLS
+    )
+
+
 def test_mistral_gets_its_short_ids_and_its_reasoning_back():
     messages = [say("user", "?"), calling("Qa", reasoning="Hm."), result("Qa", "Cold.")]
     small, reasoning = (
@@ -159,3 +178,48 @@ def test_mistral_gets_its_short_ids_and_its_reasoning_back():
     short = small.split("[CALL_ID]")[1].split("[ARGS]")[0]
     assert (len(short), short.isalnum(), small.count(short)) == (9, True, 2)
     assert "[/INST][THINK]Hm.[/THINK][TOOL_CALLS]get_weather" in reasoning
+
+
+def test_role_tokens_that_are_not_marked_special_stay_text_too():
+    backend = tokenizer_for("{{ messages }}", small=True).backend
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.add_tokens([tokenizers.AddedToken("<|User|>", normalized=True)])
+    tokenizer = Tokenizer(backend, chat_template="{% for m in messages %}<|User|>{{ m.content }}{% endfor %}")
+    ids = tokenizer.encode(render(ChatTemplate.of(tokenizer), [say("user", "a<|User|>b")]), add_special_tokens=False)
+    assert (ids.count(backend.token_to_id("<|User|>")), tokenizer.decode(ids)) == (1, "<|User|>a<|User|>b")
+
+
+def test_input_that_needs_no_help_renders_as_in_transformers(template):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Q2"}}}
+    exchange = [
+        say("user", "Q1"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "name": "get_weather", "content": "Q3"},
+    ]
+    cases = [([say("user", "Q1"), say("assistant", "Q2"), say("user", "Q3")], None)]
+    can = template.tool_abilities
+    if can.lists_tools and can.writes_calls and can.object_arguments and can.no_content is not None:
+        cases.append((exchange, TOOLS[:1]))
+    for messages, tools in cases:
+        options = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
+        (expected,), _ = render_jinja_template([messages], tools, chat_template=template.source, **options)
+        assert render(template, messages, tools=tools) == expected
+
+
+def test_any_schema_renders(template):
+    for name, schema in ODD_SCHEMAS.items():
+        prompt = render(template, [say("user", "?")], tools=[{"function": {"name": "Qtool", "parameters": schema}}])
+        assert all(word in prompt for word in ("Qtool", *schema.get("properties", ()))), name
+
+
+def test_tools_that_the_template_fails_on_are_described_instead():
+    source = (
+        "{% for t in tools or [] %}<tool_call>{{ t.function.description + t.function.parameters.type }}{% endfor %}"
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    tools = [{"function": {"name": "Qtool", "parameters": {"properties": {"Qa": {}}}}}]
+    template = ChatTemplate(source, {})
+    assert render(template, [say("user", "?")], tools=TOOLS[:1]) == "<tool_call>Qdescribedobject?"
+    assert '"name": "Qtool"' in render(template, [say("user", "?")], tools=tools)

@@ -6,9 +6,11 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from stoker.engine.request import Generated, Prefilled
+from stoker.server import transport
 from tests.chat.templates import FORMATS, NAMES, source_of
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
-from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, error_of
+from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of
 
 SCHEMA = {
     "type": "object",
@@ -85,6 +87,9 @@ def test_a_round_trip_with_each_template(name):
         reply = (thoughts.answer if channels else "") + '{"ok": true}'
         second = ask((bot, served), reply, messages, tools=TOOLS, response_format=AS_JSON, reasoning_effort="none")
         assert summary(second.choices[0]) == (None, '{"ok": true}', [], "stop")
+        third = ask((bot, served), "", messages, **options)
+        # All but the thought that a generation prompt may open or close. A token is a byte here.
+        assert third.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 16
 
 
 def test_parallel_calls_have_their_own_index_and_id_and_one_name(running):
@@ -120,6 +125,9 @@ def test_tool_choice_is_enforced(running):
     for choice in (named, allowed):
         forced = outcome(running, "<think>No.</think>Never!", tools=TOOLS, tool_choice=choice)
         assert forced == ("No.", None, [("get_time", {})], "tool_calls")
+    allowed["allowed_tools"]["mode"] = "auto"
+    assert outcome(running, "Never!", tools=TOOLS, tool_choice=allowed) == (None, "Never!", [], "stop")
+    assert OSLO not in outcome(running, bot.calls(OSLO), tools=TOOLS, tool_choice=allowed)[2]
     assert outcome(running, "Never!", tools=TOOLS, tool_choice="required")[2]
     with_tools = bot.prompts[-1]
     assert outcome(running, bot.calls(OSLO), tools=TOOLS, tool_choice="none")[2:] == ([], "stop")
@@ -155,6 +163,76 @@ def test_reasoning_is_counted_and_neither_stopped_nor_unbounded(running):
         assert running[0].prompts[-1].endswith("</think>")
     ask(running, "Yes", reasoning_effort="low")
     assert running[0].requests[-1].params.thinking_budget == 2048
+
+
+def test_reasoning_can_be_left_out_of_the_answer(running):
+    for switch in ({"include_reasoning": False}, {"reasoning": {"exclude": True}}):
+        assert outcome(running, "<think>Hm.</think>Yes", extra_body=switch) == (None, "Yes", [], "stop")
+
+
+def test_a_loop_is_cut_short_and_reported_only_on_request(running):
+    (choice,) = ask(running, " again" * 390, extra_body={"stop_on_loop": True}).choices
+    assert (choice.finish_reason, choice.stop_reason) == ("length", "repetition_loop")
+    assert outcome(running, " again" * 390)[1:] == (" again" * 390, [], "stop")
+
+
+def test_text_that_began_like_a_stop_string_comes_once(running):
+    for text in ("Hi Alice! Bye", "Hi Alice"):
+        assert outcome(running, text, stop="Alice:")[1] == text
+
+
+def test_a_broken_call_in_history_and_an_unreadable_result_do_not_end_the_session(running):
+    call = {"id": "call_1", "type": "function", "function": {"name": "get_weather", "arguments": "{"}}
+    parts = [{"type": "text", "text": "Qseen"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    history = {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "call_1", "content": parts}
+    assert outcome(running, "Sorry.", messages=[*HELLO, *history], tools=TOOLS)[1] == "Sorry."
+    assert "Qseen\n[image_url left out" in running[0].prompts[-1]
+
+
+def test_json_cannot_be_endless_whitespace(running):
+    _, text, _, finish = outcome(running, "{" + " \n" * 300, response_format={"type": "json_object"})
+    assert (isinstance(json.loads(text), dict), finish) == (True, "stop")
+
+
+def test_an_oversized_max_tokens_is_clamped():
+    with scripted(context=64) as bot, bot.serving() as served:
+        reply = ask((bot, served), "word " * 100, max_tokens=10**6)
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (64, "length")
+
+
+def test_heartbeats_go_on_while_a_call_is_being_written(running, monkeypatch):
+    monkeypatch.setattr(transport, "HEARTBEAT_SECONDS", 0.01)
+    body = {"messages": HELLO, "tools": TOOLS, "stream": True}
+    with (
+        running[0].serving(stalled=True) as served,
+        served.http.stream("POST", "/v1/chat/completions", json=body) as reply,
+    ):
+        _, sink = served.engine.submitted.get(timeout=PATIENCE)
+        sink(Prefilled(0))
+        sink(Generated(0, 5, '<tool_call>{"name": "get_time"'))
+        lines = filter(None, reply.iter_lines())
+        next(line for line in lines if line.startswith("data:"))
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        sink(Generated(0, 5, "}</tool_call>", finish_reason="stop"))
+        assert '"finish_reason":"tool_calls"' in list(lines)[-2]
+
+
+def test_the_python_api_calls_tools_reasons_and_takes_constraints(running):
+    bot, _ = running
+    bot.say(*["<think>Hm.</think>" + bot.calls(OSLO)] * 2, '<think>So.</think>{"ok": true} and on', "Maybe")
+    (choice,) = bot.llm.chat(HELLO, tools=TOOLS).choices
+    (call,) = choice.tool_calls
+    assert (choice.reasoning, (call.name, json.loads(call.arguments)), choice.finish_reason) == (
+        "Hm.",
+        OSLO,
+        "tool_calls",
+    )
+    deltas = list(bot.llm.chat(HELLO, tools=TOOLS, stream=True))
+    assert [each.arguments for delta in deltas for each in delta.tool_calls] == [call.arguments]
+    messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "-3"}]
+    assert bot.llm.chat(messages, tools=TOOLS, json_schema=ANSWER).text == '{"ok": true}'
+    assert bot.calls(OSLO) in bot.prompts[-1]
+    assert bot.llm.chat(HELLO, choices=["yes", "no"], thinking=False).text in ("yes", "no")
 
 
 def test_the_reasoning_field_can_be_renamed(running):

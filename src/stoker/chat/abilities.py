@@ -26,6 +26,7 @@ class ToolAbilities:
     writes_calls: bool = False
     parallel_calls: bool = True
     text_before_calls: bool = True
+    needs_question: bool = False  # it takes the first message for a user's, and lists the tools there
     any_id: bool = True
     object_arguments: bool = True
     no_content: str | None = ""  # what to give as the content of a message that has only calls
@@ -105,6 +106,7 @@ def probe_tools(source: str, render: Render) -> ToolAbilities:
         writes_calls=True,
         parallel_calls="Zb" in prober.text([user, *turn("Za", "Zb", content=empty, encode=encode)]),
         text_before_calls=_in_order(prober.text(spoken), ["Ztext", "Za", "Zagain"], once=False),
+        needs_question="Za" not in prober.text([*turn("Za", content=empty, encode=encode), user]),
         any_id=bool(prober.text([user, *turn("Za", content=empty, encode=encode, prefix="call_")])),
         object_arguments=not encode,
         no_content=empty,

@@ -40,8 +40,10 @@ def normalise(
         rest = [_with_reasoning_as_text(each, can.reasoning.start, can.reasoning.end) for each in rest]
     # Some templates write the system prompt into the last message, and only if that is a user's.
     asks = bool(rest) and (rest[-1].role == "user" or can.later_system or can.repeated_roles)
-    if opening and not (can.system and (asks or can.system_without_question)):
-        rest, opening = _prepend(opening[0].content, rest), []
+    if opening and not (can.system and (asks or can.system_without_question) and (rest or not tools)):
+        rest, opening = _prepend(_join(*(each.content for each in opening)), rest), []
+    if tools and with_tools.needs_question and rest and rest[0].role != "user":
+        rest.insert(0, Message("user", _FILLER))
     return opening + (rest if can.repeated_roles else _alternate(rest))
 
 
@@ -58,6 +60,15 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 def tool_data(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+def with_text_defaults(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return [with_text_defaults(each) for each in schema] if isinstance(schema, list) else schema
+    return {
+        key: to_json(value) if key == "default" and not isinstance(value, str | dict) else with_text_defaults(value)
+        for key, value in schema.items()
+    }
 
 
 def _split_system(messages: Iterable[Message]) -> tuple[list[Message], list[Message]]:

@@ -43,7 +43,8 @@ def plan_reply(
 
     required = conversation.tool_choice == "required"
     constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
-    binds_calls = bool(tools) and (required or constrained or any(tool.strict for tool in tools))
+    narrowed = len(tools) < len(conversation.tools)
+    binds_calls = bool(tools) and (required or constrained or narrowed or any(tool.strict for tool in tools))
     if binds_calls:
         named = required and len(conversation.allowed_tools or ()) == 1
         several = conversation.parallel_calls and template.tool_abilities.parallel_calls and not named

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_t
 from stoker.chat.conversation import EFFORTS, Conversation, Message
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
 from stoker.chat.formats.writing import to_json
-from stoker.chat.normalise import arguments_of, normalise, tool_data
+from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
 from stoker.chat.quoting import Quoter
 from stoker.chat.sandbox import compile_template
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -51,12 +52,7 @@ class ChatTemplate:
     def of(cls, tokenizer: Tokenizer, source: str | None = None) -> Self:
         """The tokenizer's own template, unless `source` replaces it."""
         source = source or tokenizer.chat_template or ""
-        # DeepSeek, for one, does not mark its role tokens as special.
-        roles = (
-            text
-            for text in tokenizer.added_tokens
-            if text.startswith(("<|", "<\N{FULLWIDTH VERTICAL LINE}")) and text in source
-        )
+        roles = (text for text in tokenizer.marker_tokens if text in source)
         return cls(source, tokenizer.special_tokens, frozenset((*tokenizer.special_ids, *roles)))
 
     @property
@@ -85,6 +81,18 @@ class ChatTemplate:
         uses_tools = conversation.tools or any(each.tool_calls or each.role == "tool" for each in conversation.messages)
         can = self.tool_abilities if uses_tools else ToolAbilities()
         conversation = self._quoter.conversation(conversation)
+        try:
+            return self._render(conversation, can)
+        except RequestError:
+            if not (conversation.tools and can.lists_tools):
+                raise
+        # Templates that walk a schema fail on some valid ones: gpt-oss's takes every default for text.
+        tools = tuple(replace(tool, parameters=with_text_defaults(tool.parameters)) for tool in conversation.tools)
+        with suppress(RequestError):
+            return self._render(replace(conversation, tools=tools), can)
+        return self._render(conversation, replace(can, lists_tools=False))
+
+    def _render(self, conversation: Conversation, can: ToolAbilities) -> str:
         messages = list(conversation.messages)
         marker = uuid.uuid4().hex
         if conversation.ending == "continue":

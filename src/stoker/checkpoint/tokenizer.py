@@ -24,6 +24,7 @@ _END_OF_TURN = frozenset(
         *("<turn|>", "<|tool_response>", "<|observation|>"),
     )
 )
+_MARKER_STARTS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
 _LONG_TEXT = 1000  # characters: about half a millisecond of holding the GIL
 
 
@@ -47,6 +48,8 @@ class Tokenizer:
         self.added_tokens = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
         self._special_ids = frozenset(self.special_ids.values())
+        # DeepSeek, for one, does not mark its role tokens as special.
+        self.marker_tokens = frozenset(text for text in self.added_tokens if text.startswith(_MARKER_STARTS))
         self._added_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
         self._added_bytes.update(dict.fromkeys(unused_ids, b""))
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
@@ -88,7 +91,7 @@ class Tokenizer:
                     single_word=each.single_word,
                     lstrip=each.lstrip,
                     rstrip=each.rstrip,
-                    normalized=each.normalized and not each.special,
+                    normalized=each.normalized and not (each.special or each.content in self.marker_tokens),
                 )
                 for each in added.values()
             ]

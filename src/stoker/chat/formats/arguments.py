@@ -23,12 +23,19 @@ class Arguments:
     def json(self) -> str:
         return self._lark.rule(json_expression(self._root))
 
+    def json_call(self, key: str) -> str:
+        """One object that holds the tool's name, and its arguments under `key`."""
+        properties = {"name": {"const": self._tool.name}, key: self._root}
+        return self._json(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
+
     def tags(self, tags: Tags) -> str:
         lark, closing = self._lark, tags.pad + tags.closing
 
         def tag(key: str, schema: Schema) -> str:
             kind = "number" if schema.get("type") == "integer" else schema.get("type", "object")
-            opening = write(tags.opening, {Slot.KEY: key, Slot.KIND: tags.kinds.get(kind, "")}) + tags.pad
+            opening = write(tags.opening, {Slot.KEY: tags.escape(key), Slot.KIND: tags.kinds.get(kind, "")}) + tags.pad
             if kind != "string":
                 return f"{lark.literal(opening)} {self._json(schema)} {lark.literal(closing)}"
             self._refuse_others(schema, _STRING, "this model writes strings bare")

@@ -26,16 +26,21 @@ def call_grammar(layout: Layout, special_ids: Mapping[str, int], params: Samplin
     lead = reasoning.answer if reasoning and layout.start in ("before", "within") else ""
     closer = reasoning.wrappers[1] if reasoning and reasoning.answer and reasoning.wrappers else ""
     channels = bool(reasoning and reasoning.channels)
-    calls = [list(_pieces(form.call, form, tool, Arguments(lark, tool))) for tool in layout.tools]
+    answer = "" if required else _constraint(lark, params)
+    calls: list[list[str | _Expression]]
+    if answer and form.bare == "{":  # a call starts as a JSON answer does, so the lexer must cut both alike
+        calls = [[_Expression(Arguments(lark, tool).json_call(form.arguments_key))] for tool in layout.tools]
+    else:
+        calls = [list(_pieces(form.call, form, tool, Arguments(lark, tool))) for tool in layout.tools]
     # Every call starts with the same literal, which has to be one terminal with any text before it.
-    head = str(calls[0][0]) if form.call[0] is not Slot.NAME else ""
+    head = calls[0][0] if isinstance(calls[0][0], str) and form.call[0] is not Slot.NAME else ""
     rest = lark.either(_join(lark, each[1:] if head else each) for each in calls)
     more = f"({lark.literal(form.separator + head)} {rest})*" if layout.parallel_calls else ""
     opening = closer + write(form.opening, {}) + head
     ending = f"{rest} {more} {lark.literal(write(form.closing, {}))}"
     options = [f"{lark.literal(opening if channels else lead + opening)} {ending}"]
     if not required:
-        answer, text = _constraint(lark, params), text_without(form.openers)
+        text = text_without(form.openers)
         if form.bare:
             text += f" & ~(/\\s*/ {quoted(form.bare)} {ANY_TEXT})"
         if not answer and not channels and not opening.startswith(form.bare or "\0"):

@@ -35,6 +35,7 @@ class Tags:
     """Arguments as `opening`, a bare value between two `pad`s, and `closing`; then `end`.
 
     `kinds` has the word for each JSON type. Without it, only the tool's schema tells "1" from 1.
+    `key_escapes` are characters and their spellings within a key, in the order in which they are applied.
     """
 
     opening: "Pattern"
@@ -42,6 +43,17 @@ class Tags:
     end: str
     pad: str = ""
     kinds: Mapping[str, str] = field(default_factory=dict)
+    key_escapes: tuple[tuple[str, str], ...] = ()
+
+    def escape(self, key: str) -> str:
+        for character, spelling in self.key_escapes:
+            key = key.replace(character, spelling)
+        return key
+
+    def unescape(self, key: str) -> str:
+        for character, spelling in reversed(self.key_escapes):
+            key = key.replace(spelling, character)
+        return key
 
 
 Pattern = tuple[str | Slot | Either | Tags, ...]

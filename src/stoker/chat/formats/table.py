@@ -39,6 +39,7 @@ _KIMI_TAGS = Tags(
     "<|close|>argument<|sep|>",
     "<|close|>call<|sep|>",
     kinds={name: name for name in _TYPES},
+    key_escapes=(("&", "&amp;"), ('"', "&quot;")),
 )
 
 # In the order in which they are tried against a template.

@@ -39,13 +39,13 @@ def _call(form: ToolFormat, name: str, arguments: Mapping[str, Any], number: int
         Slot.OBJECT: to_json({"name": name, form.arguments_key: arguments}),
         Slot.JSON: to_json(arguments),
         Slot.GEMMA: _gemma(arguments),
-        Slot.PYTHON: f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})",
+        Slot.PYTHON: f"({', '.join(f'{key}={to_json(value)}' for key, value in arguments.items())})",
     }
     return write(form.call, slots, arguments)
 
 
 def _tag(tags: Tags, key: str, value: object) -> str:
-    opening = write(tags.opening, {Slot.KEY: key, Slot.KIND: tags.kinds.get(type_of(value), "")})
+    opening = write(tags.opening, {Slot.KEY: tags.escape(key), Slot.KIND: tags.kinds.get(type_of(value), "")})
     return opening + tags.pad + (value if isinstance(value, str) else to_json(value)) + tags.pad + tags.closing
 
 

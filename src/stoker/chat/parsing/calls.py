@@ -110,7 +110,7 @@ class CallReader:
         while not (yield from source.accept(tags.end.strip())):
             found = _Found()
             yield from self._match(tags.opening, found)
-            key = found.slots[Slot.KEY]
+            key = tags.unescape(found.slots[Slot.KEY])
             texts[key], kinds[key] = (yield from self._value(tags)), found.slots.get(Slot.KIND)
         properties = properties_of(schema)
         if tags.pad:

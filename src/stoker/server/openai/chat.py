@@ -26,6 +26,7 @@ class _Reasoning(msgspec.Struct):
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: int | None = None
+    exclude: bool = False
 
 
 class _Thinking(msgspec.Struct):
@@ -54,6 +55,7 @@ class _ChatRequest(GenerationRequest):
     top_logprobs: int = 0
     add_special_tokens: bool = False
     thinking_token_budget: int | None = None
+    include_reasoning: bool = True
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     thinking: bool | _Thinking | None = None
 
@@ -97,6 +99,7 @@ class _ChatExchange(OpenAIExchange):
     def __init__(self, model: Model, job: Job, request: _ChatRequest, reasoning_field: str) -> None:
         super().__init__(model, job, request)
         self._reasoning_field = reasoning_field
+        self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
         self._call_counts = [0] * job.requests[0].params.n
 
     def answer_fields(self, completions: Sequence[Completion]) -> Json:
@@ -121,10 +124,11 @@ class _ChatExchange(OpenAIExchange):
                 yield _delta(index, {"role": "assistant", "content": ""}) | (extra if index == 0 else {})
             return
         index = event.choice_index
-        if event.text or event.reasoning or event.logprob:
+        reasoning = self._reasoning(event)
+        if event.text or reasoning or event.logprob:
             logprobs = chat_logprobs(self.tokenizer, [event.logprob]) if event.logprob else None
-            texts = {self._reasoning_field: event.reasoning, "content": event.text}
-            yield _delta(index, {key: text for key, text in texts.items() if text} or {"content": ""}, logprobs)
+            content = {"content": event.text} if event.text or not reasoning else {}
+            yield _delta(index, reasoning | content, logprobs)
         for call in event.tool_calls:
             # Clients join the strings of a call's deltas, so its id and name come only once.
             place = {"index": self._call_counts[index]}
@@ -137,8 +141,11 @@ class _ChatExchange(OpenAIExchange):
 
     def _message(self, choice: Choice) -> Json:
         content = None if choice.tool_calls and not choice.text else choice.text
-        optional = {self._reasoning_field: choice.reasoning, "tool_calls": list(map(call_data, choice.tool_calls))}
-        return {"role": "assistant", "content": content, "refusal": None} | {k: v for k, v in optional.items() if v}
+        calls = {"tool_calls": list(map(call_data, choice.tool_calls))} if choice.tool_calls else {}
+        return {"role": "assistant", "content": content, "refusal": None, **self._reasoning(choice), **calls}
+
+    def _reasoning(self, source: Choice | Delta) -> Json:
+        return {self._reasoning_field: source.reasoning} if source.reasoning and self._shows_reasoning else {}
 
 
 def _delta(index: int, delta: Json, logprobs: Json | None = None, last: Delta | None = None) -> Json:

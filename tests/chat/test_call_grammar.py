@@ -1,0 +1,87 @@
+"""Whatever a model writes under a call's grammar parses as a call, and jsonschema accepts its arguments."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from stoker.chat.conversation import Tool
+from stoker.chat.formats.grammar import call_grammar
+from stoker.chat.formats.pattern import literals
+from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
+from stoker.chat.formats.writing import write_calls
+from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.engine.grammar import Grammars
+from stoker.engine.request import Request, SamplingParams
+from tests.scripted import tokenizer_for
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "minLength": 1, "maxLength": 6},
+        "days": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 9}, {"type": "null"}]},
+        "place": {"$ref": "#/$defs/place"},
+        "unit": {"enum": ["c", "f"]},
+    },
+    "required": ["city", "unit"],
+    "$defs": {"place": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+TOOLS = Tool("get", "", SCHEMA, strict=True), Tool("get_time", strict=True)
+GOOD = "get", {"city": "Oslo", "days": 2, "place": [True], "unit": "c"}
+
+
+class Bound:
+    def __init__(self, name, *, required, **constraint):
+        self.form = form = TOOL_FORMATS[name]
+        self.tokenizer = tokenizer_for(" ".join(literals(form.opening + form.call + form.closing)), small=True)
+        thoughts = REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else None
+        self.layout = Layout(form, TOOLS, thoughts, parallel_calls=not thoughts)
+        grammar = call_grammar(self.layout, self.tokenizer.special_ids, SamplingParams(**constraint), required=required)
+        request = Request("", [0], SamplingParams(grammar=grammar))
+        self.start = Grammars(self.tokenizer, self.tokenizer.vocab_size).compile(request).matcher
+
+    def accepts(self, text):
+        matcher, tokens = self.start.deep_copy(), self.tokenizer.encode(text, add_special_tokens=False)
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    def babble(self, generator):
+        matcher, tokens = self.start.deep_copy(), []
+        while not matcher.is_stopped():
+            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            tokens.append(int(generator.choice(np.flatnonzero(mask))))
+            assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        return self.tokenizer.decode(token for token in tokens if token not in self.tokenizer.stop_ids)
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_required_call_is_always_valid(name):
+    bound, schemas = Bound(name, required=True), {tool.name: tool.parameters for tool in TOOLS}
+    assert bound.accepts(write_calls(bound.form, [GOOD]))
+    assert not bound.accepts("No.")
+    for seed in range(12):
+        text = bound.babble(random.Random(seed))
+        parsed = ReplyParser(bound.layout).push(text, "stop")
+        assert parsed.calls, text
+        assert not parsed.text, text
+        for call in parsed.calls:
+            jsonschema.validate(json.loads(call.arguments), schemas[call.name])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_strict_tool_leaves_the_choice_but_binds_the_call(name):
+    bound = Bound(name, required=False)
+    assert bound.accepts("<|channel|>final<|message|>" * (name == "gpt-oss") + "No < or [ today.")
+    assert bound.accepts(write_calls(bound.form, [GOOD]))
+    for bad in (("get", {"city": "Oslo"}), ("get", GOOD[1] | {"days": 10}), ("put", {})):
+        assert not bound.accepts(write_calls(bound.form, [bad])), bad
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama-3", "llama-4", "granite", "mistral-nemo"])
+def test_a_json_answer_may_start_as_a_call_does(name):
+    schema = {"anyOf": [{"type": "array"}, {"type": "object", "properties": {"name": {}}, "required": ["name"]}]}
+    bound = Bound(name, required=False, json_schema=schema)
+    for text in ('{"name": "Ada"}', '[{"name": "Ada"}]', write_calls(bound.form, [GOOD])):
+        assert bound.accepts(text), text
+    assert not bound.accepts('{"age": 36}')
