@@ -56,6 +56,7 @@ def cut(text, seed):
     return [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
 
+@pytest.mark.slow
 def test_every_fixture_parses_exactly_under_any_chunking():
     families, corpus, failures = fixtures.load_families(), fixtures.load_fixtures(), {}
     for fixture in corpus:

@@ -200,7 +200,7 @@ def test_input_that_needs_no_help_renders_as_in_transformers(template):
     ]
     cases = [([say("user", "Q1"), say("assistant", "Q2"), say("user", "Q3")], None)]
     can = template.tool_abilities
-    if can.lists_tools and can.writes_calls and can.object_arguments and can.no_content is not None:
+    if can.lists_tools and can.writes_calls and can.no_content is not None:
         cases.append((exchange, TOOLS[:1]))
     for messages, tools in cases:
         options = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}

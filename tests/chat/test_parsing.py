@@ -72,7 +72,7 @@ def test_the_format_is_picked_from_the_template_and_reads_what_that_writes(name)
     if template.tool_abilities.form.bare == "{":  # a call with no marker must start the reply
         turn = turn[turn.index("{") :]
     layout = Layout(template.tool_abilities.form, TOOLS, template.abilities.reasoning)
-    assert parse(layout, turn)[2] == [("write", arguments)]
+    assert parse(layout, turn)[2] == [("write", arguments)], turn
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from stoker.chat.conversation import EFFORTS, Effort
@@ -81,10 +82,11 @@ def probe_tools(source: str, render: Render) -> ToolAbilities:
 
     def length(messages: list[Data]) -> float:
         text = prober.text(messages)
-        return len(text) if "Za" in text and "'Za'" not in text else float("inf")
+        return len(text) if "Za" in text and "'Za'" not in text else inf
 
     lists = "Zlisted" in prober.text([user])
-    encode = length([user, *turn("Za", encode=True)]) < length([user, *turn("Za")])
+    # Only as a last resort: Gemma's template takes JSON text too, and then writes what the model never does.
+    encode = length([user, *turn("Za", encode=True)]) < length([user, *turn("Za")]) == inf
     if "Za" not in prober.text([user, *turn("Za", encode=encode)]):
         has_role = lists and prober.shows([user, _say("assistant", "Zassistant"), _say("tool", "Zresult")])
         return ToolAbilities(form if lists else HERMES, lists, has_role)
