@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from stoker.engine.request import Generated, SamplingParams
+from stoker.engine.request import SamplingParams
 from stoker.runtime.job import Job
+from stoker.runtime.results import Delta
 from stoker.server import app, transport
 from stoker.server.exchange import Exchange
 from stoker.server.framing import NDJSON, ndjson, sse
@@ -23,7 +24,7 @@ class Lines(Exchange):
         return ndjson({"open": True})
 
     def frames(self):
-        return b"".join(ndjson({"text": event.text}) for _, event in self.job.take() if isinstance(event, Generated))
+        return b"".join(ndjson({"text": event.text}) for _, event in self.job.take() if isinstance(event, Delta))
 
     def last_frames(self):
         return ndjson({"done": True})

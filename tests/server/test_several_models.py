@@ -10,7 +10,6 @@ import pytest
 
 from stoker.config import ServerConfig, resolve
 from stoker.errors import ConfigError, ModelError
-from stoker.loader import open_program
 from stoker.placement.hardware import Hardware
 from stoker.server.budget import share_out
 from stoker.server.pool import Pool
@@ -38,12 +37,8 @@ def config_of(models, **settings):
     return ServerConfig(**named | {"kv_cache_dtype": "f32", "threads": 2} | settings)
 
 
-def programs(config):
-    return [(each, open_program(each)[1]) for each in config.each_model()]
-
-
 def room_for_one(config):
-    shares = share_out(programs(replace(config, kv_cache_memory=4 * MIB)), MACHINE, None)
+    shares = share_out(replace(config, kv_cache_memory=4 * MIB).each_model(), MACHINE, None)
     return max(share.total for share in shares)
 
 
@@ -107,7 +102,7 @@ def test_mistakes_are_found_at_the_start(models, settings, kind, cause):
 
 
 def test_caches_share_the_budget(models):
-    pair = programs(config_of(models))
+    pair = config_of(models).each_model()
     roomy = share_out(pair, MACHINE, 1000 * MIB)
     assert 999 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
     assert roomy[0].config.kv_cache_memory == roomy[1].config.kv_cache_memory
@@ -115,8 +110,20 @@ def test_caches_share_the_budget(models):
     tight = room_for_one(config_of(models)) - 3 * MIB
     for share in share_out(pair, MACHINE, tight):
         assert (share.total, 256 <= share.context < 2048, share.config.kv_cache_memory < 2 * MIB) == (tight, True, True)
-    fixed = share_out(programs(config_of(models, kv_cache_memory=MIB)), MACHINE, None)
+    fixed = share_out(config_of(models, kv_cache_memory=MIB).each_model(), MACHINE, None)
     assert {share.config.kv_cache_memory for share in fixed} == {MIB}
+
+
+def test_a_draft_model_counts_against_the_budget(models):
+    draft = models["b"][0]
+    without, drafting = (
+        share_out(config_of(models, kv_cache_memory=4 * MIB, draft=each).each_model(), MACHINE, None)
+        for each in (None, str(draft))
+    )
+    assert drafting[0].total - without[0].total > (draft / "model.safetensors").stat().st_size
+    assert drafting[1].total == without[1].total
+    roomy = share_out(config_of(models, draft=str(draft)).each_model(), MACHINE, 1000 * MIB)
+    assert 990 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
 
 
 def test_models_from_a_file_and_settings_that_stay_with_the_first(tmp_path):

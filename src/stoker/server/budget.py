@@ -1,12 +1,15 @@
-"""How one memory budget is shared among several models, as a pure function. With GPUs it is of their memory."""
+"""How one memory budget is shared among several models, by their headers. With GPUs it is of their memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stoker.backends.native.cache import CacheMap
 from stoker.backends.program import Program
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.loader.draft import draft_config
+from stoker.loader.opening import open_adapted, open_program
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Plan
@@ -26,6 +29,12 @@ class Share:
     context: int
 
 
+class _Model(NamedTuple):
+    config: Config
+    program: Program
+    draft: Program | None
+
+
 def budget_of(asked: int | None, hardware: Hardware) -> int:
     free = _free(hardware)
     if asked and asked > free:
@@ -33,27 +42,34 @@ def budget_of(asked: int | None, hardware: Hardware) -> int:
     return asked or int(free * _SHARE_OF_FREE)
 
 
-def share_out(models: Sequence[tuple[Config, Program]], hardware: Hardware, asked: int | None) -> list[Share]:
+def share_out(configs: Sequence[Config], hardware: Hardware, asked: int | None) -> list[Share]:
     """If the models that can have company all fit at once, their caches get equal parts of what is left over."""
-    budget = budget_of(asked, hardware)
-    least = [_in_company(config, program, hardware, budget) for config, program in models]
+    budget, models = budget_of(asked, hardware), [_open(config) for config in configs]
+    least = [_in_company(model, hardware, budget) for model in models]
     company = [share.total for share in least if share]
     spare = max(0, budget - sum(company)) // max(1, len(company))
     return [
-        (_in_company(config, program, hardware, budget, spare) or share)
-        if share
-        else _alone(config, program, hardware, asked)
-        for (config, program), share in zip(models, least, strict=True)
+        (_in_company(model, hardware, budget, spare) or share) if share else _alone(model, hardware, asked)
+        for model, share in zip(models, least, strict=True)
     ]
 
 
-def _in_company(config: Config, program: Program, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
+def _open(config: Config) -> _Model:
+    draft = draft_config(config)
+    return _Model(config, open_adapted(config)[1], open_program(draft)[1] if draft else None)
+
+
+def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
     """None if the budget cannot hold all of the model and the context that it is promised."""
+    config, program, draft = model
+    if draft:  # its cache grows in step with the model's
+        own, drafts = (CacheMap(each, config.kv_cache_dtype).layout.peak_bytes(_PROMISED_CONTEXT, 1) for each in (program, draft))
+        spare = spare * own // (own + drafts)
     promised = max(config.max_model_len or min(program.context, _PROMISED_CONTEXT), config.kv_reserve_tokens or 0)
     cache = CacheMap(program, config.kv_cache_dtype).layout.peak_bytes(promised, config.step_tokens) + spare
     capped = replace(config, kv_cache_memory=config.kv_cache_memory or cache)
     try:
-        plan = plan_model(capped, program, hardware)
+        plan = plan_model(capped, program, hardware, draft)
     except ConfigError:
         return None
     counted = [each for each in plan.budgets if (each.device != "cpu") == bool(hardware.gpus)]
@@ -68,12 +84,13 @@ def _is_whole(plan: Plan, hardware: Hardware) -> bool:
     return not plan.notices and (not hardware.gpus or plan.placement.experts.strategy == "resident")
 
 
-def _alone(config: Config, program: Program, hardware: Hardware, asked: int | None) -> Share:
+def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
     """It has the machine, or the budget that was asked for, to itself."""
+    config, program, draft = model
     if asked and hardware.gpus:
         config = replace(config, gpu_memory_utilization=asked / _free(hardware))
     try:
-        plan = plan_model(config, program, replace(hardware, ram=asked) if asked and not hardware.gpus else hardware)
+        plan = plan_model(config, program, replace(hardware, ram=asked) if asked and not hardware.gpus else hardware, draft)
     except ConfigError as error:
         within = f", within a --memory-budget of {human(asked)}" if asked else ""
         raise ConfigError(f"{config.name}{within}: {error}") from None

@@ -10,7 +10,6 @@ from typing import Self
 
 from stoker.config import ServerConfig
 from stoker.errors import ConfigError, EngineError, StokerError
-from stoker.loader.opening import open_adapted
 from stoker.placement.devices import find_hardware
 from stoker.placement.memory_plan import human
 from stoker.runtime.model import Model
@@ -154,7 +153,7 @@ def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
     if config.tensor_parallel_size > 1:
         raise ConfigError("tensor_parallel_size takes one model, and no memory_budget")
     hardware = find_hardware(config)
-    budget, models = budget_of(config.memory_budget, hardware), [(e.config, open_adapted(e.config)[1]) for e in entries]
+    budget, models = budget_of(config.memory_budget, hardware), [entry.config for entry in entries]
     for entry, share in zip(entries, share_out(models, hardware, config.memory_budget), strict=True):
         entry.share, entry.context = share, share.context
     logger.info("Budget   %s: %s", human(budget), ", ".join(f"{each.name} {human(each.reserved)}" for each in entries))
