@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 import stoker
-from stoker.cli import ctl
+from stoker.cli import app
 from stoker.engine.request import Failed, Generated, Prefilled
 from stoker.errors import StokerError
 from tests.server.harness import NAME, PATIENCE, error_of, serving
@@ -156,8 +156,8 @@ def test_ctl(tiny):
 
         def run(*arguments, key="key"):
             environment = {"STOKER_API_KEY": key}
-            arguments = [*arguments, "--url", f"{served.url}/v1/"]
-            return CliRunner().invoke(ctl.app, arguments, env=environment, catch_exceptions=False).stdout
+            arguments = ["ctl", *arguments, "--url", f"{served.url}/v1/"]
+            return CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False).stdout
 
         assert [cached_tokens(served) > 0 for _ in range(2)] == [False, True]
         assert run("flush") == f"Flushed {NAME}\n"
@@ -179,7 +179,7 @@ def test_ctl_without_a_server():
         unopened.bind(("127.0.0.1", 0))
         for url, cause in ((f"127.0.0.1:{unopened.getsockname()[1]}", "cannot reach"), ("ftp://x", "--url must be")):
             with pytest.raises(StokerError, match=cause):
-                CliRunner().invoke(ctl.app, ["stats", "--url", url], catch_exceptions=False)
+                CliRunner().invoke(app, ["ctl", "stats", "--url", url], catch_exceptions=False)
 
 
 def test_probes(http, llm):

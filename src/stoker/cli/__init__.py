@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import batch, bench, bench_draft, bench_experts, chat, plan, quantize, serve
+from stoker.cli import batch, bench, bench_draft, bench_experts, chat, ctl, plan, quantize, serve
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
@@ -18,6 +18,7 @@ bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_draft.draft)
 bench.app.command()(bench_draft.schema)
 app.add_typer(bench.app, name="bench")
+app.add_typer(ctl.app, name="ctl")
 
 
 def _print_version(asked: bool) -> None:
