@@ -117,6 +117,8 @@ def test_a_reply_streams_as_markdown(page, served):
     expect(page.locator(".answer ol > li > ul code")).to_have_text("a*b")
     expect(page.get_by_role("link", name="two")).to_have_attribute("href", "https://site.example/a_(b)")
     expect(page.locator(".answer td")).to_have_text(["a | b", "1"])
+    expect(page.locator(".answer pre")).to_have_text('if a < b: print("*not* <i>")')
+    expect(page.locator(".answer pre :is(.keyword, .string)")).to_have_text(["if", '"*not* <i>"'])
     expect(button(page, "Send")).to_be_visible()
     button(page, "Copy code").click()
     expect(page.get_by_role("status")).to_have_text("Copied")
@@ -220,6 +222,7 @@ def test_status_on_a_phone(browser, tiny):
         expect(page.get_by_role("img", name="Cache hits: now 50%")).to_be_visible()
         expect(page.locator(".chart .line")).to_have_count(5)
         assert page.locator(".status").evaluate("each => each.scrollWidth") == page.evaluate("innerWidth") == 360
+        assert page.locator(".status .scrolls").evaluate_all("all => all.every(e => e.scrollWidth == e.clientWidth)")
         button(page, f"Unload: {NAME}").tap()
         expect(page.locator(".badge").first).to_have_text("unloaded")
         page.context.set_offline(True)

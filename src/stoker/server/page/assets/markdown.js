@@ -1,6 +1,7 @@
 // The Markdown that models write, as elements. Any prefix of a text renders too, since replies arrive in pieces.
 
 import { copyButton, h } from "./dom.js";
+import { highlight } from "./highlight.js";
 import { inline } from "./inline.js";
 
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
@@ -42,7 +43,7 @@ function code(lines, at) {
   const end = until(lines, at + 1, (line) => line.trim().startsWith(fence) && /^(`+|~+)$/.test(line.trim()));
   const text = lines.slice(at + 1, end).map((line) => dedent(line, indent.length)).join("\n");
   const bar = h("div", { class: "bar" }, h("span", {}, language || "text"), copyButton("Copy code", () => text));
-  return [h("div", { class: "code" }, bar, h("pre", { tabindex: 0 }, h("code", {}, text))), end + 1];
+  return [h("div", { class: "code" }, bar, h("pre", { tabindex: 0 }, h("code", {}, highlight(text, language)))), end + 1];
 }
 
 function heading(lines, at) {

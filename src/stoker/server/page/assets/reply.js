@@ -32,12 +32,17 @@ export async function gather(reply, body, signal, changed) {
 
 export function createReply(reply, retry) {
   const [summary, thoughts] = [h("summary"), h("div", { class: "markdown" })];
-  const reasoning = h("details", { class: "reasoning" }, summary, thoughts);
+  const reasoning = h("details", { class: "reasoning", ontoggle: drawThoughts }, summary, thoughts);
   const [answer, notes, figures] = [h("div", { class: "markdown answer" }), h("div"), h("div", { class: "figures" })];
   const again = iconButton("retry", "Retry", retry);
   const actions = h("div", { class: "actions" }, copyButton("Copy reply", () => reply.content), again);
   const element = h("article", { class: "reply", "aria-label": "Reply" }, reasoning, answer, notes, h("footer", {}, actions, figures));
   again.classList.add("again");
+
+  // Reasoning can be very long, and is seldom read.
+  function drawThoughts() {
+    if (reasoning.open) patch(thoughts, markdown(reply.reasoning));
+  }
 
   /** `waiting` says what is going on, until the reply has ended. */
   function draw(waiting = null) {
@@ -46,7 +51,7 @@ export function createReply(reply, retry) {
     reasoning.hidden = !reply.reasoning;
     summary.textContent = thinking ? "Thinking…" : `Thought for ${duration(reply.thoughtSeconds ?? 0)}`;
     summary.classList.toggle("pulse", Boolean(thinking));
-    patch(thoughts, markdown(reply.reasoning));
+    drawThoughts();
     patch(answer, markdown(reply.content));
     const note = reply.error
       ? h("p", { class: "problem", role: "alert" }, reply.error)
@@ -57,10 +62,10 @@ export function createReply(reply, retry) {
       ENDINGS[reply.ending],
       reply.speed && `${rate(reply.speed)} tokens/s`,
       reply.tokens && `${count(reply.tokens)} token${reply.tokens === 1 ? "" : "s"}`,
-      reply.tokens && `${duration(reply.wait)} to the first`,
-      reply.model && shortName(reply.model),
+      reply.tokens && `first in ${duration(reply.wait)}`,
     ];
-    patch(figures, facts.filter(Boolean).map((fact) => h("span", {}, fact)));
+    const model = reply.model ? [h("span", { class: "model" }, shortName(reply.model))] : [];
+    patch(figures, [...facts.filter(Boolean).map((fact) => h("span", {}, fact)), ...model]);
   }
   return { element, draw };
 }

@@ -43,7 +43,8 @@ function createTable(name, headings, empty) {
   function draw(rows) {
     if (!rows.length) return patch(body, [h("tr", {}, h("td", { colspan: headings.length, class: "muted" }, empty))]);
     // Cell by cell, so that a button keeps the focus while the figures beside it change.
-    rows.forEach((cells, index) => patch(body.rows[index] ?? body.insertRow(), cells.map((cell) => h("td", {}, cell))));
+    const labelled = (cell, column) => h("td", { "data-label": headings[column] }, cell);
+    rows.forEach((cells, index) => patch(body.rows[index] ?? body.insertRow(), cells.map(labelled)));
     while (body.rows.length > rows.length) body.deleteRow(-1);
   }
   return { elements: [h("h2", {}, name), table], draw };
@@ -55,7 +56,7 @@ export function create() {
   const models = createTable("Models", ["Model", "State", "Context", "KV cache", "Generated", "Actions"], "None.");
   const requests = createTable(
     "Recent requests",
-    ["Time", "Model", "Status", "Prompt", "Cached", "Prefill", "Generated", "Tokens/s"],
+    ["Model", "Status", "Time", "Prompt", "Cached", "Prefill", "Generated", "Tokens/s"],
     "None yet.",
   );
   const plots = h("div", { class: "charts" }, charts.map((chart) => chart.element));
@@ -108,9 +109,9 @@ function requestRow(request) {
   const shown = (field, format) => (request[field] == null ? "–" : format(request[field]));
   const [kind, label] = { 200: ["loaded", "ok"], 499: ["unloaded", "cancelled"] }[request.status] ?? ["failed", request.status];
   return [
-    new Date(1000 * request.time).toLocaleTimeString(),
-    shortName(request.model),
+    h("b", {}, shortName(request.model)),
     h("span", { class: `badge ${kind}` }, label),
+    new Date(1000 * request.time).toLocaleTimeString(),
     shown("prompt_tokens", count),
     shown("cached_tokens", count),
     shown("prefill_seconds", duration),
