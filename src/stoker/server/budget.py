@@ -63,7 +63,9 @@ def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) 
     """None if the budget cannot hold all of the model and the context that it is promised."""
     config, program, draft = model
     if draft:  # its cache grows in step with the model's
-        own, drafts = (CacheMap(each, config.kv_cache_dtype).layout.peak_bytes(_PROMISED_CONTEXT, 1) for each in (program, draft))
+        own, drafts = (
+            CacheMap(each, config.kv_cache_dtype).layout.peak_bytes(_PROMISED_CONTEXT, 1) for each in (program, draft)
+        )
         spare = spare * own // (own + drafts)
     promised = max(config.max_model_len or min(program.context, _PROMISED_CONTEXT), config.kv_reserve_tokens or 0)
     cache = CacheMap(program, config.kv_cache_dtype).layout.peak_bytes(promised, config.step_tokens) + spare
@@ -90,7 +92,9 @@ def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
     if asked and hardware.gpus:
         config = replace(config, gpu_memory_utilization=asked / _free(hardware))
     try:
-        plan = plan_model(config, program, replace(hardware, ram=asked) if asked and not hardware.gpus else hardware, draft)
+        plan = plan_model(
+            config, program, replace(hardware, ram=asked) if asked and not hardware.gpus else hardware, draft
+        )
     except ConfigError as error:
         within = f", within a --memory-budget of {human(asked)}" if asked else ""
         raise ConfigError(f"{config.name}{within}: {error}") from None
