@@ -103,6 +103,12 @@ def test_the_wire_as_go_clients_use_it(bot):
     assert lines[-1]["prompt_eval_cached_count"] == lines[-1]["prompt_eval_count"] - 1
 
 
+def test_a_loop_is_ended_and_named(bot):
+    bot.say("again " * 100)
+    body = {"messages": HELLO, "stream": False, "options": {"stop_on_loop": True}}
+    assert bot.http.post("/api/chat", json=body).json()["stop_reason"] == "repetition_loop"
+
+
 def test_a_final_assistant_message_is_continued(bot):
     bot.client.chat(NAME, [*HELLO, {"role": "assistant", "content": "Well,"}])
     assert bot.prompts[-1].endswith("assistant\nWell,")

@@ -60,7 +60,7 @@ def _stats_text(stats: dict[str, Any]) -> str:
     minutes = int(stats["time"] - stats["started"]) // 60
     heading = (
         f"stoker {stats['version']}, up {minutes // 60} h {minutes % 60} min, "
-        f"{_size(stats['resident_bytes'])} resident; {stats['requests']} requests, {stats['failures']} failed"
+        f"{_size(stats['resident_bytes'])} resident; requests: {stats['requests']}, failed: {stats['failures']}"
     )
     rows = [
         (

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
+from stoker.engine.request import Generated
 from stoker.errors import EngineError
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
@@ -66,7 +67,9 @@ class OllamaExchange(Exchange):
 
     def ending(self) -> Json:
         work = work_of(self.job)
+        last = self.job.events[-1][1]
         assert work
+        assert isinstance(last, Generated)
         seconds = {
             "total_duration": self.load_seconds + time.monotonic() - self._began,
             "load_duration": self.load_seconds,
@@ -76,6 +79,7 @@ class OllamaExchange(Exchange):
         return {
             "done": True,
             "done_reason": work.finish_reason,
+            **({} if last.stop_reason is None else {"stop_reason": last.stop_reason}),
             "prompt_eval_count": work.prompt_tokens,
             "prompt_eval_cached_count": work.cached_tokens,
             "eval_count": work.generated_tokens,

@@ -4,7 +4,7 @@ export const rate = (value) => (value >= 100 || value === 0 ? count(value) : val
 
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
-export const bytes = (size) => (size >= 2 ** 30 ? `${(size / 2 ** 30).toFixed(1)} GiB` : `${count(size / 2 ** 20)} MiB`);
+export const bytes = (size) => (size >= 2 ** 30 ? `${(size / 2 ** 30).toFixed(1)}\u00a0GiB` : `${count(size / 2 ** 20)}\u00a0MiB`);
 
 export function duration(seconds) {
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
