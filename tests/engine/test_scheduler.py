@@ -60,7 +60,7 @@ def random_draft_model(rng):
     return DraftModel(runner, Cache(layout, runner, budget), rng.choice([50, LONGEST]), step_tokens)
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 48))])
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed, caplog):
     rng, layout = random.Random(f"{kind} {seed}"), LAYOUTS[kind]

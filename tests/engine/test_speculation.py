@@ -128,17 +128,24 @@ def repetitive(model):
     return tokens, model.engine.stats().drafted_tokens
 
 
-@pytest.mark.parametrize(("draft", "backend"), [("ngram", "native"), ("dense", "native"), ("hybrid", "torch")])
+@pytest.mark.parametrize(
+    ("draft", "backend"),
+    [("ngram", "native"), ("dense", "native"), pytest.param("hybrid", "torch", marks=pytest.mark.slow)],
+)
 def test_the_setting(folders, draft, backend):
     settings = {"model": folders["hybrid"], "threads": 1, "backend": backend, "kv_cache_memory": 64 << 20}
     tokens, drafted = repetitive(load_model(Config(draft=folders.get(draft, draft), **settings)))
     assert drafted and (tokens, 0) == repetitive(load_model(Config(**settings)))
 
 
-def test_in_a_child_process(folders):
-    config = Config(model=folders["hybrid"], threads=1, draft=folders["dense"])
-    tokens, drafted = repetitive(load_in_child(config, find_hardware(config)))
-    assert drafted and tokens == repetitive(load_model(Config(model=folders["hybrid"], threads=1)))[0]
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_in_a_child_process(folders, ranks):
+    settings = {"model": folders["hybrid"], "threads": 1, "kv_cache_memory": 64 << 20, "kv_cache_dtype": "f32"}
+    config = Config(draft=folders["dense"], tensor_parallel_size=ranks, **settings)
+    model = load_in_child(config, find_hardware(config))
+    assert model.config.tensor_parallel_size == ranks
+    tokens, drafted = repetitive(model)
+    assert drafted and tokens == repetitive(load_model(Config(**settings)))[0]
 
 
 def test_the_benchmarks(folders):

@@ -50,7 +50,7 @@ class Advanced(NamedTuple):
 
 class Ready(NamedTuple):
     attributes: dict[str, Any]
-    check: Callable[[Request], None]
+    check: Callable[[Request], object]
     extras: Any
 
 
@@ -75,7 +75,8 @@ class Report(NamedTuple):
 
 def flatten(ticket: int, event: Event) -> FlatEvent:
     """Pickle would run Python code for each frozen dataclass, and runs none for a tuple."""
-    return ticket, type(event), _values(type(event))(event)
+    kind: type = type(event)
+    return ticket, kind, _values(kind)(event)
 
 
 @cache
