@@ -82,3 +82,11 @@ def test_idle_workers_sleep():
             return
         time.sleep(0.01)
     pytest.fail("a worker is still spinning")
+
+
+def test_the_int8_cache_is_near_the_exact_one_in_little_more_than_half_of_fp16s_room(tmp_path):
+    save_tiny(tmp_path, head_dim=128)
+    exact, half, small = (open_runner(tmp_path, kv_cache_dtype=kind)[1] for kind in ("f32", "f16", "q8"))
+    expected = run_alone(exact, random_tokens(300))
+    assert 0 < np.abs(run_alone(small, random_tokens(300)) - expected).mean() < 0.02 * expected.std()
+    assert small.layout.page_bytes[0] < 0.6 * half.layout.page_bytes[0]

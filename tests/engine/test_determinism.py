@@ -18,6 +18,7 @@ MODELS = {
     "float": ("llama", {}, {}),
     "q4_0": ("llama", {}, {"quant": "q4_0"}),
     "moe q8_0, f32 cache": ("granitemoe", {"num_local_experts": 6}, {"quant": "q8_0", "kv_cache_dtype": "f32"}),
+    "q8 cache": ("llama", {"head_dim": 48}, {"kv_cache_dtype": "q8"}),
     "hybrid": ("qwen3_5_moe_text", SMALL["qwen3_5_moe_text"], {"quant": "q4_0"}),
     "windows and sinks": ("gpt_oss", SMALL["gpt_oss"] | {"sliding_window": 300}, {}),
     "real": (None, {}, {"quant": "q4_0"}),
@@ -92,6 +93,10 @@ def test_chunk_sizes(model, size):
 @pytest.mark.parametrize("threads", [1, 5])
 def test_thread_counts(model, threads):
     assert np.array_equal(run_alone(model.open(threads=threads)[1], PROMPT), model.logits)
+
+
+def test_64_threads_that_wait_their_turn_for_a_core(model):
+    assert np.array_equal(run_alone(model.open(threads=64)[1], PROMPT[:42], 40), model.logits[:42])
 
 
 def test_instruction_sets(model):
