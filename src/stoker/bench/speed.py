@@ -41,7 +41,9 @@ def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress
     program = open_program(config)[1]
     context = min(program.context, config.max_model_len or program.context)
     if grid.longest > context:
-        raise ConfigError(f"this needs a context of {grid.longest} tokens, and {config.model} has {context}; lower --depth")
+        raise ConfigError(
+            f"this needs a context of {grid.longest} tokens, and {config.model} has {context}; lower --depth"
+        )
     config = replace(config, max_model_len=grid.longest, max_num_seqs=max(config.sequences, *grid.batches))
     loaded = load_model(config, progress=True)
     with closing(loaded.engine) as engine:

@@ -6,7 +6,20 @@ from typing import Annotated
 import typer
 
 import stoker
-from stoker.cli import batch, bench, bench_draft, bench_experts, chat, ctl, plan, quantize, serve
+from stoker.cli import (
+    batch,
+    bench,
+    bench_compare,
+    bench_draft,
+    bench_experts,
+    bench_load,
+    bench_speed,
+    chat,
+    ctl,
+    plan,
+    quantize,
+    serve,
+)
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
@@ -14,6 +27,8 @@ from stoker.errors import StokerError
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, quantize.quantize):
     app.command()(command)
+for command in (bench_speed.speed, bench_load.load, bench_compare.compare):
+    bench.app.command()(command)
 bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_draft.draft)
 bench.app.command()(bench_draft.schema)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
+from stoker.backends.runner import Runner
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.core import Core
 from stoker.engine.request import Event, Failed, Request
@@ -49,6 +50,11 @@ class Engine:
     def ended(self) -> str | None:
         """Why it stopped, if it has."""
         return self._ended
+
+    @property
+    def runner(self) -> Runner | None:
+        """For profiling, until it is closed."""
+        return self._core.runner if self._core else None
 
     def check(self, request: Request) -> None:
         """It compiles the request's grammar, which can take a second."""
