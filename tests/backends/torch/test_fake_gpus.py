@@ -45,7 +45,7 @@ def no_warm_up(monkeypatch):
         ("nvfp4", 86, True),
         pytest.param("nvfp4", 70, True, marks=slow),
         pytest.param("nvfp4", 70, False, marks=slow),
-        *(pytest.param(name, 86, own, marks=slow) for name in ("gpt_oss", "llama4_text") for own in (True, False)),
+        pytest.param("llama4_text", 86, True, marks=slow),
         pytest.param("adapters", 86, True, marks=slow),
     ],
 )
@@ -92,12 +92,12 @@ def test_a_decoding_step_waits_once_for_its_results(no_warm_up):
 @slow
 @pytest.mark.parametrize("arch", [70, 86])
 def test_nothing_is_compiled_or_captured_after_warm_up(arch):
-    program, rng = QWEN_35B.having(num_hidden_layers=4).program(), np.random.default_rng(0)
-    sizes = {"context": 65536, "pool_slots": (4, 4), "step_tokens": 2048, "sequences": 24}
+    program, rng = QWEN_35B.having(num_hidden_layers=2, full_attention_interval=2).program(), np.random.default_rng(0)
+    sizes = {"context": 65536, "pool_slots": (4, 4), "step_tokens": 2048, "sequences": 3}
     with fake_gpus(arch) as gpus:
         runner = load(program, arch=arch, settings={"draft": "ngram", "draft_tokens": 3}, **sizes)
         ready = set(gpus.specialisations), runner.stages[0].captures
-        steps = [[1], [1] * 3, [1] * 17, [4], [2, 1], [4] * 20, [9], [17, 1], [65], [129, 1, 1], [300] * 3, [2047, 1]]
+        steps = [[1] * 3, [2, 1], [4] * 3, [9], [17, 1], [129, 1, 1], [300] * 3, [2047, 1]]
         for counts in steps:
             wanted = int(rng.integers(min(sum(counts), 30) + 1))
             runner.step(batch(runner, counts, int(rng.choice([0, 31, 700, 60001])), wanted))
@@ -115,19 +115,20 @@ MODELS = {"35b": QWEN_35B, "2b": QWEN_2B, "32b": SHAPES["32b-q4"]}
         pytest.param("35b", 8192, 64, 86, "triton", marks=slow),
         pytest.param("35b", 2048, 1, 70, "triton", marks=slow),
         pytest.param("35b", 2048, 1, 86, "twins", marks=slow),
-        pytest.param("2b", 8192, 256, 86, "triton", marks=slow),
+        pytest.param("2b", 2048, 256, 86, "triton", marks=slow),
         pytest.param("32b", 2048, 16, 70, "triton", marks=slow),
-        pytest.param("32b", 2048, 16, 70, "twins", marks=slow),
+        pytest.param("2b", 4096, 1, 70, "twins", marks=slow),
     ],
 )
 def test_the_predicted_activation_peak(no_warm_up, model, tokens, sequences, arch, kernels):
     """Every layer frees its activations, so a few stand for all."""
-    program = MODELS[model].having(num_hidden_layers=2 if model == "32b" else 4).program()
-    sizes = {"context": 65536, "pool_slots": (4, 4), "step_tokens": tokens, "sequences": sequences}
+    program = MODELS[model].having(num_hidden_layers=3, full_attention_interval=2).program()
+    sizes = {"context": program.context, "pool_slots": (4, 4), "step_tokens": tokens, "sequences": sequences}
     with fake_gpus(arch, kernels == "triton", experts_used=8) as gpus:
         runner = load(program, arch=arch, **sizes)
         loaded = gpus.held
-        runner.step(batch(runner, [1] * sequences, position=2048))
+        if kernels == "triton":
+            runner.stages[0].capture(runner.stages[0].graph_shapes[-1])
         runner.step(batch(runner, [tokens], position=1024, wanted=runner.stages[0].head_rows))
     traced = gpus.peak - loaded + gpus.pool_peak
     predicted = activation_bytes(

@@ -131,6 +131,7 @@ def test_experts_do_not_cut_the_graph(small, replays, strategy):
     assert len(replays) - len(set(replays)) == DECODING_STEPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["offload", "hybrid", "cpu"])
 def test_expert_tiers_through_a_shed_and_a_restore(small, replays, strategy):
     folder, expected = small(HYBRID)

@@ -7,7 +7,7 @@ import torch
 
 from stoker.backends.matrix import Packed
 from stoker.backends.native.packing import Packer
-from stoker.backends.program import Projection
+from stoker.backends.program import Gating, Projection
 from stoker.backends.torch.kernels import Weights
 from stoker.backends.torch.twins import Twins, unpack
 from tests.backends.test_formats import COLUMNS, ROUNDED, ROWS, each_format, sample, weight_of
@@ -44,3 +44,11 @@ def test_the_product_in_runs_of_panels(name, monkeypatch):
     values, seen = weight.floats().astype(np.float64), x.double().numpy()
     ours = Twins().linear(x, packed(Projection(name, weight, BIAS))).numpy()
     assert (np.abs(ours - (seen @ values.T + BIAS)) / (np.abs(seen) @ np.abs(values).T + BIAS)).max() < 4e-6
+
+
+def test_the_gated_product_in_runs_of_panels(monkeypatch):
+    monkeypatch.setattr(unpack, "UNPACKED_WEIGHTS", 16 * COLUMNS)
+    pair = [packed(Projection(name, weight_of(name, sample(name)[0], SCALES), BIAS)) for name in ("Q4_K", "BF16")]
+    twins, x = Twins(), torch.randn(5, COLUMNS)
+    expected = torch.nn.functional.silu(twins.linear(x, pair[0])) * twins.linear(x, pair[1])
+    torch.testing.assert_close(twins.gated_linear(x, *pair, Gating()), expected)

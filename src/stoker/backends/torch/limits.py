@@ -8,7 +8,8 @@ ATTENTION_QUERIES = 512  # tokens of one sequence at a time
 DELTA_TOKENS = 64  # in a chunk of the delta rule
 DELTA_STATE_FLOATS = 1 << 23  # of decoding sequences' states at a time
 LOGITS = 1 << 24
-SORTED_LOGITS = 1 << 22
+SORTED_LOGITS = 1 << 21
+DRAWN_TOKENS = 256  # a draw picks a run of tokens and then one of them, which keeps fp32 sums short
 GUESSING_ROWS = 32  # in a graph that checks guesses
 
 

@@ -10,11 +10,10 @@ from torch.nn import functional
 
 from stoker.backends.runner import Reading, Readout, Sampling
 from stoker.backends.torch.device import Device, Parcel, Words
-from stoker.backends.torch.limits import SORTED_LOGITS, rows_within
+from stoker.backends.torch.limits import DRAWN_TOKENS, SORTED_LOGITS, rows_within
 from stoker.checkpoint.weight import Floats
 
 _GREEDY = Sampling(0, 0, 1, 0, 0)
-_RUN = 256  # a draw picks a run of tokens and then one of them, which keeps fp32 sums short
 _FLOAT = np.finfo(np.float32)
 
 
@@ -160,11 +159,11 @@ def _truncate(depth: int, logits: Tensor, weights: Tensor, top_k: Tensor, top_p:
 
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
-    spare = -weights.shape[1] % _RUN
-    runs = (functional.pad(weights, (0, spare)) if spare else weights).unflatten(1, (-1, _RUN))
+    spare = -weights.shape[1] % DRAWN_TOKENS
+    runs = (functional.pad(weights, (0, spare)) if spare else weights).unflatten(1, (-1, DRAWN_TOKENS))
     totals = runs.sum(-1)
     run, left = _pick(totals, uniform * totals.sum(-1, keepdim=True))
-    return run * _RUN + _pick(runs.gather(1, run[..., None].expand(-1, 1, _RUN))[:, 0], left)[0]
+    return run * DRAWN_TOKENS + _pick(runs.gather(1, run[..., None].expand(-1, 1, DRAWN_TOKENS))[:, 0], left)[0]
 
 
 def _pick(weights: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

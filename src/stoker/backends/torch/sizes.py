@@ -11,7 +11,6 @@ from stoker.backends.torch.schedule import Task, schedule, wide_values
 from stoker.backends.torch.twins_scratch import twins_scratch_bytes
 
 _BATCH_WORDS = 12  # that describe a row
-_SORTING_BYTES = 28  # for each logit: its value and index, twice over on a GPU, and a running sum
 
 
 def activation_bytes(
@@ -24,7 +23,7 @@ def activation_bytes(
 ) -> int:
     """For steps of up to `tokens` rows and `sequences` sequences. `tensor_cores` is true from sm_80.
 
-    It leaves out the CUDA context, cuBLAS's workspace and what the allocator wastes.
+    It leaves out the CUDA context, the workspaces of cuBLAS and of sorts, and what the allocator wastes.
     """
     itemsize, wide, sequences = 4 if dtype == "float32" else 2, wide_values(traced, dtype), min(sequences, tokens)
 
@@ -43,8 +42,7 @@ def activation_bytes(
     if traced.head:
         rows, vocabulary = limits.head_rows(traced.logits.width, sequences), traced.logits.width
         head = _peak(schedule(traced.head, traced.logits), rows, size, scratch)
-        sampler = 14 * rows * vocabulary + _SORTING_BYTES * min(rows * vocabulary, limits.SORTED_LOGITS)
-        peak = max(peak, (tokens + rows) * size(traced.hidden) + max(head, sampler))
+        peak = max(peak, (tokens + rows) * size(traced.hidden) + max(head, _sampler(rows, vocabulary)))
     groups = len({op.reach for op in traced.body if isinstance(op, program.Attention)})
     tables = 4 * groups * sequences * -(-traced.context // PAGE_TOKENS)
     peak += tables + 4 * _BATCH_WORDS * tokens
@@ -64,6 +62,13 @@ def _peak(tasks: Sequence[Task], rows: int, size: Callable[[Value], int], scratc
         for value in task.frees:
             live.pop(value, None)
     return peak
+
+
+def _sampler(rows: int, vocabulary: int) -> int:
+    """Logits, adjusted logits and weights; beside them a sort, or a mask, or the weights padded for the draw."""
+    logits = rows * vocabulary
+    padded = 4 * logits if vocabulary % limits.DRAWN_TOKENS else 0
+    return 12 * logits + max(16 * min(logits, limits.SORTED_LOGITS), logits, padded)
 
 
 def _own_scratch(op: Op, rows: int, itemsize: int) -> int:

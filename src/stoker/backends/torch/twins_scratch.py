@@ -15,11 +15,11 @@ def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int
         case program.Linear():
             return max(_product(each.weight, rows) for each in op.projections)
         case program.GatedLinear():
-            return 2 * itemsize * values + max(8 * values - itemsize * values, _product(op.projections[0].weight, rows))
+            return _gated(op.projections[0].weight, rows, itemsize)
         case program.Experts():  # every row may go to one expert
             gate, _, down = (each.weight for each in op.projections[:3])
-            inner = rows * gate.rows * (2 * itemsize + 8)
-            return (itemsize + 8) * values + inner + max(_product(gate, rows), _product(down, rows))
+            inner = rows * gate.rows * itemsize
+            return (itemsize + 8) * values + inner + max(_gated(gate, rows, itemsize), _product(down, rows))
         case program.Route():
             return 24 * rows * op.inputs[0].width
         case program.RmsNorm() | program.Gate():
@@ -27,8 +27,7 @@ def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int
         case program.Rope():
             return 4 * values
         case program.Attention():
-            queries = max(sequences, min(rows, limits.ATTENTION_QUERIES))
-            return 20 * queries * op.outputs[0].width + 12 * limits.ATTENTION_FLOATS
+            return _attention(op, rows, sequences)
         case program.CausalConv():
             return 8 * values + 12 * sequences * op.state_floats
         case program.DeltaRule():
@@ -37,7 +36,28 @@ def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int
     return 0
 
 
+def _attention(op: program.Attention, rows: int, sequences: int) -> int:
+    """A span is bounded by its scores or by its keys. It is largest for a run so long that both are at the bound."""
+    width, kv_width = (each.width for each in op.inputs[:2])
+    heads, longest = width // op.head_size, min(rows, limits.ATTENTION_QUERIES)
+
+    def attending(members: int, tokens: int) -> int:
+        keys = limits.ATTENTION_FLOATS // max(kv_width, tokens * heads)
+        return 16 * members * tokens * width + keys * (tokens * (4 * heads + 3) + 6 * kv_width)
+
+    return max(attending(sequences, 1), attending(1, min(longest, kv_width // heads)), attending(1, longest))
+
+
 def _product(weight: Weight, rows: int) -> int:
     """A run of panels as codes and twice as floats, or once beside its sums."""
-    outputs = min(weight.rows, max(16, limits.UNPACKED_WEIGHTS // weight.columns))
-    return outputs * max(9 * weight.columns, 4 * weight.columns + 4 * rows)
+    return _run(weight) * max(9 * weight.columns, 4 * weight.columns + 4 * rows)
+
+
+def _gated(weight: Weight, rows: int, itemsize: int) -> int:
+    """A run's gates beside the second product, or both beside two fp32 steps of the activation."""
+    values = _run(weight) * rows
+    return max(itemsize * values + _product(weight, rows), (2 * itemsize + 8) * values)
+
+
+def _run(weight: Weight) -> int:
+    return min(weight.rows, max(16, limits.UNPACKED_WEIGHTS // weight.columns))

@@ -19,23 +19,29 @@ def embed(batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None
 
 
 def linear(x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
-    packed = weights.packed
-    out = x.new_empty((len(x), packed.rows), dtype=torch.float32 if fp32 else x.dtype)
+    out = x.new_empty((len(x), weights.packed.rows), dtype=torch.float32 if fp32 else x.dtype)
     if not x.is_cuda:  # only cuBLAS gives fp32 sums of narrower inputs
         x = x.to(out.dtype)
     for first, last in panel_runs(weights):
-        out[:, first * PANEL_ROWS : last * PANEL_ROWS] = _product(x, unpack(weights, first, last, x.dtype), out.dtype)
-    if packed.biases_at is not None:
-        out += row_terms(weights, packed.biases_at)
+        out[:, first * PANEL_ROWS : last * PANEL_ROWS] = _product(x, weights, first, last, out.dtype)
     return out
 
 
-def _product(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.mm(x, rows.T) if dtype == x.dtype else torch.mm(x, rows.T, out_dtype=dtype)
-
-
 def gated_linear(x: Tensor, gates: Weights, up: Weights, gating: Gating) -> Tensor:
-    return gate(linear(x, gates), linear(x, up), gating)
+    out = x.new_empty((len(x), gates.packed.rows))
+    for first, last in panel_runs(gates):
+        halves = (_product(x, each, first, last, x.dtype) for each in (gates, up))
+        out[:, first * PANEL_ROWS : last * PANEL_ROWS] = gate(next(halves), next(halves), gating)
+    return out
+
+
+def _product(x: Tensor, weights: Weights, first: int, last: int, dtype: torch.dtype) -> Tensor:
+    """The outputs of panels `first` to `last`."""
+    columns = unpack(weights, first, last, x.dtype).T
+    sums = torch.mm(x, columns) if dtype == x.dtype else torch.mm(x, columns, out_dtype=dtype)
+    if weights.packed.biases_at is not None:
+        sums += row_terms(weights, weights.packed.biases_at)[first * PANEL_ROWS : last * PANEL_ROWS]
+    return sums
 
 
 def route(logits: Tensor, count: int, routing: Routing) -> tuple[Tensor, Tensor]:
