@@ -65,8 +65,9 @@ class Dispatcher:
         if isinstance(route, ModelRoute):
             if not (other := route.divert(body)):
                 return await self._ask_model(route, destination.protocol, request, body, bulky, send)
-            if (route := other).access == "control":
+            if other.access == "control":
                 check_control(self._config, request.headers)
+            route = other
         view = partial(route.view, Call(self._pool, {**request.query_params, **destination.params}, body))
         result = await call(view, in_thread=not inspect.iscoroutinefunction(route.view))
         if inspect.isawaitable(result):

@@ -1,7 +1,5 @@
 """The request fields that `/api/chat` and `/api/generate` share."""
 
-from typing import Any
-
 import msgspec
 
 from stoker.chat.conversation import Effort
@@ -50,7 +48,7 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         given = ((name, self.options.get(option)) for name, option in _OPTIONS.items())
-        values = {name: whole(value) for name, value in given if value is not None}
+        values: Json = {name: whole(value) for name, value in given if value is not None}
         for name, unset in (("max_tokens", (-1, -2)), ("seed", (-1,))):
             if values.get(name) in unset:
                 del values[name]
@@ -66,7 +64,7 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
             raise RequestError(f'"{model.name}" does not support thinking', "think")  # clients match this wording
         return thinks, effort
 
-    def _penalty_window(self, values: dict[str, Any], context: int) -> dict[str, Any]:
+    def _penalty_window(self, values: Json, context: int) -> Json:
         window = convert(self.options, _Window).repeat_last_n
         if 0 < window < context and any(values.get(name, idle) != idle for name, idle in _PENALTIES.items()):
             message = (
