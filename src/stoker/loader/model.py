@@ -80,7 +80,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
         check_params(SamplingParams(**checkpoint.generation), limits)
     except RequestError as error:
         raise ModelError(f"{checkpoint.name}: in its generation config, {error}") from None
-    _return_free_heap()
+    return_free_heap()
 
     lines = [("Model", f"{describe_model(config, checkpoint, program)}, loaded in {time.perf_counter() - began:.1f} s")]
     lines += describe_plan(config, program, hardware, plan)
@@ -114,7 +114,7 @@ def new_core(
     return Core(runner, Scheduler(cache, config.sequences, config.step_tokens), speculator, watch_paging=watch_paging)
 
 
-def _return_free_heap() -> None:
+def return_free_heap() -> None:
     """glibc keeps what building the tokenizer freed: tens of MiB for a large vocabulary."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

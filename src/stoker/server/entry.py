@@ -1,15 +1,14 @@
 """One of the server's models, whether or not it is loaded."""
 
 import asyncio
-import ctypes
 import gc
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from stoker.config import Config
 from stoker.engine.stats import Stats
+from stoker.loader.model import return_free_heap
 from stoker.loader.survey import Facts, survey
 from stoker.runtime.model import Model
 from stoker.server.budget import Share
@@ -99,5 +98,4 @@ class Entry:
 def return_memory() -> None:
     """Weights and caches are mapped, and go back to the system with the last reference, which may be in a cycle."""
     gc.collect()
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
+    return_free_heap()
