@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from stoker import _native
-from stoker.checkpoint.weight import Bytes
+from stoker.backends.native.memory import Arena
 from stoker.loader.native import compute_pool
 from stoker.placement.host import available_memory
 
@@ -22,12 +20,13 @@ class Limits:
 
 def measure_limits(threads: int | None = None) -> Limits:
     """On the threads that a model would get. Each is the best of a few passes, since noise only slows."""
-    pool, isa, memory = compute_pool(threads), _native.instruction_sets()[0], uncached_memory()
+    pool, isa, memory = compute_pool(threads), _native.instruction_sets()[0], Arena().take(uncached_bytes())
+    memory[:] = 1  # unwritten pages are all one page of zeros
     read = max(_native.read_bandwidth(pool, isa, memory) for _ in range(_PASSES))
     floats, integers = zip(*(_native.multiply_add_rates(pool, isa) for _ in range(_PASSES)), strict=True)
     return Limits(read, max(floats), max(integers))
 
 
-def uncached_memory() -> Bytes:
-    """Too much for the processor's caches, and written, so that its pages are really there."""
-    return np.ones(min(_STREAM_BYTES, available_memory() // 4), np.uint8)
+def uncached_bytes() -> int:
+    """Too many for the processor's caches."""
+    return min(_STREAM_BYTES, available_memory() // 4)

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,12 @@ logger = logging.getLogger(__name__)
 
 _LISTING_TIMEOUT_SECONDS = 10
 _TOKEN_HINT = "set HF_TOKEN or run `hf auth login`"
+
+
+def download_folder() -> Path:
+    """The hub's cache, or the nearest folder above it if nothing has been downloaded yet."""
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    return next(folder for folder in (cache, *cache.parents) if os.path.isdir(folder))
 
 
 @dataclass(frozen=True)
