@@ -3,12 +3,14 @@ import math
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from typer.testing import CliRunner
 
 from stoker.cli import app
 from stoker.errors import ConfigError
+from stoker.loader import opening
 from tests.checkpoint.quantized import mixed_qwen
 from tests.checkpoint.quantized.schemes import fp8
 from tests.tiny import save_tiny
@@ -49,8 +51,9 @@ def plan(*arguments):
 
 
 @pytest.mark.slow
-def test_the_35b_fits_an_8_gb_card_under_wsl(tmp_path):
+def test_the_35b_fits_an_8_gb_card_under_wsl(tmp_path, monkeypatch):
     write_sparse_35b(tmp_path)
+    monkeypatch.setattr(opening, "open_headers", cache(opening.open_headers))  # they have 124,000 tensors
     machine = ["--vram", "6.92GiB", "--ram", "39.17GiB", "--wsl", "--capability", "8.9"]
     tuned = ["--memory-ratio", "0.87", "--moe-strategy", "hybrid", "--max-running-requests", "1"]
     for flags in ([], [*tuned, "--kv-reserve-tokens", "65536"]):

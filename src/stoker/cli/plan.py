@@ -33,13 +33,15 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a model would go and how much memory it would take, from its config and headers alone."""
+    from stoker.loader.draft import draft_config
     from stoker.loader.opening import open_outline
     from stoker.loader.placing import place
     from stoker.loader.report import describe_model, describe_plan
 
     hardware = _hardware(config, vram, ram, capability, wsl)
     checkpoint, program = open_outline(config)
-    config, result = place(config, program, hardware)
+    draft = draft_config(config)
+    config, result = place(config, program, hardware, open_outline(draft)[1] if draft else None)
     if as_json:
         budgets = [dataclasses.asdict(each) | {"spare": each.spare} for each in result.budgets]
         whole = {"version": _JSON_VERSION, "model": config.model} | dataclasses.asdict(result) | {"budgets": budgets}
