@@ -18,6 +18,8 @@ from stoker.models.module import Module
 from stoker.models.settings import Settings
 
 _PATTERN_ROWS = 509  # a prime, so that no two experts of a layer are alike
+# Means and spreads. With small taps and a short memory, DeltaNet would magnify rounding.
+_VECTORS = {"linear_attn.norm.weight": (0.3, 0.03), "conv1d.weight": (0, 1), "A_log": (-3, 0.5)}
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class _Invented(Module):
         name = self._path(part)
         seed = zlib.crc32(name.encode())
         if len(shape) != 2:
-            values = 0.1 * np.random.default_rng(seed).standard_normal(shape)
-            return Weight.from_floats(name, values + name.endswith("linear_attn.norm.weight"))
+            mean, spread = next((each for end, each in _VECTORS.items() if name.endswith(end)), (0, 0.1))
+            return Weight.from_floats(name, np.random.default_rng(seed).normal(mean, spread, shape))
         format, (rows, columns) = self._format_of(name), shape
 
         def read(start: int, stop: int) -> Bytes:

@@ -9,6 +9,7 @@ import stoker
 from stoker.cli import (
     batch,
     bench,
+    bench_bw,
     bench_compare,
     bench_draft,
     bench_experts,
@@ -16,6 +17,7 @@ from stoker.cli import (
     bench_speed,
     chat,
     ctl,
+    doctor,
     plan,
     quantize,
     serve,
@@ -25,10 +27,11 @@ from stoker.errors import StokerError
 
 # Plain help: the boxed kind cuts long flags short on a narrow terminal.
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve.serve, chat.chat, batch.batch, plan.plan, quantize.quantize):
+for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
     app.command()(command)
 for command in (bench_speed.speed, bench_load.load, bench_compare.compare):
     bench.app.command()(command)
+bench.app.command()(bench_bw.bw)
 bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_draft.draft)
 bench.app.command()(bench_draft.schema)

@@ -13,7 +13,7 @@ def core_siblings(root: Path = _ROOT) -> tuple[tuple[int, ...], ...]:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores: dict[str | int, list[int]] = {}
     for cpu in sorted(cpus):
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or cpu, []).append(cpu)
     return tuple(map(tuple, cores.values()))
 
@@ -22,7 +22,9 @@ def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores within the affinity mask and any cgroup's quota. Sibling threads share their vector units."""
     limits = [len(core_siblings(root))]
     for folder in _cgroups(root, "cpu"):
-        quota = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        quota = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")
+        ]
         if len(quota) == 2 and all(map(str.isdigit, quota)):
             limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return min(limits)
@@ -33,7 +35,7 @@ def available_memory(root: Path = _ROOT) -> int:
     system = _fields(root / "proc/meminfo").get("MemAvailable:")
     limits = [system * 1024 if system else total_memory() * 3 // 4]
     for folder in _cgroups(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             usage = _fields(folder / "memory.stat")
             limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
@@ -46,12 +48,12 @@ def total_memory() -> int:
 
 def is_wsl(root: Path = _ROOT) -> bool:
     """A custom kernel may have another name, but it reaches the GPU through the same device."""
-    return "microsoft" in _read(root / "proc/sys/kernel/osrelease").lower() or (root / "dev/dxg").exists()
+    return "microsoft" in read_setting(root / "proc/sys/kernel/osrelease").lower() or (root / "dev/dxg").exists()
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and those above them, in version 1 or 2."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -59,10 +61,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _fields(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+    return {name: int(value) for name, value, *_ in map(str.split, read_setting(path).splitlines())}
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

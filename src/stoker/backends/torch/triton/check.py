@@ -42,6 +42,10 @@ def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, pr
     return errors
 
 
+def case_names() -> list[str]:
+    return [name for name, _ in _cases()]
+
+
 def _error(result: Tensor, expected: Tensor) -> float:
     if result.shape != expected.shape or not torch.equal(result.isfinite(), expected.isfinite()):
         return float("inf")
