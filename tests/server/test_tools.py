@@ -140,7 +140,9 @@ def test_tools_and_a_response_format_leave_the_model_both_ways(running):
     assert outcome(running, '<think>Hm {</think>{"ok": true}', **options) == ("Hm {", '{"ok": true}', [], "stop")
 
 
-@pytest.mark.parametrize("keywords", [{"pattern": "^(?!x).*$"}, {"not": {"const": "x"}}, {"maxLength": 524288}])
+@pytest.mark.parametrize(
+    "keywords", [{"pattern": "^(?!x).*$"}, {"not": {"const": "x"}}, {"minimum": 2**60}, {"maxLength": 524288}]
+)
 def test_only_a_strict_tool_can_fail_to_compile(running, keywords):
     bot, served = running
     function = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string", **keywords}}}}
@@ -288,21 +290,21 @@ def test_a_bad_request_names_its_field(running, fields, param):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stream", "city"), [(False, "Oslo"), (True, "Paris")])
-def test_granite_calls_a_tool_and_uses_its_result(granite_served, stream, city):
+@pytest.mark.parametrize("stream", [False, True])
+def test_granite_calls_a_tool_and_uses_its_result(granite_served, stream):
     def create(messages, **options):
         options |= {"model": NAME, "messages": messages, "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
         client = granite_served.client
         return accumulated(client, options) if stream else client.chat.completions.create(**options)
 
-    messages = [{"role": "user", "content": f"What is the weather in {city}?"}]
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     first = create(messages)
     (call,) = first.choices[0].message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("get_weather", city)
+    assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("get_weather", "Oslo")
     assert first.choices[0].finish_reason == "tool_calls"
     result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "clear"}'}
     second = create([*messages, first.choices[0].message, result])
     assert "17" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
-    forced = create([{"role": "user", "content": f"Write a poem on {city}."}], tool_choice="required")
+    forced = create([{"role": "user", "content": "Write a poem on Oslo."}], tool_choice="required")
     assert {each.function.name for each in forced.choices[0].message.tool_calls} == {"get_weather"}

@@ -50,8 +50,12 @@ def plan_reply(
         several = conversation.parallel_calls and template.tool_abilities.parallel_calls and not named
         try:
             grammar = call_grammar(replace(layout, parallel_calls=several), shown, params, required=required)
+        except RequestError:
+            raise
         except RecursionError:
             raise RequestError("tools are nested too deeply", "tools") from None
+        except ValueError as error:  # from a part of a schema, taken apart from the whole
+            raise RequestError(f"tools cannot be enforced: {error}", "tools") from None
         params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
 
     reasoning = None

@@ -97,7 +97,7 @@ class Tokenizer:
             ]
         )
         ids = ((twin.token_to_id(each.content), real) for real, each in added.items())
-        return twin, {theirs: real for theirs, real in ids if theirs != real}
+        return twin, {theirs: real for theirs, real in ids if theirs is not None and theirs != real}
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         stream = self.stream((), skip_special_tokens=skip_special_tokens)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stoker.chat.parsing.reply import Layout, ReplyParser
-from stoker.engine.engine import Engine
+from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Event, Failed, Generated, Prefilled, Reasoning, Request, SamplingParams
 from stoker.errors import EngineError
 from stoker.runtime.results import Completion, Delta, as_completion, as_delta
@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 class Job:
     """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
 
-    def __init__(self, engine: Engine, work: Iterable[tuple[Prompt, SamplingParams]]) -> None:
+    def __init__(self, engine: AnyEngine, work: Iterable[tuple[Prompt, SamplingParams]]) -> None:
         """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can."""
         self.id = uuid.uuid4().hex
         work = list(work)

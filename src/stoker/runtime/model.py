@@ -12,7 +12,7 @@ from stoker.chat.reply_plan import plan_reply
 from stoker.chat.template import ChatTemplate, read_template
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
-from stoker.engine.engine import Engine
+from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
@@ -28,7 +28,7 @@ class Model:
     """`variants` has the adapter and template of each name that `--lora` gives."""
 
     name: str
-    engine: Engine
+    engine: AnyEngine
     tokenizer: Tokenizer
     template: ChatTemplate
     adapter: int = -1

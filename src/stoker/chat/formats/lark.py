@@ -28,7 +28,8 @@ class Lark:
         return self.rule(" | ".join(option or '""' for option in options))
 
     def literal(self, text: str) -> str:
-        pieces, at = [], 0
+        pieces: list[str] = []
+        at = 0
         for match in self._special.finditer(text):
             pieces += quoted(text[at : match.start()]), f"<[{self._special_ids[match[0]]}]>"
             at = match.end()

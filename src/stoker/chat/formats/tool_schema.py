@@ -7,6 +7,7 @@ from typing import Any
 from stoker.chat.conversation import Tool
 from stoker.chat.schema import Schema, as_list, follow, type_of
 from stoker.engine.grammar import JSON_OPTIONS, explain
+from stoker.engine.schema import enforceable
 from stoker.errors import RequestError
 
 ANNOTATIONS = frozenset(("title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"))
@@ -53,7 +54,7 @@ def json_expression(schema: Schema, root: Schema | None = None) -> str:
     if root is not None and '"$ref"' in json.dumps(schema, default=dict):
         moved = json.dumps({**schema, "$defs": {"root": root}}, default=dict)
         schema = json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-    return "%json " + json.dumps({**schema, "x-guidance": JSON_OPTIONS}, default=dict, allow_nan=False)
+    return "%json " + json.dumps({**enforceable(schema), "x-guidance": JSON_OPTIONS}, default=dict, allow_nan=False)
 
 
 def alternatives(schema: object, root: Schema, depth: int = 0) -> Iterator[Schema]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -18,6 +18,8 @@ from stoker.server.openai.envelope import OpenAIExchange, ending
 from stoker.server.openai.fields import GenerationRequest
 from stoker.server.openai.logprobs import chat_logprobs, prompt_logprobs_field
 from stoker.server.openai.unsupported import refuse_unsupported
+
+T = TypeVar("T")
 
 
 class _Reasoning(msgspec.Struct):
@@ -73,7 +75,7 @@ def conversation_of(body: Json) -> Conversation:
     return read_conversation(**fields)
 
 
-def _first(*values: Any) -> Any:
+def _first(*values: T | None) -> T | None:
     return next((each for each in values if each is not None), None)
 
 
