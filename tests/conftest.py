@@ -17,9 +17,14 @@ def llm():
 
 
 @pytest.fixture(scope="session")
-def granite_served():
+def granite_served(tmp_path_factory):
     """A server with a real model that calls tools, for slow tests. They share its prefix cache."""
+    from tests.chat.templates import source_of
     from tests.server.harness import serving
 
-    with stoker.LLM(GRANITE, quant="q8_0", max_model_len=8192) as model, serving(model) as served:
+    # Its template writes today's date, and so small a model's choices turn on that.
+    template = tmp_path_factory.mktemp("granite") / "chat.jinja"
+    template.write_text("{% macro strftime_now(_) %}December 25, 2026{% endmacro %}" + source_of(GRANITE))
+    settings = {"quant": "q8_0", "max_model_len": 8192, "chat_template": str(template)}
+    with stoker.LLM(GRANITE, **settings) as model, serving(model) as served:
         yield served
