@@ -12,7 +12,6 @@ from stoker.backends.torch.device import Device
 from stoker.doctor.finding import Finding, Status
 from stoker.doctor.timings import cold_start, speed
 from stoker.doctor.trial import Trial
-from stoker.errors import ConfigError
 
 TOPIC = "transformers"
 
@@ -21,7 +20,7 @@ def time_transformers(trial: Trial, started: float) -> Iterator[Finding]:
     """Its forward pass in a bare loop, which is quicker than its `generate`. Its failures are not stoker's."""
     try:
         yield from _time(trial, started)
-    except (ConfigError, MemoryError, ImportError, ValueError) as error:
+    except Exception as error:
         yield Finding(TOPIC, f"not timed in full: {error}".partition("\n")[0], Status.WARNING)
     yield Finding(TOPIC, "not timed on the 35B, which it cannot hold in 8 GiB")
 
