@@ -10,12 +10,18 @@ from stoker.backends.native.runner import shared_pool
 from stoker.backends.program import Experts, Gating, Projection, Value
 from stoker.backends.torch.twins import Twins
 from stoker.checkpoint.weight import Weight
+from stoker.config import Config
+from stoker.loader import open_program
 from stoker.placement.experts import ExpertSizes
 from stoker.placement.experts.link import Link
 from stoker.placement.experts.tiers import ExpertTiers
 from stoker.placement.plan import ExpertPlan
 
 WIDTH = 32
+
+
+def sizes_of(model, **settings):
+    return ExpertSizes.of(open_program(Config(model=str(model), **settings))[1].body)
 
 
 def random_layers(layers, experts, routed, inners=(32,)):
@@ -60,7 +66,8 @@ class _Point:
 class SimulatedLink(Link):
     """Virtual clocks for the host and two streams. It is also the device's kernels and the CPU's, which only take time.
 
-    Times are seconds for one expert, each off by a random factor.
+    Times are seconds for one expert, each off by a random factor. While nothing adapts, `copy` may be an array, which
+    simulates several links in one run.
     """
 
     capturable = False
@@ -78,7 +85,7 @@ class SimulatedLink(Link):
         return seconds * pause * self._rng.lognormal(0, self._noise)
 
     def run(self, seconds):
-        self.stream = max(self.stream, self.host) + self._about(seconds)
+        self.stream = np.maximum(self.stream, self.host) + self._about(seconds)
 
     def experts(self, x, slots, shares, weights, *_):
         used = set(slots.flatten().tolist()) - {-1}
@@ -90,7 +97,7 @@ class SimulatedLink(Link):
         uses = chosen[chosen >= 0]
         experts = len(set(uses.tolist()))
         self.computed += experts
-        self.host += self._about(self.wake_time + (experts + (len(uses) - experts) / 4) * self.cpu_time)
+        self.host = self.host + self._about(self.wake_time + (experts + (len(uses) - experts) / 4) * self.cpu_time)
 
     def _gather(self, source, moves, most, blobs):
         moved = int((moves[1, :most] >= 0).sum())
@@ -101,7 +108,7 @@ class SimulatedLink(Link):
         return self.host
 
     def mark(self):
-        return _Point(max(self.stream, self.host))
+        return _Point(np.maximum(self.stream, self.host))
 
     def send(self, copies, after):
         start = max(self.side, self.host, after.time)
@@ -115,11 +122,11 @@ class SimulatedLink(Link):
 
     def device_waits(self, mark):
         super().device_waits(mark)
-        self.stream = max(self.stream, mark.time)
+        self.stream = np.maximum(self.stream, mark.time)
 
     def host_waits(self, mark):
         super().host_waits(mark)
-        self.host, self.waits = max(self.host, mark.time), self.waits + 1
+        self.host, self.waits = np.maximum(self.host, mark.time), self.waits + 1
 
     def seconds(self, start, end):
         return end.time - start.time if end.time <= self.host else None
@@ -132,6 +139,7 @@ class Simulation:
         for layer in self.tiers.devices["cpu"].layers:
             layer._cpu = link.on_cpu
 
+    @torch.inference_mode()
     def step(self, chosen, decoding=True):
         """`chosen` is [row, layer, routed]. Returns the simulated seconds."""
         link, began = self.link, self.link.host
@@ -140,7 +148,7 @@ class Simulation:
         for index, layer in enumerate(self._layers):
             link.run(50e-6)  # attention
             layer(x, torch.tensor(chosen[:, index]), shares)
-        link.host = max(link.host, link.stream)
+        link.host = np.maximum(link.host, link.stream)
         self.tiers.end_step()
         return link.host - began
 

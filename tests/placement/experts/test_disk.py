@@ -11,15 +11,10 @@ from stoker.bench.experts import measure_experts
 from stoker.checkpoint.files import File, uncached_reads
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
-from stoker.loader import open_program
-from stoker.placement.experts import ExpertSizes
 from tests.models.families import SMALL
+from tests.placement.experts.rig import sizes_of
 from tests.support import GRANITE, ROOT
 from tests.tiny import open_runner, random_tokens, run_alone, save_tiny
-
-
-def sizes_of(model, **settings):
-    return ExpertSizes.of(open_program(Config(model=str(model), **settings))[1].body)
 
 
 @pytest.fixture(scope="module")

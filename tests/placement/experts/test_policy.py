@@ -1,25 +1,39 @@
+import colorsys
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stoker.bench.experts import lru_misses, measure_experts, optimal_misses
+from stoker.bench.experts import lru_misses, optimal_misses
 from stoker.config import Config
+from stoker.corpus import read_chunks
+from stoker.loader import open_program
+from stoker.loader.native import load_native
+from stoker.loader.placing import place
+from stoker.placement.experts import HostExperts
 from stoker.placement.experts.policy import SlotTable
+from stoker.placement.hardware import probe_host
 from tests.placement.experts.rig import routes
 from tests.support import GRANITE, shared
+from tests.tiny import run_alone
 
 
 def misses(table, trace):
     return sum(len(table.admit(layer, each[None], True)) for step in trace for layer, each in enumerate(step))
 
 
+def three_policies(trace, experts, slots):
+    """The misses of ours, of LRU and of the optimum."""
+    visits = [[(layer, expert) for expert in each] for step in trace.tolist() for layer, each in enumerate(step)]
+    ours = misses(SlotTable([experts] * trace.shape[1], slots), trace)
+    return ours, sum(lru_misses(visits, slots)), sum(optimal_misses(visits, slots))
+
+
 @pytest.mark.parametrize("slots", [32, 100])
 def test_it_lies_between_lru_and_the_optimum(slots):
-    trace = routes(200, 8, 32, 8)
-    visits = [[(layer, expert) for expert in each] for step in trace.tolist() for layer, each in enumerate(step)]
-    ours = misses(SlotTable([32] * 8, slots), trace)
-    assert sum(optimal_misses(visits, slots)) < ours < 0.95 * sum(lru_misses(visits, slots))
+    ours, lru, optimum = three_policies(routes(200, 8, 32, 8), 32, slots)
+    assert optimum < ours < 0.95 * lru
 
 
 def test_the_optimum_is_what_a_full_search_finds():
@@ -48,9 +62,23 @@ def test_a_prompt_leaves_the_hot_experts_cached():
     assert (table.slots[hot] >= 0).all()
 
 
+def granite_routes(text, tokens):
+    """[token, layer, routed]. One prefill finds them, as routes do not depend on the batch."""
+    config = Config(model=GRANITE, expert_memory=100 << 20, max_model_len=tokens, backend="native")
+    checkpoint, program = open_program(config)
+    config, plan = place(config, program, probe_host())
+    experts = HostExperts(program.body, config.expert_memory, 1)
+    experts.disk.log = []
+    ids = read_chunks(text, checkpoint.load_tokenizer(), tokens, 1)[0]
+    run_alone(load_native(config, program, plan.placement, experts=experts), ids)
+    return np.stack([fetch.chosen for fetch in experts.disk.log], 1)
+
+
 @pytest.mark.slow
-def test_it_beats_lru_on_granite_with_text_that_it_was_not_tuned_on():
-    config = Config(model=GRANITE, expert_memory=921 << 20)
-    figures = measure_experts(config, shared("data/boolq/dev.jsonl"), prompt=64, tokens=64)
-    print(f"\n{figures}")
-    assert figures.optimal_miss_rate < figures.miss_rate < figures.lru_miss_rate
+@pytest.mark.parametrize("text", ["Python source", pytest.param("data/boolq/dev.jsonl", id="BoolQ")])
+def test_it_beats_lru_on_granite_with_text_that_it_was_not_tuned_on(text):
+    trace = granite_routes(Path(colorsys.__file__) if text == "Python source" else shared(text), 256)
+    for slots in (123, 307, 538):
+        ours, lru, optimum = np.array(three_policies(trace, 32, slots)) / trace.size
+        print(f"\n{text}, {slots} of 768 experts: {ours:.1%} misses, LRU {lru:.1%}, optimum {optimum:.1%}")
+        assert optimum < ours < lru

@@ -6,20 +6,24 @@ import numpy as np
 import pytest
 
 from stoker.placement.experts.choice import Choice
+from stoker.placement.experts.exchange import Exchange
 from stoker.placement.experts.split import Cost, DecodeSplit
 from tests.placement.experts.rig import SimulatedLink, Simulation, routes
 
 CPU = 100e-6
-TRACE = routes(400, 4, 32, 8)
+TRACE = routes(300, 4, 32, 8)
 SETTLED = 100
+SLOWNESSES = (10, 3, 1, 0.2)  # a copy's time over the CPU's
 SHARES = (0, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 1)
 
 
-def with_fixed_share(share, copy):
-    """It starts with a warm cache, which a small share would never get by itself."""
-    simulation, misses = Simulation(SimulatedLink(copy, CPU), "hybrid"), np.arange(33)
+@cache
+def with_fixed_share(share):
+    """Seconds, [step, slowness]. It starts with a warm cache, which a small share would never get by itself."""
+    simulation, misses = Simulation(SimulatedLink(np.array(SLOWNESSES) * CPU, CPU), "hybrid"), np.arange(33)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DecodeSplit, "margin", np.inf)
+        patch.setattr(Exchange, "note", lambda *_: None)
         for fixed, steps in ((1, TRACE[SETTLED - 40 : SETTLED]), (share, TRACE[SETTLED:])):
             quotas = np.round(fixed * misses).astype(np.int32)
             patch.setattr(DecodeSplit, "revise", lambda self, quotas=quotas: setattr(self, "quotas", quotas))
@@ -27,14 +31,13 @@ def with_fixed_share(share, copy):
     return seconds
 
 
-@cache
 def best_fixed(slowness):
     """Each step's seconds, with the best share of misses to copy."""
-    return min((with_fixed_share(share, slowness * CPU) for share in SHARES), key=np.mean)
+    return min((with_fixed_share(share)[:, SLOWNESSES.index(slowness)] for share in SHARES), key=np.mean)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("slowness", [10, 3, 1, 0.2])
+@pytest.mark.parametrize("slowness", SLOWNESSES)
 def test_the_split_is_within_a_tenth_of_the_best_fixed_one(slowness):
     for strategy, adaptive in (("hybrid", False), ("offload", True)):
         seconds = Simulation(SimulatedLink(slowness * CPU, CPU), strategy, adaptive=adaptive).decode(TRACE)

@@ -9,7 +9,7 @@ from tests.placement.experts.rig import WIDTH, SimulatedLink, Simulation, open_t
 
 OPS = random_layers(3, 12, 4, inners=(32, 72))
 SIZES = ExpertSizes.of(OPS)
-TRACE = routes(100, 3, 12, 4)
+TRACE = routes(200, 3, 12, 4)
 
 
 def expected(op, x, chosen, shares):
@@ -79,6 +79,19 @@ def test_prefill_moves_only_routed_misses_and_leaves_the_cache_alone():
     routed = {(layer, expert) for layer in range(4) for expert in trace[20:, layer].ravel().tolist()}
     assert simulation.link.copied - copied == sum(before[each] < 0 for each in routed) < len(routed)
     assert torch.equal(state.slots, before)
+
+
+def test_a_long_prompt_sends_busy_experts_before_their_router_has_run():
+    tiers, layers = open_tiers(OPS, "offload", 12)
+    check_steps(tiers, layers, [(70, False)])
+    second, early = tiers.devices["cpu"].layers[1], []
+
+    def spy(*inputs):
+        early.extend(tiers.devices["cpu"]._prefill._ahead[second])
+        return layers[1](*inputs)
+
+    check_steps(tiers, [layers[0], spy, layers[2]], [(130, False)])
+    assert len(early) == 2
 
 
 def test_slots_are_shed_and_regained():

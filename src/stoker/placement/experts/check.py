@@ -39,13 +39,20 @@ def _compare(link: Link, source: torch.Tensor, rng: np.random.Generator, steps: 
         quotas = torch.arange(_EXPERTS + 1, dtype=torch.int32) // (1 + step % 2)
         expected = lookup.look_up(twins, layer, chosen, _SLOTS - 1, quotas, 0.2)
         found = link.look_up(ours, layer, chosen.to(link.device), _SLOTS - 1, quotas.to(link.device), 0.2)
-        pairs = (found, expected), (ours.slots, twins.slots), (ours.owners, twins.owners), (ours.moves[1], twins.moves[1])
+        pairs = (
+            (found, expected),
+            (ours.slots, twins.slots),
+            (ours.owners, twins.owners),
+            (ours.moves[1], twins.moves[1]),
+        )
         if not all(torch.equal(a.cpu(), b) for a, b in pairs):
             return f"the lookup chose other slots than its twin, in step {step}"
         if not all(torch.allclose(a.cpu(), b) for a, b in ((ours.recent, twins.recent), (ours.steady, twins.steady))):
             return f"the lookup's rates are not its twin's, in step {step}"
         link.gather(source, ours.moves, min(_EXPERTS, chosen.numel()), blobs)
         held, cached = blobs.cpu(), twins.slots[layer] >= 0
-        if held[:, _BLOB_BYTES:].any() or not torch.equal(held[twins.slots[layer][cached], :_BLOB_BYTES], source[cached]):
+        if held[:, _BLOB_BYTES:].any() or not torch.equal(
+            held[twins.slots[layer][cached], :_BLOB_BYTES], source[cached]
+        ):
             return f"a slot does not hold its expert, in step {step}"
     return None

@@ -26,6 +26,7 @@ class DeviceTier:
         self.link, self.layers = link, layers
         self._prefill_uses_cpu = plan.adaptive or plan.strategy != "offload"
         self._strategy: Strategy | None = None  # for decoding
+        self._serving = False
         width, routed = layers[0].op.inputs[0].width, max(layer.op.inputs[1].width // 2 for layer in layers)
         self.cache = DeviceCache(link, sizes, 0 if plan.strategy == "cpu" else sizes.cache_slots(budget))
         self._exchange = Exchange(link, rows, width, routed, sizes.least_slots)
@@ -43,6 +44,9 @@ class DeviceTier:
         self._prefill.begin_step()
 
     def end_step(self) -> None:
+        if not self._serving:  # warming up routed the same few tokens over and over
+            self._serving = True
+            self.cache.state.steady.zero_()
         self._exchange.end_step()
         self._decode.end_step()
 

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.weight import Floats
-
 if TYPE_CHECKING:
     from torch import Tensor
 
 Ints = NDArray[np.int32]
-Rates = TypeVar("Rates", Floats, "Tensor")
+Rates = TypeVar("Rates", NDArray[np.floating], "Tensor")
 
 # Tuned on Granite 3.1 1B's routes for 1,024 tokens of WikiText-2, with 16% and 40% of its experts cached.
 RECENT_GAIN = 0.8
@@ -33,13 +31,16 @@ def decayed(recent: Rates, steady: Rates, used: Rates) -> tuple[Rates, Rates]:
 
 def after_prompt(steady: Rates, uses: Rates, rows: int) -> Rates:
     """A prompt touches nearly every expert, which says little. How often it does so hints at what decoding will use."""
-    return steady + min(_MOST_PROMPT_GAIN, 1 - (1 - STEADY_GAIN) ** rows) * (uses / rows - steady)
+    gain = min(_MOST_PROMPT_GAIN, 1 - (1 - STEADY_GAIN) ** rows)
+    nudged: Rates = steady + gain * (uses / rows - steady)
+    return nudged
 
 
 def worth(recent: Rates, steady: Rates, ahead: Rates) -> Rates:
     """One over the expected wait. The expert's layer is `ahead` of the running one by this share of a cycle."""
     chance = RECENT_SHARE * recent + (1 - RECENT_SHARE) * steady
-    return chance / (1 - chance + CYCLE_WEIGHT * chance * ahead)
+    value: Rates = chance / (1 - chance + CYCLE_WEIGHT * chance * ahead)
+    return value
 
 
 class SlotTable:

@@ -52,8 +52,8 @@ class Prefill:
             return layer.on_device(x, tables[table][experts], shares, self._cache.blobs, most)
 
         started, inputs = exchange.download(*((x, shares) if len(kept) else ()))
-        hits = int(np.count_nonzero(cached[uses > 0] >= 0))
-        total = compute(0, hits) if hits else torch.zeros_like(x, dtype=torch.float32)
+        # Even with no hits, so that a warm-up compiles the kernels for this size whatever its split.
+        total = compute(0, max(1, int(np.count_nonzero(cached[uses > 0] >= 0))))
         free = [started, started]
         # A wave is sent after the one before it has been launched, since a copy of unpinned memory blocks the host.
         for index, wave in enumerate(waves):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.backends.torch.triton.launch import launch
 from stoker.placement.experts import policy
 from stoker.placement.experts.lookup import CacheState
 
@@ -49,7 +50,7 @@ def _look_up(
     row = tl.load(places + own, real, -1)
     recent += RECENT_GAIN * (used.to(tl.float32) - recent)
     steady += STEADY_GAIN * (used.to(tl.float32) - steady)
-    observed = real & (tl.max(used, 0) > 0)
+    observed = tl.where(real, tl.max(used, 0), 0) > 0  # the interpreter cannot broadcast a scalar comparison
     tl.debug_barrier()
     tl.store(recents + own, recent, observed)
     tl.store(steadies + own, steady, observed)
@@ -73,7 +74,7 @@ def _look_up(
         for rank in range(misses):
             expert, victim = tl.argmax(rates, 0).to(tl.int32), tl.argmin(values, 0).to(tl.int32)
             evicted = tl.load(owners + victim)
-            gain = tl.max(rates, 0) - tl.load(steadies + tl.maximum(evicted, 0), evicted >= 0, 0.0)
+            gain = tl.max(rates, 0) - tl.where(evicted >= 0, tl.load(steadies + tl.maximum(evicted, 0)), 0.0)
             admitted = (rank < quota) | (gain > margin)
             tl.debug_barrier()
             tl.store(places + tl.maximum(evicted, 0), -1, admitted & (evicted >= 0))
@@ -94,7 +95,7 @@ def _look_up(
 
 
 @triton.jit
-def _gather(source, moves, blobs, words, source_stride, blob_stride, WIDTH: tl.constexpr, WORDS: tl.constexpr):
+def _gather(blobs, moves, source, words, source_stride, blob_stride, WIDTH: tl.constexpr, WORDS: tl.constexpr):
     move, part = tl.program_id(1), tl.program_id(0)
     expert, slot = tl.load(moves + move).to(tl.int64), tl.load(moves + WIDTH + move).to(tl.int64)
     if slot >= 0:
@@ -109,7 +110,9 @@ def look_up(state: CacheState, layer: int, chosen: Tensor, slots: int, quotas: T
     chosen = chosen.contiguous()
     found, (layers, width) = torch.empty_like(chosen), state.slots.shape
     block = max(2, triton.next_power_of_2(len(state.owners)))
-    _look_up[(1,)](
+    launch(
+        _look_up,
+        (1,),
         chosen,
         found,
         *state,
@@ -134,6 +137,5 @@ def look_up(state: CacheState, layer: int, chosen: Tensor, slots: int, quotas: T
 def gather(source: Tensor, moves: Tensor, most: int, blobs: Tensor) -> None:
     """`source` is pinned. Triton's launcher turns its address into the device's own for it."""
     source, blobs = source.view(torch.int32), blobs.view(torch.int32)
-    _gather[(_GATHER_PARTS, most)](
-        source, moves, blobs, source.shape[1], source.stride(0), blobs.stride(0), moves.shape[1], _GATHER_WORDS
-    )
+    sizes = source.shape[1], source.stride(0), blobs.stride(0), moves.shape[1], _GATHER_WORDS
+    launch(_gather, (_GATHER_PARTS, most), blobs, moves, source, *sizes)
