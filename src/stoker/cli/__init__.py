@@ -18,6 +18,7 @@ from stoker.cli import (
     chat,
     ctl,
     doctor,
+    launch,
     plan,
     quantize,
     serve,
@@ -35,6 +36,7 @@ bench.app.command()(bench_bw.bw)
 bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_draft.draft)
 bench.app.command()(bench_draft.schema)
+app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
 app.add_typer(bench.app, name="bench")
 app.add_typer(ctl.app, name="ctl")
 

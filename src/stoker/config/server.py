@@ -36,6 +36,9 @@ class ServerConfig(Config):
     cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.")] = ()
     allowed_host: Annotated[tuple[str, ...], About("A further name to accept in the Host header, or * for any.")] = ()
     max_body_size: Annotated[int, About("The largest request body.", least=1, size=True)] = 16 * 2**20
+    response_store_size: Annotated[
+        int, About("The memory for responses that previous_response_id may name; 0 keeps none.", least=0, size=True)
+    ] = 64 * 2**20
     reasoning_field: Annotated[
         Literal["reasoning_content", "reasoning"], About("The field of a chat completion that holds its reasoning.")
     ] = "reasoning_content"

@@ -31,7 +31,7 @@ class Engine:
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self.checker = Checker(limits, tokenizer)
-        self._tokenizer, self._defaults = tokenizer, defaults
+        self._tokenizer, self.defaults = tokenizer, defaults
         self._seeds = None if seed is None else random.Random(seed)
         self._inbox: SimpleQueue[Task | str | threading.Event | None] = SimpleQueue()  # work, abort, flush, end
         self._core: Core | None = core
@@ -63,7 +63,7 @@ class Engine:
     def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
         """`sink` is called on the engine's thread, and must not block."""
         rules = self.checker(request)
-        task = Task(request, sink, self._defaults, self._tokenizer, self.max_model_len, rules)
+        task = Task(request, sink, self.defaults, self._tokenizer, self.max_model_len, rules)
         with self._lock:
             if self._ended:
                 raise EngineError(self._ended)

@@ -1,6 +1,6 @@
 """What the rest of stoker may ask of an engine, on a thread or in a child process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from stoker.engine.request import Event, Request
@@ -13,6 +13,7 @@ class AnyEngine(Protocol):
     max_model_len: int
     vocab_size: int
     uses_marks: bool
+    defaults: Mapping[str, float]  # the model's own sampling settings
 
     @property
     def healthy(self) -> bool:

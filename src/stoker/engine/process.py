@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,6 +39,7 @@ class ProcessEngine:
     max_model_len: int
     vocab_size: int
     uses_marks: bool
+    defaults: Mapping[str, float]  # the model's own sampling settings
 
     def __init__(self, load: messages.Load, progress: Progress = no_progress) -> None:
         self._load = load

@@ -19,7 +19,7 @@ from stoker.progress import Advance
 
 log = logging.getLogger("stoker")
 
-_ATTRIBUTES = ("max_model_len", "vocab_size", "uses_marks")
+_ATTRIBUTES = ("max_model_len", "vocab_size", "uses_marks", "defaults")
 _QUIET_SECONDS = 0.2  # between looks at the engine's health and counters while it has no events
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stoker.engine.request import Prefilled
+from stoker.engine.request import Logprob, Prefilled
 from stoker.runtime.job import Job
 from stoker.runtime.results import Delta, FinishReason
 
@@ -32,7 +32,10 @@ class Thought:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """`logprobs`, if asked for, are those of the answer's tokens since the last event."""
+
     text: str
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,8 @@ ChatEvent = Started | Thought | Text | CallStart | CallArguments | End
 class ChatJob(Job):
     """A job of one request. Its events are those of the first choice; `take` has those of all."""
 
-    _cached = _tokens = _calls = 0
+    _cached = _tokens = _calls = _reasoned = 0
+    _logprobs: tuple[Logprob, ...] = ()
 
     def news(self) -> list[ChatEvent]:
         """The events since the last call. A job that fails gives no `End`, and `raise_if_failed` says why."""
@@ -80,10 +84,15 @@ class ChatJob(Job):
             yield Started(Usage(prompt_tokens, self._cached))
         elif step.choice_index == 0:
             self._tokens += step.token_id is not None
+            if step.logprob and step.reasoning_tokens == self._reasoned:
+                self._logprobs += (step.logprob,)
+            self._reasoned = step.reasoning_tokens
             if step.reasoning:
                 yield Thought(step.reasoning)
             if step.text:
-                yield Text(step.text)
+                yield Text(step.text, self._logprobs)
+            if step.text or step.tool_calls:
+                self._logprobs = ()
             for call in step.tool_calls:
                 yield CallStart(self._calls, call.id, call.name)
                 yield CallArguments(self._calls, call.arguments)

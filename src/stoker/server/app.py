@@ -4,6 +4,7 @@ from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
 from stoker.server import ollama, page, probes, tokens
+from stoker.server.anthropic.protocol import PROTOCOL as ANTHROPIC
 from stoker.server.dispatch import Dispatcher
 from stoker.server.guards import guard
 from stoker.server.ledger import Ledger
@@ -12,6 +13,7 @@ from stoker.server.openai.protocol import openai_protocol
 from stoker.server.operations import operations_protocol
 from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
+from stoker.server.responses.protocol import responses_protocol
 from stoker.server.routing import Router
 
 
@@ -19,6 +21,8 @@ def protocols(config: ServerConfig) -> list[Protocol]:
     """The APIs that clients speak."""
     return [
         openai_protocol(config),
+        responses_protocol(config),
+        ANTHROPIC,
         ollama.PROTOCOL,
         tokens.PROTOCOL,
     ]

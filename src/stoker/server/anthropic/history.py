@@ -1,0 +1,136 @@
+"""Content blocks into messages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from stoker.chat.conversation import Message, ToolCall
+from stoker.chat.formats.writing import to_json
+from stoker.chat.reading import unreadable
+from stoker.server.blocks.fields import placed, read, unseal, unsupported
+from stoker.server.bodies import Json
+
+Content = str | list[Json]
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class _Text(msgspec.Struct):
+    text: str
+
+
+class _Thinking(msgspec.Struct):
+    thinking: str = ""
+    signature: str = ""
+
+
+class _ToolUse(msgspec.Struct):
+    id: str
+    name: str
+    input: object = msgspec.field(default_factory=dict)
+
+
+class _ToolResult(msgspec.Struct):
+    tool_use_id: str
+    content: Content = ""
+    is_error: bool = False
+
+
+class _Passage(msgspec.Struct):
+    """A document or a search result."""
+
+    source: str | Json
+    title: str = ""
+    context: str = ""
+    content: Content = ""
+
+
+class _Source(msgspec.Struct):
+    data: str = ""
+    content: Content = ""
+
+    @property
+    def body(self) -> Content:
+        return self.data or self.content
+
+
+def read_history(system: Content, turns: Sequence[Turn]) -> tuple[Message, ...]:
+    messages = [Message("system", _text(system, "system"))] if system else []
+    for index, turn in enumerate(turns):
+        where = f"messages[{index}].content"
+        if isinstance(turn.content, str) or turn.role == "system":
+            messages.append(Message(turn.role, _text(turn.content, where)))
+        elif turn.role == "user":
+            messages += _user(turn.content, where)
+        else:
+            messages.append(_assistant(turn.content, where))
+    return tuple(messages)
+
+
+def _user(blocks: Sequence[Json], where: str) -> Iterator[Message]:
+    """Results come first wherever they stood, since a template wants them just after their calls."""
+    texts = []
+    for block, place in placed(blocks, where):
+        if block.get("type") == "tool_result":
+            yield _result(read(block, _ToolResult, place), place)
+        else:
+            texts.append(_block_text(block, place, in_result=False))
+    if texts or not blocks:
+        yield Message("user", "\n".join(texts))
+
+
+def _result(result: _ToolResult, where: str) -> Message:
+    text = _text(result.content, f"{where}.content", in_result=True)
+    if result.is_error and not text.startswith("Error"):
+        text = f"Error: {text}"  # no template has a flag for it
+    return Message("tool", text, tool_call_id=result.tool_use_id)
+
+
+def _assistant(blocks: Sequence[Json], where: str) -> Message:
+    thoughts, texts, calls = [], [], []
+    for block, place in placed(blocks, where):
+        kind = str(block.get("type"))
+        if kind in ("thinking", "redacted_thinking"):
+            thinking = read(block, _Thinking, place)
+            thoughts.append(thinking.thinking or unseal(thinking.signature))
+        elif kind == "tool_use":
+            use = read(block, _ToolUse, place)
+            calls.append(ToolCall(use.name, to_json(use.input), use.id))
+        elif kind.endswith(("_tool_use", "_tool_result")):  # a session that began on Anthropic's servers
+            texts.append(to_json(block))
+        else:
+            texts.append(_block_text(block, place, in_result=False))
+    reasoning = "\n".join(filter(None, thoughts)) or None
+    return Message("assistant", "\n".join(texts), reasoning=reasoning, tool_calls=tuple(calls))
+
+
+def _text(content: Content, where: str, *, in_result: bool = False) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_block_text(*each, in_result=in_result) for each in placed(content, where))
+
+
+def _block_text(block: Json, where: str, *, in_result: bool) -> str:
+    match block:
+        case {"type": "text"}:
+            return read(block, _Text, where).text
+        case {"type": "search_result"} | {"type": "document", "source": {"type": "text" | "content"}}:
+            return _passage(read(block, _Passage, where), where, in_result)
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return f"The tool {name} is available."
+    if in_result:
+        return unreadable(block.get("type"))
+    raise unsupported(f"{where}.type", block.get("type"), "this model reads only text")
+
+
+def _passage(passage: _Passage, where: str, in_result: bool) -> str:
+    if isinstance(passage.source, str):
+        source, body = passage.source, passage.content
+    else:
+        source, body = "", read(passage.source, _Source, f"{where}.source").body
+    lines = (passage.title, source, passage.context, _text(body, f"{where}.content", in_result=in_result))
+    return "\n".join(filter(None, lines))
