@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from stoker.backends.torch.kernels import Kernels
 
 _OLDEST_CARD, _TENSOR_CORES_FROM = (7, 0), (8, 0)
+_OLDEST_TRITON = (3, 5)
 
 
 def load_kernels(device: "torch.device", dtype: "torch.dtype") -> "Kernels":
@@ -40,6 +42,8 @@ def find_obstacle(device: "torch.device") -> str | None:
     try:
         _try_launch(device)
     except Exception as error:  # Triton builds a C module, and runs ptxas and the driver; each fails in its own way.
+        if "out of memory" in str(error):
+            raise
         return _explain(error)
     return None
 
@@ -55,18 +59,23 @@ def _capability(device: "torch.device") -> tuple[int, int]:
 
 
 def _try_launch(device: "torch.device") -> None:
+    """A quantised product, as it asks more of the compiler and the launcher than a trivial kernel would."""
     import torch
 
+    from stoker.backends.torch.triton.check import TOLERANCES, check_kernels
     from stoker.backends.torch.triton.kernels import TritonKernels
 
-    ones = torch.ones(1, 16, device=device)
-    if not torch.allclose(TritonKernels(torch.float32, False).rms_norm(3 * ones, ones[0], 0.0), ones):
+    (error,) = check_kernels(TritonKernels(torch.float16, False), device, torch.float16, "linear Q4_0, 1 ").values()
+    if not error <= TOLERANCES[torch.float16]:
         raise RuntimeError("a trial kernel gave a wrong result")
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "triton":
         return "Triton is not installed. Run `pip install 'stoker[gpu]'`, on Linux or under WSL2."
+    version = getattr(sys.modules.get("triton"), "__version__", None)
+    if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {version} is too old. Run `pip install --upgrade torch`, which brings its own."
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton found no C compiler. Install one (`apt install gcc`), or name it in CC."
     if not Path(sysconfig.get_path("include"), "Python.h").exists():

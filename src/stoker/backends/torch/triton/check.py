@@ -31,8 +31,18 @@ _DECODING, _DRAFTED, _MIXED = [(300, 1), (0, 1), (63, 1)], [(270, 5), (2, 2)], [
 Case = Callable[[Kernels, Samples, torch.dtype], Sequence[Tensor]]
 
 
-def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, prefix: str = "") -> dict[str, float]:
-    """Each case's worst error, as a share of its largest result. It passes if that is within `TOLERANCES[dtype]`."""
+def case_names() -> list[str]:
+    """None starts with another, so each is a prefix that picks one case."""
+    return [name for name, _ in _cases()]
+
+
+def check_kernels(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, prefix: str | tuple[str, ...] = ""
+) -> dict[str, float]:
+    """Each case's worst error, as a share of its largest result. It passes if that is within `TOLERANCES[dtype]`.
+
+    `prefix` keeps only the cases whose names start with it.
+    """
     errors = {}
     for name, case in _cases():
         if name.startswith(prefix):
@@ -55,7 +65,7 @@ def _error(result: Tensor, expected: Tensor) -> float:
 
 def _cases() -> Iterator[tuple[str, Case]]:
     for index, format in enumerate(LAYOUTS):
-        yield f"embed {format}", partial(_embed, format)
+        yield f"embed {format}, 3 rows", partial(_embed, format)
         for rows, columns in [(1, 512), (13, 256)]:
             yield f"linear {format}, {rows} rows", partial(_linear, format, rows, 37, columns, index % 2 == 0)
     for format, rows, columns in [
@@ -76,10 +86,10 @@ def _cases() -> Iterator[tuple[str, Case]]:
     yield "rms_norm", _norms
     yield "rope", _rope
     for name, spans, heads, size, reach, sinks, causal in [
-        ("decode", _DECODING, 8, 256, Reach(), False, True),
+        ("decode, wide heads", _DECODING, 8, 256, Reach(), False, True),
         ("decode, window and sinks", _DECODING, 2, 80, Reach(150), True, True),
         ("drafts, chunked", _DRAFTED, 14, 64, Reach(272, chunked=True), False, True),
-        ("mixed", _MIXED, 6, 96, Reach(), True, True),
+        ("mixed, sinks", _MIXED, 6, 96, Reach(), True, True),
         ("mixed, window", _MIXED, 2, 256, Reach(7), False, True),
         ("mixed, not causal", _MIXED, 2, 128, Reach(), False, False),
     ]:

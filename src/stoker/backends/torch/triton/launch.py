@@ -1,5 +1,6 @@
 """Starting a kernel."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object
     """Runs on the device of `first`. By itself, Triton takes the current device, wherever the tensors are."""
     if 0 in grid:
         return
-    if first.is_cuda and first.device.index != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            return launch(kernel, grid, first, *arguments, **constants)
-    kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)
+    elsewhere = first.is_cuda and first.device.index != torch.cuda.current_device()
+    with torch.cuda.device(first.device) if elsewhere else nullcontext():
+        kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)  # off by default from Triton 3.10
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -150,7 +150,7 @@ def _floats(panels, column, mask, L: tl.constexpr, TYPE: tl.constexpr):
     line = column // L.block * (L.block_bytes // 16) + L.header_bytes // 16 + column % L.block * (L.bits // 8)
     if L.element == "f8":
         values = _e4m3(_read(panels, line, mask, tl.int8))
-    elif L.element == "bf16" and TYPE != tl.bfloat16:
+    elif L.element == "bf16" and not TYPE.is_bf16():
         values = (_read(panels, line, mask, tl.uint16).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         STORED: tl.constexpr = tl.float32 if L.element == "f32" else tl.float16 if L.element == "f16" else tl.bfloat16
