@@ -65,29 +65,7 @@ class Step:
         inputs = [self.x(width) for width in (*widths, heads, heads)]
         self.kernels.delta_rule(self.batch, inputs, size, empty(heads), empty(heads), states[:, : heads * size * size])
 
-    def rowwise(self, hidden, size, rotated):
+    def rowwise(self, hidden, rotated, size=256):
         self.kernels.add_rms_norm(empty(self.rows, hidden), self.x(hidden), 1.0, empty(hidden), 1e-6)
-        self.kernels.rms_norm(self.x(hidden), empty(size), 1e-6)
         self.kernels.gate(self.x(hidden), self.x(hidden), Gating("sigmoid"))
         self.kernels.rope(self.x(hidden), empty(self.rows, rotated), size, False)
-
-
-def qwen_2b(step):
-    step.embed("BF16", 248320, 2048)
-    step.linear("BF16", 6144, 2048)
-    step.gated_linear("BF16", 6144, 2048)
-    step.attention(8, 2, 256)
-    step.rowwise(2048, 256, 64)
-
-
-def qwen_35b(step):
-    step.linear("F8_E4M3", 8192, 2048)
-    step.linear("NVFP4_PAIRS", 248320, 2048, fp32=True)
-    step.experts("NVFP4_PAIRS", 256, 8, 2048, 512, slots=5000)
-    step.recurrent(16, 32, 128)
-
-
-def llama_8b(step):
-    step.gated_linear("Q4_K", 14336, 4096)
-    step.linear("Q6_K", 4096, 14336, fp32=True)
-    step.attention(32, 8, 128)

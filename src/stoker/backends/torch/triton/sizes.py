@@ -81,7 +81,7 @@ def query_tile(most_tokens: int, heads_each: int, head_size: int, tensor_cores: 
         return Tile(min(power_of_two(heads_each), 16) if decoding else 16, max(keys // 2, 16), width, 8)
     if decoding or width > 256:
         return Tile(16, keys, width, 4)
-    return Tile(64, keys, width, 4 if width <= 128 else 8)
+    return Tile(64 if width <= 128 else 32, keys, width, 4)  # 64 rows of 256 spill registers on sm_90
 
 
 def span_count(programs: int, most_keys: int) -> int:
