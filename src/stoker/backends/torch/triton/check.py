@@ -52,10 +52,6 @@ def check_kernels(
     return errors
 
 
-def case_names() -> list[str]:
-    return [name for name, _ in _cases()]
-
-
 def _error(result: Tensor, expected: Tensor) -> float:
     if result.shape != expected.shape or not torch.equal(result.isfinite(), expected.isfinite()):
         return float("inf")
