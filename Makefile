@@ -33,7 +33,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.built: $(INPUTS) | $(BIN)/pip
-	@echo "Installing stoker into .venv and compiling its kernels, which takes a minute or two"
+	@echo "Installing stoker into .venv and compiling its kernels, which takes about three minutes on two cores"
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 

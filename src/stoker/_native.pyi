@@ -73,7 +73,9 @@ class DeltaInputs:
     def __init__(self, queries: Buffer, keys: Buffer, values: Buffer, decays: Buffer, betas: Buffer, /) -> None: ...
 
 class AttentionShape:
-    def __init__(self, head_size: int, scale: float, group: int, window: int, chunked: bool, cache: CacheType, /) -> None: ...
+    def __init__(
+        self, head_size: int, scale: float, group: int, window: int, chunked: bool, cache: CacheType, /
+    ) -> None: ...
 
 class Plan:
     size: int
@@ -83,7 +85,15 @@ class Plan:
     def slots(self, memory: _Bytes, offset: int) -> Slots: ...
     def expert_store(self, parts: Sequence[tuple[Matrix, int]], blobs: _Bytes, slots: _Ints) -> ExpertStore: ...
     def run(
-        self, tokens: _Ints, chunks: _Ints, wanted: _Ints, tables: _Ints, snapshots: _Ints, rope_positions: _Ints | None, first: int = 0, last: int = -1
+        self,
+        tokens: _Ints,
+        chunks: _Ints,
+        wanted: _Ints,
+        tables: _Ints,
+        snapshots: _Ints,
+        rope_positions: _Ints | None,
+        first: int = 0,
+        last: int = -1,
     ) -> None: ...
     def take_profile(self) -> list[tuple[str, float]]: ...
     def embed(self, table: Weights, scale: float, out: Buffer, /) -> None: ...

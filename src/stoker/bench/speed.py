@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -102,7 +102,7 @@ class _Timer:
         self._engine, self._profiled = engine, profiled
         self._random = random.Random(0)
         self._context: list[int] = []
-        self._seconds: Counter[str] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
         self._run(16, SamplingParams(max_tokens=4))
 
     def set_depth(self, depth: int) -> None:
@@ -124,7 +124,8 @@ class _Timer:
         return self._case(f"decode at depth {len(self._context)}, batch {batch}", rates, batch * (tokens + 1))
 
     def _case(self, name: str, rates: list[float], tokens: int) -> Case:
-        each_token = {op: seconds / (tokens * len(rates)) for op, seconds in self._seconds.most_common()}
+        slowest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
+        each_token = {op: seconds / (tokens * len(rates)) for op, seconds in slowest_first}
         return Case(name, {"speed": Metric("tokens/s", "higher", rates)}, profile=each_token)
 
     def _tokens(self, count: int) -> list[int]:

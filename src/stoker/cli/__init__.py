@@ -30,12 +30,16 @@ from stoker.errors import StokerError
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
     app.command()(command)
-for command in (bench_speed.speed, bench_load.load, bench_compare.compare):
+for command in (
+    bench_speed.speed,
+    bench_load.load,
+    bench_compare.compare,
+    bench_bw.bw,
+    bench_experts.experts,
+    bench_draft.draft,
+    bench_draft.schema,
+):
     bench.app.command()(command)
-bench.app.command()(bench_bw.bw)
-bench.app.command()(bench_experts.experts)
-bench.app.command()(bench_draft.draft)
-bench.app.command()(bench_draft.schema)
 app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
 app.add_typer(bench.app, name="bench")
 app.add_typer(ctl.app, name="ctl")
@@ -56,8 +60,15 @@ def _root(
     """Run open language models."""
 
 
+def _drop_other_commands(name: str) -> None:
+    """Typer builds a validator for every flag of every command, which would delay a server's start."""
+    if asked := [each for each in app.registered_commands if each.callback and each.callback.__name__ == name]:
+        app.registered_commands, app.registered_groups = asked, []
+
+
 def main() -> None:
     show_logs()
+    _drop_other_commands(sys.argv[1] if len(sys.argv) > 1 else "")
     try:
         app(prog_name="stoker")
     except StokerError as error:

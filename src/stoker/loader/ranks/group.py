@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from stoker.errors import ConfigError
 from stoker.loader.ranks.network import listen
@@ -19,20 +20,20 @@ Reduce = Callable[[torch.Tensor], object]
 _TIMEOUT = timedelta(minutes=10)
 
 
-def open_store(address: str) -> dist.TCPStore:
+def open_store(address: str) -> TCPStore:
     """On a socket of ours, since torch's own would listen on every interface."""
     listener = listen(address, 0)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         address, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def reach_store(address: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(address, port, timeout=_TIMEOUT)
+def reach_store(address: str, port: int) -> TCPStore:
+    return TCPStore(address, port, timeout=_TIMEOUT)
 
 
-def join_group(store: dist.Store, rank: int, size: int, device: torch.device, address: str, one_host: bool) -> Reduce:
+def join_group(store: Store, rank: int, size: int, device: torch.device, address: str, one_host: bool) -> Reduce:
     """`address` is this rank's, on the network that joins the hosts. Returns once all have joined."""
     if device.type == "cuda":
         return _nccl(store, rank, size, device, one_host)
@@ -43,7 +44,7 @@ def join_group(store: dist.Store, rank: int, size: int, device: torch.device, ad
     return lambda x: group.allreduce([x]).wait()
 
 
-def _nccl(store: dist.Store, rank: int, size: int, device: torch.device, one_host: bool) -> Reduce:
+def _nccl(store: Store, rank: int, size: int, device: torch.device, one_host: bool) -> Reduce:
     if not dist.is_nccl_available():
         raise ConfigError("this build of PyTorch has no NCCL, which tensor_parallel_size needs on GPUs")
     if one_host:

@@ -57,7 +57,9 @@ class Step(Message):
 
     @classmethod
     def of(cls, moves: list[tuple[int, int, int | None]], batch: Batch) -> "Step":
-        return cls(moves, list(map(_chunk_values, batch.chunks)), [readout.row for readout in batch.readouts])
+        return cls(
+            moves, [list(_chunk_values(chunk)) for chunk in batch.chunks], [readout.row for readout in batch.readouts]
+        )
 
     def batch(self) -> Batch:
         """With rank 0's rows, which decide the shapes of the last layer, and the cheapest readout of each."""

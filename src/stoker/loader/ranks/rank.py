@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
-from stoker.backends.program import AllReduce, Program
+from stoker.backends.program import AllReduce, Op, Program
 from stoker.backends.runner import Batch, Chunk, Reading, Readout
 from stoker.backends.torch.kernels import Handler
 from stoker.config import Config
@@ -33,7 +33,7 @@ class Rank:
         shard: Program,
         placement: Placement,
         rank: int,
-        store: dist.Store,
+        store: Store,
         address: str,
         barrier: Callable[[], None],
         progress: Progress = no_progress,
@@ -47,7 +47,7 @@ class Rank:
             cause = " ".join(str(error).split())
             raise EngineError(f"the ranks could not be joined over {self.transport}: {cause}") from None
         self._sums = Sums(shard, reduce, device, barrier)
-        handlers = {AllReduce: Handler(self._sums, capturable=device.type == "cuda")}
+        handlers: dict[type[Op], Handler] = {AllReduce: Handler(self._sums, capturable=device.type == "cuda")}
         self.runner = staged.load_staged(config, shard, placement, progress, handlers=handlers)
         # The CPU has no warm-up, and the sums must have met the barrier and seen their types.
         first = Chunk([0], 0, [[0]] * len(self.runner.layout.reaches), state=0)
