@@ -154,7 +154,8 @@ class _Sharder:
 
 def _slice_rows(projection: Projection, first: int, stop: int) -> Projection:
     """With views only, as there may be tens of thousands."""
-    bias, rows = (None if each is None else each[first:stop] for each in (projection.bias, projection.source_rows))
+    bias = None if projection.bias is None else projection.bias[first:stop]
+    rows = None if projection.source_rows is None else projection.source_rows[first:stop]
     return replace(projection, weight=projection.weight.slice_rows(first, stop - first), bias=bias, source_rows=rows)
 
 
