@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 
 #include "weights/unpackers.h"
 
@@ -52,10 +53,31 @@ void pack_integers(const uint8_t* stored, int rows, int columns, uint8_t* panel)
     }
 }
 
+constexpr int kTileRowBytes = 16;
+
+// Interleaving a tile's halves four times transposes its 16 rows, and compiles to vector shuffles.
+template <class T>
+void transpose_tile(const uint8_t* stored, size_t row_bytes, uint8_t* out) {
+  constexpr int kColumns = kTileRowBytes / sizeof(T), kHalf = kPanelRows * kColumns / 2;
+  T tile[2 * kHalf], other[2 * kHalf];
+  for (int row = 0; row < kPanelRows; row++)
+    std::memcpy(tile + row * kColumns, stored + row * row_bytes, kTileRowBytes);
+  const auto interleave = [](const T* __restrict in, T* __restrict to) {
+    for (int i = 0; i < kHalf; i++) to[2 * i] = in[i], to[2 * i + 1] = in[kHalf + i];
+  };
+  for (int twice = 0; twice < 2; twice++) interleave(tile, other), interleave(other, tile);
+  std::memcpy(out, tile, sizeof tile);
+}
+
 template <int Size>
 void transpose(const uint8_t* stored, size_t row_bytes, int rows, size_t columns, uint8_t* out) {
-  constexpr size_t kRun = 64;
-  for (size_t first = 0; first < columns; first += kRun)
+  constexpr size_t kRun = 64, kTileColumns = kTileRowBytes / Size;
+  size_t first = 0;
+  if constexpr (Size <= 2)
+    for (; rows == kPanelRows && first + kTileColumns <= columns; first += kTileColumns)
+      transpose_tile<std::conditional_t<Size == 1, uint8_t, uint16_t>>(stored + first * Size, row_bytes,
+                                                                       out + first * kPanelRows * Size);
+  for (; first < columns; first += kRun)
     for (int row = 0; row < rows; row++)
       for (size_t column = first; column < std::min(first + kRun, columns); column++)
         std::memcpy(out + (column * kPanelRows + row) * Size, stored + row * row_bytes + column * Size, Size);

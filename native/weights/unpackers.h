@@ -22,7 +22,9 @@ void split_nibbles(Stored in, uint8_t* __restrict codes) {
 // Byte j holds codes 2j and 2j + 1.
 template <int N>
 void paired_nibbles(Stored in, uint8_t* __restrict codes) {
-  for (int j = 0; j < N; j++) codes[2 * j] = in[j] & 15, codes[2 * j + 1] = in[j] >> 4;
+  uint16_t pairs[N];
+  _Pragma("GCC unroll 1") for (int j = 0; j < N; j++) pairs[j] = (in[j] | in[j] << 4) & 0x0f0f;
+  std::memcpy(codes, pairs, sizeof pairs);
 }
 
 // In each 32 bytes, byte j holds four two-bit codes, 32 apart.
