@@ -15,6 +15,7 @@ from tests.placement.experts.rig import routes
 pytest.importorskip("triton")
 
 _INTERPRET = """
+import tests.backends.torch.triton.strict
 from stoker.placement.experts import check, link, triton_kernels
 ours = link.Link("cpu")
 ours.look_up, ours.gather = triton_kernels.look_up, triton_kernels.gather

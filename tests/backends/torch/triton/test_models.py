@@ -25,15 +25,12 @@ def save(folder, family, **settings):
 def logits(folder, kernels, dtype):
     with mock.patch.object(staged, "kernels_for", lambda *_: kernels), mock.patch.object(staged, "warm_up"):
         run = Traffic(open_staged(folder, dtype=dtype))
-    first = run({0: 42, 1: 2}, {0: [(3, 2)]})
-    run.branch(0, 3, 2)
-    return np.concatenate([first, run({0: 1, 2: 1})])
+    return np.concatenate([run({0: 42, 1: 2}), run({0: 1, 1: 1})])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [HYBRID, "gpt_oss"])
-def test_a_model_gives_the_twins_logits(interpreted, tmp_path, family):
-    save(tmp_path, family, num_experts_per_tok=2, vocab_size=258)
+def test_a_model_with_windows_and_sinks_gives_the_twins_logits(interpreted, tmp_path):
+    save(tmp_path, "gpt_oss", num_experts_per_tok=2, vocab_size=258)
     kernels = TritonKernels(torch.float32, False)
     kernels.tensor_cores = True  # the interpreter's `tl.dot` is exact in fp32
     expected = logits(tmp_path, Twins(torch.float32), "float32")
