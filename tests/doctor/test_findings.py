@@ -37,8 +37,8 @@ def troubles(findings):
     ("hardware", "build", "words"),
     [
         (machine(8), None, ("FAILED", "not installed", "`pip install 'stoker[gpu]'`")),
-        (machine(8), TorchBuild("2.13.0+cpu", None), ("FAILED", "built without CUDA", "whl/cu130")),
-        (machine(32, capability=(7, 0), driver=(13, 0)), CUDA_13, ("FAILED", "no kernels for", "whl/cu126")),
+        (machine(8), TorchBuild("2.13.0+cpu", None), ("FAILED", "built without CUDA", "its cu130 build")),
+        (machine(32, capability=(7, 0), driver=(13, 0)), CUDA_13, ("FAILED", "no kernels for", "its cu126 build")),
         (machine(8, driver=(12, 4)), CUDA_13, ("FAILED", "needs a driver for CUDA 13")),
         (machine(driver_problem="version mismatch"), CUDA_13, ("FAILED", "version mismatch", "Restart")),
         (machine(8, wsl=True), CUDA_13, ("warning", "paged to RAM")),
@@ -78,7 +78,7 @@ def test_pytorch_itself_is_asked_whether_it_has_the_card(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_90"])
     report = troubles(torch_findings(machine(32, capability=(7, 0)).gpus[0], (13, 0)))
     assert "has kernels for sm_75 sm_90, and cuda:0 is sm_70" in report
-    assert "whl/cu126" in report
+    assert "its cu126 build" in report
 
 
 def test_the_host(tmp_path):

@@ -84,8 +84,8 @@ def test_settings_choose_among_gpus(find):
     ("build", "capability", "driver", "advice"),
     [
         (None, (8, 9), (13, 0), "PyTorch is not installed; run pip install 'stoker[gpu]'"),
-        (TorchBuild("2.13.0+cpu", None), (8, 9), (13, 0), "built without CUDA; run pip install"),
-        (TorchBuild("2.13.0", (13, 0)), (7, 0), (13, 0), "whl/cu126"),
+        (TorchBuild("2.13.0+cpu", None), (8, 9), (13, 0), "built without CUDA; reinstall torch in its cu130 build"),
+        (TorchBuild("2.13.0", (13, 0)), (7, 0), (13, 0), "its cu126 build"),
         (TorchBuild("2.13.0", (12, 6)), (12, 0), (13, 0), "no kernels for compute capability 12.0"),
         (TorchBuild("2.13.0", (13, 0)), (8, 9), (12, 4), "needs a driver for CUDA 13"),
     ],

@@ -9,7 +9,7 @@ from stoker.doctor.finding import Finding, Status
 from stoker.placement.hardware import Gpu, Hardware
 from stoker.placement.host import read_setting
 from stoker.placement.memory_plan import human
-from stoker.placement.torch_build import TorchBuild, reinstall_command, why_unusable
+from stoker.placement.torch_build import TorchBuild, reinstall_advice, why_unusable
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _CROWDED = 0.75  # of a card's memory, free
@@ -62,7 +62,7 @@ def _no_card(root: Path) -> Finding:
 
 def torch_findings(gpu: Gpu, driver: tuple[int, int] | None) -> Iterator[Finding]:
     """Asks PyTorch and Triton themselves, so it makes a CUDA context."""
-    cure = f"Run `{reinstall_command(gpu, driver)}`."
+    cure = f"To mend it, {reinstall_advice(gpu, driver)}."
     try:
         import torch
 

@@ -25,13 +25,13 @@ def installed_torch() -> TorchBuild | None:
     return TorchBuild(stated["__version__"], (major, minor) if major else None)
 
 
-def reinstall_command(gpu: Gpu, driver: tuple[int, int] | None) -> str:
+def reinstall_advice(gpu: Gpu, driver: tuple[int, int] | None) -> str:
     """CUDA 13 dropped every card before Turing, and Blackwell needs 12.8."""
     old_driver = driver is not None and driver < (13, 0)
-    index = "cu126" if gpu.capability < (7, 5) else "cu130"
+    build = "cu126" if gpu.capability < (7, 5) else "cu130"
     if old_driver:
-        index = "cu128" if gpu.capability >= (10, 0) else "cu126"
-    return f"pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index}"
+        build = "cu128" if gpu.capability >= (10, 0) else "cu126"
+    return f"reinstall torch in its {build} build, with the command that PyTorch's install page gives"
 
 
 def why_unusable(build: TorchBuild | None, gpu: Gpu, driver: tuple[int, int] | None) -> str | None:
@@ -50,4 +50,4 @@ def why_unusable(build: TorchBuild | None, gpu: Gpu, driver: tuple[int, int] | N
         cause = "has no kernels for compute capability {}.{}".format(*gpu.capability)
     else:
         return None
-    return f"PyTorch {build.version} {cause}; run {reinstall_command(gpu, driver)}"
+    return f"PyTorch {build.version} {cause}; {reinstall_advice(gpu, driver)}"
