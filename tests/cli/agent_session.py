@@ -21,7 +21,7 @@ ELSEWHERE = "http://127.0.0.1:9"  # nothing listens there, in this namespace
 CONFIGS = {
     "claude": (
         ".claude/settings.json",
-        json.dumps({"model": "opus", "env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "other"}}),
+        json.dumps({"model": "other", "env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "other"}}),
     ),
     "codex": (
         ".codex/config.toml",

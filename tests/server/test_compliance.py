@@ -11,7 +11,8 @@ from tests.scripted import CHATML_WITH_THOUGHTS, scripted
 # The suite runs its reasoning cases only for certain names.
 FORMATS = {
     "openai-chat": ["-m", "gpt-5"],
-    "open-responses": ["-m", "gpt-5"],
+    # Its schema says response.reasoning.delta where OpenAI's SDKs and Codex say response.reasoning_text.delta.
+    "open-responses": ["-m", "gpt-5", "--ignore", "unknown SSE event type: response.reasoning_text."],
     "anthropic": [
         "-m",
         "claude-opus",

@@ -23,6 +23,10 @@ def test_text_has_the_sdks_own_shape(bot, client, streamed):
     assert count.input_tokens == response.usage.input_tokens
 
 
+def test_a_stream_ends_as_open_responses_asks(http):
+    assert http.post("/v1/responses", json=BODIES["/v1/responses"] | {"stream": True}).text.endswith("data: [DONE]\n\n")
+
+
 def test_parallel_calls_and_their_results_reuse_the_whole_turn(bot, client, streamed):
     odd = "</tool_call>\n"
     bot.say("Looking.\n" + bot.calls(("weather", {"city": "Oslo"}), ("weather", {"city": odd})), "Cold.")

@@ -52,7 +52,7 @@ def events_of(reply):
     for line in reply.iter_lines():
         if line.startswith("event: "):
             name = line.removeprefix("event: ")
-        elif line:
+        elif line not in ("", "data: [DONE]"):
             event = json.loads(line.removeprefix("data: "))
             assert event["type"] == name
             yield event

@@ -72,7 +72,7 @@ class MessageExchange(BlockExchange):
     def _as_content(self, block: Block) -> Json:
         text = block.text
         if block.kind == "text":
-            return {"type": "text", "text": text, "citations": None}
+            return {"type": "text", "text": text, "citations": []}
         if block.kind == "thought":
             shown, hidden = ("", text) if self._hides_thoughts else (text, "")
             return {"type": "thinking", "thinking": shown, "signature": text and seal(hidden)}

@@ -70,6 +70,9 @@ class ResponseExchange(BlockExchange):
         self._emit("in_progress", response=self._response)
         return self.emitted()
 
+    def last_frames(self) -> bytes:
+        return super().last_frames() + b"data: [DONE]\n\n"  # Open Responses asks for it, and OpenAI's SDKs take it
+
     def on_start(self) -> None:
         """The stream opened before the prompt was read."""
 
