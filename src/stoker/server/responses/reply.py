@@ -139,12 +139,13 @@ class ResponseExchange(BlockExchange):
 
     def _item(self, block: Block, status: str) -> Json:
         """Without its text."""
-        item = {"type": self._shape.item, "id": self._place["item_id"], "status": status}
+        item: Json = {"type": self._shape.item, "id": self._place["item_id"], "status": status}
         if block.kind == "call":
             origin = self._turn.toolbox.origin(block.name)
             item |= {"call_id": block.call_id, "name": origin.name, self._shape.field: ""}
             return item | ({"namespace": origin.namespace} if origin.namespace else {})
-        return item | ({"role": "assistant"} if block.kind == "text" else {"summary": []}) | {self._shape.holder: []}
+        item[self._shape.holder] = []
+        return item | {"role": "assistant"} if block.kind == "text" else item | {"summary": []}
 
     def _part(self, block: Block) -> Json:
         extras = {"annotations": [], **self._scores(block.logprobs)} if self._shape is _MESSAGE else {}

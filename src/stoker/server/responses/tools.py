@@ -87,10 +87,10 @@ class Toolbox:
         match choice:
             case "auto" | "none" | "required":
                 return choice, None
-            case {"type": "function" | "custom"}:
-                return "required", self._names(dict(choice), "tool_choice")
-            case {"type": "allowed_tools"}:
-                allowed = read(dict(choice), _Allowed, "tool_choice")
+            case dict({"type": "function" | "custom"}):
+                return "required", self._names(choice, "tool_choice")
+            case dict({"type": "allowed_tools"}):
+                allowed = read(choice, _Allowed, "tool_choice")
                 listed = placed(allowed.tools, "tool_choice.tools")
                 return allowed.mode, tuple(name for each in listed for name in self._names(*each))
         message = "tool_choice must be none, auto, required, or name a function, a custom tool or allowed tools"
