@@ -1,15 +1,16 @@
 import pytest
 
-from tests.server.harness import HELLO, error_of
+from tests.server.harness import HELLO, NAME, error_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-VALID = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Hello"}}
+VALID = {CHAT: {"model": NAME, "messages": HELLO}, TEXT: {"prompt": "Hello"}}
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "fields", "param"),
     [
+        (CHAT, {"model": None}, "model"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         (CHAT, {"temperature": "hot"}, "temperature"),
@@ -72,7 +73,7 @@ def test_a_body_that_is_not_a_json_object(http, body):
 def test_a_long_prompt_gets_both_counts(http, llm):
     messages = [{"role": "user", "content": " word" * llm.max_model_len}]
     count = http.post("/tokenize", json={"messages": messages}).json()["count"]
-    error = error_of(http.post(CHAT, json={"messages": messages, "stream": True}), 400)
+    error = error_of(http.post(CHAT, json={"model": NAME, "messages": messages, "stream": True}), 400)
     assert (error["param"], error["code"]) == ("messages", "context_length_exceeded")
     assert str(count) in error["message"]
     assert str(llm.max_model_len) in error["message"]

@@ -70,7 +70,9 @@ def test_continuing_the_final_message(client):
 
 
 def test_prompt_logprobs(http):
-    reply = http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1}).json()
+    reply = http.post(
+        "/v1/chat/completions", json={"model": NAME, "messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1}
+    ).json()
     first, *rest = reply["prompt_logprobs"]
     assert (first, len(rest)) == (None, reply["usage"]["prompt_tokens"] - 1)
     assert all(next(iter(entry.values()))["rank"] == 1 for entry in rest)
@@ -79,4 +81,9 @@ def test_prompt_logprobs(http):
 def test_harmless_fields_are_tolerated(http):
     harmless = {"user": "u", "store": False, "metadata": {}, "tools": [], "tool_choice": "auto", "best_of": 1.0}
     harmless |= {"response_format": {"type": "text"}, "temperature": None, "n": None, "stream": None, "novelty": 1}
-    assert http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1, **harmless}).status_code == 200
+    assert (
+        http.post(
+            "/v1/chat/completions", json={"model": NAME, "messages": HELLO, "max_tokens": 1, **harmless}
+        ).status_code
+        == 200
+    )

@@ -24,7 +24,7 @@ FORMATS = {
     ],
 }
 KNOWN = {
-    "openai-chat": {"chat-image-input", "chat-error-handling"},  # Chat Completions lets `model` be left out
+    "openai-chat": {"chat-image-input"},
     "open-responses": {"image-input"},
     "anthropic": {"anth-image-input"},
 }

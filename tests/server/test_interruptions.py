@@ -26,7 +26,7 @@ def test_a_disconnection_aborts(llm, stream, stalled):
 
 def test_heartbeats_until_the_first_token(llm, monkeypatch):
     monkeypatch.setattr(transport, "HEARTBEAT_SECONDS", 0.01)
-    body = {"messages": HELLO, "max_tokens": 1, "stream": True}
+    body = {"model": NAME, "messages": HELLO, "max_tokens": 1, "stream": True}
     with serving(llm, stalled=True) as served, served.http.stream("POST", "/v1/chat/completions", json=body) as reply:
         lines = filter(None, reply.iter_lines())
         assert [next(lines), next(lines)] == [": keep-alive"] * 2

@@ -150,7 +150,9 @@ def test_only_a_strict_tool_can_fail_to_compile(running, keywords):
     assert outcome(running, bot.calls(BERN), tools=tools, tool_choice="required")[2] == [BERN]
     if "maxLength" not in keywords:
         function["strict"] = True
-        error = error_of(served.http.post("/v1/chat/completions", json={"messages": HELLO, "tools": tools}), 400)
+        error = error_of(
+            served.http.post("/v1/chat/completions", json={"model": NAME, "messages": HELLO, "tools": tools}), 400
+        )
         assert f"keyword {next(iter(keywords))!r} of the strict tool 'get_weather'" in error["message"]
 
 
@@ -204,7 +206,7 @@ def test_an_oversized_max_tokens_is_clamped():
 
 def test_heartbeats_go_on_while_a_call_is_being_written(running, monkeypatch):
     monkeypatch.setattr(transport, "HEARTBEAT_SECONDS", 0.01)
-    body = {"messages": HELLO, "tools": TOOLS, "stream": True}
+    body = {"model": NAME, "messages": HELLO, "tools": TOOLS, "stream": True}
     with (
         running[0].serving(stalled=True) as served,
         served.http.stream("POST", "/v1/chat/completions", json=body) as reply,
@@ -284,7 +286,9 @@ def test_each_spelling_of_a_constraint_binds_the_answer_alone(running, fields, e
     ],
 )
 def test_a_bad_request_names_its_field(running, fields, param):
-    error = error_of(running[1].http.post("/v1/chat/completions", json={"messages": HELLO, **fields}), 400)
+    error = error_of(
+        running[1].http.post("/v1/chat/completions", json={"model": NAME, "messages": HELLO, **fields}), 400
+    )
     assert error["param"] == param
     assert param in error["message"]
 

@@ -72,6 +72,12 @@ def model_named_in(body: Json) -> str | None:
     return convert({"model": body.get("model")}, _Naming).model
 
 
+def required_model(body: Json) -> str:
+    if name := model_named_in(body):
+        return name
+    raise RequestError("model is required; /v1/models lists the names", "model")
+
+
 @contextmanager
 def wire_names(names: Mapping[str, str]) -> Iterator[None]:
     """Make errors name the fields that the client sent, where the engine calls them something else."""

@@ -7,8 +7,8 @@ from stoker.runtime.model import Model
 from stoker.server.anthropic.errors import anthropic_error
 from stoker.server.anthropic.reply import MessageExchange
 from stoker.server.anthropic.request import read_request
-from stoker.server.blocks.fields import count_tokens, required_model
-from stoker.server.bodies import Json, wire_names
+from stoker.server.blocks.fields import count_tokens
+from stoker.server.bodies import Json, required_model, wire_names
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 

@@ -12,7 +12,7 @@ import msgspec
 from stoker.chat.conversation import Conversation
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
-from stoker.server.bodies import Json, T, convert, model_named_in
+from stoker.server.bodies import Json, T, convert
 from stoker.server.openai.constraints import Constraint
 from stoker.server.openai.fields import GenerationRequest
 
@@ -42,12 +42,6 @@ class ReplyRequest(GenerationRequest, kw_only=True):
     def check(self) -> None:
         if self.n != 1:
             raise RequestError("n is not supported: this route gives one reply", "n", "unsupported_parameter")
-
-
-def required_model(body: Json) -> str:
-    if name := model_named_in(body):
-        return name
-    raise RequestError("model is required; /v1/models lists the names", "model")
 
 
 def count_tokens(model: Model, conversation: Conversation) -> int:

@@ -1,16 +1,20 @@
 """OpenAI's routes, as the server mounts them."""
 
-from functools import partial
-
 from stoker.config import ServerConfig
-from stoker.server.bodies import Json
+from stoker.runtime.model import Model
+from stoker.server.bodies import Json, required_model
+from stoker.server.exchange import Exchange
 from stoker.server.openai import ROUTES, chat
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 
 
 def openai_protocol(config: ServerConfig) -> Protocol:
-    routes = ROUTES | {"/v1/chat/completions": partial(chat.prepare, reasoning_field=config.reasoning_field)}
+    def prepare_chat(model: Model, body: Json) -> Exchange:
+        required_model(body)
+        return chat.prepare(model, body, reasoning_field=config.reasoning_field)
+
+    routes = ROUTES | {"/v1/chat/completions": prepare_chat}
     return Protocol(
         [
             *(ModelRoute(path, handle) for path, handle in routes.items()),

@@ -5,8 +5,8 @@ from functools import partial
 from stoker.config import ServerConfig
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
-from stoker.server.blocks.fields import count_tokens, required_model
-from stoker.server.bodies import Json, wire_names
+from stoker.server.blocks.fields import count_tokens
+from stoker.server.bodies import Json, required_model, wire_names
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.responses.reply import ResponseExchange
 from stoker.server.responses.request import no_such_response, read_turn
