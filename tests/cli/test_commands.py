@@ -91,7 +91,9 @@ def test_serve_until_a_signal(model, stop):
             with pytest.raises(openai.APIError) as caught:
                 list(stream)
             assert caught.value.code == "engine_error"
-        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+        assert process.wait(PATIENCE) == 0
+        (logged,) = process.stderr.read().splitlines()
+        assert "POST /v1/chat/completions" in logged
 
 
 def test_chat_keeps_the_conversation_until_cleared(model, llm):

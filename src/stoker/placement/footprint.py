@@ -1,6 +1,7 @@
 """A program's sizes, layer by layer, from shapes alone."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Footprint:
 
     def __init__(self, program: Program, kv_cache_dtype: str) -> None:
         self.layout = DeviceCacheMap(program, kv_cache_dtype).layout
-        self._program, self._kv_cache_dtype = program, kv_cache_dtype
+        self._program, self._kv_cache_dtype = _without_repeats(program), kv_cache_dtype
         self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), self._slots(ops)) for ops in program.layers()]
         self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
         table = program.projections()[0]
@@ -63,6 +64,22 @@ class Footprint:
             if size := cache_bytes(op, self._kv_cache_dtype):
                 pools[self.layout.reaches.index(op.reach) if isinstance(op, Attention) else -1] += size
         return tuple(pools)
+
+
+def _without_repeats(program: Program) -> Program:
+    """With the same activation peak, which a plan asks for dozens of times: the last layer, and enough of the first."""
+    *layers, last = program.layers()
+    first_seen: dict[object, int] = {}
+    for index, ops in enumerate(layers):
+        first_seen.setdefault(tuple(map(_shape, ops)), index)
+    kept = layers[: max(first_seen.values(), default=0) + 2]
+    return replace(program, body=tuple(op for ops in (*kept, last) for op in ops))
+
+
+def _shape(op: Op) -> object:
+    weights = [each.weight for each in op.projections[:3]] if isinstance(op, Weighted) else []
+    stored = tuple((each.format, each.shape, each.column_order is None) for each in weights)
+    return type(op), tuple(value.width for value in op.inputs + op.outputs), stored, getattr(op, "reach", None)
 
 
 def _weight_bytes(ops: Iterable[Op]) -> int:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 
+from stoker.collector import collector_paused
 from stoker.config import ServerConfig
 from stoker.server.json_logs import log_as_json
 from stoker.server.listener import Listener
@@ -16,8 +17,10 @@ def serve(config: ServerConfig, *, progress: bool = False) -> None:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
 
-        from stoker.server.pool import Pool
-        from stoker.server.web import WebServer
+        with collector_paused():
+            from stoker.server.pool import Pool
+            from stoker.server.web import WebServer
 
-        with closing(Pool.open(config, progress=progress)) as pool:
+            pool = Pool.open(config, progress=progress)
+        with closing(pool):
             WebServer(pool, config, listener).serve_until_stopped()
