@@ -100,7 +100,7 @@ def _pattern(format: str, columns: int) -> Bytes:
     random = np.random.default_rng(columns)
     if format == "F8_E4M3":
         sign, magnitude = (random.integers(*span, (_PATTERN_ROWS, columns), np.uint8) for span in ((0, 2), (40, 64)))
-        return (sign << 7 | magnitude).astype(np.uint8)
+        return np.asarray(sign << 7 | magnitude, np.uint8)
     values = random.standard_normal((_PATTERN_ROWS, columns), np.float32)
     if format == "BF16":
         return ((values * np.float32(columns**-0.5)).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)

@@ -17,7 +17,8 @@ from stoker.placement.refusal import refusal
 
 
 def plan_gpus(config: Config, program: Program, hardware: Hardware, draft: Program | None) -> Plan:
-    model, drafter = Footprint(program, config.kv_cache_dtype), draft and Footprint(draft, config.kv_cache_dtype)
+    model = Footprint(program, config.kv_cache_dtype)
+    drafter = Footprint(draft, config.kv_cache_dtype) if draft else None
     ledger = Ledger(config, hardware, model, drafter, _dtype(config, hardware))
     if chosen := next((each for each in candidates(ledger) if each.fits), None):
         return _plan(grow(chosen))

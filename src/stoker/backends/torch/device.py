@@ -3,7 +3,7 @@
 import logging
 import math
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
@@ -84,7 +84,9 @@ class Device:
         """Returns the bytes that went back to the driver."""
         if self.place.type == "cpu":
             return 0
-        held = (lambda: torch.cuda.memory_reserved(self.place)) if self.is_cuda else torch.mps.driver_allocated_memory
+        held: Callable[[], int] = (
+            (lambda: torch.cuda.memory_reserved(self.place)) if self.is_cuda else torch.mps.driver_allocated_memory
+        )
         before = held()
         (torch.cuda if self.is_cuda else torch.mps).empty_cache()
         return before - held()

@@ -26,7 +26,7 @@ class CudaRecorder:
         try:
             with torch.cuda.stream(stream):
                 # cuBLAS keeps a workspace for each thread and stream, which must not come from the graphs' pool.
-                torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+                torch.cuda.current_blas_handle()
                 # Other threads may pin memory or watch collectives meanwhile.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
@@ -54,4 +54,4 @@ class CudaRecorder:
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)

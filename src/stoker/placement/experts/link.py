@@ -88,7 +88,7 @@ class Link:
 class CudaLink(Link):
     def __init__(self, device: str, triton: bool) -> None:
         super().__init__(device)
-        self._side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        self._side = torch.cuda.Stream(self.device)
         self._pinned: dict[int, weakref.finalize[..., CudaLink]] = {}
         if triton:
             from stoker.placement.experts import triton_kernels
@@ -118,7 +118,7 @@ class CudaLink(Link):
             return super().buffer(size, dtype)
 
     def mark(self) -> Mark:
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.device))
         return event
 
@@ -155,7 +155,7 @@ class CudaLink(Link):
 
 
 def _runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return torch.cuda.cudart()
 
 
 def _unregister(memory: Bytes) -> None:

@@ -90,8 +90,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
         ("mixed, not causal", _MIXED, 2, 128, Reach(), False, False),
     ]:
         yield f"attention {name}", partial(_attention, spans, heads, size, reach, sinks, causal)
-    for name, spans, rows in [("decode", _DECODING, [0]), ("mixed", [(9, 1), (4, 7), (0, 2), (0, 5)], [1, 5, 9, 14])]:
-        snapshots = [(row, len(spans) + index) for index, row in enumerate(rows)]
+    for name, spans, saved in [("decode", _DECODING, [0]), ("mixed", [(9, 1), (4, 7), (0, 2), (0, 5)], [1, 5, 9, 14])]:
+        snapshots = [(row, len(spans) + index) for index, row in enumerate(saved)]
         yield f"causal_conv {name}", partial(_causal_conv, spans, snapshots)
         yield f"delta_rule {name}", partial(_delta_rule, spans, snapshots)
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object, **constants: object) -> None:
-    """Runs on the device of `first`. By itself, Triton takes the current device, wherever the tensors are."""
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **constants: object) -> None:
+    """Runs on its first argument's device. By itself, Triton takes the current device, wherever the tensors are."""
     if 0 in grid:
         return
+    first = arguments[0]
     elsewhere = first.is_cuda and first.device.index != torch.cuda.current_device()
     with torch.cuda.device(first.device) if elsewhere else nullcontext():
-        kernel[grid](first, *arguments, **constants, enable_fp_fusion=True)  # off by default from Triton 3.10
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # off by default from Triton 3.10
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def _attend(
         del scores, values
     if sinks is not None:
         total += (sinks.view(kv_heads, 1, -1).expand(-1, tokens, -1).flatten(1)[..., None] - largest).exp()
-    return mixed.div_(total).unflatten(2, (tokens, -1)).transpose(1, 2).reshape(members, tokens, width)
+    return torch.unflatten(mixed.div_(total), 2, (tokens, -1)).transpose(1, 2).reshape(members, tokens, width)
 
 
 def _gather(cache: Tensor, numbers: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas
     since_start = decays.cumsum(1).exp()
     overlaps = (k @ k.mT * between * betas).tril(-1)
     fresh = (v - k @ state * since_start) * betas
-    changes = torch.linalg.solve_triangular(overlaps, fresh, upper=False, unitriangular=True)
+    changes: Tensor = torch.linalg.solve_triangular(overlaps, fresh, upper=False, unitriangular=True)
     mixed = q @ state * since_start + (q @ k.mT * between) @ changes
     state.mul_(since_start[:, -1:]).add_((k * between[:, -1, :, None]).mT @ changes)
     return mixed

@@ -9,7 +9,7 @@ from stoker.backends.program import Gating
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """As fp32."""
-    runs = x.float().unflatten(1, (-1, len(weight)))
+    runs: Tensor = x.float().unflatten(1, (-1, len(weight)))
     scales = runs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
     return (runs * scales).mul_(weight).flatten(1)
 
@@ -37,7 +37,7 @@ def rope(x: Tensor, angles: Tensor, head_size: int, interleaved: bool) -> Tensor
     halves = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
-    heads = x.unflatten(1, (-1, head_size))
+    heads: Tensor = x.unflatten(1, (-1, head_size))
     first, second = (heads[..., half] for half in halves)
     out = heads.clone()
     out[..., halves[0]] = torch.addcmul(first * cosines, second, sines, value=-1)

@@ -85,7 +85,7 @@ def _e4m3(codes: Tensor) -> Tensor:
 
 def _codes(layout: Layout, body: Tensor) -> Tensor:
     """[panel, block, byte] -> [panel, row, block, strip, step, 4 columns]"""
-    vectors = body.unflatten(2, (-1, layout.bits, PANEL_ROWS, 4)).permute(0, 4, 1, 2, 3, 5)
+    vectors: Tensor = body.unflatten(2, (-1, layout.bits, PANEL_ROWS, 4)).permute(0, 4, 1, 2, 3, 5)
     if layout.bits == 8:
         return vectors.contiguous().view(torch.int8)
     low = 4 if layout.bits >= 4 else 2
