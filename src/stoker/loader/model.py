@@ -22,6 +22,7 @@ from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
+from stoker.interpreter import starting_up
 from stoker.loader.draft import describe_draft, load_speculator, open_draft
 from stoker.loader.opening import open_adapted
 from stoker.loader.placing import place
@@ -55,6 +56,7 @@ def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
     return load_in_process(config, hardware, bar)
 
 
+@starting_up()
 def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_progress) -> LoadedModel:
     began = time.perf_counter()
     checkpoint, program, adapters = open_adapted(config)

@@ -9,14 +9,14 @@ from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.open import open_adapter, open_checkpoint, open_headers, open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
-from stoker.collector import collector_paused
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.interpreter import starting_up
 from stoker.models import trace
 from stoker.placement.host import usable_cores
 
 
-@collector_paused()
+@starting_up()
 def open_program(config: Config) -> tuple[Checkpoint, Program]:
     """Reads headers and small tensors only."""
     if config.lora:
@@ -25,7 +25,7 @@ def open_program(config: Config) -> tuple[Checkpoint, Program]:
     return checkpoint, _program(config, checkpoint)
 
 
-@collector_paused()
+@starting_up()
 def open_adapted(config: Config) -> tuple[Checkpoint, Program, dict[str, Adapter]]:
     """A model that is itself an adapter is among the adapters, under the model's name."""
     adapters = _adapters(config)
@@ -36,7 +36,7 @@ def open_adapted(config: Config) -> tuple[Checkpoint, Program, dict[str, Adapter
     return checkpoint, _program(config, checkpoint, list(adapters.values())), adapters
 
 
-@collector_paused()
+@starting_up()
 def open_outline(config: Config) -> tuple[Checkpoint, Program]:
     """Of the right shapes and formats, but not to be run: no weight of the model is read or downloaded."""
     adapters = list(_adapters(config).values())

@@ -3,8 +3,8 @@
 import logging
 from contextlib import closing
 
-from stoker.collector import collector_paused
 from stoker.config import ServerConfig
+from stoker.interpreter import starting_up
 from stoker.server.json_logs import log_as_json
 from stoker.server.listener import Listener
 
@@ -17,7 +17,7 @@ def serve(config: ServerConfig, *, progress: bool = False) -> None:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
 
-        with collector_paused():
+        with starting_up():
             from stoker.server.pool import Pool
             from stoker.server.web import WebServer
 
