@@ -14,7 +14,7 @@ Verdict = Literal["regression", "improvement", "within noise", "not compared"]
 
 @dataclass(frozen=True)
 class Change:
-    """`noise` is the relative change that the spread between rounds could explain."""
+    """`noise` is the most relative change, in the same direction, that the spread between rounds could explain."""
 
     case: str
     metric: str
@@ -60,7 +60,14 @@ def _change(case: str, name: str, before: Metric, after: Metric, threshold: floa
     verdict: Verdict = "within noise"
     if abs(gain) > max(noise, math.log1p(threshold)):
         verdict = "improvement" if gain > 0 else "regression"
-    return Change(case, f"{name} ({before.unit})", before.median, after.median, verdict, math.expm1(noise))
+    return Change(
+        case,
+        f"{name} ({before.unit})",
+        before.median,
+        after.median,
+        verdict,
+        math.expm1(math.copysign(noise, after.median - before.median)),
+    )
 
 
 def _squared_error(metric: Metric) -> float:

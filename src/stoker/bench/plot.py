@@ -38,7 +38,7 @@ def plot_load(report: Report, path: Path) -> None:
         panel.set_xlim(clients[0] / 1.3, clients[-1] * 1.3)
         panel.set_xscale("log", base=2)
         panel.set_xticks(clients, [f"{count:g}" for count in clients])
-        panel.set(xlabel="clients", ylim=(0, None))
+        panel.set(xlabel="clients", ylim=(0, 1.08 * panel.get_ylim()[1]))
         panel.minorticks_off()
         panel.grid(alpha=0.3)
     try:

@@ -33,7 +33,7 @@ def compare(
         print(f"Note: {note}")
     rows = [("", "", "A", "B", "change", "noise", "")]
     for each in changes:
-        sizes = ("", "") if each.noise is None else (f"{each.after / each.before - 1:+.1%}", f"±{each.noise:.1%}")
+        sizes = ("", "") if each.noise is None else (f"{each.after / each.before - 1:+.1%}", f"{each.noise:+.1%}")
         rows.append((each.case, each.metric, f"{each.before:.4g}", f"{each.after:.4g}", *sizes, each.verdict))
     print_table(rows, labels=2)
     if any(each.verdict == "regression" for each in changes):

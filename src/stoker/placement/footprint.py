@@ -25,7 +25,7 @@ class Footprint:
 
     def __init__(self, program: Program, kv_cache_dtype: str) -> None:
         self.layout = DeviceCacheMap(program, kv_cache_dtype).layout
-        self._program, self._kv_cache_dtype = _without_repeats(program), kv_cache_dtype
+        self._program, self._abridged, self._kv_cache_dtype = program, _without_repeats(program), kv_cache_dtype
         self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), self._slots(ops)) for ops in program.layers()]
         self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
         table = program.projections()[0]
@@ -50,12 +50,12 @@ class Footprint:
     def _activations(self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str) -> int:
         if backend == "native":
             return lowering.activation_bytes(self._program, tokens)
-        peak = sizes.activation_bytes(self._program, tokens, sequences, dtype, "twins")
+        peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "twins")
         if gpu is None or gpu.device == "mps":
             return peak
         # Only start-up will tell whether Triton runs.
         return max(
-            peak, sizes.activation_bytes(self._program, tokens, sequences, dtype, "triton", gpu.capability >= (8, 0))
+            peak, sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "triton", gpu.capability >= (8, 0))
         )
 
     def _slots(self, ops: Iterable[Op]) -> tuple[int, ...]:
@@ -67,7 +67,7 @@ class Footprint:
 
 
 def _without_repeats(program: Program) -> Program:
-    """With the same activation peak, which a plan asks for dozens of times: the last layer, and enough of the first."""
+    """Only for the peak on torch, which a plan asks for dozens of times: the last layer, and enough of the first."""
     *layers, last = program.layers()
     first_seen: dict[object, int] = {}
     for index, ops in enumerate(layers):

@@ -53,9 +53,11 @@ class Pool:
         owners = {name: entry for entry in self.entries for name in entry.names}
         name = asked or self.entries[0].name
         # To Ollama's clients, a name with no tag and one with `:latest` are the same.
-        name = next((each for each in (name, name.removesuffix(":latest"), f"{name}:latest") if each in owners), name)
+        spellings = name, name.removesuffix(":latest"), f"{name}:latest"
+        name = next((each for each in spellings if each in owners), name)
         if aliases and name not in owners:
-            name = next((meant for pattern, meant in self._aliases if fnmatchcase(name, pattern)), name)
+            matches = (meant for pattern, meant in self._aliases for each in spellings if fnmatchcase(each, pattern))
+            name = next(matches, name)
         if name not in owners:
             raise unknown_model(name, owners, "; see --alias" if aliases else "")
         return owners[name], name

@@ -31,6 +31,9 @@ class _ResponseFormat(msgspec.Struct):
         if self.type == "json_schema" and self.json_schema is None and self.schema is None:
             raise RequestError("response_format.json_schema is required", "response_format.json_schema")
         schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            field = "response_format.json_schema.schema"
+            raise RequestError(f"{field} is required, and must hold the schema", field)
         return None if self.type == "text" else _ANY_OBJECT if schema is None else schema
 
 
@@ -51,6 +54,7 @@ class ConstraintFields(msgspec.Struct, kw_only=True):
     guided_grammar: str | None = None
     json_schema: Json | str | None = None
     regex: str | None = None
+    choices: list[str] | None = None
     grammar: str | None = None
     ebnf: str | None = None
 
@@ -68,6 +72,7 @@ class ConstraintFields(msgspec.Struct, kw_only=True):
             ("regex", "regex", self.regex),
             ("choices", "structured_outputs.choice", nested.choice),
             ("choices", "guided_choice", self.guided_choice),
+            ("choices", "choices", self.choices),
             ("grammar", "structured_outputs.grammar", nested.grammar),
             ("grammar", "guided_grammar", self.guided_grammar),
             ("grammar", "grammar", self.grammar),
