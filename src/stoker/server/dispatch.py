@@ -77,7 +77,7 @@ class Dispatcher:
     async def _ask_model(
         self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, bulky: bool, send: Send
     ) -> Response | None:
-        entry, name = self._pool.find(protocol.model_name(body))
+        entry, name = self._pool.find((route.model_name or protocol.model_name)(body))
         record = record_of(request.scope)
         record.model = name
         with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:

@@ -46,6 +46,7 @@ class ModelRoute:
     path: str
     handle: Callable[[Model, Json], Exchange | Json]
     divert: Callable[[Json], Route | None] = lambda body: None
+    model_name: Callable[[Json], str | None] | None = None  # in place of its protocol's
     method: ClassVar[str] = "POST"
     access: ClassVar[Access] = "key"
 

@@ -1,23 +1,20 @@
 """OpenAI's routes, as the server mounts them."""
 
+from functools import partial
+
 from stoker.config import ServerConfig
-from stoker.runtime.model import Model
 from stoker.server.bodies import Json, required_model
-from stoker.server.exchange import Exchange
-from stoker.server.openai import ROUTES, chat
+from stoker.server.openai import chat, completions
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 
 
 def openai_protocol(config: ServerConfig) -> Protocol:
-    def prepare_chat(model: Model, body: Json) -> Exchange:
-        required_model(body)
-        return chat.prepare(model, body, reasoning_field=config.reasoning_field)
-
-    routes = ROUTES | {"/v1/chat/completions": prepare_chat}
+    prepare_chat = partial(chat.prepare, reasoning_field=config.reasoning_field)
     return Protocol(
         [
-            *(ModelRoute(path, handle) for path, handle in routes.items()),
+            ModelRoute("/v1/chat/completions", prepare_chat, model_name=required_model),
+            ModelRoute("/v1/completions", completions.prepare),
             Route("GET", "/v1/models", _list_models),
             Route("GET", "/v1/models/{name:path}", _show_model),
         ]
