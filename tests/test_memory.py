@@ -1,4 +1,5 @@
 import sys
+import time
 
 import httpx
 import pytest
@@ -26,6 +27,9 @@ def test_resident_memory_is_weights_and_pages_in_use(name, quant):
         for seed in range(6):
             body = {"model": name, "prompt": random_tokens(900, seed), "max_tokens": 4, "n": 4}
             httpx.post(f"{url}/v1/completions", json=body, timeout=600).raise_for_status()
+            # A reply is sent just before the pages beyond the idle budget are given back.
+            while httpx.get(f"{url}/v1/stats").json()["models"][0]["cache_used_bytes"] > IDLE:
+                time.sleep(0.05)
             resident.append(memory(process, "VmRSS"))
         overhead = memory(process, "VmHWM") - weights - in_use - IDLE
     print(f"\n{name}: {overhead / MIB:.0f} MiB at the peak, beside {weights / MIB:.0f} MiB of weights and the cache")

@@ -7,7 +7,17 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+// Inlined into every tile, these would take minutes to compile.
+#define OUT_OF_LINE(name, Vector) \
+  __attribute__((noinline)) inline Vector called##name(Vector a, Vector b, Vector c) { return simde##name(a, b, c); }
+OUT_OF_LINE(_mm256_dpbusd_epi32, simde__m256i)
+OUT_OF_LINE(_mm512_dpbusd_epi32, simde__m512i)
+OUT_OF_LINE(_mm512_fmadd_ps, simde__m512)
+#undef _mm512_dpbusd_epi32
+#undef _mm512_fmadd_ps
+#define _mm256_dpbusd_avx_epi32 called_mm256_dpbusd_epi32
+#define _mm512_dpbusd_epi32 called_mm512_dpbusd_epi32
+#define _mm512_fmadd_ps called_mm512_fmadd_ps
 
 // SIMDe 0.7 lacks these conversions. Each is its 256-bit form, twice.
 namespace halves {
