@@ -13,6 +13,11 @@ def serve(config: ServerConfig, *, progress: bool = False) -> None:
     if config.log_format == "json":
         log_as_json()
         progress = False
+    if config.node_rank:
+        from stoker.loader.ranks.host import run_workers
+
+        run_workers(config)
+        return
     with closing(Listener(config.host, config.port)) as listener:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
