@@ -161,6 +161,7 @@ def test_text_stays_text(page, served):
 def test_reasoning_is_folded(page, served):
     send(page, "Hello")
     _, sink = write(served, "<think>Let me see now.", finish=None)
+    expect(page.locator("summary")).to_be_visible()
     expect(page.locator("summary")).to_have_text("Thinking…")
     expect(page.get_by_text("Let me see")).to_be_hidden()
     page.locator("summary").press("Enter")

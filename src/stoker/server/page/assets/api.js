@@ -29,7 +29,9 @@ export const call = async (path, body) => (await request(path, body)).json();
 
 /** The chunks of a chat completion. */
 export async function* streamChat(body, signal) {
-  const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+  // A message can be sent before the picker has heard what models there are.
+  const model = body.model ?? (await call("v1/models")).data[0].id;
+  const streamed = { ...body, model, stream: true, stream_options: { include_usage: true } };
   const response = await request("v1/chat/completions", streamed, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
