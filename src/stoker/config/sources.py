@@ -67,7 +67,7 @@ def _warn_of_misspelt_variables() -> None:
     # Not an error: Kubernetes, for one, sets STOKER_SERVICE_HOST and the like for a service named stoker.
     for variable in os.environ:
         name = variable.removeprefix("STOKER_").lower()
-        if variable.startswith("STOKER_") and name not in _KNOWN and (meant := _closest(name, _KNOWN)):
+        if variable.startswith("STOKER_") and name not in _KNOWN and (meant := closest(name, _KNOWN)):
             logging.getLogger("stoker").warning("ignoring %s; did you mean %s?", variable, _KNOWN[meant].variable)
 
 
@@ -79,9 +79,9 @@ def _parse(setting: Setting, value: object, source: str) -> object:
 
 
 def _unknown(name: str, known: Iterable[str]) -> str:
-    meant = _closest(name, known)
+    meant = closest(name, known)
     return f"unknown setting {name!r}" + (f"; did you mean {meant!r}?" if meant else "")
 
 
-def _closest(name: str, known: Iterable[str]) -> str | None:
+def closest(name: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)), None)
