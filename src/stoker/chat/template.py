@@ -53,7 +53,11 @@ class ChatTemplate:
         """The tokenizer's own template, unless `source` replaces it."""
         source = source or tokenizer.chat_template or ""
         roles = (text for text in tokenizer.marker_tokens if text in source)
-        return cls(source, tokenizer.special_tokens, frozenset((*tokenizer.special_ids, *roles)))
+        special = dict(tokenizer.special_tokens)
+        if "added_bos_token" in source and (bos := special.get("bos_token")):  # for templates that suit any model
+            added = tokenizer.encode("", add_special_tokens=True)[:1] == [tokenizer.added_tokens.get(bos)]
+            special["added_bos_token"] = bos if added else ""
+        return cls(source, special, frozenset((*tokenizer.special_ids, *roles)))
 
     @property
     def knows_tools(self) -> bool:
