@@ -9,7 +9,11 @@ from stoker.checkpoint.files import model_error, read_json
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+DECISION_SETTINGS = "decisions.json"
+POINTER_HEAD = "head.pt"
 SIDE_FILES = (
+    DECISION_SETTINGS,
+    POINTER_HEAD,
     CONFIG,
     MODELOPT_CONFIG,
     SHARD_INDEX,
@@ -22,7 +26,10 @@ SIDE_FILES = (
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+ADAPTER_FILES = (
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, DECISION_SETTINGS, POINTER_HEAD),
+    *("tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+)
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 
