@@ -149,10 +149,7 @@ class LLM:
     def _run(self, job: Job, *, single: bool, stream: bool) -> Completion | list[Completion] | Stream:
         if stream:
             return self._stream(job)
-        ended = threading.Event()
-        with job.running(ended.set, each_event=False):
-            if job.requests:
-                ended.wait()
+        job.run()
         completions = job.completions()
         return completions[0] if single else completions
 

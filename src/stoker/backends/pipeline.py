@@ -70,7 +70,9 @@ class Pipeline:
         self._pools = [pools_of(stage.layout, self.layout) for stage in stages]
 
     def step(self, batch: Batch) -> list[Reading]:
-        return self.stages[-1].step(Batch(self._reach_last(batch.chunks), batch.readouts))
+        last = replace(batch, chunks=self._reach_last(batch.chunks))
+        readings, batch.states = self.stages[-1].step(last), last.states
+        return readings
 
     def logits(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Iterator[Floats]:
         yield from self.stages[-1].logits(self._reach_last(chunks), rows)

@@ -225,13 +225,17 @@ class OwnRoutes(Op):
 
 @dataclass(frozen=True)
 class Program:
-    """`body` takes tokens to `hidden`. `head` takes that to `logits`, and runs on a few rows at a time."""
+    """`body` takes tokens to `hidden`. `head` takes that to `logits`, and runs on a few rows at a time.
+
+    With no head, `logits` is `hidden` and it can only be probed. One that is not `causal` reads each text whole.
+    """
 
     body: tuple[Op, ...]
     head: tuple[Op, ...]
     hidden: Value
     logits: Value
     context: int
+    causal: bool = True
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -104,8 +104,17 @@ class Reading(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
+    """The runner sets `states` to the final hidden states of the `probed` rows, if there are any."""
+
     chunks: list[Chunk]
     readouts: list[Readout]
+    probed: Sequence[int] = ()
+    states: Floats | None = None
+
+    @property
+    def rows(self) -> list[int]:
+        """All whose results are wanted. The readouts' come first."""
+        return [*(readout.row for readout in self.readouts), *self.probed]
 
 
 class CacheMemory(Protocol):

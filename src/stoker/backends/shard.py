@@ -23,7 +23,7 @@ def shard_program(whole: Program, rank: int, size: int) -> Program:
     sharder = _Sharder(whole, rank, size)
     for op in whole.body:
         sharder.add(op)
-    if rank == 0:
+    if rank == 0 or not whole.head:
         return replace(whole, body=tuple(sharder.ops))
     head = whole.projections()[-1].take(np.arange(min(_FOLLOWER_HEAD_ROWS, whole.logits.width)))
     logits = replace(whole.logits, width=head.weight.rows)

@@ -42,7 +42,7 @@ class Backoff:
         scheduler, sequences = self._scheduler, len(batch.chunks)
         prefill = sum(len(chunk.tokens) for chunk in batch.chunks if len(chunk.tokens) > 1)
         change = _Change(scheduler.chunk, scheduler.seats, False, False)
-        if prefill > sequences:
+        if prefill > sequences and (scheduler.causal or sequences > 1):
             scheduler.chunk = prefill // 2
             remedy = f"cut the prefill chunk to {scheduler.chunk} tokens"
         elif sequences > 1:

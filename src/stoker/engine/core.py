@@ -5,16 +5,20 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+import numpy as np
+
 from stoker.backends.runner import Reading, Runner
+from stoker.checkpoint.weight import Floats
 from stoker.engine.backoff import Backoff
 from stoker.engine.choice import Choice
+from stoker.engine.probing import Head
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
 from stoker.engine.stats import Stats
 from stoker.engine.step import Part, Step
 from stoker.engine.task import Task
-from stoker.errors import EngineError
+from stoker.errors import EngineError, ModelError
 
 log = logging.getLogger("stoker")
 
@@ -30,8 +34,10 @@ class Core:
         *,
         watch_paging: bool = False,
         clock: Callable[[], float] = time.perf_counter,
+        head: Head | None = None,
     ) -> None:
         self.runner, self.scheduler, self.speculator, self._clock = runner, scheduler, speculator, clock
+        self._head = head
         self.tasks: dict[str, Task] = {}
         self._backoff = Backoff(runner, scheduler, clock, watch_paging)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drafted = self._accepted = 0
@@ -68,6 +74,8 @@ class Core:
             return
         first = Choice(task, 0)
         first.logits_from = None if task.params.prompt_logprobs is None else 0
+        if task.probing:
+            first.logits_from = task.probing.next_position
         first.marks |= {*task.marks, len(task.prompt) - 1}
         task.choices.append(first)
         self.tasks[task.id] = task
@@ -97,7 +105,7 @@ class Core:
         speculating = speculator and len(decoding) == len(scheduled)
         if speculator and speculating:
             drafts = speculator.draft(decoding, min(scheduler.chunk // 2, scheduler.max_tokens - len(decoding)))
-        step = Step(scheduler.cache, self.runner.vocab_size)
+        step = Step(scheduler.cache, self.runner.vocab_size, scheduler.causal)
         for choice, count in scheduled:
             step.add(choice, count, drafts.get(choice))
             if choice.task.started_at is None:
@@ -115,6 +123,8 @@ class Core:
             for part in step.parts:
                 scheduler.advance(part.choice, part.count, len(part.guesses))
             for part, own in step.share_out(readings):
+                if part.probed:
+                    self._gather(part.choice, cast(Floats, step.batch.states)[part.probed])
                 self._apply(part, own, now)
             self._backoff.after_step(step.batch, now - began)
         scheduler.cache.trim()
@@ -139,6 +149,20 @@ class Core:
         if not self._backoff.out_of_memory(step.batch):
             detail = cause.partition("\n")[0]
             self.fail(step.parts[0].choice.task, f"there is not enough memory to compute one token. {detail}".strip())
+
+    def _gather(self, choice: Choice, states: Floats) -> None:
+        task, probing = choice.task, choice.task.probing
+        assert probing
+        if not np.isfinite(states).all():
+            self.fail(task, "the model's output is not finite")
+            return
+        probing.take(states)
+        choice.logits_from = probing.next_position
+        if choice.logits_from is None:
+            try:
+                probing.finish(self._head, task.adapter)
+            except ModelError as error:
+                self.fail(task, str(error))
 
     def _apply(self, part: Part, readings: list[Reading], now: float) -> None:
         choice, task = part.choice, part.choice.task
@@ -177,7 +201,8 @@ class Core:
         self._prompt_tokens += len(task.prompt)
         self._cached_tokens += cached
         scores = None if task.params.prompt_logprobs is None else tuple(task.prompt_logprobs)
-        return Prefilled(cached, scores, task.started_at - task.submitted_at, now - task.started_at)
+        logits, hidden = (task.probing.logits, task.probing.hidden) if task.probing else (None, None)
+        return Prefilled(cached, scores, task.started_at - task.submitted_at, now - task.started_at, logits, hidden)
 
     def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
         """One token for the choice, and the first of each that forks from it."""

@@ -28,7 +28,7 @@ class Work(NamedTuple):
             tokens += count
             keys += chunk.position + count
             attention += count * (chunk.position + count)
-        return cls(len(batch.chunks), tokens, len(batch.readouts) + 1, keys, attention)
+        return cls(len(batch.chunks), tokens, len(batch.readouts) + len(batch.probed) + 1, keys, attention)
 
     @property
     def decodes(self) -> bool:

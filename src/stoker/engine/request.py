@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from stoker.checkpoint.weight import Floats
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 LOOP = "repetition_loop"  # the `stop_reason` of a reply that `stop_on_loop` cut short
@@ -55,6 +57,40 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """What to read from a prompt, with `max_tokens=0`. `Prefilled` brings it.
+
+    That is the raw logits of `token_ids` after its last token, and the final hidden states at `positions`, which
+    ascend, or their `mean`.
+    """
+
+    token_ids: Sequence[int] = ()
+    positions: Sequence[int] = ()
+    mean: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """`embeddings` take the place of the prompt's tokens from `start`. `key` is a hash of all that they depend on.
+
+    With a `grid` of height and width, row i has the rope positions (p, p + i // width, p + i % width), where p is the
+    next position, and what follows goes on from p + max(height, width).
+    """
+
+    start: int
+    embeddings: Floats
+    key: bytes
+    grid: tuple[int, int] | None = None
+
+
+class Group(NamedTuple):
+    """`size` requests that start once all are submitted. The prefix that they share is computed once."""
+
+    id: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Request:
     """`adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it."""
 
@@ -65,6 +101,9 @@ class Request:
     marks: Sequence[int] = ()
     reasoning: Reasoning | None = None
     shown_ids: Sequence[int] = ()  # special tokens that keep their text when the others are skipped
+    probe: Probe | None = None
+    media: Sequence[Media] = ()  # in order
+    group: Group | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +117,17 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Prefilled:
-    """A request's first event. `logprobs`, if asked for, has one entry for each prompt token but the first."""
+    """A request's first event. `logprobs`, if asked for, has one entry for each prompt token but the first.
+
+    A probe gets `logits`, one for each of its token ids, and `hidden`, with a row for each position or one of the mean.
+    """
 
     cached_tokens: int
     logprobs: tuple[Logprob, ...] | None = None
     queued_seconds: float = field(default=0.0, compare=False)
     prefill_seconds: float = field(default=0.0, compare=False)
+    logits: Floats | None = field(default=None, compare=False)
+    hidden: Floats | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

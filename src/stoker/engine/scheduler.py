@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 
 from stoker.engine.cache import Cache, Holding
 from stoker.engine.prefix_tree import common_length
@@ -45,10 +45,11 @@ class Scheduler:
     """`seats` and `chunk` bound the sequences and the prefill tokens of a step, and fall while memory is short.
 
     `stranded` has the sequences that the cache cannot hold even alone. It is for the caller to remove them.
+    A model that is not `causal` gets each sequence in one step.
     """
 
-    def __init__(self, cache: Cache, max_sequences: int, max_tokens: int) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, max_sequences: int, max_tokens: int, causal: bool = True) -> None:
+        self.cache, self.causal = cache, causal
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -131,8 +132,11 @@ class Scheduler:
         if not seats or not self.waiting:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
+        room = self.chunk - (0 if self.causal else sum(sequence.pending for sequence in self.running))
         for sequence in list(islice(self.waiting, seats)):
             if sequence is self._refused:
+                return
+            if not self.causal and (room := room - sequence.pending) < 0 and self.running:
                 return
             if any(self._should_wait_for(sequence, other) for other in prefilling):
                 continue
@@ -180,6 +184,9 @@ class Scheduler:
         return self.cache.has_room(pages)
 
     def _share_budget(self) -> dict[Sequence, int]:
+        if not self.causal:
+            totals = zip(self.running, accumulate(sequence.pending for sequence in self.running), strict=True)
+            return {each: each.pending * (total <= self.chunk or each is self.running[0]) for each, total in totals}
         counts = {sequence: int(sequence.pending == 1) for sequence in self.running}
         prefilling = [sequence for sequence, count in counts.items() if not count]
         if not prefilling:

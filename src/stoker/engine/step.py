@@ -13,6 +13,7 @@ class Part:
     """A choice's share of a step.
 
     Its readings are of `scored` prompt tokens, then a new token for each of `drawing`, then one after each guess.
+    `probed` is its share of the batch's states.
     """
 
     choice: Choice
@@ -20,21 +21,27 @@ class Part:
     scored: int
     drawing: list[Choice]
     guesses: list[int]
+    probed: slice | None = None
 
 
 class Step:
-    def __init__(self, cache: Cache, vocab_size: int) -> None:
-        self.batch = Batch([], [])
+    def __init__(self, cache: Cache, vocab_size: int, causal: bool = True) -> None:
+        self._probed: list[int] = []
+        self.batch = Batch([], [], self._probed)
         self.parts: list[Part] = []
         self.guesses = 0
-        self._cache, self._vocab_size, self._rows = cache, vocab_size, 0
+        self._cache, self._vocab_size, self._causal, self._rows = cache, vocab_size, causal, 0
 
     def add(self, choice: Choice, count: int, draft: list[int] | None) -> None:
         task, holding, readouts = choice.task, choice.holding, self.batch.readouts
         assert holding
         row, start, end = self._rows, holding.computed, holding.computed + count
-        scored = range(0)
-        if choice.logits_from is not None:
+        scored, probed = range(0), None
+        if task.probing:
+            if positions := task.probing.positions_before(end):
+                probed = slice(len(self._probed), len(self._probed) + len(positions))
+                self._probed += [row + at - start for at in positions]
+        elif choice.logits_from is not None:
             scored = range(max(start, choice.logits_from), min(end, len(task.prompt) - 1))
             readouts += (Readout(row + at - start, task.prompt[at + 1], task.params.prompt_logprobs) for at in scored)
         drawing = []
@@ -43,8 +50,11 @@ class Step:
             readouts += [each.readout(row + count - 1, self._vocab_size) for each in drawing]
         guesses = self._add_guesses(choice, draft) if draft else []
         tokens, snapshots = choice.tokens[start:end] + guesses, holding.snapshots + holding.undo
-        self.batch.chunks.append(Chunk(tokens, start, holding.tables, holding.state, snapshots, choice.adapter))
-        self.parts.append(Part(choice, count, len(scored), drawing, guesses))
+        chunk = Chunk(tokens, start, holding.tables, holding.state, snapshots, choice.adapter, self._causal)
+        if task.media:
+            task.media.fill(chunk)
+        self.batch.chunks.append(chunk)
+        self.parts.append(Part(choice, count, len(scored), drawing, guesses, probed))
         self._rows += len(tokens)
         self.guesses += len(guesses)
 
@@ -58,7 +68,7 @@ class Step:
         assert holding
         taken = 0
         for token in draft:
-            if token >= self._vocab_size or not choice.suppose(token, readouts[-1]):
+            if not 0 <= token < self._vocab_size or not choice.suppose(token, readouts[-1]):
                 break
             if not self._cache.grow_by_guess(holding, len(choice.tokens) + taken):
                 break

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.grammar import Rules
+from stoker.engine.media import PromptMedia
+from stoker.engine.probing import Probing
 from stoker.engine.request import Event, Logprob, Request
 
 if TYPE_CHECKING:
@@ -51,4 +53,6 @@ class Task:
         self.started_at: float | None = None
         self.prefilled_at = 0.0
         self.choices: list[Choice] = []  # those in the scheduler
-        self.rules = rules
+        self.rules, self.group = rules, request.group
+        self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
+        self.media = PromptMedia(request.media, self.prompt) if request.media else None

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Integral, Real
 
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.grammar import Grammars, Rules
-from stoker.engine.request import CONSTRAINTS, Request, SamplingParams
+from stoker.engine.request import CONSTRAINTS, Probe, Request, SamplingParams
 from stoker.errors import RequestError
 
 MAX_CHOICES = 128
+MAX_PROBED_TOKENS = 4096
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -37,6 +39,8 @@ class Limits:
     vocab_size: int
     max_logprobs: int
     adapters: int = 0
+    width: int = 0  # of an input embedding
+    has_head: bool = True
 
 
 class Checker:
@@ -56,6 +60,8 @@ class Checker:
 
 def check_request(request: Request, limits: Limits) -> None:
     prompt, params = request.prompt, request.params
+    if not limits.has_head and (not request.probe or len(request.probe.token_ids)):
+        raise RequestError("this model embeds or scores text, and cannot generate any", "model")
     check_params(params, limits)
     if not len(prompt):
         raise RequestError("the prompt is empty", "prompt")
@@ -74,6 +80,9 @@ def check_request(request: Request, limits: Limits) -> None:
     _check_number("adapter", request.adapter, Integral, -1, limits.adapters - 1, False)
     for mark in request.marks:
         _check_number("marks", mark, Integral, 0, len(prompt), False)
+    if request.probe:
+        _check_probe(request.probe, request, limits)
+    _check_media(request, limits)
     if request.reasoning and not request.reasoning.end.strip():
         raise RequestError("reasoning needs a closing marker", "reasoning")
     room = limits.max_model_len - len(prompt)
@@ -106,6 +115,32 @@ def check_params(params: SamplingParams, limits: Limits) -> None:
         _check_tokens("logit_bias", list(params.logit_bias), limits)
         for bias in params.logit_bias.values():
             _check_number("logit_bias", bias, Real, -100, 100, False)
+
+
+def _check_probe(probe: Probe, request: Request, limits: Limits) -> None:
+    if request.params.max_tokens != 0 or request.params.prompt_logprobs is not None:
+        raise RequestError("a probe needs max_tokens=0, and no prompt_logprobs", "probe")
+    positions = probe.positions
+    if not (len(positions) or (len(probe.token_ids) and not probe.mean)) or len(probe.token_ids) > MAX_PROBED_TOKENS:
+        raise RequestError(f"a probe needs positions, or up to {MAX_PROBED_TOKENS} token ids", "probe")
+    _check_tokens("probe", probe.token_ids, limits)
+    ends = [*positions[:2], *positions[2:][-1:]] if isinstance(positions, range) else positions
+    if not all(isinstance(b, Integral) and a < b for a, b in pairwise([-1, *ends, len(request.prompt)])):
+        raise RequestError("a probe's positions must ascend, within the prompt", "probe")
+
+
+def _check_media(request: Request, limits: Limits) -> None:
+    free = 0
+    for each in request.media:
+        count = len(each.embeddings)
+        if not count or each.embeddings.shape[1:] != (limits.width,):
+            raise RequestError(f"media need rows of {limits.width} values, not {each.embeddings.shape}", "media")
+        _check_number("media", each.start, Integral, free, len(request.prompt) - count, False)
+        if not (isinstance(each.key, bytes) and each.key):
+            raise RequestError("media need a hash of their content, as bytes", "media")
+        if each.grid and (min(each.grid) < 1 or each.grid[0] * each.grid[1] != count):
+            raise RequestError(f"a grid of {each.grid} does not hold {count} rows", "media")
+        free = each.start + count
 
 
 def _check_constraint(params: SamplingParams) -> None:
@@ -141,6 +176,8 @@ def _check_number(name: str, value: float, kind: type, least: float, most: float
 
 
 def _check_tokens(name: str, tokens: Sequence[int], limits: Limits) -> None:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < limits.vocab_size:
+        return
     for token in tokens:
         whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
         if not whole or not 0 <= token < limits.vocab_size:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 from stoker import _native
 from stoker.backends.adapters import adapter_indexes
+from stoker.backends.native.chosen_logits import ChosenLogits
+from stoker.backends.program import Program
 from stoker.backends.runner import Runner
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
@@ -77,7 +79,14 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
         tokenizer = loading_tokenizer.result()
     memory = plan.placement.memory
     most_logprobs = runner.vocab_size if config.max_logprobs < 0 else config.max_logprobs
-    limits = Limits(memory.context, runner.vocab_size, most_logprobs, len(indexes))
+    table = program.projections()[0].weight
+    context = memory.context if program.causal else min(memory.context, config.step_tokens)
+    if context < memory.context:
+        log.warning("An encoder reads a text in one step, so --max-num-batched-tokens limits texts to %d.", context)
+    vocab_size = runner.vocab_size if program.head else table.rows
+    limits = Limits(
+        context, vocab_size, most_logprobs, len(indexes), program.body[0].outputs[0].width, bool(program.head)
+    )
     try:
         check_params(SamplingParams(**checkpoint.generation), limits)
     except RequestError as error:
@@ -98,7 +107,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
 
     on_gpu = any(stage.device != "cpu" for stage in plan.placement.stages)
-    core = new_core(config, runner, memory, speculator, watch_paging=on_gpu)
+    core = new_core(config, runner, memory, speculator, watch_paging=on_gpu, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
     return LoadedModel(config, engine, tokenizer, named)
@@ -111,9 +120,13 @@ def new_core(
     speculator: Speculator | None = None,
     *,
     watch_paging: bool = False,
+    program: Program | None = None,
 ) -> Core:
-    cache = Cache(runner.layout, runner, CacheBudget.of(plan))
-    return Core(runner, Scheduler(cache, config.sequences, config.step_tokens), speculator, watch_paging=watch_paging)
+    """Without the `program`, it is causal and cannot be probed for logits."""
+    budget, causal = CacheBudget.of(plan), program is None or program.causal
+    cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0))
+    scheduler = Scheduler(cache, config.sequences, config.step_tokens, causal)
+    return Core(runner, scheduler, speculator, watch_paging=watch_paging, head=program and ChosenLogits(program))
 
 
 def return_free_heap() -> None:

@@ -17,6 +17,10 @@ log = logging.getLogger("stoker")
 def place(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> tuple[Config, Plan]:
     """The config that comes back has the plan's choices in it."""
     plan = None
+    if not program.causal and config.max_num_batched_tokens is None:  # a text is never cut into chunks
+        config = replace(
+            config, max_num_batched_tokens=max(config.step_tokens, config.max_model_len or program.context)
+        )
     if config.tensor_parallel_size > 1:
         from stoker.backends.shard import CannotShard
         from stoker.placement.rank_plan import plan_ranks

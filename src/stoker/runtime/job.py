@@ -1,5 +1,6 @@
 """Requests that are checked, submitted, read and aborted together."""
 
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,18 @@ from typing import NamedTuple
 
 from stoker.chat.parsing.reply import Layout, ReplyParser
 from stoker.engine.interface import AnyEngine
-from stoker.engine.request import Event, Failed, Generated, Prefilled, Reasoning, Request, SamplingParams
+from stoker.engine.request import (
+    Event,
+    Failed,
+    Generated,
+    Group,
+    Media,
+    Prefilled,
+    Probe,
+    Reasoning,
+    Request,
+    SamplingParams,
+)
 from stoker.errors import EngineError
 from stoker.runtime.results import Completion, Delta, as_completion, as_delta
 
@@ -22,19 +34,26 @@ class Prompt(NamedTuple):
     reasoning: Reasoning | None = None
     shown_ids: Sequence[int] = ()
     layout: Layout | None = None
+    probe: Probe | None = None
+    media: Sequence[Media] = ()
+
+    def request(self, request_id: str, params: SamplingParams, group: Group | None = None) -> Request:
+        shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
+        return Request(request_id, self.tokens, params, *shared, group)
 
 
 class Job:
     """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
 
-    def __init__(self, engine: AnyEngine, work: Iterable[tuple[Prompt, SamplingParams]]) -> None:
-        """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can."""
+    def __init__(self, engine: AnyEngine, work: Iterable[tuple[Prompt, SamplingParams]], *, fork: bool = False) -> None:
+        """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can.
+
+        With `fork`, the prefix that the prompts share is computed once, whatever the prefix cache can hold.
+        """
         self.id = uuid.uuid4().hex
         work = list(work)
-        self.requests = [
-            Request(f"{self.id}-{index}", each.tokens, params, each.adapter, each.marks, each.reasoning, each.shown_ids)
-            for index, (each, params) in enumerate(work)
-        ]
+        group = Group(self.id, len(work)) if fork and len(work) > 1 else None
+        self.requests = [each.request(f"{self.id}-{index}", params, group) for index, (each, params) in enumerate(work)]
         for request in self.requests:
             engine.check(request)
         self._engine = engine
@@ -60,6 +79,13 @@ class Job:
             if self._open_choices:
                 for request in self.requests:
                     self._engine.abort(request.id)
+
+    def run(self) -> None:
+        """Returns once it has ended."""
+        ended = threading.Event()
+        with self.running(ended.set, each_event=False):
+            if self.requests:
+                ended.wait()
 
     @property
     def ended(self) -> bool:
@@ -96,6 +122,12 @@ class Job:
         for index, event in self._parse():
             events[index].append(event)
         return [as_completion(*each) for each in zip(self.requests, events, strict=True)]
+
+    def probed(self) -> list[Prefilled]:
+        """Each request's first event, which holds what its probe read. Raises EngineError if the job failed."""
+        self.raise_if_failed()
+        firsts = {index: event for index, event in self._log if isinstance(event, Prefilled)}
+        return [firsts[index] for index in range(len(self.requests))]
 
     def _parse(self) -> list[tuple[int, Prefilled | Delta]]:
         """On the reader's thread, so that the engine's does none of it."""

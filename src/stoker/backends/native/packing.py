@@ -79,8 +79,8 @@ def _storage(projection: Projection) -> object:
 class Packer:
     """Gives each matrix its place at once, and fills them all in `fill`."""
 
-    def __init__(self) -> None:
-        self.arena = Arena()
+    def __init__(self, arena: Arena | None = None) -> None:
+        self.arena = arena or Arena()
         self._placed: dict[tuple[Weight, int], tuple[_native.Matrix, Bytes]] = {}
         self._jobs: list[Callable[[], int]] = []
 

@@ -1,6 +1,6 @@
 """Runs batches on the CPU: one native call for the body, then the head and sampling on a few rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -39,7 +39,7 @@ class NativeRunner:
         program = program.rewrite(unfuse_mixed_orders)
         embedded, hidden, logits = program.body[0].outputs[0], program.hidden, program.logits
         self.layout, self.vocab_size = resources.cache.layout, logits.width
-        self._pools = resources.pools
+        self._pools, self._selects = resources.pools, hidden.wanted
         self._body = Segment(program.body, [embedded, hidden], max_tokens, resources)
         self._head = Segment(program.head, [hidden, logits], head_rows(program), resources)
         self._embedded, self._hidden = self._body.arrays[embedded], self._body.arrays[hidden]
@@ -48,23 +48,17 @@ class NativeRunner:
 
     def step(self, batch: Batch) -> list[Reading]:
         readings: list[Reading] = []
-        for logits in self.logits(batch.chunks, [readout.row for readout in batch.readouts]):
+        rows = batch.rows
+        wanted = self._forward(batch.chunks, rows)
+        if batch.probed:
+            batch.states = self._hidden[[wanted[row] for row in batch.probed]]
+        for logits in self._blocks(batch.chunks, rows[: len(batch.readouts)], wanted):
             readings += self._sampler.read(logits, batch.readouts[len(readings) : len(readings) + len(logits)])
         return readings
 
     def logits(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Iterator[Floats]:
         """Runs the batch, and yields the logits of `rows` in blocks. Each block overwrites the last."""
-        wanted = {row: index for index, row in enumerate(dict.fromkeys(rows))}
-        self._forward(chunks, list(wanted))
-        adapters = [chunk.adapter for chunk in chunks for _ in chunk.tokens]
-        for first in range(0, len(rows), len(self._logits)):
-            block = rows[first : first + len(self._logits)]
-            count = len(block)
-            self._head_input[:count] = self._hidden[[wanted[row] for row in block]]
-            described = np.array([(index, 1, 0, -1, adapters[row], 1) for index, row in enumerate(block)], np.int32)
-            every = np.arange(count, dtype=np.int32)
-            self._head.plan.run(every, described, every, np.empty((0, count, 0), np.int32), _NO_SNAPSHOTS, None)
-            yield self._logits[:count]
+        yield from self._blocks(chunks, rows, self._forward(chunks, rows))
 
     def copy_slot(self, pool: int, source: int, target: int) -> None:
         self._pools[pool].slots[target] = self._pools[pool].slots[source]
@@ -76,7 +70,17 @@ class NativeRunner:
         """Seconds in each operation since the last call."""
         return self._body.plan.take_profile() + [("head", time) for _, time in self._head.plan.take_profile()]
 
-    def _forward(self, chunks: Sequence[Chunk], wanted: list[int]) -> None:
+    def _blocks(self, chunks: Sequence[Chunk], rows: Sequence[int], places: Mapping[int, int]) -> Iterator[Floats]:
+        adapters = [chunk.adapter for chunk in chunks for _ in chunk.tokens] if rows else []
+        for first in range(0, len(rows), len(self._logits)):
+            block = rows[first : first + len(self._logits)]
+            self._head_input[: len(block)] = self._hidden[[places[row] for row in block]]
+            run_head(self._head, [adapters[row] for row in block])
+            yield self._logits[: len(block)]
+
+    def _forward(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> dict[int, int]:
+        """Returns where in the hidden states each of `rows` is."""
+        wanted = list(dict.fromkeys(rows))
         tokens: list[int] = []
         described, snapshots = [], []
         width = max(self.layout.pages(chunk.position + len(chunk.tokens)) for chunk in chunks)
@@ -98,6 +102,14 @@ class NativeRunner:
             np.array(snapshots, np.int32) if snapshots else _NO_SNAPSHOTS,
             _rope_positions(chunks),
         )
+        return dict(zip(wanted, range(len(wanted)) if self._selects else wanted, strict=True))
+
+
+def run_head(head: Segment, adapters: Sequence[int]) -> None:
+    """On its first rows, one for each of `adapters`."""
+    described = np.array([(index, 1, 0, -1, adapter, 1) for index, adapter in enumerate(adapters)], np.int32)
+    every = np.arange(len(adapters), dtype=np.int32)
+    head.plan.run(every, described, every, np.empty((0, len(adapters), 0), np.int32), _NO_SNAPSHOTS, None)
 
 
 def _rope_positions(chunks: Sequence[Chunk]) -> NDArray[np.int32] | None:

@@ -53,11 +53,13 @@ class TorchRunner:
         readouts, count = batch.readouts, self.head_rows
         top = max((each.top for each in readouts if each.top is not None), default=None)
         with self.device.at_work():
-            blocks = self._blocks(batch.chunks, [each.row for each in readouts])
+            blocks, states = self._blocks(batch.chunks, batch.rows, len(readouts))
             results = [
                 self._sampler.launch(block(), readouts[index * count : (index + 1) * count], top)
                 for index, block in enumerate(blocks)
             ]
+            if states is not None:
+                batch.states = self.device.fetch(states.float())
             if results:
                 return self._sampler.collect(results, readouts)
             self.device.synchronize()  # so that a failure, and the time taken, belong to this step
@@ -66,7 +68,7 @@ class TorchRunner:
     def logits(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Iterator[Floats]:
         """Runs the batch, and yields the logits of `rows` in blocks."""
         with self.device.at_work():
-            blocks = self._blocks(chunks, rows)
+            blocks, _ = self._blocks(chunks, rows, len(rows))
         for block in blocks:
             with self.device.at_work():
                 logits = self.device.fetch(block())
@@ -99,8 +101,10 @@ class TorchRunner:
     def discard_slot(self, pool: int, slot: int) -> None:
         """A device's pools are of a fixed size."""
 
-    def _blocks(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> list[Callable[[], Tensor]]:
-        """Starts the body. Each block runs the head on some of `rows`."""
+    def _blocks(
+        self, chunks: Sequence[Chunk], rows: Sequence[int], headed: int
+    ) -> tuple[list[Callable[[], Tensor]], Tensor | None]:
+        """Starts the body. Each block runs the head on some of the first `headed` rows. The others give states."""
         wanted, places = list(dict.fromkeys(rows)), rows
         if (shape := self.graph_shape(chunks)) and (graphs := self._graphs_for(shape)):
             step, hidden = graphs.run(Description(chunks, wanted, self.bounds, shape.rows), shape)
@@ -110,7 +114,7 @@ class TorchRunner:
                 place_of = {row: index for index, row in enumerate(wanted)}
                 places = [place_of[row] for row in rows]
         if not rows:
-            return []
+            return [], None
         sent = self.device.send(Parcel([np.array(places, np.int32), np.array(rows, np.int32)]))
 
         def block(own_places: Tensor, own_rows: Tensor) -> Callable[[], Tensor]:
@@ -121,7 +125,8 @@ class TorchRunner:
 
             return head
 
-        return list(map(block, *(each.split(self.head_rows) for each in sent)))
+        blocks = list(map(block, *(each[:headed].split(self.head_rows) for each in sent))) if headed else []
+        return blocks, hidden.index_select(0, sent[0][headed:]) if headed < len(rows) else None
 
     def _eagerly(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> tuple[Step, Tensor]:
         step = Description(chunks, wanted, self.bounds).send(self.device)

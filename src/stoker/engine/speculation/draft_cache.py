@@ -93,5 +93,5 @@ class DraftCache:
             self.cache.trim()
 
     def _known(self, token: int) -> int:
-        """The other model's vocabulary may be padded further."""
-        return token if token < self._vocab_size else 0
+        """The other model's vocabulary may be padded further, and its media are not for this one."""
+        return token if 0 <= token < self._vocab_size else 0

@@ -79,7 +79,7 @@ class Lookup:
     def _follow(self, choice: Choice) -> _Trail:
         trail = self._trails.get(choice) or self._trails.setdefault(choice, _Trail())
         tokens, known = choice.tokens, len(trail.text)
-        trail.text += "".join(map(chr, tokens[known:]))
+        trail.text += "".join([chr(max(0, token)) for token in tokens[known:]])  # media are negative
         while trail.matched and known < len(tokens):
             hit, kind = tokens[known] == tokens[trail.source], _CLASS[trail.matched]
             trail.rates[kind].record(hit)

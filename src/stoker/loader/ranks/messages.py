@@ -57,9 +57,7 @@ class Step(Message):
 
     @classmethod
     def of(cls, moves: list[tuple[int, int, int | None]], batch: Batch) -> "Step":
-        return cls(
-            moves, [list(_chunk_values(chunk)) for chunk in batch.chunks], [readout.row for readout in batch.readouts]
-        )
+        return cls(moves, [list(_chunk_values(chunk)) for chunk in batch.chunks], batch.rows)
 
     def batch(self) -> Batch:
         """With rank 0's rows, which decide the shapes of the last layer, and the cheapest readout of each."""

@@ -55,7 +55,7 @@ class Sums:
         if replayed:
             return int(self._begun) == self._steps
         rows = sum(len(chunk.tokens) for chunk in batch.chunks)
-        wanted = max(1, len({readout.row for readout in batch.readouts}))
+        wanted = max(1, len(set(batch.rows)))
         for op in self._ops[self._issued :]:
             shape = wanted if op.inputs[0].wanted else rows, op.inputs[0].width
             self(op, torch.zeros(shape, dtype=self._types[op], device=self._device))
