@@ -8,34 +8,36 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stoker.config.fleet import FleetConfig
 from stoker.config.schema import Setting, settings_of
 from stoker.config.server import ServerConfig
 from stoker.config.settings import Config
 from stoker.errors import ConfigError
 from stoker.textfile import read_text
 
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound=Config | FleetConfig)
 
 # One file or environment serves every command, so a server's setting is never unknown there.
-_KNOWN = {setting.name: setting for setting in settings_of(ServerConfig)}
+_KNOWN = {setting.name: setting for setting in (*settings_of(FleetConfig), *settings_of(ServerConfig))}
 
 
 def resolve(config_class: type[C], given: Mapping[str, object], file: Path | None = None) -> C:
     """Build a config. A given value of None counts as not given."""
     settings = {setting.name: setting for setting in settings_of(config_class)}
-    values: dict[str, Any] = _from_file(file) if file else {}
+    values: dict[str, Any] = read_settings(file) if file else {}
     values |= _from_environment(setting for name, setting in settings.items() if given.get(name) is None)
     for name, value in given.items():
         if name not in settings:
             raise ConfigError(_unknown(name, settings))
         if value is not None:
             values[name] = settings[name].parse(value)
-    if "model" not in values:
+    if "model" in settings and "model" not in values:
         raise ConfigError("no model given: name a hub id, a folder of safetensors or a GGUF file")
     return config_class(**{name: value for name, value in values.items() if name in settings})
 
 
-def _from_file(path: Path) -> dict[str, object]:
+def read_settings(path: Path) -> dict[str, object]:
+    """The checked values in a TOML file."""
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -58,7 +60,7 @@ def _from_environment(settings: Iterable[Setting]) -> dict[str, object]:
     for setting in settings:
         text = os.environ.get(setting.variable)
         # An empty variable counts as unset, but an empty key must not leave a server open.
-        if text or (text is not None and setting.name == "api_key"):
+        if text or (text is not None and setting.name in ("api_key", "admin_key")):
             values[setting.name] = _parse(setting, text, source=setting.variable)
     return values
 

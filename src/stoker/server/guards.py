@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.config import ServerConfig
+from stoker.config import FleetConfig, ServerConfig
 from stoker.server.errors import HttpError
 from stoker.server.routing import destination_of
 from stoker.server.transport import error_response
@@ -28,7 +28,7 @@ def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     if "*" not in config.cors:
         app = _checked(app, partial(_check_origin, config.cors))
     if on_loopback or config.allowed_host:
-        app = _checked(app, lambda _, headers: _check_host(config, headers))
+        app = _checked(app, lambda _, headers: check_host(config, headers))
     return app
 
 
@@ -46,8 +46,11 @@ def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
 
 
 def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
-    if destination_of(scope).access == "public":
-        return
+    if destination_of(scope).access != "public":
+        check_key(key, headers)
+
+
+def check_key(key: bytes, headers: Headers) -> None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     if not any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered):
@@ -57,7 +60,7 @@ def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
 
 def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> None:
     # CORS alone only hides the answer: a form on any site could still make the server work.
-    if (origin := _foreign_origin(headers)) and origin not in allowed:
+    if (origin := foreign_origin(headers)) and origin not in allowed:
         raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
 
 
@@ -70,17 +73,17 @@ def check_control(config: ServerConfig, headers: Headers) -> None:
     """Whatever `--cors` and `--host` say, the only page that may change the server's state is its own."""
     if "origin" not in headers:
         return
-    if origin := _foreign_origin(headers):
+    if origin := foreign_origin(headers):
         raise HttpError(403, f"a page on {origin!r} may not control the server", code="origin_not_allowed")
-    _check_host(config, headers)
+    check_host(config, headers)
 
 
-def _foreign_origin(headers: Headers) -> str | None:
+def foreign_origin(headers: Headers) -> str | None:
     origin, host = headers.get("origin"), headers.get("host")
     return None if origin in (f"http://{host}", f"https://{host}") else origin
 
 
-def _check_host(config: ServerConfig, headers: Headers) -> None:
+def check_host(config: ServerConfig | FleetConfig, headers: Headers) -> None:
     allowed = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
     # DNS rebinding needs a name, so any address passes.
     name = _host_name(headers.get("host", "localhost"))

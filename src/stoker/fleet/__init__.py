@@ -1,0 +1,1 @@
+"""From checkpoint to ranked deployment: submissions, the release pipeline, deployers, the gateway and the arena."""

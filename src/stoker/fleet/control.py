@@ -1,0 +1,111 @@
+"""The control API."""
+
+import asyncio
+import ipaddress
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from starlette.requests import Request
+
+from stoker.errors import RequestError
+from stoker.fleet.endpoint import Call, Endpoint
+from stoker.fleet.fleet import Fleet
+from stoker.fleet.intake import submit
+from stoker.fleet.release import Release
+from stoker.server.bodies import Json, convert
+
+Standing = Callable[[Release], Json]
+
+_POLL_SECONDS = 0.05
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+
+
+class _Removal(msgspec.Struct, forbid_unknown_fields=True):
+    force: bool = False
+
+
+class _Promotion(_Removal):
+    alias: str = "production"
+
+
+def control_endpoints(fleet: Fleet, standing: Standing) -> list[Endpoint]:
+    """`standing` gives the fields that the arena adds to a record. It is called on a thread."""
+    api = _Api(fleet, standing)
+    return [
+        Endpoint("GET", "/health", api.health, "public"),
+        Endpoint("GET", "/models", api.records),
+        Endpoint("POST", "/models/submit", api.submit, "admin"),
+        Endpoint("GET", "/models/{id}", api.record),
+        Endpoint("GET", "/models/{id}/logs", api.logs),
+        Endpoint("POST", "/models/{id}/deactivate", api.deactivate, "admin"),
+        Endpoint("POST", "/models/{id}/redeploy", api.redeploy, "admin"),
+        Endpoint("POST", "/models/{id}/teardown", api.teardown, "admin"),
+        Endpoint("POST", "/models/{id}/promote", api.promote, "admin"),
+        Endpoint("GET", "/aliases", api.aliases),
+        Endpoint("POST", "/aliases/{alias}/rollback", api.rollback, "admin"),
+    ]
+
+
+class _Api:
+    def __init__(self, fleet: Fleet, standing: Standing) -> None:
+        self._fleet, self._store, self._standing = fleet, fleet.store, standing
+
+    async def health(self, call: Call) -> Json:
+        return {"status": "ok"}
+
+    def records(self, call: Call) -> Json:
+        return {"submissions": list(map(self._summary, self._store.releases()))}
+
+    def record(self, call: Call) -> Json:
+        return self._full(self._store.get(call.params["id"]))
+
+    def logs(self, call: Call) -> Json:
+        release, after = self._store.get(call.params["id"]), call.params.get("after", "0")
+        if not (after.isdecimal() and len(after) < 10):
+            raise RequestError("after must be the number of a line", "after")
+        lines = self._store.logs(release.submission_id, int(after))
+        return {"submission_id": release.submission_id, "status": release.status, "task": release.task, "lines": lines}
+
+    def submit(self, call: Call) -> Json:
+        return self._full(submit(self._fleet, call.body, remote=_is_remote(call.request)))
+
+    def redeploy(self, call: Call) -> Json:
+        return self._full(self._fleet.redeploy(call.params["id"]))
+
+    async def deactivate(self, call: Call) -> Json:
+        return await self._remove(call, self._fleet.deactivate)
+
+    async def teardown(self, call: Call) -> Json:
+        return await self._remove(call, self._fleet.teardown)
+
+    def promote(self, call: Call) -> Json:
+        asked = convert(call.body, _Promotion)
+        return self._fleet.promote(call.params["id"], asked.alias, force=asked.force)
+
+    def aliases(self, call: Call) -> Json:
+        return {"aliases": self._store.aliases}
+
+    def rollback(self, call: Call) -> Json:
+        return self._fleet.rollback(call.params["alias"])
+
+    async def _remove(self, call: Call, change: Callable[..., Release]) -> Json:
+        """Answers once the work is done."""
+        asked = await asyncio.to_thread(change, call.params["id"], force=convert(call.body, _Removal).force)
+        while (now := self._store.get(asked.submission_id)).task and now.run == asked.run:
+            await asyncio.sleep(_POLL_SECONDS)
+        return await asyncio.to_thread(self._full, now)
+
+    def _summary(self, release: Release) -> Json:
+        return self._fleet.record(release) | self._standing(release)
+
+    def _full(self, release: Release) -> Json:
+        return self._summary(release) | {"stages": self._store.stages(release.submission_id)}
+
+
+def _is_remote(request: Request) -> bool:
+    """A proxy on this machine passes on requests from elsewhere."""
+    if request.client and not any(name in request.headers for name in _PROXY_HEADERS):
+        with suppress(ValueError):
+            return not ipaddress.ip_address(request.client.host).is_loopback
+    return True

@@ -1,0 +1,1 @@
+"""Alembic's scripts, which `database.open_database` runs."""

@@ -1,0 +1,116 @@
+"""A submission as the fleet keeps it: its state, and what each stage found."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker.fleet.submission import Submission
+
+Status = Literal["pending", "deployed", "failed", "inactive", "torndown"]
+Task = Literal["release", "redeploy", "deactivate", "teardown"]
+
+
+class ModelFacts(Struct, frozen=True, kw_only=True):
+    """`source`, `adapter` and `reward` are where the files lay when they were validated."""
+
+    architecture: str
+    parameters: int
+    quant: str | None = None  # what it is to be quantised to
+    source: str = ""
+    adapter: str | None = None
+    reward: str | None = None
+
+
+class Quality(Struct, frozen=True, kw_only=True):
+    """Of the quantised model, against its source."""
+
+    quant: str
+    scored_tokens: int
+    kl_divergence: float
+    perplexity_ratio: float
+    top_token_agreement: float
+
+
+class StoredFile(Struct, frozen=True):
+    path: str
+    size: int
+    sha256: str
+
+
+class Artifact(Struct, frozen=True, kw_only=True):
+    """Files under `prefix` in the artifact store. The other fields are paths among them."""
+
+    prefix: str
+    files: tuple[StoredFile, ...]
+    model: str
+    adapter: str | None = None
+    reward: str | None = None
+    chat_template: str | None = None  # the formatter's
+
+
+class StressCheck(Struct, frozen=True, kw_only=True):
+    """In seconds. `percentiles` is keyed by the percentile."""
+
+    requests: int
+    failed: int
+    latencies: tuple[float, ...]
+    mean: float
+    percentiles: dict[str, float]
+
+
+class Latency(Struct, frozen=True, kw_only=True):
+    """Throughput is in requests a second, and latencies are in seconds."""
+
+    batch_size: int
+    throughput: float
+    latency_mean: float
+    latency_p50: float | None = None
+    latency_p90: float | None = None
+
+
+class Safety(Struct, frozen=True, kw_only=True):
+    """Scores can be compared if they have the same `method`, a digest of the prompts and the judge."""
+
+    safe: int
+    samples: int
+    judge: str
+    method: str
+
+
+class Release(Struct, frozen=True, kw_only=True):
+    """`task` is the work still owed to it. `run` counts tasks, so that one can tell when it has been replaced."""
+
+    submission_id: str
+    submission: Submission
+    created: float  # Unix time
+    artifact_prefix: str
+    remote: bool = False
+    status: Status = "pending"
+    reason: str | None = None
+    task: Task | None = "release"
+    run: int = 1
+    deployed_at: float | None = None  # the last time that it became so
+    model: ModelFacts | None = None
+    quality: Quality | None = None
+    artifact: Artifact | None = None
+    stress_check: StressCheck | None = None
+    latencies: tuple[Latency, ...] = ()
+    safety: Safety | None = None
+
+
+class Stage(Struct, frozen=True, kw_only=True):
+    """`seconds` is of the last attempt. There is a further attempt whenever the control process ended during one."""
+
+    name: str
+    run: int
+    status: Literal["running", "done", "failed", "cancelled"]
+    started: float
+    seconds: float | None
+    attempts: int
+
+
+class LogLine(Struct, frozen=True):
+    number: int
+    time: float
+    stage: str
+    text: str
