@@ -3,7 +3,7 @@
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ from stoker.engine.request import (
 from stoker.errors import EngineError
 from stoker.runtime.results import Completion, Delta, as_completion, as_delta
 
+Submitting = Callable[[AnyEngine, Request, Callable[[Event], None]], AbstractContextManager[None]]
+"""Submits a request once its images are encoded, unless the block has ended by then."""
+
 
 class Prompt(NamedTuple):
     """The part of a `Request` that a `Model` makes. A reply with a `layout` is parsed."""
@@ -36,6 +39,7 @@ class Prompt(NamedTuple):
     layout: Layout | None = None
     probe: Probe | None = None
     media: Sequence[Media] = ()
+    submitting: Submitting | None = None
 
     def request(self, request_id: str, params: SamplingParams, group: Group | None = None) -> Request:
         shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
@@ -59,6 +63,7 @@ class Job:
         self._engine = engine
         self._log: list[tuple[int, Prefilled | Generated]] = []
         self._layouts = [prompt.layout for prompt, _ in work]
+        self._submitting = [prompt.submitting for prompt, _ in work]
         self._parsers: dict[tuple[int, int], ReplyParser] = {}
         self._parsed: list[tuple[int, Prefilled | Delta]] = []  # the log, as far as the reader has come
         self._taken = 0
@@ -72,9 +77,14 @@ class Job:
         `wake` is called on the engine's thread: once when the job ends or, with `each_event`, at every event.
         """
         try:
-            for index, request in enumerate(self.requests):
-                self._engine.submit(request, partial(self._record, index, wake, each_event))
-            yield
+            with ExitStack() as encoding:
+                for index, (request, submitting) in enumerate(zip(self.requests, self._submitting, strict=True)):
+                    sink = partial(self._record, index, wake, each_event)
+                    if submitting:
+                        encoding.enter_context(submitting(self._engine, request, sink))
+                    else:
+                        self._engine.submit(request, sink)
+                yield
         finally:
             if self._open_choices:
                 for request in self.requests:
