@@ -1,5 +1,7 @@
 """A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
 
+import numpy as np
+
 from stoker.backends.runner import Reading
 from stoker.engine.cache import Cache
 from stoker.engine.core import Core
@@ -50,6 +52,7 @@ class FakeRunner:
     def step(self, batch):
         self.batches.append([len(chunk.tokens) for chunk in batch.chunks])
         prefixes = [self._run(chunk, offset) for chunk in batch.chunks for offset in range(len(chunk.tokens))]
+        batch.states = np.array([[hash(prefixes[row]) % 1000] for row in batch.probed], np.float32)
         return [_reading(prefixes[readout.row], readout.choice) for readout in batch.readouts]
 
     def _entry(self, pool, slot):
@@ -62,8 +65,13 @@ class FakeRunner:
         def page(group, at):
             return self._entry(group, chunk.tables[group][at // size])
 
+        token = chunk.tokens[offset]
+        if token < 0:
+            token = float(chunk.embeddings[chunk.tokens[:offset].count(-1), 0])
+        if chunk.rope_positions is not None and set(turns := chunk.rope_positions[:, offset].tolist()) != {position}:
+            token = token, *turns
         before = page(0, position - 1)[(position - 1) % size] if position else (chunk.adapter,)
-        prefix = (*before, chunk.tokens[offset])
+        prefix = (*before, token)
         for group, reach in enumerate(self.layout.reaches):
             page(group, position)[position % size] = prefix
             for at in range(reach.first_key(position), position):
@@ -120,10 +128,11 @@ def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, **opti
     return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens), **options)
 
 
-def add(core, name, prompt, **params):
+def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, **params):
     """Returns the list that the request's events go to."""
     events = []
-    request = Request(name, prompt, SamplingParams(**{"seed": 1, "max_tokens": 4} | params))
+    sampling = SamplingParams(**{"seed": 1, "max_tokens": 0 if probe else 4} | params)
+    request = Request(name, prompt, sampling, adapter, probe=probe, media=media, group=group)
     core.add(Task(request, events.append, {}, Letters(), 1_000_000))
     return events
 
@@ -139,4 +148,5 @@ def finish(core):
 def replies(events):
     """Each choice's steps, whatever their interleaving."""
     assert events[-1].finish_reason
-    return events[0].logprobs, sorted(events[1:], key=lambda event: event.choice)
+    hidden = None if events[0].hidden is None else events[0].hidden.tolist()
+    return events[0].logprobs, hidden, sorted(events[1:], key=lambda event: event.choice)

@@ -2,13 +2,14 @@ import itertools
 import random
 import sys
 
+import numpy as np
 import pytest
 
 from stoker.backends.program import Reach
 from stoker.backends.runner import CacheLayout
 from stoker.engine import slots
 from stoker.engine.cache import Cache, CacheBudget
-from stoker.engine.request import Failed
+from stoker.engine.request import Failed, Group, Media, Probe
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
 from tests.engine import simulated
@@ -43,6 +44,21 @@ def random_request(rng, earlier):
     return prompt, params | {"prompt_logprobs": rng.choice([None, None, None, 0]), "stop": rng.choice([(), "aba"])}
 
 
+def random_group(rng, earlier, name):
+    """Replies and probes that begin alike, and may hold one of two pictures. Some are alone."""
+    start, size = random_request(rng, earlier)[0][:40], rng.choice([1, 2, 6])
+    for _ in range(size):
+        prompt, params = start + tokens(rng.choice([0, 1, 7, 16]), rng.random()), random_request(rng, earlier)[1]
+        if rng.random() < 0.6:
+            first = rng.choice(range(len(prompt))[-rng.choice([1, 4, 60]) :])
+            params = {"probe": Probe(positions=range(first, len(prompt), 3), mean=rng.random() < 0.5)}
+        if len(start) > 12:
+            picture = rng.choice([1, 1, 1, 2])
+            rows = np.arange(6, dtype=np.float32)[:, None] + 10 * picture
+            params["media"] = [Media(3, rows, bytes([picture]), (2, 3))]
+        yield prompt, params | {"adapter": rng.choice([-1, -1, -1, 0]), "group": Group(name, size)}
+
+
 def random_budget(rng, layout, max_tokens, longest=LONGEST):
     """Half the time each pool has its own size, from the least that holds one sequence."""
     total, counts = int(layout.peak_bytes(longest, max_tokens) * rng.choice([1, 1, 1.5, 4])), None
@@ -75,10 +91,13 @@ def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed,
         if rng.random() < 0.12:
             prompt, params = random_request(rng, earlier)
             requests[str(turn)] = prompt, params, add(core, str(turn), prompt, **params)
+        if seed % 4 > 1 and rng.random() < 0.04:
+            for index, (prompt, params) in enumerate(random_group(rng, earlier, str(turn))):
+                requests[f"{turn}.{index}"] = prompt, params, add(core, f"{turn}.{index}", prompt, **params)
         if core.tasks and rng.random() < 0.02:
             core.abort(name := rng.choice(list(core.tasks)))
             del requests[name]
-        earlier = earlier[-6:] + [list(sequence.tokens) for sequence in core.scheduler.running[:1]]
+        earlier = earlier[-6:] + [[max(0, token) for token in each.tokens] for each in core.scheduler.running[:1]]
         core.step()
         assert cache.used_bytes <= budget.total
         assert cache.idle_page_bytes <= budget.idle
@@ -87,7 +106,7 @@ def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed,
     assert all(sum(batch) <= max_tokens and len(batch) <= max_sequences for batch in core.runner.batches)
     for prompt, params, events in requests.values():
         alone = new_core(FULL, CacheBudget(10**6, 0), max_tokens=64)
-        expected = add(alone, "alone", prompt, **params)
+        expected = add(alone, "alone", prompt, **params | {"group": None})
         finish(alone)
         assert replies(events) == replies(expected)
     assert not core.tasks

@@ -39,6 +39,7 @@ class Core:
         self.runner, self.scheduler, self.speculator, self._clock = runner, scheduler, speculator, clock
         self._head = head
         self.tasks: dict[str, Task] = {}
+        self._gathering: dict[str, list[Task]] = {}  # groups that are not yet whole
         self._backoff = Backoff(runner, scheduler, clock, watch_paging)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drafted = self._accepted = 0
         self._compute_seconds = 0.0
@@ -72,19 +73,21 @@ class Core:
         if task.id in self.tasks:
             task.sink(Failed(f"a request with the id {task.id!r} is already running"))
             return
-        first = Choice(task, 0)
-        first.logits_from = None if task.params.prompt_logprobs is None else 0
-        if task.probing:
-            first.logits_from = task.probing.next_position
-        first.marks |= {*task.marks, len(task.prompt) - 1}
-        task.choices.append(first)
         self.tasks[task.id] = task
-        self.scheduler.waiting.append(first)
+        if not task.group:
+            self.scheduler.waiting.append(_first_choice(task))
+            return
+        members = self._gathering.setdefault(task.group.id, [])
+        members.append(task)
+        if len(members) >= task.group.size:
+            self.scheduler.add_group([*map(_first_choice, self._alive(self._gathering.pop(task.group.id)))])
 
     def abort(self, request_id: str, *, reusable: bool = True) -> None:
         if task := self.tasks.pop(request_id, None):
             while task.choices:
                 self.scheduler.remove(task.choices.pop(), reusable=reusable)
+            if task.group and not self._alive(self._gathering.get(task.group.id, [])):
+                self._gathering.pop(task.group.id, None)
             self.scheduler.cache.trim()
 
     def fail(self, task: Task, message: str) -> None:
@@ -128,6 +131,9 @@ class Core:
                 self._apply(part, own, now)
             self._backoff.after_step(step.batch, now - began)
         scheduler.cache.trim()
+
+    def _alive(self, tasks: list[Task]) -> list[Task]:
+        return [task for task in tasks if self.tasks.get(task.id) is task]
 
     def _run(self, step: Step) -> list[Reading] | str | None:
         """The readings, or what a MemoryError said: its traceback would keep the step's tensors alive."""
@@ -233,6 +239,18 @@ class Core:
         except Exception:
             log.exception("a request's receiver failed")
             self.abort(task.id, reusable=False)
+
+
+def _first_choice(task: Task) -> Choice:
+    first = Choice(task, 0)
+    first.logits_from = None if task.params.prompt_logprobs is None else 0
+    if task.probing:
+        first.logits_from = task.probing.next_position
+    # A snapshot for each of many questions would push out the one that they share.
+    first.resumable = not (task.group and task.probing)
+    first.marks |= {*task.marks, len(task.prompt) - 1} if first.resumable else task.marks
+    task.choices.append(first)
+    return first
 
 
 def _why_no_token(choices: list[Choice]) -> str:

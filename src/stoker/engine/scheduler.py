@@ -13,11 +13,24 @@ _SNAPSHOT_INTERVAL = 512
 
 
 @dataclass(eq=False)
+class Stem:
+    """The first `length` tokens of several sequences. The `leader` computes them and leaves a copy in `holding`.
+
+    That is kept while any is `waiting` to fork from it, so nothing depends on the prefix cache.
+    """
+
+    length: int
+    waiting: set["Sequence"]
+    leader: "Sequence | None" = None
+    holding: Holding | None = None
+
+
+@dataclass(eq=False)
 class Sequence:
     """Tokens to compute. `holding` is None while it waits.
 
     Logits are needed from position `logits_from`, so no more than that can come from the cache. `marks` are the
-    positions worth a snapshot.
+    positions worth a snapshot, and so is its end if it is `resumable`.
     """
 
     tokens: list[int]
@@ -26,6 +39,8 @@ class Sequence:
     marks: set[int] = field(default_factory=set)
     holding: Holding | None = None
     cached_tokens: int | None = None
+    stem: Stem | None = None
+    resumable: bool = True
 
     @property
     def computed(self) -> int:
@@ -34,6 +49,15 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def due(self) -> int:
+        """What it may compute in one step."""
+        return self.stem.length - self.computed if self.stem and self.stem.leader is self else self.pending
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self.stem and self.stem.leader)
 
     @property
     def reusable(self) -> int:
@@ -56,15 +80,30 @@ class Scheduler:
         self._refused: Sequence | None = None  # trying costs a copy, so it tries again only once another has left
         self.seats, self.chunk, self.max_tokens = min(max_sequences, max_tokens), max_tokens, max_tokens
         self.stranded: list[Sequence] = []
+        self._stems: list[Stem] = []  # those with a leader or a holding
         self.on_leave: Callable[[Sequence], None] = lambda _: None
 
     def __bool__(self) -> bool:
         return bool(self.waiting or self.running)
 
+    def add_group(self, sequences: list[Sequence]) -> None:
+        """Those of one adapter compute their common prefix once."""
+        self.waiting += sequences
+        for adapter in {each.adapter for each in sequences}:
+            alike = [each for each in sequences if each.adapter == adapter]
+            texts = [each.tokens for each in alike]
+            length = min(common_length(min(texts), max(texts)), *(each.reusable for each in alike))
+            if self.causal and length and len(alike) > 1:
+                stem = Stem(length, set(alike))
+                for each in alike:
+                    each.stem = stem
+
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences and how many tokens of each, with room made for them."""
         while len(self.running) > self.seats:
             self.preempt(self.running[-1])
+        for stem in self._stems[:]:
+            self._tend(stem)
         self._admit()
         counts = self._share_budget()
         step = []
@@ -111,13 +150,17 @@ class Scheduler:
             self.waiting.appendleft(child)
 
     def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        if stem := sequence.stem:
+            stem.waiting.discard(sequence)
+            if stem.leader is sequence or not stem.waiting:
+                self._release(stem)
         if sequence.holding is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self._refused = None
         if reusable:
-            self.cache.publish(sequence.adapter, sequence.tokens, sequence.holding, last=True)
+            self.cache.publish(sequence.adapter, sequence.tokens, sequence.holding, last=sequence.resumable)
         self.cache.close(sequence.holding)
         sequence.holding = None
         self.on_leave(sequence)
@@ -126,41 +169,84 @@ class Scheduler:
         self.remove(sequence, reusable=reusable)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+        if sequence.stem:
+            sequence.stem.waiting.add(sequence)
 
     def _admit(self) -> None:
         seats = self.seats - len(self.running)
         if not seats or not self.waiting:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
-        room = self.chunk - (0 if self.causal else sum(sequence.pending for sequence in self.running))
-        for sequence in list(islice(self.waiting, seats)):
-            if sequence is self._refused:
+        # Forks and whole texts come in crowds. They take no memory until a step has room for them.
+        crowd = [each for each in prefilling if each.stem and not each.blocked] if self.causal else self.running
+        room = self.chunk - sum(each.pending for each in crowd)
+        for sequence in list(islice((each for each in self.waiting if not each.blocked), seats)):
+            if sequence is self._refused or (not self.causal and self.running and sequence.pending > room):
                 return
-            if not self.causal and (room := room - sequence.pending) < 0 and self.running:
-                return
+            if sequence.blocked or (sequence.stem and sequence.stem.holding and room <= 0):
+                continue
             if any(self._should_wait_for(sequence, other) for other in prefilling):
                 continue
-            match = self.cache.match(sequence.adapter, sequence.tokens[: sequence.reusable])
-            sequence.holding = self.cache.open(match)
-            if not sequence.holding and not self.running:  # holding the prefix and its copy at once may not fit
-                self.cache.flush()
-                sequence.holding = self.cache.open(match := self.cache.match(sequence.adapter, ()))
-                if not sequence.holding:
-                    self.stranded.append(sequence)
-                    return
-            # Admitting more than can finish its prefill would only lead to preemption.
-            if sequence.holding and self.running and not self._can_finish([*self.running, sequence]):
-                self.cache.close(sequence.holding)
-                sequence.holding = None
-            if not sequence.holding:
-                self._refused = sequence
+            if not self._start(sequence):
                 return
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = match.length
-            sequence.marks.add(match.seen)  # prompts diverge here, and more may follow
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
             prefilling.append(sequence)
+            if not self.causal or (sequence.stem and not sequence.blocked):
+                room -= sequence.pending
+
+    def _start(self, sequence: Sequence) -> bool:
+        stem, match = sequence.stem, self.cache.match(sequence.adapter, sequence.tokens[: sequence.reusable])
+        if stem and stem.holding and match.length <= stem.length:
+            sequence.holding = self.cache.fork(stem.holding)
+        else:
+            sequence.holding = self.cache.open(match)
+        if not sequence.holding and not self.running:  # holding the prefix and its copy at once may not fit
+            for each in self._stems[:]:
+                self._release(each)
+            self.cache.flush()
+            sequence.holding = self.cache.open(match := self.cache.match(sequence.adapter, ()))
+            if not sequence.holding:
+                self.stranded.append(sequence)
+                return False
+        # Admitting more than can finish its prefill would only lead to preemption.
+        if sequence.holding and self.running and not self._can_finish([*self.running, sequence]):
+            self.cache.close(sequence.holding)
+            sequence.holding = None
+        if not sequence.holding:
+            self._refused = sequence
+            return False
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        if not stem or match.seen < stem.length:
+            sequence.marks.add(match.seen)  # prompts diverge here, and more may follow
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        if stem:
+            stem.waiting.remove(sequence)
+            if not stem.waiting:
+                self._release(stem)
+            elif not stem.holding and sequence.computed <= stem.length:
+                stem.leader = sequence
+                self._stems.append(stem)
+                self._tend(stem)
+        return True
+
+    def _tend(self, stem: Stem) -> None:
+        """Lets the leader go on once it has reached the end. If a copy finds no room, the next in line will lead."""
+        leader = stem.leader
+        if leader and leader.holding and leader.computed == stem.length:
+            stem.leader, stem.holding = None, self.cache.fork(leader.holding)
+            if stem.holding:
+                self.cache.publish(leader.adapter, leader.tokens, stem.holding, last=True)
+            else:
+                self._release(stem)
+
+    def _release(self, stem: Stem) -> None:
+        if stem in self._stems:
+            self._stems.remove(stem)
+        if stem.holding:
+            self.cache.close(stem.holding)
+            self._refused = None
+        stem.leader = stem.holding = None
 
     def _should_wait_for(self, sequence: Sequence, other: Sequence) -> bool:
         """Whether `other` is about to compute a page of the same prefix."""
@@ -193,12 +279,13 @@ class Scheduler:
             return counts
         decoding = len(counts) - len(prefilling)
         # Streams wait for the whole step, so they share it with less prefill.
-        budget = min(self.chunk, self.max_tokens - decoding, max(1, self.max_tokens // 4)) if decoding else self.chunk
+        streams = any(count and each.logits_from is None for each, count in counts.items())
+        budget = min(self.chunk, self.max_tokens - decoding, max(1, self.max_tokens // (4 if streams else 1)))
         # The oldest gets half, so that it is never starved; then short prompts go first.
-        counts[prefilling[0]] = min(prefilling[0].pending, -(-budget // 2))
+        counts[prefilling[0]] = min(prefilling[0].due, -(-budget // 2))
         budget -= counts[prefilling[0]]
-        for sequence in sorted(prefilling, key=lambda each: each.pending - counts[each]):
-            more = min(budget, sequence.pending - counts[sequence])
+        for sequence in sorted(prefilling, key=lambda each: each.due - counts[each]):
+            more = min(budget, sequence.due - counts[sequence])
             counts[sequence] += more
             budget -= more
         return counts
@@ -206,10 +293,13 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempts the youngest until there is room, or until that is `sequence` itself."""
         while sequence.holding and not self.cache.grow(sequence.holding, sequence.computed + count):
-            if len(self.running) == 1:
+            if len(self.running) > 1:
+                self.preempt(self.running[-1])
+            elif held := [stem for stem in self._stems if stem.holding]:
+                self._release(held[-1])
+            else:
                 self.stranded.append(sequence)
                 return False
-            self.preempt(self.running[-1])
         return sequence.holding is not None
 
     def _plan_snapshots(self, sequence: Sequence, count: int) -> None:
