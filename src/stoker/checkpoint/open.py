@@ -64,6 +64,14 @@ def open_adapter(source: str, *, token: str | None = None, offline: bool = False
         return read_adapter(path if path.is_dir() else _fetch(source, None, token, offline, adapter=True), source)
 
 
+def locate_adapter(
+    source: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
+) -> Path:
+    """The folder that `open_model_or_adapter` reads."""
+    with _explaining_failure(source):
+        return _locate(source, revision, token, offline)
+
+
 @contextmanager
 def _explaining_failure(source: str) -> Iterator[None]:
     try:

@@ -19,9 +19,11 @@ from stoker.cli import (
     ctl,
     doctor,
     launch,
+    merge,
     plan,
     quantize,
     serve,
+    tune,
 )
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
@@ -29,6 +31,8 @@ from stoker.errors import StokerError
 # Plain help: the boxed kind cuts long flags short on a narrow terminal.
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
+    app.command()(command)
+for command in (tune.tune, merge.merge):
     app.command()(command)
 for command in (
     bench_speed.speed,

@@ -54,6 +54,20 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
     return run
 
 
+def with_flags(command: Command) -> Command:
+    """Replace a command's last parameter, `settings`, with a flag for each field of its class."""
+    *own, last = inspect.signature(command).parameters.values()
+    fields = settings_of(last.annotation)
+
+    def run(*arguments: Any, **values: Any) -> None:
+        given = {each.name: each.parse(value) for each in fields if (value := values.pop(each.name)) is not None}
+        command(*arguments, settings=last.annotation(**given), **values)
+
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature([*own, *map(_flag, fields)])  # type: ignore[attr-defined]
+    return run
+
+
 def _flag(setting: Setting) -> inspect.Parameter:
     """Every flag is text and defaults to None, so that parsing and precedence stay with the config."""
     kind: Any = str | None

@@ -1,0 +1,49 @@
+"""The model that is tuned, as the engine sees it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from stoker.chat.template import ChatTemplate, read_template
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import model_error
+from stoker.checkpoint.formats import FLOAT_FORMATS
+from stoker.checkpoint.open import open_model_or_adapter
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
+from stoker.models import text_model, trace
+
+
+@dataclass(frozen=True)
+class Base:
+    """`name` and `revision` find the same weights from any working directory, and on any later day."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    settings: dict[str, Any]
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+    @classmethod
+    def open(cls, config: Config) -> Self:
+        template = read_template(Path(config.chat_template)) if config.chat_template else None
+        checkpoint, adapter = open_model_or_adapter(
+            config.model, revision=config.revision, token=config.hf_token, offline=config.offline
+        )
+        if adapter:
+            raise model_error(config.model, "is an adapter; fold it in with `stoker merge`, and tune the result")
+        require_float_folder(checkpoint)
+        trace(checkpoint)  # what the engine cannot serve is refused now, not after training
+        folder, tokenizer = checkpoint.path, checkpoint.load_tokenizer()
+        local = os.path.exists(os.path.expanduser(config.model))
+        name, revision = (os.path.abspath(folder), None) if local else (config.model.partition("@")[0], folder.name)
+        settings = dict(text_model(checkpoint).config)
+        return cls(name, revision, folder, settings, tokenizer, ChatTemplate.of(tokenizer, template))
+
+
+def require_float_folder(checkpoint: Checkpoint) -> None:
+    floats = FLOAT_FORMATS.values()
+    if not checkpoint.path.is_dir() or any(each.format not in floats for each in checkpoint.weights.values()):
+        raise model_error(checkpoint.name, "is quantised or a GGUF file; this needs the model's float safetensors")

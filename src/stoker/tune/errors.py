@@ -1,0 +1,5 @@
+from stoker.errors import StokerError
+
+
+class NotFiniteError(StokerError):
+    """Training diverged."""

@@ -1,0 +1,116 @@
+"""The base in transformers, with a LoRA adapter and perhaps a pointer head."""
+
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.helpers import disable_input_dtype_casting
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from stoker.errors import ConfigError
+from stoker.tune.base import Base
+from stoker.tune.packing import Pack
+from stoker.tune.settings import TuneSettings
+
+HEAD_DIM = 256
+_TARGETS = {
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
+}
+
+
+class Learner:
+    """The base has the type `dtype`. What is trained is always float32."""
+
+    def __init__(self, base: Base, settings: TuneSettings, device: torch.device, dtype: str) -> None:
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.device, self.dtype = device, _dtype(dtype, device)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=self.dtype, device_map=device)
+        model.requires_grad_(False)
+        self._backbone, self._vocabulary = model.model, model.get_output_embeddings().weight
+        self._logit_scale = 1 / float(base.settings.get("logits_scaling") or 1)
+        self.longest_in_tree = _longest_in_tree(self._backbone.config)
+
+        pointer = settings.objective == "pointer"
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(settings.seed)
+            self.adapted: Any = _adapt(self._backbone if pointer else model, settings, pointer)
+            width = self._vocabulary.shape[1]
+            self.head = nn.ModuleDict({name: nn.Linear(width, HEAD_DIM) for name in "qk" if pointer}).to(device)
+        model.eval()  # no dropout, so a step depends on its lines alone
+        named = (*self.adapted.named_parameters(), *self.head.named_parameters("head"))
+        self.trained: dict[str, nn.Parameter] = {name: each for name, each in named if each.requires_grad}
+
+        self._recompute_above = settings.recompute_above
+        self._layers = [each for each in self._backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._backbone.activation_checkpointing_enable({"use_reentrant": False})
+        self._backbone.disable_input_require_grads()
+
+    def hidden_states(self, pack: Pack) -> Tensor:
+        """After the final norm, with a row for each of the pack's tokens."""
+        for layer in self._layers:
+            layer.training = pack.tokens.size > self._recompute_above  # not its children's: this only recomputes
+        tokens, positions = (torch.as_tensor(each, device=self.device) for each in (pack.tokens, pack.positions))
+        mixed = torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+        with mixed:
+            result = self._backbone(tokens, attention_mask=self._mask(pack), position_ids=positions, use_cache=False)
+        hidden: Tensor = result.last_hidden_state
+        return hidden.flatten(0, 1)
+
+    def without_casts(self) -> Any:
+        """PEFT would keep a float32 copy of every layer's input, which autocast only converts back."""
+        return disable_input_dtype_casting(self.adapted)
+
+    def token_logits(self, hidden: Tensor) -> Tensor:
+        return (hidden.to(self.dtype) @ self._vocabulary.T).float() * self._logit_scale
+
+    def label_logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        return self._vocabulary[ids].float() @ hidden[0].float() * self._logit_scale
+
+    def pointer_logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.head["k"](hidden[:-1].float()) @ self.head["q"](hidden[-1].float())
+        return logits / math.sqrt(HEAD_DIM)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: each.detach().to("cpu", copy=True) for name, each in self.trained.items()}
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, each in self.trained.items():
+            each.detach().copy_(weights[name])
+
+    def _mask(self, pack: Pack) -> Tensor | None:
+        if pack.ends is None:
+            return None
+        ends = torch.as_tensor(pack.ends, device=self.device)
+        seen = (torch.arange(len(ends), device=self.device)[:, None] < ends).tril()
+        return torch.where(seen, 0, torch.finfo(self.dtype).min).to(self.dtype)[None, None]
+
+
+def _adapt(model: Any, settings: TuneSettings, bare: bool) -> Any:
+    linear = {name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    config = peft.LoraConfig(
+        task_type="FEATURE_EXTRACTION" if bare else "CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.rank,
+        target_modules=sorted(linear & _TARGETS),
+    )
+    return peft.get_peft_model(model, config)
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "float16":
+        raise ConfigError("gradients underflow in float16; tune with --dtype bfloat16 or float32")
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and fast) else torch.float32
+
+
+def _longest_in_tree(config: Any) -> float:
+    """One mask serves all layers while no window is outgrown. A recurrent layer obeys no mask."""
+    if any(kind == "linear_attention" for kind in getattr(config, "layer_types", None) or ()):
+        return 0
+    return min(getattr(config, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))

@@ -1,0 +1,111 @@
+"""The folder that a run writes. tuning.json says which run it belongs to, and whether that has finished."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stoker.checkpoint import selection
+from stoker.checkpoint.files import read_json
+from stoker.errors import ConfigError
+from stoker.textfile import write_text
+
+VERSION = 1
+RECORD, METRICS, DEV_ANSWERS = "tuning.json", "metrics.jsonl", "dev_answers.jsonl"
+CHECKPOINT, LAST_GOOD = "checkpoint.pt", "last-good"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+# The config goes first, so that a folder which is half cleared does not open as an adapter.
+_WRITTEN = (selection.ADAPTER_CONFIG, *selection.ADAPTER_FILES, *TOKENIZER_FILES, METRICS, DEV_ANSWERS, CHECKPOINT)
+
+
+class Output:
+    def __init__(self, folder: Path, overwrite: bool) -> None:
+        """Refuses what no run could use. Nothing is changed yet."""
+        self.folder, self._overwrite = folder.expanduser(), overwrite
+        self._record()
+
+    def resumes(self, run: Mapping[str, Any]) -> bool:
+        """Whether the folder holds this very run, unfinished."""
+        record = self._record()
+        if record is None or record.get("result"):
+            return False
+        changed = [name for name, value in run.items() if record["run"].get(name) != value]
+        if changed and not self._overwrite:
+            raise ConfigError(
+                f"{self.folder} holds an unfinished run with another {', '.join(changed)}; "
+                "repeat its command to resume it, or pass --overwrite to start again"
+            )
+        return not changed
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"another run is writing to {self.folder}") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def start(self, run: Mapping[str, Any]) -> None:
+        """Removes only what an earlier run wrote."""
+        with writing(self.folder):
+            for name in _WRITTEN:
+                (self.folder / name).unlink(missing_ok=True)
+            shutil.rmtree(self.folder / LAST_GOOD, ignore_errors=True)
+        self._write(run, None)
+
+    def finish(self, run: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+        self._write(run, result)
+        (self.folder / CHECKPOINT).unlink(missing_ok=True)
+        shutil.rmtree(self.folder / LAST_GOOD, ignore_errors=True)
+
+    def log(self, event: Mapping[str, Any]) -> int:
+        """Returns the log's length."""
+        with writing(self.folder), (self.folder / METRICS).open("ab") as file:
+            file.write(json.dumps(event).encode() + b"\n")
+            return file.tell()
+
+    def rewind_log(self, length: int) -> None:
+        with writing(self.folder), (self.folder / METRICS).open("ab") as file:
+            file.truncate(min(length, file.tell()))
+
+    def _write(self, run: Mapping[str, Any], result: Mapping[str, Any] | None) -> None:
+        write_text(self.folder / RECORD, json.dumps({"version": VERSION, "run": run, "result": result}, indent=2))
+
+    def _record(self) -> dict[str, Any] | None:
+        if not (self.folder / RECORD).exists():
+            if not is_vacant(self.folder):
+                raise ConfigError(f"{self.folder} exists and was not written by `stoker tune`; choose another output")
+            return None
+        record = read_json(self.folder / RECORD)
+        if record.get("version") != VERSION or not isinstance(record.get("run"), dict):
+            raise ConfigError(
+                f"{self.folder / RECORD} is not of version {VERSION}; upgrade stoker, or remove the folder"
+            )
+        if record.get("result") and not self._overwrite:
+            raise ConfigError(f"{self.folder} holds a finished run; choose another output, or pass --overwrite")
+        return record
+
+
+def is_vacant(folder: Path) -> bool:
+    """A kill may have left a draft."""
+    with writing(folder):
+        return not folder.exists() or (folder.is_dir() and all(each.match(".*.partial") for each in folder.iterdir()))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror or error}") from None
