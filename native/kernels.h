@@ -8,7 +8,7 @@
 
 namespace stoker {
 
-enum class Activation { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu };
+enum class Activation { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu, kGelu, kRelu };
 
 constexpr int kPageTokens = 32;
 constexpr int kSpanPages = 8;
@@ -78,6 +78,9 @@ struct Kernels {
   void (*decode_row[kLayoutCount])(const uint8_t* panel, int columns, int row, float* out);
   void (*quantize)(const float* in, int size, QuantizedStrip* out);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
+  void (*layer_norm)(const float* in, const float* weight, const float* bias, int size, float epsilon, float* out);
+  // Any activation but kClampedSwiglu, which needs two inputs.
+  void (*activate)(Activation activation, const float* in, int size, float* out);
   void (*gate)(Activation activation, float limit, const float* gate, const float* up, int size, float* out);
   void (*store_kv[kCacheTypes])(const float* key, const float* value, int head_size, int slot, uint8_t* page);
   void (*attend[kCacheTypes])(const Span& span, const SpanQuery* queries, int count);

@@ -87,7 +87,9 @@ void bind_plan(nb::module_& module) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("sigmoid", Activation::kSigmoid)
-      .value("clamped_swiglu", Activation::kClampedSwiglu);
+      .value("clamped_swiglu", Activation::kClampedSwiglu)
+      .value("gelu", Activation::kGelu)
+      .value("relu", Activation::kRelu);
   nb::enum_<ops::Routing>(module, "Routing")
       .value("softmax_of_chosen", ops::Routing::kSoftmaxOfChosen)
       .value("softmax_of_all", ops::Routing::kSoftmaxOfAll)
@@ -116,14 +118,18 @@ void bind_plan(nb::module_& module) {
   bind_op(plan, "gated_linear", ops::gated_linear);
   bind_op(plan, "low_rank", ops::low_rank);
   bind_op(plan, "rms_norm", ops::rms_norm);
+  bind_op(plan, "layer_norm", ops::layer_norm);
+  bind_op(plan, "activate", ops::activate);
   bind_op(plan, "add", ops::add);
   bind_op(plan, "gate", ops::gate);
   bind_op(plan, "select_wanted", ops::select_wanted);
   bind_op(plan, "gather_columns", ops::gather_columns);
   bind_op(plan, "rope_angles", ops::rope_angles);
   bind_op(plan, "rope", ops::rope);
+  bind_op(plan, "add_positions", ops::add_positions);
   bind_op(plan, "scale_by_position", ops::scale_by_position);
   bind_op(plan, "attention", ops::attention);
+  bind_op(plan, "encoder_attention", ops::encoder_attention);
   bind_op(plan, "route", ops::route);
   bind_op(plan, "experts", ops::experts);
   bind_op(plan, "tally", ops::tally);

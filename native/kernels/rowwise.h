@@ -17,25 +17,69 @@ void rms_norm(const float* in, const float* weight, int size, float epsilon, flo
     store_up_to(load_up_to(in + i, size - i) * scale * load_up_to(weight + i, size - i), size - i, out + i);
 }
 
+// The variance is taken about the mean, in a second pass, so that a large mean costs no precision.
+void layer_norm(const float* in, const float* weight, const float* bias, int size, float epsilon, float* out) {
+  Floats sum = splat(0), squares = splat(0);
+  for (int i = 0; i < size; i += kLanes) sum = sum + load_up_to(in + i, size - i);
+  const float mean = sum_lanes(sum) / float(size);
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats centred = load_up_to(in + i, size - i, mean) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(size) + epsilon);
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats normed = (load_up_to(in + i, size - i) - mean) * scale;
+    store_up_to(fma(normed, load_up_to(weight + i, size - i), load_up_to(bias + i, size - i)), size - i, out + i);
+  }
+}
+
+// x times the normal distribution's function, whose tail is Abramowitz and Stegun's 26.2.17: within 7.5e-8.
+INLINE Floats gelu(Floats x) {
+  const Floats size = abs(x), t = splat(1.f) / fma(size, splat(0.2316419f), splat(1.f));
+  Floats series = fma(splat(1.330274429f), t, splat(-1.821255978f));
+  series = fma(series, t, splat(1.781477937f));
+  series = fma(series, t, splat(-0.356563782f));
+  series = fma(series, t, splat(0.319381530f));
+  return fma(series * t * (size * -0.39894228f), exp(x * x * -0.5f), max(splat(0), x));
+}
+
+// Calls body(function), so that the choice is made outside the body's loop.
+template <class Body>
+INLINE void with_activation(Activation activation, Body body) {
+  switch (activation) {
+    case Activation::kSilu:
+      return body([](Floats x) INLINED { return x * sigmoid(x); });
+    case Activation::kGeluTanh:
+      return body([](Floats x) INLINED { return x * sigmoid(fma(x * x * 0.044715f, x, x) * 1.59576912f); });
+    case Activation::kSigmoid:
+      return body([](Floats x) INLINED { return sigmoid(x); });
+    case Activation::kGelu:
+      return body([](Floats x) INLINED { return gelu(x); });
+    case Activation::kRelu:
+      return body([](Floats x) INLINED { return max(splat(0), x); });
+    case Activation::kClampedSwiglu:
+      return;
+  }
+}
+
+void activate(Activation activation, const float* in, int size, float* out) {
+  with_activation(activation, [&](auto function) INLINED {
+    for (int i = 0; i < size; i += kLanes) store_up_to(function(load_up_to(in + i, size - i)), size - i, out + i);
+  });
+}
+
 void gate(Activation activation, float limit, const float* gates, const float* ups, int size, float* out) {
   const auto apply = [&](auto join) INLINED {
     for (int i = 0; i < size; i += kLanes)
       store_up_to(join(load_up_to(gates + i, size - i), load_up_to(ups + i, size - i)), size - i, out + i);
   };
-  switch (activation) {
-    case Activation::kSilu:
-      return apply([](Floats x, Floats up) INLINED { return x * sigmoid(x) * up; });
-    case Activation::kGeluTanh:
-      return apply([](Floats x, Floats up)
-                       INLINED { return x * sigmoid(fma(x * x * 0.044715f, x, x) * 1.59576912f) * up; });
-    case Activation::kSigmoid:
-      return apply([](Floats x, Floats up) INLINED { return sigmoid(x) * up; });
-    case Activation::kClampedSwiglu:
-      return apply([&](Floats x, Floats up) INLINED {
-        x = min(splat(limit), x);
-        return x * sigmoid(x * 1.702f) * (min(splat(limit), max(splat(-limit), up)) + 1.f);
-      });
-  }
+  if (activation == Activation::kClampedSwiglu)
+    return apply([&](Floats x, Floats up) INLINED {
+      x = min(splat(limit), x);
+      return x * sigmoid(x * 1.702f) * (min(splat(limit), max(splat(-limit), up)) + 1.f);
+    });
+  with_activation(activation,
+                  [&](auto function) INLINED { apply([&](Floats x, Floats up) INLINED { return function(x) * up; }); });
 }
 
 // NaN if any input is.

@@ -26,6 +26,8 @@ constexpr Kernels make_table(const char* name) {
                    .decode_row = {},
                    .quantize = quantize,
                    .rms_norm = rms_norm,
+                   .layer_norm = layer_norm,
+                   .activate = activate,
                    .gate = gate,
                    .store_kv = {store_kv<Element::kF16>, store_kv<Element::kF32>, store_kv<Element::kInteger>},
                    .attend = {attend<Element::kF16>, attend<Element::kF32>, attend<Element::kInteger>},

@@ -3,6 +3,7 @@
 //   split tasks take one span, for all the decoding sequences that share its pages, and a second phase folds.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/ops.h"
 
@@ -220,9 +221,8 @@ class Attention {
   uint8_t* partials_ = nullptr;
 };
 
-}  // namespace
-
-Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out) {
+// Without its pages.
+Layer checked_layer(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Buffer out) {
   require(shape.head_size > 0 && shape.head_size <= kMaxHeadSize, "attention heads can be at most 512 wide");
   require(same_shape(queries, out) && same_shape(keys, values) && !queries.wanted && !keys.wanted &&
               keys.width % shape.head_size == 0 && queries.width % keys.width == 0 && shape.window >= 0 &&
@@ -232,9 +232,41 @@ Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, V
   const size_t head_bytes = head_page_bytes(shape.head_size, shape.cache);
   require(heads_each <= kTaskQueries, "at most 96 query heads can share a KV head");
   require(sinks.empty() || sinks.size() == size_t(kv_heads * heads_each), "each head needs one sink");
-  require(pages.fit(kv_heads * head_bytes), "a layer does not fit in a page");
-  const Layer layer = {queries, keys, values, out, shape, sinks, pages, kv_heads, heads_each, head_bytes};
+  return {queries, keys, values, out, shape, sinks, {}, kv_heads, heads_each, head_bytes};
+}
+
+// Gives each chunk pages of its own in scratch memory, and lets it see all of itself.
+void attend_within_chunks(Layer layer, const Step& step) {
+  const auto pages_of = [](const Chunk& chunk) { return (chunk.count + kPageTokens - 1) / kPageTokens; };
+  std::vector<Chunk> chunks;
+  int width = 0, pages = 0;
+  for (const Chunk& chunk : step.batch.chunks) {
+    chunks.push_back({.row = chunk.row, .count = chunk.count, .position = 0, .state = -1, .adapter = -1, .causal = 0});
+    width = std::max(width, pages_of(chunk));
+  }
+  std::vector<int32_t> tables(chunks.size() * width, -1);
+  for (size_t i = 0; i < chunks.size(); pages += pages_of(chunks[i++]))
+    std::iota(tables.data() + i * width, tables.data() + i * width + pages_of(chunks[i]), pages);
+  const size_t page_bytes = layer.kv_heads * layer.head_page_bytes;
+  layer.pages = {step.scratch.take<uint8_t>(pages * page_bytes), size_t(pages), page_bytes, 0};
+  Batch batch = step.batch;
+  batch.chunks = chunks, batch.tables = tables.data(), batch.table_groups = 1, batch.table_width = width;
+  const Step own = {batch, step.pool, step.kernels, step.scratch};
+  Attention(layer, own).run();
+}
+
+}  // namespace
+
+Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out) {
+  Layer layer = checked_layer(queries, keys, values, shape, sinks, out);
+  require(pages.fit(layer.kv_heads * layer.head_page_bytes), "a layer does not fit in a page");
+  layer.pages = pages;
   return [layer](const Step& step) { Attention(layer, step).run(); };
+}
+
+Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, Buffer out) {
+  const Layer layer = checked_layer(queries, keys, values, {head_size, scale, 0, 0, false, CacheType::kF32}, {}, out);
+  return [layer](const Step& step) { attend_within_chunks(layer, step); };
 }
 
 }  // namespace stoker::ops

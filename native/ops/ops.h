@@ -35,6 +35,8 @@ Op low_rank(Buffer in, std::vector<std::optional<LowRank>> adapters, Buffer out)
 
 // rowwise.cpp
 Op rms_norm(Buffer in, Vector weight, float epsilon, Buffer out);
+Op layer_norm(Buffer in, Vector weight, Vector bias, float epsilon, Buffer out);
+Op activate(Buffer in, Activation activation, Buffer out);
 Op add(Buffer a, Buffer b, float b_scale, Buffer out);
 // `gates` may have one column, which then gates the whole row.
 Op gate(Buffer gates, Buffer ups, Gating gating, Buffer out);
@@ -44,6 +46,8 @@ Op gather_columns(Buffer in, std::vector<int32_t> order, Buffer out);
 // rope.cpp
 Op rope_angles(Vector frequencies, std::vector<int32_t> axes, float scale, Buffer out);
 Op rope(Buffer in, Buffer angles, int head_size, bool interleaved, Buffer out);
+// out = in + the row of `table` for the position along `axis`. Its last row serves every later position.
+Op add_positions(Buffer in, Slots table, int axis, Buffer out);
 // out = in * (1 + strength * log(1 + floor((position + shift) / period)))
 Op scale_by_position(Buffer in, float strength, int period, int shift, Buffer out);
 
@@ -57,6 +61,8 @@ struct AttentionShape {
   CacheType cache;
 };
 Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out);
+// Each chunk is a whole sequence, whose tokens all see one another. Nothing is kept.
+Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, Buffer out);
 
 // experts.cpp
 enum class Routing { kSoftmaxOfChosen, kSoftmaxOfAll, kSigmoid };

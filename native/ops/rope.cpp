@@ -62,6 +62,23 @@ Op rope(Buffer in, Buffer angles, int head_size, bool interleaved, Buffer out) {
   };
 }
 
+Op add_positions(Buffer in, Slots table, int axis, Buffer out) {
+  require(same_shape(in, out) && !in.wanted && table.count > 0 && table.fit(sizeof(float) * in.width),
+          "a table of positions does not fit its input");
+  require(axis >= 0 && axis < 3, "there are three axes");
+  return [=](const Step& step) {
+    const int rows = step.rows(in);
+    const int32_t* spatial = step.batch.rope_positions;
+    const int32_t* positions = spatial ? spatial + size_t(axis) * rows : positions_of(step);
+    step.each_row(rows, in.width, [&](int row) {
+      const int index = int(std::clamp<int64_t>(positions[row], 0, table.count - 1));
+      const float *own = in.row(row), *learnt = reinterpret_cast<const float*>(table.at(index));
+      float* sum = out.row(row);
+      for (int i = 0; i < in.width; i++) sum[i] = own[i] + learnt[i];
+    });
+  };
+}
+
 Op scale_by_position(Buffer in, float strength, int period, int shift, Buffer out) {
   require(same_shape(in, out) && !in.wanted && period > 0 && shift >= 0 && shift <= 1, "a position scale does not fit");
   return [=](const Step& step) {

@@ -14,6 +14,24 @@ Op rms_norm(Buffer in, Vector weight, float epsilon, Buffer out) {
   };
 }
 
+Op layer_norm(Buffer in, Vector weight, Vector bias, float epsilon, Buffer out) {
+  require(same_shape(in, out) && weight.size() == size_t(in.width) && bias.size() == weight.size(),
+          "a norm does not fit its input");
+  return [=](const Step& step) {
+    step.each_row(step.rows(in), in.width, [&](int row) {
+      step.kernels.layer_norm(in.row(row), weight.data(), bias.data(), in.width, epsilon, out.row(row));
+    });
+  };
+}
+
+Op activate(Buffer in, Activation activation, Buffer out) {
+  require(same_shape(in, out) && activation != Activation::kClampedSwiglu, "an activation does not fit its input");
+  return [=](const Step& step) {
+    step.each_row(step.rows(in), 2 * in.width,
+                  [&](int row) { step.kernels.activate(activation, in.row(row), in.width, out.row(row)); });
+  };
+}
+
 Op add(Buffer a, Buffer b, float b_scale, Buffer out) {
   require(same_shape(a, b) && same_shape(a, out), "only equal shapes can be added");
   return [=](const Step& step) {

@@ -99,7 +99,10 @@ void rowwise(const Kernels& kernels, int size) {
   const std::vector<float> a = floats(size, 100), b = floats(size);
   std::vector<float> out(size);
   kernels.rms_norm(a.data(), b.data(), size, 1e-6f, out.data()), absorb(out);
-  for (int activation = 0; activation < 4; activation++)
+  kernels.layer_norm(a.data(), b.data(), a.data(), size, 1e-6f, out.data()), absorb(out);
+  for (Activation activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kRelu})
+    for (const float* in : {a.data(), b.data()}) kernels.activate(activation, in, size, out.data()), absorb(out);
+  for (int activation = 0; activation < 6; activation++)
     kernels.gate(Activation(activation), 7, a.data(), b.data(), size, out.data()), absorb(out);
   const float largest = kernels.max(a.data(), size);
   absorb({largest, kernels.exp(a.data(), size, largest, 0.7f, out.data())}), absorb(out);

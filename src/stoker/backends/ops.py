@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.backends import program
-from stoker.backends.program import Gating, Op, Program, Projection, Reach, Routing, Value
+from stoker.backends.program import Activation, Gating, Op, Program, Projection, Reach, Routing, Value
 from stoker.checkpoint.weight import Bytes, Floats
 
 
@@ -26,6 +26,10 @@ class ExpertStore(Protocol):
 class Ops:
     def __init__(self) -> None:
         self._ops: list[Op] = []
+
+    def input(self, width: int) -> Value:
+        """Rows that whoever runs the program fills in."""
+        return self._record(program.Input((), (Value(width),)))
 
     def embed(self, table: Projection, scale: float = 1.0) -> Value:
         return self._record(program.Embed((), (Value(table.weight.columns),), (table,), scale))
@@ -62,6 +66,16 @@ class Ops:
         """Normalises each run of `len(weight)` values by itself, so a short weight gives a norm for each head."""
         return self._record(program.RmsNorm((x,), _like(x), weight, epsilon))
 
+    def layer_norm(self, x: Value, weight: Floats, bias: Floats, epsilon: float) -> Value:
+        return self._record(program.LayerNorm((x,), _like(x), weight, bias, epsilon))
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return self._record(program.Activate((x,), _like(x), activation))
+
+    def add_positions(self, x: Value, table: Floats, axis: int = 0) -> Value:
+        """x + table[position along `axis`]. The last row serves every later position."""
+        return self._record(program.AddPositions((x,), _like(x), table, axis))
+
     def add(self, a: Value, b: Value, scale: float = 1.0) -> Value:
         """a + b * scale"""
         return self._record(program.Add((a, b), _like(a), scale))
@@ -97,6 +111,10 @@ class Ops:
         """Stores `k` and `v` in the cache and attends to it. A head's sink is a logit that has no value."""
         return self._record(program.Attention((q, k, v), _like(q), head_size, scale, reach, sinks))
 
+    def encoder_attention(self, q: Value, k: Value, v: Value, head_size: int, scale: float) -> Value:
+        """Each chunk is a whole sequence, whose tokens all see one another. Nothing is cached. No heads are shared."""
+        return self._record(program.EncoderAttention((q, k, v), _like(q), head_size, scale))
+
     def causal_conv(self, x: Value, taps: Floats) -> Value:
         """SiLU of a depthwise convolution over time. `taps` is `[tap, channel]`, oldest first."""
         return self._record(program.CausalConv((x,), _like(x), taps))
@@ -111,6 +129,11 @@ class Ops:
         body = tuple(self._ops)
         logits = self.linear(hidden, head)
         return Program(body, tuple(self._ops[len(body) :]), hidden, logits, context)
+
+    def finish_encoder(self, hidden: Value, context: int) -> Program:
+        """A program with no head. It is causal unless it has `encoder_attention`."""
+        causal = not any(isinstance(op, program.EncoderAttention) for op in self._ops)
+        return Program(tuple(self._ops), (), hidden, hidden, context, causal)
 
     def _record(self, op: Op) -> Value:
         self._ops.append(op)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.weight import Floats, Weight
 
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 Routing = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
 
 
@@ -81,6 +82,11 @@ class Weighted(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Input(Op):
+    """Computes nothing. Whoever runs the program gives its rows."""
+
+
+@dataclass(frozen=True, eq=False)
 class Embed(Weighted):
     scale: float
 
@@ -132,6 +138,24 @@ class RmsNorm(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LayerNorm(Op):
+    weight: Floats
+    bias: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Op):
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class AddPositions(Op):
+    table: Floats
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
 class Add(Op):
     scale: float
 
@@ -177,6 +201,12 @@ class Attention(Op):
     scale: float
     reach: Reach
     sinks: Floats | None
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderAttention(Op):
+    head_size: int
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,6 +63,8 @@ def activation_bytes(traced: program.Program, rows: int) -> int:
     def scratch(op: Op) -> int:
         if isinstance(op, program.Experts):
             return op.inputs[1].width // 2 * (6 * op.projections[0].weight.rows + 4 * op.outputs[0].width)
+        if isinstance(op, program.EncoderAttention):  # keys and values, in pages that may be half empty
+            return 16 * op.inputs[1].width
         return 2 * sum(value.width for value in op.inputs)
 
     buffers = sum(4 * value.width for value in set(assign_buffers(traced.body, [traced.hidden]).values()))
@@ -149,6 +151,13 @@ class Segment:
                 plan.tally(x, plan.slots(op.sums.view(np.uint8)[None], 0))
             case program.RmsNorm():
                 plan.rms_norm(x, op.weight.tolist(), op.epsilon, out)
+            case program.LayerNorm():
+                plan.layer_norm(x, op.weight.tolist(), op.bias.tolist(), op.epsilon, out)
+            case program.Activate():
+                plan.activate(x, _native.Activation[op.activation], out)
+            case program.AddPositions():
+                table = np.require(op.table, np.float32, "CW").view(np.uint8)
+                plan.add_positions(x, plan.slots(table, 0), op.axis, out)
             case program.Add():
                 plan.add(x, buffers[1], op.scale, out)
             case program.Gate():
@@ -167,12 +176,14 @@ class Segment:
                 shape = _native.AttentionShape(op.head_size, op.scale, group, reach.window, reach.chunked, cache.type)
                 sinks = [] if op.sinks is None else op.sinks.tolist()
                 plan.attention(x, buffers[1], buffers[2], shape, sinks, self._slots(op), out)
+            case program.EncoderAttention():
+                plan.encoder_attention(x, buffers[1], buffers[2], op.head_size, op.scale, out)
             case program.CausalConv():
                 plan.causal_conv(x, op.taps.ravel().tolist(), self._slots(op), out)
             case program.DeltaRule():
                 rates, biases = op.decay_rates.tolist(), op.decay_biases.tolist()
                 plan.delta_rule(_native.DeltaInputs(*buffers[:5]), op.key_size, rates, biases, self._slots(op), out)
-            case program.EndLayer():
+            case program.EndLayer() | program.Input():
                 pass
             case _:
                 raise TypeError(f"the native back end has no {type(op).__name__}")

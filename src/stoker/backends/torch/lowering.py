@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoker.backends import program
 from stoker.backends.program import Op, Projection, Value
+from stoker.backends.torch import encoder
 from stoker.backends.torch.batches import Step
 from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
@@ -100,6 +101,16 @@ class Lowering:
             case program.RmsNorm(epsilon=epsilon):
                 weight = constant(op.weight)
                 return lambda _, x: (kernels.rms_norm(x, weight, epsilon),)
+            case program.LayerNorm(epsilon=epsilon):
+                weight, bias = constant(op.weight), constant(op.bias)
+                return lambda _, x: (encoder.layer_norm(x, weight, bias, epsilon),)
+            case program.Activate(activation=activation):
+                return lambda _, x: (encoder.ACTIVATIONS[activation](x),)
+            case program.AddPositions(axis=axis):
+                table = constant(op.table)
+                return lambda step, x: (encoder.add_positions(x, table, step.batch.rope_positions[axis]),)
+            case program.EncoderAttention(head_size=size, scale=scale):
+                return lambda step, q, k, v: (encoder.attention(step.batch, q, k, v, size, scale),)
             case program.Add(scale=scale) if task.norm:
                 weight, epsilon = constant(task.norm.weight), task.norm.epsilon
                 return lambda _, a, b: kernels.add_rms_norm(a.float(), b, scale, weight, epsilon)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from stoker.backends import program
 from stoker.backends.program import Op, Program, Value
 
-_ALWAYS_WIDE = program.Embed | program.Experts | program.Add | program.RopeAngles | program.Route
+_STREAMS = program.Input | program.Embed | program.Add | program.AddPositions | program.LayerNorm
+_ALWAYS_WIDE = _STREAMS | program.Experts | program.RopeAngles | program.Route
 _NARROW = program.Weighted | program.RmsNorm | program.Gate | program.Rope | program.ScaleByPosition
-_MIXERS = program.Attention | program.CausalConv | program.DeltaRule
+_MIXERS = program.Attention | program.EncoderAttention | program.CausalConv | program.DeltaRule
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def schedule(ops: Sequence[Op], kept: Value) -> list[Task]:
         if _is_whole_norm(op) and tasks and _is_bare_sum(tasks[-1]) and tasks[-1].outputs == op.inputs:
             assert isinstance(op, program.RmsNorm)
             tasks[-1] = replace(tasks[-1], outputs=op.inputs + op.outputs, norm=op)
-        elif not isinstance(op, program.EndLayer):
+        elif not isinstance(op, program.EndLayer | program.Input):
             sides = (tuple(part for v in side for part in routes.get(v, (v,))) for side in (op.inputs, op.outputs))
             tasks.append(Task(op, next(sides), next(sides)))
     last_use = {value: index for index, task in enumerate(tasks) for value in task.inputs + task.outputs}

@@ -75,6 +75,8 @@ def _own_scratch(op: Op, rows: int, itemsize: int) -> int:
     """What `lowering.py` takes, whatever the kernels."""
     if isinstance(op, program.Linear | program.GatedLinear) and op.projections[0].weight.column_order is not None:
         return rows * op.inputs[0].width * itemsize
+    if isinstance(op, program.EncoderAttention):  # padded up to twice: q, k and v, and the result in two orders
+        return 10 * rows * op.outputs[0].width * itemsize
     if isinstance(op, program.LowRank):
         return rows * itemsize * (op.outputs[0].width + 2 * sum(pair[0].weight.rows for pair in op.adapters if pair))
     return 4 * rows * op.outputs[0].width if isinstance(op, program.ScaleByPosition) else 0
