@@ -11,6 +11,8 @@ from typing import Any, Literal, Self, overload
 
 from stoker.chat.reading import read_conversation
 from stoker.config import Config, resolve
+from stoker.decide.deliberation import decide
+from stoker.decide.questions import Content, read_request
 from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.job import Job
@@ -119,6 +121,23 @@ class LLM:
         asked = zip(self._with_models(conversations, adapter), each_params, strict=True)
         work = [model.chat_work(conversation, its_params) for (model, conversation), its_params in asked]
         return self._run(Job(self._model.engine, work), single=single, stream=stream)
+
+    def decide(
+        self,
+        state: Content,
+        questions: Mapping[str, Mapping[str, Any]],
+        *,
+        adapter: str | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """Answer typed questions about a state with probabilities. All three have the forms of `/v1/systemone`.
+
+        `settings` are that route's other fields, such as `thinking="auto"` or `orders=4`.
+        """
+        if "model" in settings:
+            raise RequestError("model is not a setting; name an adapter with `adapter`", "model")
+        request = read_request({"state": state, "questions": questions, **settings})
+        return decide(*self._with_models([request], adapter)[0])
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)

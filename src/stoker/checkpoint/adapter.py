@@ -53,6 +53,7 @@ class Adapter:
     copies: Mapping[str, Weight]
     digest: str
     chat_template: str | None
+    folder: Path = Path()
 
     def targets(self, place: str) -> bool:
         """Whether the config promises an update for this module of a layer."""
@@ -87,7 +88,7 @@ def read_adapter(folder: Path, name: str) -> Adapter:
         if (place := place_of(module)) in updates:
             raise file.error(f"has tensors for both {updates[place].module} and {module}, which are one module")
         updates[place] = _update(file, config, module, pair)
-    return Adapter(name, config, updates, copies, _digest(file, updates), read_chat_template(folder))
+    return Adapter(name, config, updates, copies, _digest(file, updates), read_chat_template(folder), folder)
 
 
 def _update(file: File, config: AdapterConfig, module: str, pair: Mapping[str, Weight]) -> Update:

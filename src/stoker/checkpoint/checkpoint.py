@@ -22,3 +22,4 @@ class Checkpoint:
     weights: Mapping[str, Weight]
     generation: Mapping[str, Any]
     load_tokenizer: Callable[[], Tokenizer]
+    generates: bool = True  # or it was saved without the output head that its config speaks of

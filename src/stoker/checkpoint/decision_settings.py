@@ -1,7 +1,6 @@
 """decisions.json: how a model's decisions are read out, and their calibration."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -9,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from stoker.errors import ConfigError
-from stoker.textfile import read_text
+from stoker.textfile import read_text, write_text
 
 VERSION = 1
 
@@ -56,11 +55,8 @@ def read_decision_settings(path: Path) -> DecisionSettings:
 def write_decision_settings(path: Path, settings: DecisionSettings) -> None:
     """Atomic, and never a file that could not be read again."""
     fields = msgspec.to_builtins(settings, enc_hook=float)  # numpy's floats
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         msgspec.convert(fields, DecisionSettings)
-        draft.write_text(json.dumps({"version": VERSION, **fields}, indent=2) + "\n")
-        draft.replace(path)
-    except (OSError, msgspec.ValidationError) as error:
-        draft.unlink(missing_ok=True)
-        raise ConfigError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
+    write_text(path, json.dumps({"version": VERSION, **fields}, indent=2) + "\n")

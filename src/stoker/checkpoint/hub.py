@@ -47,7 +47,9 @@ class Repository:
         names = {file.rfilename for file in info.siblings or ()}
         if adapter or (quant is None and selection.is_adapter(names)):
             selection.require_adapter(names, self.id)
-            return self._download([name for name in selection.ADAPTER_FILES if name in names], info.sha)
+            own_tokenizer = ["tokenizer.json"] if selection.POINTER_HEAD in names else []
+            wanted = [name for name in (*selection.ADAPTER_FILES, *own_tokenizer) if name in names]
+            return self._download(wanted, info.sha)
         if gguf := selection.choose_gguf(names, quant, self.id):
             return self._download(selection.gguf_parts(gguf), info.sha) / gguf
         selection.require_safetensors_model(names, self.id)

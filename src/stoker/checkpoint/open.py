@@ -12,6 +12,7 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.gguf.model import open_gguf
+from stoker.checkpoint.pointer_head import as_backbone, read_pointer_head
 from stoker.checkpoint.selection import ADAPTER_CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.errors import ModelError
 
@@ -45,11 +46,13 @@ def open_model_or_adapter(
         if not is_adapter(list_folder(path)):
             return _open(path, model), None
         adapter = read_adapter(path, model)
-    base, hint = adapter.config.base, f"name a base as the model, with --lora NAME={model}"
+        head = read_pointer_head(path)
+    base, base_revision = (head.base, head.base_revision) if head else (adapter.config.base, adapter.config.revision)
+    hint = f"name a base as the model, with --lora NAME={model}"
     if base is None:
         raise model_error(model, f"is an adapter with no base_model_name_or_path; {hint}")
     try:
-        base_revision = None if os.path.exists(base) else adapter.config.revision
+        base_revision = None if os.path.exists(base) else base_revision
         return open_checkpoint(base, revision=base_revision, token=token, offline=offline), adapter
     except ModelError as error:
         raise model_error(model, f"is an adapter whose base cannot be opened ({error}); {hint}") from None
@@ -81,7 +84,7 @@ def _explaining_failure(source: str) -> Iterator[None]:
 
 
 def _open(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
-    return (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
+    return as_backbone(open_folder(path, name, headers_only)) if path.is_dir() else open_gguf(path, name, headers_only)
 
 
 def _locate(model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None) -> Path:

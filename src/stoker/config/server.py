@@ -72,6 +72,7 @@ class ServerConfig(Config):
         first = replace(self, extra_model=(), alias=())
         draft = self.draft if self.draft == "ngram" else None
         shared = replace(first, revision=None, lora=(), chat_template=None, device_map=None, draft=draft)
+        shared = replace(shared, decisions=None)
         named = map(_named, self.extra_model)
         return [first, *(replace(shared, served_model_name=name, model=source) for name, source in named)]
 

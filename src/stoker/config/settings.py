@@ -128,6 +128,9 @@ class Config:
     ] = None
     draft: Annotated[str | None, About("Speculate with this smaller model, or with `ngram` lookup.")] = None
     draft_tokens: Annotated[int, About("The most tokens guessed at once.", least=1, most=32)] = 8
+    decisions: Annotated[
+        str | None, About("A file of settings for typed decisions. Default: the model's own decisions.json.")
+    ] = None
 
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):

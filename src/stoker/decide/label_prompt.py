@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
 from string import ascii_uppercase
+from weakref import WeakKeyDictionary
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.reply_plan import start_of
@@ -25,6 +26,9 @@ _OPENING = f"{_ANSWER} ("
 _THINK = f'\n\nThink step by step, briefly. Then end with "{_ANSWER}" and the option.'
 
 Label = tuple[int, ...]
+
+# The tokens of the opening with each label. There are 702, which would take longer than a short prompt on a GPU.
+_OPENED: WeakKeyDictionary[Tokenizer, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,11 @@ class LabelPrompter:
         self._tokenizer, self._template, self._layout = tokenizer, template, layout
         self._reasoning = template.abilities.reasoning
         self._encode_shared = lru_cache(2)(self._encode)
-        self._label = lru_cache(None)(self._label_tokens)
+        self._opened = _OPENED.setdefault(tokenizer, {})
         # A tokenizer may join the opening's end to the label.
-        self._stem = self._encode(_OPENING)
+        self._stem = self._open("")[:]
         for letter in ascii_uppercase:
-            del self._stem[common_length(self._stem, self._encode(_OPENING + letter)) :]
+            del self._stem[common_length(self._stem, self._open(letter)) :]
 
     @property
     def chain_end(self) -> str:
@@ -124,8 +128,13 @@ class LabelPrompter:
             raise RequestError("this model's tokenizer cannot tell capital letters apart, so it cannot label options")
         return labels
 
-    def _label_tokens(self, name: str) -> Label:
-        tokens = self._encode(_OPENING + name)
+    def _open(self, name: str) -> list[int]:
+        if name not in self._opened:
+            self._opened[name] = self._encode(_OPENING + name)
+        return self._opened[name]
+
+    def _label(self, name: str) -> Label:
+        tokens = self._open(name)
         return tuple(tokens[len(self._stem) :]) if tokens[: len(self._stem)] == self._stem else ()
 
     def _without_label(self, tokens: list[int]) -> list[int]:

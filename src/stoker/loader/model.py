@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stoker import _native
 from stoker.backends.adapters import adapter_indexes
@@ -28,6 +28,7 @@ from stoker.interpreter import starting_up
 from stoker.loader.draft import describe_draft, load_speculator, open_draft
 from stoker.loader.opening import open_adapted
 from stoker.loader.placing import place
+from stoker.loader.readouts import Readout, open_readouts
 from stoker.loader.report import describe_adapters, describe_model, describe_plan
 from stoker.loader.runners import build_runner
 from stoker.placement.devices import find_hardware
@@ -44,6 +45,7 @@ class LoadedModel:
     engine: AnyEngine
     tokenizer: Tokenizer
     adapters: Mapping[str, tuple[int, str | None]]  # by name: its index, and its own chat template
+    readouts: Mapping[str, Readout] = field(default_factory=dict)  # by name, the model's own too
 
 
 def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
@@ -62,6 +64,7 @@ def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
 def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_progress) -> LoadedModel:
     began = time.perf_counter()
     checkpoint, program, adapters = open_adapted(config)
+    readouts = open_readouts(config, checkpoint, program, adapters)
     indexes = adapter_indexes(adapters.values())
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
@@ -110,7 +113,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     core = new_core(config, runner, memory, speculator, watch_paging=on_gpu, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
-    return LoadedModel(config, engine, tokenizer, named)
+    return LoadedModel(config, engine, tokenizer, named, readouts=readouts)
 
 
 def new_core(

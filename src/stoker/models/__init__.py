@@ -50,4 +50,4 @@ def trace(checkpoint: Checkpoint) -> Program:
         root.refuse_unused()
     except ModelError as error:
         raise ModelError(f"{checkpoint.name}: {error}") from None
-    return program
+    return program if checkpoint.generates else replace(program, head=(), logits=program.hidden)

@@ -16,6 +16,7 @@ from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
+from stoker.loader.readouts import Readout
 from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
 
@@ -33,6 +34,8 @@ class Model:
     template: ChatTemplate
     adapter: int = -1
     variants: Mapping[str, tuple[int, ChatTemplate]] = field(default_factory=dict)
+    readout: Readout = field(default_factory=Readout)
+    variant_readouts: Mapping[str, Readout] = field(default_factory=dict)
 
     @classmethod
     def load(cls, config: Config, *, progress: bool = False) -> Self:
@@ -45,7 +48,18 @@ class Model:
 
         variants = {name: variant(*adapter) for name, adapter in loaded.adapters.items()}
         adapter, template = variants.pop(config.name, variant())
-        return cls(config.name, loaded.engine, tokenizer, template, adapter, variants)
+        readouts = dict(loaded.readouts)
+        readout = readouts.pop(config.name)
+        return cls(
+            config.name,
+            loaded.engine,
+            tokenizer,
+            template,
+            adapter,
+            variants,
+            readout=readout,
+            variant_readouts=readouts,
+        )
 
     @property
     def names(self) -> list[str]:
@@ -56,7 +70,8 @@ class Model:
         if name == self.name:
             return self
         adapter, template = self.variants[name]
-        return replace(self, name=name, adapter=adapter, template=template, variants={})
+        readout = self.variant_readouts.get(name, Readout())
+        return replace(self, name=name, adapter=adapter, template=template, variants={}, readout=readout)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         bos = self.tokenizer.special_tokens.get("bos_token")
@@ -64,12 +79,15 @@ class Model:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens and not spells_out_bos)
 
     def text_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self.refuse_huge(text)
+        return self.tokenize(text, add_special_tokens=add_special_tokens)
+
+    def refuse_huge(self, text: str) -> None:
         if len(text) > _SAMPLE_CHARACTERS:
             count, limit = len(self.tokenize(text[:_SAMPLE_CHARACTERS])), self.engine.max_model_len
             if count > 2 * limit:
                 message = f"prompt is too long: {count} tokens > {limit}, in its first {_SAMPLE_CHARACTERS} characters"
                 raise RequestError(message, "prompt", "context_length_exceeded")
-        return self.tokenize(text, add_special_tokens=add_special_tokens)
 
     def chat(self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False) -> ChatJob:
         """A job that is checked and ready to run. Raises RequestError."""

@@ -15,6 +15,7 @@ from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
 from stoker.server.responses.protocol import responses_protocol
 from stoker.server.routing import Router
+from stoker.server.systemone.protocol import systemone_protocol
 
 
 def protocols(config: ServerConfig) -> list[Protocol]:
@@ -25,6 +26,7 @@ def protocols(config: ServerConfig) -> list[Protocol]:
         ANTHROPIC,
         ollama.PROTOCOL,
         tokens.PROTOCOL,
+        systemone_protocol(config),
     ]
 
 

@@ -13,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from stoker.config import ServerConfig
 from stoker.errors import EngineError, RequestError
 from stoker.server.bodies import Json, parse_object
+from stoker.server.encodings import decompress, is_compressed
 from stoker.server.errors import HttpError
 from stoker.server.exchange import Exchange
 from stoker.server.guards import check_control
@@ -60,6 +61,8 @@ class Dispatcher:
         if destination.route is None:
             return _no_route(destination, request)
         route, data = destination.route, await read_body(request, self._config.max_body_size)
+        if data and is_compressed(request.headers):
+            data = await call(partial(decompress, data, self._config.max_body_size), in_thread=True)
         bulky, needs_body = len(data) > _BULKY_BODY, isinstance(route, ModelRoute)
         body = await call(partial(parse_object, data), in_thread=bulky) if data or needs_body else {}
         if isinstance(route, ModelRoute):
@@ -87,7 +90,7 @@ class Dispatcher:
                 await client.wait_for(ready)
                 record.load_seconds = time.monotonic() - began
             model = ready.result().named(name)
-            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky)
+            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky or route.bulky)
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
             result.load_seconds = record.load_seconds
@@ -99,7 +102,7 @@ class Dispatcher:
                     record.status = 503
                 return None
             finally:
-                record.id, record.work = result.job.id, work_of(result.job)
+                record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)
 
 
 def _no_route(destination: Destination, request: Request) -> Response:

@@ -12,6 +12,7 @@ class Exchange(ABC):
     job: Job
     streamed: bool
     load_seconds: float = field(default=0.0, init=False)  # how long the request waited for its model
+    earlier_jobs: list[Job] = field(default_factory=list, init=False)
 
     @property
     def is_bulky(self) -> bool:
@@ -39,3 +40,16 @@ class Exchange(ABC):
     @abstractmethod
     def heartbeat(self) -> bytes:
         """A frame that tells a waiting client that the stream is alive."""
+
+
+class StagedExchange(Exchange):
+    """Its answer takes several jobs, each made from the last one's results. It is never streamed."""
+
+    @abstractmethod
+    def advance(self) -> bool:
+        """Once `job` has ended, moves it to `earlier_jobs` and puts the next in its place. False if there is none."""
+
+    def frames(self) -> bytes:
+        return b""
+
+    last_frames = heartbeat = frames

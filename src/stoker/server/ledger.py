@@ -43,22 +43,22 @@ class Record:
     work: Work | None = None
 
 
-def work_of(job: Job) -> Work | None:
+def work_of(*jobs: Job) -> Work | None:
     """Also of a job that was cut short."""
     prefills, lasts = [], {}
-    counts: Counter[tuple[int, int]] = Counter()
-    for index, event in list(job.events):
+    counts: Counter[tuple[str, int]] = Counter()
+    for request, event in [(job.requests[index].id, event) for job in jobs for index, event in list(job.events)]:
         if isinstance(event, Prefilled):
             prefills.append(event)
         elif isinstance(event, Generated):
-            lasts[index, event.choice] = event
-            counts[index, event.choice] += event.token_id is not None
+            lasts[request, event.choice] = event
+            counts[request, event.choice] += event.token_id is not None
     if not prefills:
         return None
     slowest = max(lasts, key=lambda key: lasts[key].decode_seconds, default=None)
     seconds, steps = (lasts[slowest].decode_seconds, counts[slowest] - 1) if slowest else (0.0, 0)
     return Work(
-        prompt_tokens=sum(len(request.prompt) for request in job.requests),
+        prompt_tokens=sum(len(request.prompt) for job in jobs for request in job.requests),
         cached_tokens=sum(each.cached_tokens for each in prefills),
         generated_tokens=counts.total(),
         queued_seconds=max(each.queued_seconds for each in prefills),

@@ -47,6 +47,7 @@ class ModelRoute:
     handle: Callable[[Model, Json], Exchange | Json]
     divert: Callable[[Json], Route | None] = lambda body: None
     model_name: Callable[[Json], str | None] | None = None  # in place of its protocol's
+    bulky: bool = False  # `handle` may take long even over a small body
     method: ClassVar[str] = "POST"
     access: ClassVar[Access] = "key"
 
@@ -61,3 +62,5 @@ class Protocol:
     model_name: Callable[[Json], str | None] = model_named_in
     prefix: str | None = None
     header: str | None = None
+    refusal: Callable[[Exception], tuple[int, Json]] | None = None  # in place of `error_body`, to choose the status too
+    request_id_header: str | None = None  # every response has it: as the request had it, or new

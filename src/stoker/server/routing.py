@@ -1,12 +1,13 @@
 """Finds a request's protocol and route before the guards run, so that every refusal has the right shape."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 from starlette.datastructures import Headers
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.server.protocol import Access, ModelRoute, Protocol, Route
 
@@ -39,7 +40,10 @@ class Router:
         self._tables = [(each, [(compile_path(route.path)[0], route) for route in each.routes]) for each in protocols]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_SCOPE_KEY] = self._find(scope["method"], scope["path"], Headers(scope=scope))
+        headers = Headers(scope=scope)
+        scope[_SCOPE_KEY] = destination = self._find(scope["method"], scope["path"], headers)
+        if name := destination.protocol.request_id_header:
+            send = _adding_header(send, name, headers.get(name, "")[:200] or uuid.uuid4().hex)
         await self._app(scope, receive, send)
 
     def _find(self, method: str, path: str, headers: Headers) -> Destination:
@@ -58,3 +62,12 @@ class Router:
             return Destination(found[0][0], methods=sorted({route.method for _, route, _ in found}))
         claims = (protocol for protocol, _ in tables if protocol.prefix and path.startswith(protocol.prefix))
         return Destination(next(claims, tables[0][0]))
+
+
+def _adding_header(send: Send, name: str, value: str) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], (name.encode(), value.encode("latin-1"))]}
+        await send(message)
+
+    return sending

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Send
 
 from stoker.server.errors import HttpError, problem_of
-from stoker.server.exchange import Exchange
+from stoker.server.exchange import Exchange, StagedExchange
 from stoker.server.protocol import Protocol
 
 T = TypeVar("T")
@@ -27,7 +27,8 @@ class JsonResponse(JSONResponse):
 def error_response(protocol: Protocol, error: Exception) -> Response:
     problem = problem_of(error)
     headers = {"www-authenticate": "Bearer"} if problem.status == 401 else None
-    return JsonResponse(protocol.error_body(problem), problem.status, headers)
+    status, body = protocol.refusal(error) if protocol.refusal else (problem.status, protocol.error_body(problem))
+    return JsonResponse(body, status, headers)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -69,9 +70,12 @@ class Client:
 
     async def answer(self, exchange: Exchange) -> Response:
         # Waking the loop takes a core from the kernels, so only a stream does it for each token.
-        ended = asyncio.Event()
-        with exchange.job.running(_waker(ended), each_event=False):
-            await self.wait_for(ended.wait())
+        while True:
+            ended = asyncio.Event()
+            with exchange.job.running(_waker(ended), each_event=False):
+                await self.wait_for(ended.wait())
+            if not isinstance(exchange, StagedExchange) or not await asyncio.to_thread(exchange.advance):
+                break
         return await call(lambda: JsonResponse(exchange.answer()), in_thread=exchange.is_bulky)
 
     async def stream(self, exchange: Exchange, media_type: str) -> None:

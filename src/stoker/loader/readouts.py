@@ -1,0 +1,61 @@
+"""How each of a model's names answers typed questions: what its folder holds for that, or what the settings give."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import tokenizers
+
+from stoker.backends.program import Program
+from stoker.checkpoint import selection
+from stoker.checkpoint.adapter import Adapter
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.decision_settings import DecisionSettings, read_decision_settings
+from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.pointer_head import PointerHead, read_pointer_head
+from stoker.checkpoint.tokenizer import Tokenizer, library_errors
+from stoker.config import Config
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Without a `head`, the logits of labels are read. `tokenizer` is the one that was saved beside the head."""
+
+    settings: DecisionSettings = field(default_factory=DecisionSettings)
+    head: PointerHead | None = None
+    tokenizer: Tokenizer | None = None
+
+
+def open_readouts(
+    config: Config, checkpoint: Checkpoint, program: Program, adapters: Mapping[str, Adapter]
+) -> dict[str, Readout]:
+    """An adapter takes nothing from its base's folder, since a calibration suits only the weights it was fitted on."""
+    folders = {config.name: checkpoint.path} | {name: each.folder for name, each in adapters.items()}
+    readouts = {}
+    for name, folder in folders.items():
+        given = Path(config.decisions) if config.decisions and name == config.name else None
+        path = given or folder / selection.DECISION_SETTINGS
+        readouts[name] = Readout(read_decision_settings(path)) if given or os.path.lexists(path) else Readout()
+        if head := read_pointer_head(folder):
+            readouts[name] = Readout(
+                readouts[name].settings, _fitted(head, folder, checkpoint, program), _saved_tokenizer(folder)
+            )
+    return readouts
+
+
+def _fitted(head: PointerHead, folder: Path, checkpoint: Checkpoint, program: Program) -> PointerHead:
+    if (width := head.query.shape[1]) != program.hidden.width:
+        cause = f"was made for another model: it reads {width} values a token, and this one has {program.hidden.width}"
+        raise model_error(folder / selection.POINTER_HEAD, cause)
+    # Granite's final norm has the division of its logits folded in, and the head was trained without it.
+    scale = checkpoint.config.get("logits_scaling", 1) if "granite" in checkpoint.config["model_type"] else 1
+    return replace(head, query=head.query * scale, key=head.key * scale)
+
+
+def _saved_tokenizer(folder: Path) -> Tokenizer | None:
+    """Exactly as it was saved: kev's splits some scripts differently from its base's."""
+    if not os.path.lexists(path := folder / "tokenizer.json"):
+        return None
+    with library_errors(path):
+        return Tokenizer(tokenizers.Tokenizer.from_str(File(path).text()))

@@ -1,0 +1,1 @@
+"""TypeSafe's System One API for typed decisions, with kev's additions."""
