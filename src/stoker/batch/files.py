@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from stoker.batch.journal import check_distinct
 from stoker.batch.lines import read_lines
 from stoker.batch.results import Results
 from stoker.batch.runner import Runner
 from stoker.config import Config
-from stoker.errors import ConfigError
 from stoker.runtime.model import Model
 
 
@@ -17,8 +17,7 @@ class BatchFiles:
     def __init__(self, config: Config, source: Path, output: Path) -> None:
         self._config = config
         self.lines = read_lines(source)
-        if output.exists() and output.samefile(source):
-            raise ConfigError(f"the output {output} is the input file; choose another")
+        check_distinct(output, source)
         self.results = Results(output, {line.id for line in self.lines}, [config.model, *config.adapters])
         self.pending = [line for line in self.lines if line.id not in self.results.done]
 

@@ -27,6 +27,13 @@ class Line:
         return parse_object(self.data, "the line")
 
 
+def name_of(content: bytes, copies: Counter[bytes]) -> str:
+    """A digest. `copies` counts the contents named so far, so that equal lines get names of their own."""
+    digest = hashlib.sha256(content).digest()
+    copies[digest] += 1
+    return hashlib.sha256(b"%b%d" % (digest, copies[digest])).hexdigest()[:32]
+
+
 def read_lines(path: Path) -> list[Line]:
     """Every line that is not blank. A bad one is kept, to be answered with its error."""
     lines: list[Line] = []
@@ -47,10 +54,7 @@ def read_lines(path: Path) -> list[Line]:
             custom_id = request["custom_id"] if isinstance(request.get("custom_id"), str) else None
         if custom_id and numbers.setdefault(custom_id, number) != number:
             raise ConfigError(f"{path}: lines {numbers[custom_id]} and {number} have the same custom_id {custom_id!r}")
-        digest = hashlib.sha256(content).digest()
-        copies[digest] += 1
-        name = hashlib.sha256(b"%b%d" % (digest, copies[digest])).hexdigest()[:32]
-        lines.append(Line(ID_PREFIX + name, number, custom_id, data))
+        lines.append(Line(ID_PREFIX + name_of(content, copies), number, custom_id, data))
     if not any_object:
         raise ConfigError(f"{path} holds no requests: it must have one JSON object on each line")
     return lines
