@@ -108,3 +108,11 @@ def test_escalation_of_a_worked_example():
     assert fitting.fit_threshold(curve) == pytest.approx(0.6)
     assert fitting.fit_threshold(curve, most_escalated=0.5) == pytest.approx(0.2)
     assert fitting.fit_threshold(escalation.escalation_curve(pairs[2:])) == 0
+
+
+def test_the_temperature_is_the_one_that_scipy_finds():
+    from scipy.optimize import minimize_scalar
+
+    answers = sample(60, sharpness=2) + sample(20, 3)
+    best = minimize_scalar(lambda t: metrics.nll([fitting.tempered(each, t) for each in answers]), bounds=(0.3, 9))
+    assert fitting.fit_temperature(answers) == pytest.approx(best.x, abs=1e-3)

@@ -21,14 +21,16 @@ def tempered(prediction: Prediction, temperature: float) -> Prediction:
 def fit_temperature(predictions: Sequence[Prediction]) -> float:
     """The temperature with the least cross-entropy.
 
-    Were every answer right, that would be 0. So a hard label is softened by 1 / (count + 2), as in Platt scaling.
+    If every answer is right, that is 0. Then, as in Platt scaling, each runner-up is given a chance of 1 / (count + 2).
     """
+    faultless = all(each.truth[each.choice] == 1 for each in predictions)
     doubt = 1 / (len(predictions) + 2)
     by_size: dict[int, list[tuple[Floats, Floats]]] = defaultdict(list)
     for each in predictions:
         truth, size = each.truth, len(each.probabilities)
-        if truth.max() == 1 and size > 1:
-            truth = truth * (1 - doubt) + (1 - truth) * doubt / (size - 1)
+        if faultless and size > 1:
+            runner_up = np.argmax(np.where(truth == 1, -1, each.probabilities))
+            truth = truth * (1 - doubt) + (np.arange(size) == runner_up) * doubt
         by_size[size].append((_logits(each), truth))
     groups = [np.stack(rows, axis=1) for rows in by_size.values()]
 
@@ -62,8 +64,7 @@ def fit_threshold(curve: Curve, most_escalated: float = 1.0, gain_kept: float = 
 
 
 def _logits(prediction: Prediction) -> Floats:
-    # The floor is the least normal float32: below it, a probability is 0 only because it underflowed.
-    logits: Floats = np.log(np.maximum(np.asarray(prediction.probabilities, np.float64), 1e-38))
+    logits: Floats = np.log(np.maximum(np.asarray(prediction.probabilities, np.float64), 1e-300))
     return logits
 
 
