@@ -15,9 +15,12 @@ from stoker.cli import (
     bench_experts,
     bench_load,
     bench_speed,
+    calibrate,
     chat,
     ctl,
+    decide,
     doctor,
+    eval,
     launch,
     merge,
     plan,
@@ -33,6 +36,8 @@ app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=T
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
     app.command()(command)
 for command in (tune.tune, merge.merge):
+    app.command()(command)
+for command in (decide.decide, eval.eval, calibrate.calibrate):
     app.command()(command)
 for command in (
     bench_speed.speed,

@@ -1,0 +1,51 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stoker.cli import asking as flags
+from stoker.cli.options import with_settings
+from stoker.cli.progress import show_progress
+from stoker.cli.tables import print_table
+from stoker.config import Config
+
+
+@with_settings
+def calibrate(
+    config: Config,
+    data: flags.Labelled,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="For --decisions, or a model's own decisions.json.")
+    ],
+    limit: flags.Limit = None,
+    thinking: flags.Thinking = None,
+    thinking_budget: flags.Budget = None,
+    thinking_votes: flags.Votes = None,
+    max_escalated: Annotated[
+        float, typer.Option(metavar="SHARE", min=0, max=1, help="The most questions that auto may think about.")
+    ] = 1.0,
+    orders: flags.Orders = None,
+    concurrency: flags.Concurrency = flags.CONCURRENCY,
+    model_name: flags.ModelName = None,
+) -> None:
+    """Fit temperatures to held-out data, and with --thinking auto the threshold for thinking."""
+    from stoker.bench.report import check_writable
+    from stoker.checkpoint.decision_settings import read_decision_settings, write_decision_settings
+    from stoker.decide.labelled import read_labelled
+    from stoker.evaluate import calibration
+    from stoker.evaluate.decider import Asking
+    from stoker.evaluate.report import figures
+    from stoker.evaluate.summary import summarize
+    from stoker.evaluate.trial import sampled
+
+    examples = sampled(read_labelled(data), limit, config.seed or 0)
+    check_writable(output)
+    if output.exists() and output.stat().st_size:
+        read_decision_settings(output)  # so that no other kind of file is replaced
+    overrides = flags.overrides(thinking, None, thinking_budget, thinking_votes, orders, config.seed)
+    asking = Asking(config, overrides, concurrency, model_name)
+    fitted = calibration.calibrate(asking, data, examples, max_escalated, show_progress)
+    write_decision_settings(output, fitted.settings)
+    print_table(figures.fitted_rows(fitted.settings) + figures.rows([summarize(fitted.trial)], speed=False), labels=2)
+    logging.getLogger("stoker").info("Those figures are on the data fitted to. To use the fit: --decisions %s", output)

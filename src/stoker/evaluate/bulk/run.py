@@ -1,0 +1,44 @@
+"""One input file, answered into its output file."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from stoker.batch.journal import check_distinct
+from stoker.evaluate.bulk.inputs import read_inputs
+from stoker.evaluate.bulk.outputs import AnswerLines, AnswerRows
+from stoker.evaluate.decider import Asking
+from stoker.progress import Progress, no_progress
+
+logger = logging.getLogger("stoker")
+
+
+def decide_file(
+    asking: Asking,
+    source: Path,
+    output: Path,
+    questions: Path | None = None,
+    columns: Sequence[str] = (),
+    progress: Progress = no_progress,
+) -> None:
+    """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
+    config = asking.config
+    answerer = [config.model, config.revision, config.quant, config.lora, config.decisions, asking.name]
+    inputs = read_inputs(source, questions, columns, [*answerer, sorted(asking.overrides.items())])
+    check_distinct(output, source, questions)
+    suffix = output.suffix.lower()
+    as_rows = suffix == ".csv" or (questions is not None and suffix != ".jsonl")
+    thinking = asking.overrides.get("thinking") in ("always", "auto")
+    with closing(AnswerRows(output, inputs, thinking=thinking) if as_rows else AnswerLines(output, inputs)) as answers:
+        pending = [each for each in inputs.items if each.key not in answers.done]
+        if answers.done:
+            logger.info("Resuming: %d of %d are already done", len(answers.done), len(inputs.items))
+        if pending:
+            with closing(asking.open()) as decider:
+                replies = asking.replies(decider, source, [(each.line, each.body) for each in pending])
+                with progress("Deciding", len(pending)) as advance:
+                    for item, reply in zip(pending, replies, strict=True):
+                        answers.add(item, reply.response)
+                        advance(1)
+    logger.info("The answers to all %d are in %s", len(inputs.items), output)

@@ -1,0 +1,1 @@
+"""Evaluations as HTML pages that need no other file."""
