@@ -27,7 +27,6 @@ def test_a_readout_is_learnt_and_calibrated(tuned):
     assert not (tuned.output / "checkpoint.pt").exists()
 
 
-@pytest.mark.skipif(not hasattr(stoker.LLM, "decide"), reason="needs LLM.decide")
 @pytest.mark.parametrize("merged", [False, True])
 def test_the_engine_gives_the_trainers_probabilities(tuned, files, tmp_path, merged):
     if merged:
@@ -61,7 +60,7 @@ def test_soft_targets_are_learnt(base, tmp_path):
 
 
 def test_joint_learns_the_chain_and_both_readouts(base, tmp_path):
-    lines = [colour_line(index, chains=[f"so {COLOURS[name]}"]) for index, name in enumerate([*COLOURS] * 2)]
+    lines = [colour_line(index, chains=[f"so {COLOURS[name]}"]) for index, name in enumerate(COLOURS)]
     run(base, write_lines(tmp_path / "train.jsonl", lines), tmp_path / "out", steps=40, learning_rate=1e-2)
     first, *_, last = events(tmp_path / "out")
     assert last["chain_loss"] < 0.6 * first["chain_loss"]

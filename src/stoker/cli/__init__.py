@@ -16,6 +16,7 @@ from stoker.cli import (
     bench_load,
     bench_speed,
     calibrate,
+    chains,
     chat,
     ctl,
     decide,
@@ -35,7 +36,7 @@ from stoker.errors import StokerError
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
     app.command()(command)
-for command in (tune.tune, merge.merge):
+for command in (tune.tune, chains.chains, merge.merge):
     app.command()(command)
 for command in (decide.decide, eval.eval, calibrate.calibrate):
     app.command()(command)

@@ -70,7 +70,7 @@ class Clock:
             )
 
     def progress(self, steps_ahead: float = 0.0) -> float:
-        seconds = self.step_seconds * (1 + steps_ahead / max(1, self.step))
+        seconds = self.step_seconds * (self.step + steps_ahead) / max(1, self.step)
         return max((self.step + steps_ahead) / self.planned, seconds / self.allowed)
 
     @property

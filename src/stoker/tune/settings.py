@@ -57,9 +57,8 @@ class TuneSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ChainSettings:
-    samples: Annotated[int, About("Chains sampled for each question.", least=1, most=16)] = 4
+    samples: Annotated[int, About("Chains sampled for each question.", least=1, most=64)] = 4
     budget: Annotated[int, About("The most tokens in a chain.", least=1)] = 512
-    temperature: Annotated[float, About("The sampling temperature.", least=0)] = 0.8
     keep: Annotated[int, About("The most chains kept for each question, shortest first.", least=1)] = 2
     vote_weight: Annotated[
         float, About("The votes' share of a soft target; the label has the rest.", least=0, most=1)

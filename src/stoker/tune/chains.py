@@ -1,0 +1,137 @@
+"""`stoker chains`: a labelled file, with the model's own sound reasoning added to each question."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stoker.batch.journal import Journal, check_distinct
+from stoker.config import Config
+from stoker.decide.deliberation import Deliberation, sample_chains
+from stoker.decide.labelled import Example
+from stoker.decide.questions import DecisionRequest
+from stoker.errors import ConfigError
+from stoker.progress import Progress, no_progress
+from stoker.runtime.model import Model
+from stoker.textfile import parse_lines, write_text
+from stoker.tune.data import DataFile
+from stoker.tune.output import writing
+from stoker.tune.settings import ChainSettings
+from stoker.tune.sifting import REASONS, sift
+
+logger = logging.getLogger("stoker")
+
+_VERSION = 1
+_SEQUENCES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class ChainReport:
+    """`covered` questions have a chain, and `softened` ones a target from votes. `dropped` counts chains by reason."""
+
+    questions: int
+    covered: int
+    softened: int
+    kept: int
+    dropped: dict[str, int]
+
+    def lines(self) -> list[str]:
+        return [
+            f"Kept {self.kept} of {self.kept + sum(self.dropped.values())} chains, for {self.covered} of "
+            f"{self.questions} questions; {self.softened} have soft targets from votes",
+            *(f"{count:8} {REASONS[reason]}" for reason, count in self.dropped.items()),
+        ]
+
+
+def make_chains(
+    config: Config,
+    source: Path,
+    output: Path,
+    settings: ChainSettings | None = None,
+    *,
+    overwrite: bool = False,
+    progress: Progress = no_progress,
+) -> ChainReport:
+    """Finished lines gather in a draft beside `output`, from which the same call resumes."""
+    settings, output = settings or ChainSettings(), output.expanduser()
+    data = DataFile.read(source, "label")
+    check_distinct(output, source.expanduser())
+    if output.exists() and not overwrite:
+        raise ConfigError(f"{output} exists; choose another output, or pass --overwrite")
+    model_settings = {name: getattr(config, name) for name in ("model", "revision", "quant", "chat_template")}
+    header = {"version": _VERSION, **model_settings, "data": data.digest, **asdict(settings)}
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    path = output.with_name(f"{output.name}.partial")
+    with closing(_Draft(path, header, overwrite)) as draft:
+        if draft.done:
+            logger.info("Resuming: %d of %d are already done", len(draft.done), len(data.items))
+        if pending := data.items[len(draft.done) :]:
+            model = Model.load(config)
+            with closing(model.engine), progress("Reasoning", len(pending)) as advance:
+                requests = [(each.line, _request(each, settings)) for each in pending]
+                parse_lines(source, requests, lambda _, request: bool(Deliberation(model, request)))
+                for result in _results(model, pending, settings):
+                    draft.add(result)
+                    advance(1)
+        write_text(output, "".join(json.dumps(each["record"], ensure_ascii=False) + "\n" for each in draft.done))
+        path.unlink()
+    counts: Counter[str] = Counter()
+    for each in draft.done:
+        counts.update(each["counts"])
+    dropped = {reason: counts[reason] for reason in REASONS if counts[reason]}
+    return ChainReport(counts["questions"], counts["covered"], counts["softened"], counts["kept"], dropped)
+
+
+class _Draft(Journal):
+    """Each line names the run that it belongs to."""
+
+    def __init__(self, path: Path, run: dict[str, Any], overwrite: bool) -> None:
+        self.done: list[dict[str, Any]] = []
+        self._run, self._overwrite = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16], overwrite
+        super().__init__(path)
+
+    def add(self, result: dict[str, Any]) -> None:
+        self._append(json.dumps({"run": self._run, **result}).encode() + b"\n")
+        self.done.append(result)
+
+    def _resume(self) -> None:
+        self.done = [each for _, each in self._objects(b'{"run": "', "a line with chains")]
+        if any(each.get("run") != self._run for each in self.done):
+            if not self._overwrite:
+                raise ConfigError(f"{self._path} is from another model, input or settings; remove it, or --overwrite")
+            self._path.write_bytes(b"")
+            self.done = []
+
+
+def _request(example: Example, settings: ChainSettings) -> DecisionRequest:
+    """Each line has its own seed, or all would draw the same random numbers."""
+    overrides = {"thinking": "always", "thinking_votes": settings.samples, "thinking_budget": settings.budget}
+    return replace(example.request, overrides=overrides | {"orders": 1, "seed": settings.seed << 31 | example.line})
+
+
+def _results(model: Model, examples: Sequence[Example], settings: ChainSettings) -> Iterator[dict[str, Any]]:
+    def result(example: Example) -> dict[str, Any]:
+        questions, counts = {}, Counter[str]()
+        for name, chains in sample_chains(model, _request(example, settings)).items():
+            gold, keys = example.golds[name], example.request.questions[name].keys
+            sifted = sift(chains, gold, settings)
+            questions[name] = fields = {**example.record["questions"][name], "chains": sifted.kept}
+            if sifted.target:
+                fields["label"] = keys[gold.label] if fields.get("label") is None else fields["label"]
+                fields["target"] = {key: each for key, each in zip(keys, sifted.target, strict=True) if each}
+            counts.update(sifted.dropped, questions=1, kept=len(sifted.kept))
+            counts.update(covered=int(bool(sifted.kept)), softened=int(bool(sifted.target)))
+        return {"record": {**example.record, "questions": questions}, "counts": counts}
+
+    pool = ThreadPoolExecutor(_SEQUENCES_AT_ONCE // settings.samples)
+    try:
+        yield from pool.map(result, examples)
+    finally:  # without waiting: the engine closes next, which ends those in flight
+        pool.shutdown(wait=False, cancel_futures=True)

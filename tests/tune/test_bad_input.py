@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from stoker.checkpoint.open import open_adapter
+from stoker.errors import ConfigError, ModelError
+from stoker.tune import extra
+from stoker.tune.errors import NotFiniteError
+from stoker.tune.optimizer import Optimizer
+from stoker.tune.output import Output
+from stoker.tune.settings import TuneSettings
+from tests.tune.tasks import adapter_weights, chat_line, colour_line, colours, events, run, write_lines
+
+
+@pytest.fixture(scope="module")
+def finished(base, files, tmp_path_factory):
+    return run(base, files[0], tmp_path_factory.mktemp("finished"), steps=1).output
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "message"),
+    [
+        ([colour_line(0), colour_line(1, label="gren"), {}], {}, "line 2: .*'gren'.*'green'.*; line 3: state"),
+        ([chat_line("hi", "hello"), chat_line("hi")], {}, "line 2: there is no assistant's reply"),
+        ([chat_line("hi", "hello"), colour_line(0)], {}, "line 2: messages must be"),
+        (colours(2), {"objective": "joint"}, "`stoker chains` makes them"),
+    ],
+)
+def test_data_is_checked_before_the_model_is_opened(tmp_path, lines, options, message):
+    with pytest.raises(ConfigError, match=message):
+        run(tmp_path / "no model", write_lines(tmp_path / "train.jsonl", lines), tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_long_lines_and_overlap_are_counted(base, tmp_path, caplog):
+    train = write_lines(tmp_path / "train.jsonl", [*colours(4), colour_line(4) | {"state": "x" * 500}])
+    dev = write_lines(tmp_path / "dev.jsonl", colours(3, start=2))
+    run(base, train, tmp_path / "out", dev, steps=1, max_length=300)
+    assert "1 of 5 lines are over --max-length, 300 tokens (the first is line 5" in caplog.text
+    assert f"2 of the 3 lines of {dev} are also in {train}" in caplog.text
+    with pytest.raises(ConfigError, match="5 of 5 lines are over"):
+        run(base, train, tmp_path / "other", max_length=10)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_weights(base, files, tmp_path, monkeypatch):
+    apply, steps = Optimizer.apply, iter(range(99))
+    monkeypatch.setattr(Optimizer, "apply", lambda *given: apply(*given[:2], 1e30 if next(steps) == 2 else given[2]))
+    with pytest.raises(NotFiniteError, match=r"after step 3; .*last-good has the adapter of step 2"):
+        run(base, files[0], tmp_path, steps=9, save_every=1)
+    assert len(events(tmp_path)) == 3
+    assert open_adapter(str(tmp_path / "last-good")).updates
+    assert max(each.abs().max() for each in adapter_weights(tmp_path / "last-good").values()) < 1
+    assert torch.load(tmp_path / "checkpoint.pt")["clock"]["step"] == 2
+    assert not (tmp_path / "adapter_config.json").exists()
+
+
+def test_the_step_that_is_best_on_dev_is_saved(base, files, tmp_path, monkeypatch):
+    apply, steps = Optimizer.apply, iter(range(99))
+    monkeypatch.setattr(Optimizer, "apply", lambda *given: apply(*given[:2], 50.0 if next(steps) == 3 else given[2]))
+    chats = write_lines(tmp_path / "chats.jsonl", [chat_line("aaa", "one")])
+    tuned = run(base, chats, tmp_path / "out", chats, dev_passes=2)
+    assert (tuned.best_step, tuned.dev["nll"]) == (2, events(tmp_path / "out", "dev")[1]["nll"])
+    assert max(each.abs().max() for each in adapter_weights(tmp_path / "out").values()) < 1
+
+
+def test_a_finished_run_is_replaced_only_on_request(base, files, finished, tmp_path):
+    output = shutil.copytree(finished, tmp_path / "out")
+    (output / "notes.txt").write_text("mine")
+    with pytest.raises(ConfigError, match="holds a finished run"):
+        run(base, files[0], output)
+    run(base, write_lines(tmp_path / "chats.jsonl", [chat_line("a", "b")]), output, overwrite=True, steps=2)
+    assert len(events(output)) == 2
+    assert (output / "notes.txt").exists()
+    assert not (output / "decisions.json").exists()
+
+
+def test_a_folder_of_something_else_is_never_replaced(base, files):
+    with pytest.raises(ConfigError, match="was not written by `stoker tune`"):
+        run(base, files[0], base, overwrite=True)
+
+
+def test_a_run_of_a_newer_version_is_refused(base, files, tmp_path):
+    (tmp_path / "tuning.json").write_text(json.dumps({"version": 2, "run": {}}))
+    with pytest.raises(ConfigError, match="upgrade stoker"):
+        run(base, files[0], tmp_path)
+
+
+def test_two_runs_cannot_share_a_folder(base, files, tmp_path):
+    with Output(tmp_path, False).held(), pytest.raises(ConfigError, match="another run is writing"):
+        run(base, files[0], tmp_path)
+
+
+def test_an_adapter_is_no_base(files, finished, tmp_path):
+    with pytest.raises(ModelError, match="stoker merge"):
+        run(finished, files[0], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options", [{"learning_rate": 0.0}, {"minutes": float("nan")}, {"warmup": 2}, {"epochs": 1, "steps": 1}]
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        TuneSettings(**options)
+
+
+def test_a_missing_extra_gives_the_install_line(base, files, tmp_path, monkeypatch):
+    monkeypatch.setattr(extra, "find_spec", lambda name: name != "peft")
+    with pytest.raises(ConfigError, match=r"needs peft. Run `pip install 'stoker\[tune\]'`"):
+        run(base, files[0], tmp_path)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from stoker.config import Config
+from stoker.errors import ConfigError, ModelError
+from stoker.tune.merge import merge
+from tests.lora import edit_config, save_adapter
+from tests.tiny import assert_matches_transformers, oracle_logprobs, random_tokens, save_tiny
+
+
+def adapter_for(model, folder, **options):
+    adapted = save_adapter(folder / "adapter", model, **options)
+    edit_config(folder / "adapter", base_model_name_or_path=str(folder / "base"))
+    return Config(model=str(folder / "adapter")), adapted
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+def test_a_sharded_model_with_a_tied_head_merges_to_what_peft_computes(tmp_path):
+    model = save_tiny(tmp_path / "base", tie_word_embeddings=True)
+    (tmp_path / "base/model.safetensors").unlink()
+    model.save_pretrained(tmp_path / "base", max_shard_size="300KB")
+    config, adapted = adapter_for(model, tmp_path, target_modules=["q_proj", "down_proj", "lm_head"], use_rslora=True)
+    merge(config, tmp_path / "merged")
+
+    assert len(list((tmp_path / "merged").glob("*.safetensors"))) > 1
+    loaded, tokens = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), random_tokens(20)
+    np.testing.assert_allclose(oracle_logprobs(loaded, tokens), oracle_logprobs(adapted, tokens), atol=1e-4, rtol=0)
+    assert_matches_transformers(tmp_path / "merged", adapted, length=40, threads=1)
+
+
+def test_the_type_is_chosen_and_nothing_is_replaced_by_accident(tmp_path):
+    config, adapted = adapter_for(save_tiny(tmp_path / "base"), tmp_path)
+    merge(config, output := tmp_path / "merged")
+    with pytest.raises(ConfigError, match="pass --overwrite"):
+        merge(config, output)
+    with pytest.raises(ConfigError, match="did not write it"):
+        merge(config, tmp_path / "base", overwrite=True)
+    with pytest.raises(ModelError, match="is not an adapter"):
+        merge(Config(model=str(output)), tmp_path / "again")
+
+    merge(config, output, dtype="bf16", overwrite=True)
+    expected = adapted.merge_and_unload().to(torch.bfloat16).state_dict()
+    torch.testing.assert_close(safetensors.torch.load_file(output / "model.safetensors"), expected)
+    assert transformers.AutoConfig.from_pretrained(output).dtype == torch.bfloat16
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["adapter", "base", "merged"]
