@@ -1,5 +1,7 @@
 """Probes and media on real runners, against transformers."""
 
+import os
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -159,3 +161,12 @@ def test_a_probe_that_is_not_finite_fails_alone(engine):
     with pytest.raises(EngineError, match="not finite"):
         probe(engine, Prompt(TOKENS, probe=Probe([1]), media=[replace(broken, embeddings=ROWS * np.nan)]))
     assert np.isfinite(probe(engine, Prompt(TOKENS, probe=Probe([1])))[0].logits).all()
+
+
+def test_the_heads_rows_are_not_read_from_a_file_that_has_changed(tiny, tmp_path):
+    shutil.copytree(tiny[0], tmp_path / "model")
+    with closing(load(tmp_path / "model").engine) as engine:
+        os.utime(tmp_path / "model/model.safetensors", (1, 1))
+        with pytest.raises(EngineError, match="has changed since the model was loaded"):
+            probe(engine, Prompt(TOKENS, probe=Probe([1])))
+        assert probe(engine, Prompt(TOKENS, probe=Probe(positions=[0])))[0].hidden is not None

@@ -22,7 +22,7 @@ _SECTOR = 4096  # what direct reads are aligned to
 
 
 class _Reading(threading.local):
-    uncached = False
+    uncached = strict = False
 
 
 _reading = _Reading()
@@ -36,6 +36,16 @@ def uncached_reads() -> Iterator[None]:
         yield
     finally:
         _reading.uncached = before
+
+
+@contextmanager
+def unchanged_files() -> Iterator[None]:
+    """Meanwhile, this thread refuses to read a file that has been written to since it was opened."""
+    before, _reading.strict = _reading.strict, True
+    try:
+        yield
+    finally:
+        _reading.strict = before
 
 
 def model_error(source: object, cause: str) -> ModelError:
@@ -61,7 +71,7 @@ class File:
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise self.error("is not a regular file")
-        self.size = status.st_size
+        self.size, self._written = status.st_size, status.st_mtime_ns
         if self.size == 0:
             raise self.error("is empty")
         if self.read(0, min(self.size, len(_LFS_POINTER))).tobytes() == _LFS_POINTER:
@@ -75,6 +85,8 @@ class File:
             raise self.error(f"is truncated or corrupt: {what} runs past the end of its {self.size} bytes")
 
     def read(self, offset: int, size: int) -> Bytes:
+        if _reading.strict and os.fstat(self.descriptor).st_mtime_ns != self._written:
+            raise self.error("has changed since the model was loaded; load it again")
         if not _reading.uncached:
             return self._read_buffered(offset, size)
         data = self._read_direct(offset, size)

@@ -13,6 +13,7 @@ from stoker.backends.native.memory import Arena, untouched
 from stoker.backends.native.packing import Packer
 from stoker.backends.native.runner import run_head, shared_pool
 from stoker.backends.program import Linear, LowRank, Op, Program, Projection, Value
+from stoker.checkpoint.files import unchanged_files
 from stoker.checkpoint.weight import Bytes, Floats
 
 _KEPT_HEADS = 32
@@ -58,6 +59,7 @@ def _small_head(program: Program, token_ids: tuple[int, ...]) -> tuple[Segment, 
 
 def _rows(projection: Projection, rows: Sequence[int]) -> Projection:
     """One read each, since `take` would read all that lies between them."""
-    stored = np.concatenate([projection.weight.read(row, row + 1) for row in rows])
+    with unchanged_files():
+        stored = np.concatenate([projection.weight.read(row, row + 1) for row in rows])
     taken = projection.take(np.array(rows))
     return replace(taken, weight=replace(taken.weight, read=lambda start, stop: stored[start:stop]))
