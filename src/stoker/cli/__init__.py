@@ -11,6 +11,7 @@ from stoker.cli import (
     bench,
     bench_bw,
     bench_compare,
+    bench_decide,
     bench_draft,
     bench_experts,
     bench_load,
@@ -48,6 +49,7 @@ for command in (
     bench_experts.experts,
     bench_draft.draft,
     bench_draft.schema,
+    bench_decide.decide,
 ):
     bench.app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
