@@ -67,7 +67,7 @@ class LLM:
         given = [each if isinstance(each, str) else _as_list(each) for each in ([items] if single else items)]
         prompts = [model.plain_prompt(each) for model, each in self._with_models(given, adapter)]
         work = zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True)
-        return self._run(Job(self._model.engine, work), single=single, stream=stream)
+        return self._run(self._model.job(work), single=single, stream=stream)
 
     @overload
     def chat(
@@ -120,7 +120,7 @@ class LLM:
         each_params = _params_for_each(len(conversations), params, sampling)
         asked = zip(self._with_models(conversations, adapter), each_params, strict=True)
         work = [model.chat_work(conversation, its_params) for (model, conversation), its_params in asked]
-        return self._run(Job(self._model.engine, work), single=single, stream=stream)
+        return self._run(self._model.job(work), single=single, stream=stream)
 
     def decide(
         self,

@@ -38,7 +38,7 @@ VALID = {CHAT: {"model": NAME, "messages": HELLO}, TEXT: {"prompt": "Hello"}}
         (TEXT, {"logit_bias": {"999999": 1}}, "logit_bias"),
         (TEXT, {"echo": True, "logprobs": 10**6}, "logprobs"),
         (TEXT, {"suffix": "end"}, "suffix"),
-        (TEXT, {"best_of": 3}, "best_of"),
+        (TEXT, {"best_of": 3, "n": 4}, "best_of"),
     ],
 )
 def test_a_bad_field_is_named_before_any_stream(http, path, fields, param, stream):

@@ -15,6 +15,7 @@ class SamplingParams:
     """How to generate. A field left as None takes the model's own default.
 
     At most one of `json_schema`, `regex`, `choices` and `grammar` (Lark or GBNF) constrains the answer.
+    With `best_of` over `n`, that many replies are sampled and the `n` best are kept.
     """
 
     max_tokens: int | None = None
@@ -41,6 +42,7 @@ class SamplingParams:
     grammar: str | None = None
     thinking_budget: int | None = None
     stop_on_loop: bool = False
+    best_of: int | None = None
 
 
 @dataclass(frozen=True)

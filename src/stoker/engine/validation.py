@@ -21,6 +21,7 @@ _RANGES: Mapping[str, tuple[type, float, float, bool]] = {
     "max_tokens": (Integral, 0, _LARGEST, False),
     "min_tokens": (Integral, 0, _LARGEST, False),
     "n": (Integral, 1, MAX_CHOICES, False),
+    "best_of": (Integral, 1, MAX_CHOICES, False),
     "temperature": (Real, 0, 1000, False),
     "top_k": (Integral, -1, _LARGEST, False),
     "top_p": (Real, 0, 1, False),
@@ -99,6 +100,8 @@ def check_params(params: SamplingParams, limits: Limits) -> None:
     for name in ("ignore_eos", "skip_special_tokens", "stop_on_loop"):
         if not isinstance(getattr(params, name), bool):
             raise RequestError(f"{name} must be true or false", name)
+    if params.best_of is not None and params.best_of < params.n:
+        raise RequestError(f"best_of is {params.best_of}, but must be at least n, which is {params.n}", "best_of")
     _check_constraint(params)
 
     stops = [params.stop] if isinstance(params.stop, str) else params.stop

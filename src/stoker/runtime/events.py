@@ -98,5 +98,5 @@ class ChatJob(Job):
                 yield CallArguments(self._calls, call.arguments)
                 self._calls += 1
             if step.finish_reason:
-                usage = Usage(prompt_tokens, self._cached, self._tokens, step.reasoning_tokens)
+                usage = Usage(prompt_tokens, self._cached, self._tokens + self.discarded_tokens, step.reasoning_tokens)
                 yield End(step.finish_reason, step.stop_reason, usage)

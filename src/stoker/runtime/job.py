@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from stoker.chat.conversation import Conversation
 from stoker.chat.parsing.reply import Layout, ReplyParser
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import (
@@ -40,6 +41,7 @@ class Prompt(NamedTuple):
     probe: Probe | None = None
     media: Sequence[Media] = ()
     submitting: Submitting | None = None
+    source: Conversation | str = ""  # what a reward model is shown before a reply
 
     def request(self, request_id: str, params: SamplingParams, group: Group | None = None) -> Request:
         shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
@@ -60,6 +62,7 @@ class Job:
         self.requests = [each.request(f"{self.id}-{index}", params, group) for index, (each, params) in enumerate(work)]
         for request in self.requests:
             engine.check(request)
+        self.discarded_tokens = 0  # of replies that were sampled and not kept
         self._engine = engine
         self._log: list[tuple[int, Prefilled | Generated]] = []
         self._layouts = [prompt.layout for prompt, _ in work]

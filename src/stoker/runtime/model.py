@@ -1,6 +1,6 @@
 """A loaded model, and the ways from text and conversations to its token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
 from stoker.loader.readouts import Readout
+from stoker.runtime.best_of import BestOfJob, ranks
 from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
 
@@ -61,6 +62,9 @@ class Model:
             variant_readouts=readouts,
         )
 
+    def close(self) -> None:
+        self.engine.close()
+
     @property
     def names(self) -> list[str]:
         return [self.name, *self.variants]
@@ -90,8 +94,14 @@ class Model:
                 raise RequestError(message, "prompt", "context_length_exceeded")
 
     def chat(self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False) -> ChatJob:
-        """A job that is checked and ready to run. Raises RequestError."""
-        return ChatJob(self.engine, [self.chat_work(conversation, params, add_special_tokens=add_special_tokens)])
+        return self.job([self.chat_work(conversation, params, add_special_tokens=add_special_tokens)])
+
+    def job(self, work: Iterable[tuple[Prompt, SamplingParams]]) -> ChatJob:
+        """Checked and ready to run. Raises RequestError."""
+        work = list(work)
+        if not any(ranks(params) for _, params in work):
+            return ChatJob(self.engine, work)
+        return BestOfJob(self, work)
 
     def chat_work(
         self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
@@ -101,6 +111,7 @@ class Model:
         if conversation.tools:  # before the parameters are merged with what the tools ask for
             self.engine.check(Request("", prompt.tokens, params))
         plan = plan_reply(self.template, self.tokenizer, conversation, text, params)
+        prompt = prompt._replace(source=conversation)
         return prompt._replace(reasoning=plan.reasoning, shown_ids=plan.shown_ids, layout=plan.layout), plan.params
 
     def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> Prompt:
@@ -116,7 +127,7 @@ class Model:
 
     def plain_prompt(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> Prompt:
         tokens = self.text_prompt(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
-        return Prompt(tokens, self.adapter)
+        return Prompt(tokens, self.adapter, source=prompt if isinstance(prompt, str) else "")
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         size = max(self.engine.vocab_size, self.tokenizer.vocab_size)

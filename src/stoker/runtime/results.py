@@ -1,7 +1,7 @@
 """What a request produced, whole or piece by piece."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stoker.chat.conversation import ToolCall
@@ -16,6 +16,7 @@ class Choice:
     """One sample. `stop_reason` is the stop string or token id that ended it, if any did.
 
     In a chat, `text` is the answer alone. `token_ids` and `logprobs` cover the reasoning and the calls too.
+    `score` is what `best_of` ranked it by, and `score_truncated` says that the reward model read only the end.
     """
 
     text: str
@@ -26,6 +27,8 @@ class Choice:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning_tokens: int = 0
+    score: float | None = None
+    score_truncated: bool = False
 
     @property
     def message(self) -> dict[str, Any]:
@@ -37,12 +40,16 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """The `n` samples of one prompt. `prompt_logprobs` starts with None: nothing predicts the first token."""
+    """The `n` samples of one prompt. `prompt_logprobs` starts with None: nothing predicts the first token.
+
+    With `best_of`, `choices` are the best, and `discarded` are the others. Both start with the highest score.
+    """
 
     choices: list[Choice]
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprob | None] | None
     cached_tokens: int
+    discarded: list[Choice] = field(default_factory=list)
 
     @property
     def text(self) -> str:

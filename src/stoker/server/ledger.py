@@ -60,7 +60,7 @@ def work_of(*jobs: Job) -> Work | None:
     return Work(
         prompt_tokens=sum(len(request.prompt) for job in jobs for request in job.requests),
         cached_tokens=sum(each.cached_tokens for each in prefills),
-        generated_tokens=counts.total(),
+        generated_tokens=counts.total() + sum(job.discarded_tokens for job in jobs),
         queued_seconds=max(each.queued_seconds for each in prefills),
         prefill_seconds=max(each.prefill_seconds for each in prefills),
         decode_seconds=seconds,

@@ -15,7 +15,7 @@ _OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
     name: name
     for name in (
         *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop"),
-        *("thinking_budget", "stop_on_loop"),
+        *("thinking_budget", "stop_on_loop", "best_of"),
     )
 }
 WIRE_NAMES = {name: f"options.{option}" for name, option in _OPTIONS.items()} | {

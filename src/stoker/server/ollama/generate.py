@@ -7,7 +7,7 @@ import msgspec
 from stoker.chat.conversation import Conversation, Message
 from stoker.engine.request import Generated, SamplingParams
 from stoker.errors import RequestError
-from stoker.runtime.job import Job, Prompt
+from stoker.runtime.job import Prompt
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, convert, wire_names
 from stoker.server.ollama.fields import WIRE_NAMES, OllamaRequest
@@ -30,7 +30,7 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         return finished(model.name, generate_text(), "load")
     plain = request.raw or not model.template.source
     with wire_names(WIRE_NAMES):
-        job = Job(model.engine, [(_plain if plain else _templated)(model, request)])
+        job = model.job([(_plain if plain else _templated)(model, request)])
     return (OllamaExchange if plain else _WithContext)(job, request.stream, model, generate_text)
 
 
@@ -56,7 +56,7 @@ def _templated(model: Model, request: _GenerateRequest) -> tuple[Prompt, Samplin
     if not found:
         raise RequestError("context cannot be used, as this model's template leaves out earlier turns", "context")
     tokens = [*request.context, *model.text_prompt(rest, add_special_tokens=False)]
-    return prompt._replace(tokens=tokens, marks=()), params
+    return prompt._replace(tokens=tokens, marks=(), source=model.detokenize(tokens, skip_special_tokens=True)), params
 
 
 class _WithContext(OllamaExchange):

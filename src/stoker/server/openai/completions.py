@@ -37,7 +37,7 @@ def prepare(model: Model, body: Json) -> "_CompletionExchange":
     params = request.sampling(prompt_logprobs=for_prompt)
     encoded = (model.plain_prompt(each, add_special_tokens=request.add_special_tokens) for each in prompts)
     with wire_names(names):
-        job = Job(model.engine, ((prompt, params) for prompt in encoded))
+        job = model.job([(prompt, params) for prompt in encoded])
     echoes = [(each if isinstance(each, str) else model.detokenize(each)) if request.echo else "" for each in prompts]
     return _CompletionExchange(model, job, request, echoes)
 
@@ -46,8 +46,9 @@ def _prompts(request: _CompletionRequest) -> list[str | list[int]]:
     prompts: list[Any] = [request.prompt] if _is_prompt(request.prompt) else list(request.prompt)
     if not all(_is_prompt(each) for each in prompts):
         raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")
-    if len(prompts) > 1 and len(prompts) * request.n > MAX_CHOICES:
-        raise RequestError(f"{len(prompts)} prompts × n = {request.n} is over {MAX_CHOICES} choices", "prompt")
+    for name, count in (("n", request.n), ("best_of", request.best_of or 1)):
+        if len(prompts) > 1 and len(prompts) * count > MAX_CHOICES:
+            raise RequestError(f"{len(prompts)} prompts × {name} = {count} is over {MAX_CHOICES} choices", "prompt")
     return prompts
 
 

@@ -63,8 +63,11 @@ class OpenAIExchange(Exchange):
 
 
 def ending(source: Choice | Delta | None) -> Json:
-    """A choice's last two fields, which are null until it ends."""
-    return {"finish_reason": source and source.finish_reason, "stop_reason": source and source.stop_reason}
+    """A choice's last fields. Its reasons are null until it ends."""
+    fields: Json = {"finish_reason": source and source.finish_reason, "stop_reason": source and source.stop_reason}
+    if isinstance(source, Choice) and source.score is not None:
+        fields |= {"score": source.score, "score_truncated": source.score_truncated}
+    return fields
 
 
 def _frame(data: Json) -> bytes:
@@ -73,8 +76,9 @@ def _frame(data: Json) -> bytes:
 
 def _usage(completions: Sequence[Completion]) -> Json:
     prompt = sum(len(each.prompt_token_ids) for each in completions)
-    generated = sum(len(choice.token_ids) for each in completions for choice in each.choices)
-    reasoning = sum(choice.reasoning_tokens for each in completions for choice in each.choices)
+    sampled = [choice for each in completions for choice in (*each.choices, *each.discarded)]
+    generated = sum(len(choice.token_ids) for choice in sampled)
+    reasoning = sum(choice.reasoning_tokens for choice in sampled)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from stoker.engine.request import CONSTRAINTS, SamplingParams
-from stoker.errors import RequestError
 from stoker.server.openai.constraints import ConstraintFields
 
 
@@ -44,8 +43,6 @@ class GenerationRequest(ConstraintFields, kw_only=True):
     stop_on_loop: bool | None = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
-        if self.best_of not in (None, self.n):
-            raise RequestError("best_of is not supported, unless it equals n", "best_of", "unsupported_parameter")
         names = (field.name for field in dataclasses.fields(SamplingParams) if field.name not in CONSTRAINTS)
         values = {name: getattr(self, name) for name in names} | overrides
         values |= {each.name: each.value for each in self.constraints()}

@@ -1,0 +1,89 @@
+"""`best_of`: more replies are sampled than are asked for, from one prefill, and the best are kept."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from stoker.engine.request import Event, Failed, Prefilled, SamplingParams
+from stoker.errors import StokerError
+from stoker.runtime.events import ChatJob
+from stoker.runtime.job import Job, Prompt
+from stoker.runtime.results import Choice, Completion
+
+if TYPE_CHECKING:
+    from stoker.runtime.model import Model
+
+log = logging.getLogger("stoker")
+
+
+def ranks(params: SamplingParams) -> bool:
+    return params.best_of not in (None, params.n)
+
+
+class BestOfJob(ChatJob):
+    """Its events are the winners', best first, as if no others had been sampled. They all come at the end."""
+
+    def __init__(self, model: "Model", work: Sequence[tuple[Prompt, SamplingParams]]) -> None:
+        super().__init__(model.engine, work)
+        self._samples = Job(model.engine, [(prompt, self._widened(params)) for prompt, params in work])
+        self._ranked: dict[int, list[Choice]] = {}
+
+    @contextmanager
+    def running(self, wake: Callable[[], object], *, each_event: bool) -> Iterator[None]:
+        # Scoring tokenises and waits, which the engine's thread must not.
+        judge = threading.Thread(target=self._judge, args=(wake,), name="stoker-best-of", daemon=True)
+        with self._samples.running(judge.start, each_event=False):
+            yield
+
+    def completions(self) -> list[Completion]:
+        completions = super().completions()
+        for index, ranked in self._ranked.items():
+            kept = completions[index].choices
+            scored = [
+                replace(own, score=each.score, score_truncated=each.score_truncated)
+                for own, each in zip(kept, ranked, strict=False)
+            ]
+            completions[index] = replace(completions[index], choices=scored, discarded=ranked[len(kept) :])
+        return completions
+
+    def _widened(self, params: SamplingParams) -> SamplingParams:
+        if not (params.best_of and ranks(params)):
+            return params
+        logprobs = 0 if params.logprobs is None else params.logprobs
+        return replace(params, n=params.best_of, best_of=None, logprobs=logprobs)
+
+    def _judge(self, wake: Callable[[], object]) -> None:
+        events: list[tuple[int, Event]]
+        try:
+            events = list(self._winners_events(self._rank()))
+        except Exception as error:
+            if not isinstance(error, StokerError):
+                log.exception("the replies could not be ranked")
+            events = [(0, Failed(str(error)))]
+        for index, event in events:
+            self._record(index, wake, False, event)
+
+    def _rank(self) -> dict[int, list[int]]:
+        """For each request, its samples' numbers from the best."""
+        completions, orders = self._samples.completions(), {}
+        for index in (index for index, each in enumerate(self.requests) if ranks(each.params)):
+            choices = [
+                replace(each, score=fmean([p.logprob for p in each.logprobs or ()] or [0]))
+                for each in completions[index].choices
+            ]
+            orders[index] = sorted(range(len(choices)), key=lambda sample: -(choices[sample].score or 0))
+            self._ranked[index] = ranked = [choices[sample] for sample in orders[index]]
+            self.discarded_tokens += sum(len(each.token_ids) for each in ranked[self.requests[index].params.n :])
+        return orders
+
+    def _winners_events(self, orders: dict[int, list[int]]) -> Iterator[tuple[int, Event]]:
+        for index, event in self._samples.events:
+            params = self.requests[index].params
+            if isinstance(event, Prefilled) or index not in orders:
+                yield index, event
+            elif (place := orders[index].index(event.choice)) < params.n:
+                yield index, replace(event, choice=place, logprob=None if params.logprobs is None else event.logprob)
