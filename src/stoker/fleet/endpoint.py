@@ -1,12 +1,13 @@
 """A route of the fleet's app."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from starlette.requests import Request
 
 from stoker.server.bodies import Json
+from stoker.server.protocol import Protocol
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,10 @@ class Endpoint:
     path: str
     view: Callable[[Call], object]
     access: Literal["public", "key", "admin"] = "key"
+
+
+class Section(NamedTuple):
+    """Endpoints whose errors have the shape of `protocol`, which is OpenAI's by default. Its routes are not used."""
+
+    endpoints: Sequence[Endpoint]
+    protocol: Protocol = Protocol(())

@@ -23,7 +23,9 @@ _OUTCOMES = frozenset(
     """submission_id status reason timestamp us_pacific_date ready task aliases stages model_group model_architecture
     model_num_parameters model_size language_model display_name developer_uid is_internal_developer ranking_group
     gpu_counts platform cluster_name quality artifact stress_check latencies throughput_3p7s family_friendly_score
-    family_friendly_standard_error safety num_wins num_battles win_ratio celo_rating ineligible_reason""".split()  # noqa: SIM905
+    family_friendly_standard_error safety num_wins num_battles win_ratio celo_rating ineligible_reason num_ties rating
+    rating_low rating_high length_controlled_rating length_controlled_rating_low length_controlled_rating_high rank_best
+    rank_worst rating_group source""".split()  # noqa: SIM905
 )
 _REPEATED = ("best_of", "max_input_tokens", "max_output_tokens")  # at a record's top level
 _CHAIVERSE_LIMITS = {"max_input_tokens": (256, 4096), "max_output_tokens": (1, 64)}

@@ -59,12 +59,9 @@ class Dispatcher:
     async def _respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
         """None, if the answer has been streamed."""
         if destination.route is None:
-            return _no_route(destination, request)
-        route, data = destination.route, await read_body(request, self._config.max_body_size)
-        if data and is_compressed(request.headers):
-            data = await call(partial(decompress, data, self._config.max_body_size), in_thread=True)
-        bulky, needs_body = len(data) > _BULKY_BODY, isinstance(route, ModelRoute)
-        body = await call(partial(parse_object, data), in_thread=bulky) if data or needs_body else {}
+            return no_route(destination, request)
+        route = destination.route
+        body, bulky = await read_object(request, self._config.max_body_size, required=isinstance(route, ModelRoute))
         if isinstance(route, ModelRoute):
             if not (other := route.divert(body)):
                 return await self._ask_model(route, destination.protocol, request, body, bulky, send)
@@ -105,7 +102,16 @@ class Dispatcher:
                 record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)
 
 
-def _no_route(destination: Destination, request: Request) -> Response:
+async def read_object(request: Request, limit: int, *, required: bool = False) -> tuple[Json, bool]:
+    """The body, and whether it is large enough that work on it belongs on a thread."""
+    data = await read_body(request, limit)
+    if data and is_compressed(request.headers):
+        data = await call(partial(decompress, data, limit), in_thread=True)
+    bulky = len(data) > _BULKY_BODY
+    return (await call(partial(parse_object, data), in_thread=bulky) if data or required else {}), bulky
+
+
+def no_route(destination: Destination, request: Request) -> Response:
     status, reason = (405, "Method Not Allowed") if destination.methods else (404, "Not Found")
     error = HttpError(status, f"{reason}: {request.method} {request.scope['path']}")
     response = error_response(destination.protocol, error)

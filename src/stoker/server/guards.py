@@ -18,7 +18,7 @@ from stoker.server.transport import error_response
 _Check = Callable[[Scope, Headers], None]
 
 
-def guard(app: ASGIApp, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
+def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:
     """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
     app = _checked(app, partial(_check_access, config))
     if config.api_key:
@@ -64,12 +64,12 @@ def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> N
         raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
 
 
-def _check_access(config: ServerConfig, scope: Scope, headers: Headers) -> None:
+def _check_access(config: ServerConfig | FleetConfig, scope: Scope, headers: Headers) -> None:
     if destination_of(scope).access == "control":
         check_control(config, headers)
 
 
-def check_control(config: ServerConfig, headers: Headers) -> None:
+def check_control(config: ServerConfig | FleetConfig, headers: Headers) -> None:
     """Whatever `--cors` and `--host` say, the only page that may change the server's state is its own."""
     if "origin" not in headers:
         return

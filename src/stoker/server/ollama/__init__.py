@@ -14,7 +14,7 @@ from stoker.server.protocol import ModelRoute, Protocol, Route
 _VERSION = "0.13.0"
 
 
-async def _version(call: object) -> Json:
+async def version(call: object) -> Json:
     return {"version": _VERSION}
 
 
@@ -29,7 +29,7 @@ PROTOCOL = Protocol(
         Route("GET", "/api/tags", models.listed),
         Route("POST", "/api/show", models.shown),
         Route("GET", "/api/ps", models.loaded),
-        Route("GET", "/api/version", _version),
+        Route("GET", "/api/version", version),
     ],
     error_body=_error,
     stream_type=NDJSON,

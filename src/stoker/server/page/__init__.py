@@ -21,12 +21,16 @@ _HEADERS = {
 }
 
 
-def _file(call: Call) -> Response:
-    name = call.params.get("file", "index.html")
-    for file in (files(__name__) / "assets").iterdir():
+def asset(name: str, package: str = __name__) -> Response:
+    """A file of the package's `assets` folder."""
+    for file in (files(package) / "assets").iterdir():
         if file.name == name and (media_type := _TYPES.get(name.rpartition(".")[2])):
             return Response(file.read_bytes(), headers=_HEADERS, media_type=media_type)
     raise HttpError(404, f"the page has no file {name!r:.100}")
+
+
+def _file(call: Call) -> Response:
+    return asset(call.params.get("file", "index.html"))
 
 
 PROTOCOL = Protocol([Route("GET", "/", _file, "public"), Route("GET", "/assets/{file}", _file, "public")])

@@ -1,0 +1,1 @@
+"""Blind battles between deployments, and the ratings that follow from their votes."""

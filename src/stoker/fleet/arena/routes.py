@@ -1,0 +1,121 @@
+"""The API of the arena and the leaderboard."""
+
+import asyncio
+
+import msgspec
+from starlette.responses import Response
+
+from stoker.errors import RequestError
+from stoker.fleet.arena.arena import Arena
+from stoker.fleet.arena.battles import LABELS, Contest, Source, Winner
+from stoker.fleet.arena.export import as_csv
+from stoker.fleet.arena.judge import CRITERION, verdict
+from stoker.fleet.arena.leaderboard import COLUMNS
+from stoker.fleet.chat_form import ChatForm
+from stoker.fleet.endpoint import Call, Endpoint
+from stoker.server.bodies import Json, convert
+
+_MOST_LISTED = 100_000
+
+
+class _Sides(msgspec.Struct, forbid_unknown_fields=True):
+    a: str
+    b: str
+
+
+class _Vote(msgspec.Struct, forbid_unknown_fields=True):
+    winner: Winner
+
+
+class _OwnBattle(msgspec.Struct, forbid_unknown_fields=True):
+    submissions: _Sides
+    replies: _Sides
+    conversation: ChatForm | None = None
+
+
+class _JudgedBattle(msgspec.Struct, forbid_unknown_fields=True):
+    judge: str
+    conversation: ChatForm
+    submissions: _Sides | None = None
+    criterion: str = CRITERION
+
+
+def arena_endpoints(arena: Arena) -> list[Endpoint]:
+    api = _Api(arena)
+    return [
+        Endpoint("POST", "/arena/battles", api.battle),
+        Endpoint("POST", "/arena/battles/{id}/vote", api.vote),
+        Endpoint("GET", "/arena/pair", api.pair),
+        Endpoint("POST", "/arena/battles/own", api.own_battle, "admin"),
+        Endpoint("POST", "/arena/battles/judged", api.judged_battle, "admin"),
+        Endpoint("GET", "/arena/battles", api.decided, "admin"),
+        Endpoint("GET", "/leaderboard", api.leaderboard),
+        Endpoint("GET", "/leaderboard.csv", api.export),
+    ]
+
+
+class _Api:
+    def __init__(self, arena: Arena) -> None:
+        self._arena, self._store, self._battles = arena, arena.fleet.store, arena.battles
+
+    async def battle(self, call: Call) -> Json:
+        form = convert(call.body, ChatForm)
+        contest = await self._arena.fight(await self._arena.match("human"), form)
+        return {"battle_id": await asyncio.to_thread(self._battles.issue, contest), "replies": _sides(contest.replies)}
+
+    def vote(self, call: Call) -> Json:
+        battle_id, winner = call.params["id"], convert(call.body, _Vote).winner
+        fought = self._battles.vote(battle_id, winner)
+        return {"battle_id": battle_id, "winner": winner, "submissions": _sides(fought)}
+
+    async def pair(self, call: Call) -> Json:
+        return {"submissions": _sides(await self._arena.match("human"))}
+
+    def own_battle(self, call: Call) -> Json:
+        asked = convert(call.body, _OwnBattle)
+        contest = Contest(self._pair_named(asked.submissions), (asked.replies.a, asked.replies.b), asked.conversation)
+        return {"battle_id": self._battles.issue(contest)}
+
+    async def judged_battle(self, call: Call) -> Json:
+        asked, arena = convert(call.body, _JudgedBattle), self._arena
+        with arena.fleet.lease(asked.judge) as (release, address):
+            judge, form = release.submission_id, asked.conversation
+            pair = self._pair_named(asked.submissions) if asked.submissions else await arena.match("model", judge)
+            contest = await arena.fight(pair, form)
+            winner = await verdict(arena.http, judge, address, form, contest.replies, asked.criterion)
+        battle_id = await asyncio.to_thread(self._battles.add_judged, contest, judge, winner)
+        sides = {"submissions": _sides(pair), "replies": _sides(contest.replies)}
+        return {"battle_id": battle_id, "source": LABELS["model"], "judge": judge, "winner": winner, **sides}
+
+    def decided(self, call: Call) -> Json:
+        name, limit = call.params.get("submission"), call.params.get("limit", "100")
+        if not (limit.isdecimal() and len(limit) < 10 and int(limit) <= _MOST_LISTED):
+            raise RequestError(f"limit must be a whole number up to {_MOST_LISTED}", "limit")
+        submission_id = self._store.get(name).submission_id if name else None
+        return {"battles": self._battles.latest(_source(call), submission_id, int(limit))}
+
+    def leaderboard(self, call: Call) -> Json:
+        return self._arena.leaderboard.table(_source(call))
+
+    def export(self, call: Call) -> Response:
+        table = self.leaderboard(call)
+        headers = {"content-disposition": f'attachment; filename="leaderboard-{table["source"]}.csv"'}
+        return Response(as_csv(COLUMNS, table["submissions"]), headers=headers, media_type="text/csv")
+
+    def _pair_named(self, sides: _Sides) -> tuple[str, str]:
+        first, second = (self._store.get(name).submission_id for name in (sides.a, sides.b))
+        if first == second:
+            raise RequestError(f"{first} cannot battle itself", "submissions")
+        return first, second
+
+
+def _sides(pair: tuple[str, str]) -> Json:
+    return dict(zip("ab", pair, strict=True))
+
+
+def _source(call: Call) -> Source:
+    asked = call.params.get("source", "human")
+    for source, label in LABELS.items():
+        if asked in (source, label):
+            return source
+    raise RequestError(f"source must be human or model, not {asked!r:.40}", "source")

@@ -1,0 +1,1 @@
+"""Serves each deployment by its id or alias."""
