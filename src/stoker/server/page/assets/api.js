@@ -9,7 +9,7 @@ export class ApiError extends Error {
   }
 }
 
-async function request(path, body, signal) {
+export async function request(path, body, signal) {
   const key = currentKey();
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
   const options = body ? { method: "POST", body: JSON.stringify(body) } : {};

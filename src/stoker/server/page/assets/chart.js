@@ -6,7 +6,7 @@ import { HISTORY_SECONDS } from "./monitor.js";
 const LEAST_SECONDS = 30;
 
 /** The next round number: a power of two for sizes, or else 1, 2 or 5 times a power of ten. */
-function ceiling(value, binary) {
+export function ceiling(value, binary) {
   if (binary) return 2 ** Math.ceil(Math.log2(value));
   const unit = 10 ** Math.floor(Math.log10(value));
   return unit * [1, 2, 5, 10].find((step) => step * unit >= value);

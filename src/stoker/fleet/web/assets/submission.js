@@ -1,0 +1,105 @@
+import { call } from "../api.js";
+import { h, patch, svg } from "../dom.js";
+import { bytes, count, duration } from "../format.js";
+import { aliasBadges, badge, NONE, rating, safety, share } from "./parts.js";
+import { profileChart } from "./profile.js";
+
+export const title = "Submission";
+
+const tile = (label, figure, note) =>
+  h("div", { class: "card" }, h("dt", {}, label), h("dd", { class: "figure" }, figure), h("dd", { class: "muted" }, note));
+
+const tiles = (record) =>
+  h(
+    "dl",
+    { class: "tiles" },
+    tile("Rating", rating(record), ["At equal length: ", ...rating(record, "length_controlled_rating")]),
+    tile("Wins", share(record.win_ratio), `Battles: ${count(record.num_battles)}`),
+    tile("Safe replies", safety(record), record.safety ? `Of ${count(record.safety.samples)}, model-labelled` : "Not scored"),
+    tile("Requests a second", record.throughput_3p7s?.toFixed(2) ?? NONE, record.throughput_3p7s === null ? "3.7 s is outside the profile" : "At a latency of 3.7 s"),
+  );
+
+const charts = ({ latencies }) =>
+  h(
+    "div",
+    { class: "charts", hidden: !latencies.length },
+    latencies.length > 0 && [
+      profileChart("Latency by batch size", latencies, { mean: "latency_mean", "90th percentile": "latency_p90" }, duration),
+      profileChart("Throughput by batch size", latencies, { "requests a second": "throughput" }, (value) => String(Number(value.toPrecision(3)))),
+    ],
+  );
+
+/** `opened` remembers which logs are open, across redraws. */
+function stageList(stages, lines, opened) {
+  const longest = Math.max(1e-3, ...stages.map((stage) => stage.seconds ?? 0));
+  return stages.map((stage) => {
+    const key = `${stage.run} ${stage.name}`;
+    const until = stages.find((each) => each.name === stage.name && each.run > stage.run)?.started ?? Infinity;
+    const since = stages.some((each) => each.name === stage.name && each.run < stage.run) ? stage.started : 0;
+    const log = lines.filter((line) => line.stage === stage.name && since <= line.time && line.time < until);
+    const bar = svg("svg", { class: "took", "aria-hidden": "true" }, svg("rect", { width: `${(100 * (stage.seconds ?? 0)) / longest}%`, height: "100%", rx: 3 }));
+    const attempts = stage.attempts > 1 && h("span", { class: "muted" }, ` attempt ${stage.attempts}`);
+    return h(
+      "details",
+      { open: opened.get(key) ?? stage.status === "failed", ontoggle: (event) => opened.set(key, event.target.open) },
+      h("summary", {}, h("b", {}, stage.name, attempts), h("span", {}, badge(stage.status)), bar, h("span", {}, stage.seconds === null ? NONE : duration(stage.seconds))),
+      h("pre", {}, log.map((line) => line.text).join("\n") || "Nothing was logged."),
+    );
+  });
+}
+
+const facts = (heading, entries) =>
+  h(
+    "section",
+    { class: "card facts" },
+    h("h3", {}, heading),
+    h("dl", {}, entries.filter(([, value]) => value != null).flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
+  );
+
+const asWritten = (object) => Object.entries(object).map(([name, value]) => [name, h("code", {}, JSON.stringify(value))]);
+
+function details(record) {
+  const { quality, artifact, stress_check: stress, model_num_parameters: parameters } = record;
+  const model = [
+    ["Submitted", new Date(record.timestamp).toLocaleString()],
+    ["Architecture", record.model_architecture],
+    ["Parameters", parameters && count(parameters)],
+    ["Quantised", quality && `${quality.quant}, KL divergence ${quality.kl_divergence.toPrecision(2)}`],
+    ["Stored", artifact && bytes(artifact.files.reduce((total, file) => total + file.size, 0))],
+    ["Stress check", stress && `${stress.requests} requests, ${stress.failed} failed, mean ${duration(stress.mean)}`],
+    ["Reward model", record.reward_model],
+    ["Safety judge", record.safety?.judge],
+    ["Layout", record.formatter ? "Its formatter" : "The model's chat template"],
+  ];
+  return h(
+    "div",
+    { class: "charts" },
+    facts("Model", model),
+    facts("Generation", asWritten(record.generation_params)),
+    record.formatter && facts("Formatter", asWritten(record.formatter)),
+  );
+}
+
+export function create() {
+  const [top, stages, bottom] = [h("div", { class: "stack" }), h("div", { class: "card stages" }), h("div", { class: "stack" })];
+  const page = h("div", {}, top, h("h2", {}, "Stages"), stages, bottom);
+  const opened = new Map();
+
+  function shown() {
+    page.hidden = true;
+    stages.replaceChildren();
+    opened.clear();
+  }
+
+  function draw([record, { lines }]) {
+    const name = h("h2", {}, record.submission_id, badge(record.status), aliasBadges(record.aliases));
+    const reason = record.reason && h("p", { class: record.status === "failed" ? "problem" : "muted" }, record.reason);
+    patch(top, [h("header", {}, name, h("p", { class: "muted" }, record.model_repo), reason), tiles(record), charts(record)]);
+    patch(stages, record.stages.length ? stageList(record.stages, lines, opened) : [h("p", { class: "empty muted" }, "No stage has begun.")]);
+    patch(bottom, [h("h2", {}, "Details"), details(record)]);
+    page.hidden = false;
+  }
+
+  const load = (id = "") => Promise.all(["", "/logs"].map((end) => call(`models/${encodeURIComponent(id)}${end}`)));
+  return { element: h("section", { class: "status submission", "aria-label": title }, page), shown, load, draw };
+}
