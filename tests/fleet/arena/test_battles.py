@@ -37,7 +37,10 @@ def test_a_battle_is_blind_until_its_vote(start):
         assert {sides[each]: battle["replies"][each] for each in "ab"} == SAYS
     ok(http.post("/arena/battles", json=HELLO))
     rows = board(http)
-    assert [(name, row["num_wins"], row["num_battles"]) for name, row in rows.items()] == [("bob_v1", 5, 5), ("ann_v1", 0, 5)]
+    assert [(name, row["num_wins"], row["num_battles"]) for name, row in rows.items()] == [
+        ("bob_v1", 5, 5),
+        ("ann_v1", 0, 5),
+    ]
     assert rows["bob_v1"]["celo_rating"] is None and rows["bob_v1"]["rating"] > 1000
     assert ok(http.get("/models/bob_v1"))["win_ratio"] == 1
 

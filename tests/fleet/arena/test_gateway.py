@@ -25,7 +25,9 @@ PARAMS = {"temperature": 0.7, "top_p": 0.95, "min_p": 0.05, "top_k": 60, "presen
 def through_openai(url, model, stream):
     with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
         got = client.chat.completions.create(model=model, messages=MESSAGES, stream=stream)
-        return "".join(each.choices[0].delta.content or "" for each in got) if stream else got.choices[0].message.content
+        return (
+            "".join(each.choices[0].delta.content or "" for each in got) if stream else got.choices[0].message.content
+        )
 
 
 def through_completions(url, model, stream):
@@ -123,10 +125,17 @@ def test_a_deployments_controls_are_out_of_reach(http):
 
 
 def test_chaiverses_chat_uses_the_formatter_within_the_window(http):
-    form = {"memory": "A cat, and a proud one", "bot_name": "Tom", "chat_history": [{"sender": "Tom", "message": "Purr"}]}
+    form = {
+        "memory": "A cat, and a proud one",
+        "bot_name": "Tom",
+        "chat_history": [{"sender": "Tom", "message": "Purr"}],
+    }
     form["chat_history"] += [{"sender": "You", "message": "Say something"}]
     reply = ok(http.post("/models/cat_v1/chat", json=form))
-    assert reply == {"model_input": "Tom's Persona: A cat, an\n####\nTom: r\nYou: Say something\nTom:", "model_output": "Meow."}
+    assert reply == {
+        "model_input": "Tom's Persona: A cat, an\n####\nTom: r\nYou: Say something\nTom:",
+        "model_output": "Meow.",
+    }
     assert http.cat.prompts[-1] == reply["model_input"] and len(http.cat.requests[-1].prompt) == 60
 
 
@@ -146,7 +155,12 @@ def test_chaiverses_chat_uses_the_chat_template_without_a_formatter(http, bots):
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [({}, "at least one"), ({"history": []}, "history"), (HELLO | {"bot_name": "You"}, "differ"), ({"memory": 1}, "str")],
+    [
+        ({}, "at least one"),
+        ({"history": []}, "history"),
+        (HELLO | {"bot_name": "You"}, "differ"),
+        ({"memory": 1}, "str"),
+    ],
 )
 def test_a_bad_chat_is_refused(http, body, cause):
     assert cause in error_of(http.post("/models/bob_v1/chat", json=body), 400)["message"]
@@ -167,10 +181,10 @@ def test_a_stream_outlives_its_alias_and_holds_up_the_drain(start, bots):
     fleet.promote("ann_v1", "production")
     body = {"model": "production", "prompt": "Hello", "stream": True}
     with stalled(bots.ann) as engine, http.stream("POST", "/v1/completions", json=body) as stream:
-        request, sink = engine.submitted.get(timeout=PATIENCE)
+        _, sink = engine.submitted.get(timeout=PATIENCE)
         lines = (line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: "))
-        sink(Prefilled(request.id, 0))
-        sink(Generated(request.id, 0, 1, "Still "))
+        sink(Prefilled(0))
+        sink(Generated(0, 1, "Still "))
         assert json.loads(next(lines))["choices"][0]["text"] == "Still "
 
         ok(http.post("/models/bob_v1/promote", headers=ADMIN))
@@ -178,7 +192,7 @@ def test_a_stream_outlives_its_alias_and_holds_up_the_drain(start, bots):
         assert ok(http.post("/models/production/chat", json=HELLO))["model_output"] == "Hi."
         assert not fleet.drain("ann_v1", 0)
 
-        sink(Generated(request.id, 0, 1, "here", finish_reason="stop"))
+        sink(Generated(0, 1, "here", finish_reason="stop"))
         assert json.loads(next(lines))["choices"][0]["text"] == "here"
         assert list(lines) == ["[DONE]"]
     assert fleet.drain("ann_v1", PATIENCE)
@@ -250,10 +264,17 @@ def test_a_stored_response_is_found_after_its_alias_has_moved(start):
 
 def test_other_origins_and_rebound_names_are_refused(start):
     _, http = start(cors=("https://app.example",), allowed_host=("fleet.example",))
-    for method, path in [("GET", "/leaderboard"), ("POST", "/arena/battles"), ("POST", "/v1/completions"), ("GET", "/")]:
+    for method, path in [
+        ("GET", "/leaderboard"),
+        ("POST", "/arena/battles"),
+        ("POST", "/v1/completions"),
+        ("GET", "/"),
+    ]:
         refused = http.request(method, path, headers={"origin": "https://other.example"})
         assert error_of(refused, 403)["code"] == "origin_not_allowed"
-        assert error_of(http.request(method, path, headers={"host": "other.example"}), 403)["code"] == "host_not_allowed"
+        assert (
+            error_of(http.request(method, path, headers={"host": "other.example"}), 403)["code"] == "host_not_allowed"
+        )
     ok(http.get("/leaderboard", headers={"host": "fleet.example"}))
     allowed = {"origin": "https://app.example"}
     assert http.get("/v1/models", headers=allowed).headers["access-control-allow-origin"] == "https://app.example"
