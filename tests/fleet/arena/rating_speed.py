@@ -32,7 +32,9 @@ def main():
         table = Arena(fleet, None).leaderboard.table("human")
         seconds = time.perf_counter() - began
     known = dict(zip(names, 1000 + POINTS * (truth - truth.mean()), strict=True))
-    covered = sum(row["rating_low"] <= known[row["submission_id"]] <= row["rating_high"] for row in table["submissions"])
+    covered = sum(
+        row["rating_low"] <= known[row["submission_id"]] <= row["rating_high"] for row in table["submissions"]
+    )
     print(f"{table['num_battles']:,} battles of {MODELS} models rated in {seconds:.2f} s; {covered} intervals cover")
 
 
