@@ -100,7 +100,8 @@ class LLM:
     ) -> Completion | list[Completion] | Stream:
         """Answer a list of `{"role": ..., "content": ...}` messages, or each in a list of such lists.
 
-        Messages, `tools` and `tool_choice` have the forms of OpenAI's chat API.
+        Messages, `tools` and `tool_choice` have the forms of OpenAI's chat API. An image may also be
+        `{"type": "image", "image": ...}`, with a `Path`, a file's bytes or a Pillow image.
         """
         single = not (isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages))
         conversations = [
@@ -114,6 +115,7 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
+                images=True,
             )
             for each in ([messages] if single else messages)
         ]

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+import stoker
+from tests.images.towers import SMOLVLM
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
+from tests.server.harness import serving
 
 # The suite runs its reasoning cases only for certain names.
 FORMATS = {
@@ -23,11 +26,8 @@ FORMATS = {
         "anthropic-version:2023-06-01",
     ],
 }
-KNOWN = {
-    "openai-chat": {"chat-image-input"},
-    "open-responses": {"image-input"},
-    "anthropic": {"anth-image-input"},
-}
+# A scripted model has no vision tower, so these run on a real one. They send their image as data.
+IMAGE_CASES = {"openai-chat": "chat-image-input", "open-responses": "image-input", "anthropic": "anth-image-input"}
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +40,31 @@ def url():
         yield served.url
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
-def test_llm_comply(url, name):
+@pytest.fixture(scope="module")
+def seeing_url():
+    with stoker.LLM(SMOLVLM, max_image_tokens=64) as llm, serving(llm, api_key="key", alias=("*",)) as served:
+        yield served.url
+
+
+def comply(url, name, *options):
+    """The number of cases, and the errors of those that failed."""
     command = [sys.executable, "-c", "from llm_comply.cli import main; main()", "--json", "--format", name]
-    done = subprocess.run([*command, "-u", f"{url}/v1", "-k", "key", *FORMATS[name]], capture_output=True, text=True)
+    command += ["-u", f"{url}/v1", "-k", "key", *FORMATS[name], *options]
+    done = subprocess.run(command, capture_output=True, text=True)
     results = json.loads(done.stdout)["results"]
     failed = {each["id"]: each.get("errors") for each in results if each["status"] != "passed"}
     print(name, len(results) - len(failed), "of", len(results), failed)
-    assert len(results) >= 9 and set(failed) == KNOWN[name], failed
+    return len(results), failed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_llm_comply(url, name):
+    count, failed = comply(url, name)
+    assert count >= 9 and set(failed) == {IMAGE_CASES[name]}, failed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_llm_comply_with_an_image(seeing_url, name):
+    assert comply(seeing_url, name, "-f", IMAGE_CASES[name]) == (1, {})

@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import stoker
 from stoker.engine.request import Failed, Generated, Prefilled
+from tests.images.towers import file_of, picture, save_qwen
 from tests.server.harness import NAME, PATIENCE, serving
 from tests.tiny import save_tiny
 
@@ -228,3 +229,43 @@ def test_status_on_a_phone(browser, tiny):
         expect(page.locator(".badge").first).to_have_text("unloaded")
         page.context.set_offline(True)
         expect(page.locator(".banner")).to_have_text("The server cannot be reached.")
+
+
+PASTE = """async (bytes) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "pasted.png", { type: "image/png" }));
+    const event = new ClipboardEvent("paste", { clipboardData, bubbles: true });
+    document.querySelector(".composer textarea").dispatchEvent(event);
+}"""
+
+
+def test_images_are_attached_pasted_and_kept(browser, tmp_path):
+    for name, size in {"small.png": (64, 32), "large.bmp": (300, 3000), "unwanted.png": (8, 8)}.items():
+        picture(*size).save(tmp_path / name)
+    (tmp_path / "notes.png").write_text("not an image")
+    with (
+        stoker.LLM(save_qwen(tmp_path / "model").folder) as llm,
+        serving(llm, stalled=True) as served,
+        opened(browser, served) as page,
+    ):
+        with page.expect_file_chooser() as choosing:
+            button(page, "Attach images").click()
+        choosing.value.set_files([tmp_path / name for name in ("small.png", "large.bmp", "unwanted.png", "notes.png")])
+        expect(page.locator(".attachments .problem")).to_contain_text("notes.png is not an image")
+        button(page, "Remove unwanted.png").click()
+        page.evaluate(PASTE, list(file_of(picture(32, 40))))
+        send(page, "What?")
+        first, _ = write(served, "Three.")
+        assert [each.grid for each in first.media] == [(4, 8), (37, 3), (5, 4)]
+        expect(page.locator(".attachments img")).to_have_count(0)
+        expect(button(page, "Send")).to_be_visible()
+        page.reload()
+        expect(page.get_by_alt_text("large.bmp")).to_have_js_property("naturalHeight", 2048)
+        send(page, "Why?")
+        assert [each.key for each in write(served, "So.")[0].media] == [each.key for each in first.media]
+
+
+def test_a_model_of_text_takes_no_attachments(page):
+    expect(button(page, "Attach images")).to_be_hidden()
+    page.evaluate(PASTE, list(file_of(picture(8, 8))))
+    expect(page.locator(".attachments")).to_have_text("This model reads only text.")

@@ -1,5 +1,6 @@
 """The one form of a conversation, whichever protocol it came by."""
 
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+_MARKER_START = uuid.uuid4().hex
+MARKER = re.compile(f"{_MARKER_START}[0-9a-f]{{32}}")
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,22 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    """`source` is as the client gave it, and not yet read. `where` and `kind`, its part's type, are for errors."""
+
+    source: object = field(repr=False)
+    where: str
+    kind: str | None = None
+    low_detail: bool = False
+    marker: str = field(default_factory=lambda: _MARKER_START + uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
 class Message:
-    """A tool's result is a message of its own, whose `tool_call_id` names the call."""
+    """A tool's result is a message of its own, whose `tool_call_id` names the call.
+
+    Each of `images` stands where its marker does in `content`.
+    """
 
     role: Role
     content: str
@@ -42,6 +60,7 @@ class Message:
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,18 @@ _LEAD = 256
 
 
 def find_marks(
-    template: ChatTemplate, conversation: Conversation, text: str, tokens: Sequence[int], tokenize: Tokenize
+    template: ChatTemplate,
+    conversation: Conversation,
+    text: str,
+    tokens: Sequence[int],
+    tokenize: Tokenize,
+    spell_images: Callable[[str], str] = str,
 ) -> list[int]:
     """At most three positions in `tokens`, which `tokenize` made of `text`, the rendered conversation."""
     marks = set()
     for messages in _successors(conversation.messages):
         try:
-            other = template.render(replace(conversation, messages=messages, ending="new_turn"))
+            other = spell_images(template.render(replace(conversation, messages=messages, ending="new_turn")))
         except RequestError:
             continue  # so no client can send it either
         marks.add(_shared_tokens(text, tokens, other, tokenize))

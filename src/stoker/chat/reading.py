@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from stoker.chat.conversation import EFFORTS, Conversation, Effort, Message, Role, Tool, ToolCall
+from stoker.chat.conversation import EFFORTS, Conversation, Effort, Image, Message, Role, Tool, ToolCall
+from stoker.chat.images import image_of_part, with_images, without_images
+from stoker.chat.images import unreadable as unreadable
 from stoker.errors import RequestError
 
 _ROLES: dict[str, Role] = {
@@ -15,7 +17,8 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
-_UNSUPPORTED_FIELDS = ("function_call", "audio", "images")
+_UNSUPPORTED_FIELDS = ("function_call", "audio")
+_IMAGE_PARTS = ("image_url", "image")
 
 
 def read_conversation(
@@ -29,14 +32,16 @@ def read_conversation(
     add_generation_prompt: bool | None = None,
     continue_final_message: bool = False,
     chat_template_kwargs: Mapping[str, object] | None = None,
+    images: bool = False,
 ) -> Conversation:
+    """With `images`, those in the messages are kept, for a `Model` to read or refuse."""
     if continue_final_message and add_generation_prompt:
         raise RequestError(
             "continue_final_message and add_generation_prompt cannot both be true", "continue_final_message"
         )
     choice, allowed = _tool_choice(tool_choice)
     thinks, effort = read_effort(reasoning_effort)
-    return Conversation(
+    conversation = Conversation(
         tuple(_message(*each) for each in _objects(messages, "messages")),
         "continue" if continue_final_message else "closed" if add_generation_prompt is False else "new_turn",
         chat_template_kwargs or {},
@@ -47,6 +52,7 @@ def read_conversation(
         thinking=thinks if thinking is None else thinking,
         effort=effort,
     )
+    return conversation if images else without_images(conversation)
 
 
 def read_effort(effort: object, param: str = "reasoning_effort") -> tuple[bool | None, Effort | None]:
@@ -104,14 +110,17 @@ def _message(message: Mapping[str, Any], where: str) -> Message:
     calls = tuple(_call(*each) for each in _objects(message.get("tool_calls"), f"{where}.tool_calls"))
     if calls and role != "assistant":
         raise _invalid(f"{where}.tool_calls", "belongs in an assistant's message")
-    return Message(
+    images: list[Image] = []
+    read = Message(
         _ROLES[role],
-        _content(content, f"{where}.content", placeholders=role == "tool"),
+        _content(content, f"{where}.content", images, placeholders=role == "tool"),
         _optional_text(message, "name", where),
         _optional_text(message, "reasoning_content", where) or _optional_text(message, "reasoning", where),
         calls,
         _optional_text(message, "tool_call_id", where),
+        tuple(images),
     )
+    return with_images(read, message.get("images"), f"{where}.images")
 
 
 def _call(call: Mapping[str, Any], where: str) -> ToolCall:
@@ -132,15 +141,15 @@ def _function(holder: Mapping[str, Any], where: str) -> tuple[Mapping[str, Any],
     return function, f"{where}.function"
 
 
-def _content(content: object, where: str, *, placeholders: bool) -> str:
+def _content(content: object, where: str, images: list[Image], *, placeholders: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, Sequence):
         raise _invalid(where, "must be a string or a list of text parts")
-    return "\n".join(_part(part, f"{where}[{index}]", placeholders) for index, part in enumerate(content))
+    return "\n".join(_part(part, f"{where}[{index}]", images, placeholders) for index, part in enumerate(content))
 
 
-def _part(part: object, where: str, placeholders: bool) -> str:
+def _part(part: object, where: str, images: list[Image], placeholders: bool) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
@@ -148,14 +157,12 @@ def _part(part: object, where: str, placeholders: bool) -> str:
     kind = part.get("type", "text")
     if kind in ("text", "refusal"):
         return _text(part, kind, where)
+    if kind in _IMAGE_PARTS:
+        images.append(image_of_part(part, where))
+        return images[-1].marker
     if placeholders:
         return unreadable(kind)
-    raise _invalid(f"{where}.type", f"{kind!r:.40} is not supported: only text parts are")
-
-
-def unreadable(kind: object) -> str:
-    """Stands for a part of a tool's result. To refuse it would end an agent's session, whose history keeps it."""
-    return f"[{kind!s:.40} left out: this model reads only text]"
+    raise _invalid(f"{where}.type", f"{kind!r:.40} is not supported: only text and image parts are")
 
 
 def _objects(items: object, where: str) -> Iterator[tuple[Mapping[str, Any], str]]:

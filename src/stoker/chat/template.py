@@ -1,7 +1,7 @@
 """Renders a conversation as the prompt that a model was trained on."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,9 +11,10 @@ from typing import Self
 import jinja2
 
 from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools
-from stoker.chat.conversation import EFFORTS, Conversation, Message
+from stoker.chat.conversation import EFFORTS, MARKER, Conversation, Message
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
 from stoker.chat.formats.writing import to_json
+from stoker.chat.images import as_parts, without_images
 from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
 from stoker.chat.quoting import Quoter
 from stoker.chat.sandbox import compile_template
@@ -84,7 +85,7 @@ class ChatTemplate:
                 raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         uses_tools = conversation.tools or any(each.tool_calls or each.role == "tool" for each in conversation.messages)
         can = self.tool_abilities if uses_tools else ToolAbilities()
-        conversation = self._quoter.conversation(conversation)
+        conversation = self._quoter.conversation(without_images(conversation))
         try:
             return self._render(conversation, can)
         except RequestError:
@@ -148,6 +149,28 @@ class ChatTemplate:
         return "".join(pieces) + rest
 
     def _run(self, messages: list[Data], variables: Mapping[str, object]) -> str:
+        if wants_parts := self._wants_parts:
+            messages = [
+                each | {"content": as_parts(text)} if (text := each["content"]) and wants_parts(text) else each
+                for each in messages
+            ]
+        return self._run_as_given(messages, variables)
+
+    @cached_property
+    def _wants_parts(self) -> Callable[[str], object] | None:
+        """Which texts it is to get as lists of parts: those with images or, if it would drop plain text, all."""
+
+        def shows(content: object) -> bool:
+            with suppress(RequestError):
+                text = self._run_as_given([{"role": "user", "content": content}], {"add_generation_prompt": True})
+                return "Zuser" in text and "'Zuser'" not in text
+            return False
+
+        if "image" not in self.source or not shows([{"type": "image"}, {"type": "text", "text": "Zuser"}]):
+            return None
+        return MARKER.search if shows("Zuser") else bool
+
+    def _run_as_given(self, messages: list[Data], variables: Mapping[str, object]) -> str:
         template = self._compiled
         try:
             return template.render(

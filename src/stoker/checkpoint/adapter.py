@@ -20,8 +20,8 @@ from stoker.checkpoint.weight import Weight
 log = logging.getLogger("stoker")
 
 _TENSOR = re.compile(r"(?P<module>.+?)\.(?:(?P<part>lora_A|lora_B|base_layer)\.)?weight")
-_WRAPPERS = re.compile(r"^((model|language_model)\.)*")
-_OUTSIDE_TEXT_MODEL = re.compile(r"(^|\.)(visual|vision_tower|vision_model|multi_modal_projector|mtp)\.")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
+_OUTSIDE_TEXT_MODEL = re.compile(r"(^|\.)(visual|vision_tower|vision_model|multi_modal_projector|connector|mtp)\.")
 _VOCABULARY = ("embed_tokens", "lm_head")
 
 
@@ -81,7 +81,7 @@ def read_adapter(folder: Path, name: str) -> Adapter:
     if not pairs:
         raise file.error("matches nothing: it has no lora_A and lora_B for the text model")
     if skipped:
-        log.info("Adapter  %s: skipped %d tensors of the vision tower or MTP head, which do not run", name, skipped)
+        log.warning("%s: skipped %d tensors of the vision tower or MTP head, which are not adapted", name, skipped)
 
     updates: dict[str, Update] = {}
     for module, pair in sorted(pairs.items()):

@@ -2,7 +2,8 @@
 
 import re
 
+VISION = re.compile(r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
 OTHER_MODELS = re.compile(
-    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\."
+    rf"{VISION.pattern}"
     r"|^(model\.)?mtp\."  # heads that draft further tokens
 )

@@ -37,11 +37,13 @@ def plan(
     from stoker.loader.opening import open_outline
     from stoker.loader.placing import place
     from stoker.loader.report import describe_model, describe_plan
+    from stoker.loader.vision.outline import outline_tower, reserved_for
 
     hardware = _hardware(config, vram, ram, capability, wsl)
     checkpoint, program = open_outline(config)
     draft = draft_config(config)
-    config, result = place(config, program, hardware, open_outline(draft)[1] if draft else None)
+    reserved = reserved_for(outline_tower(config, checkpoint))
+    config, result = place(config, program, hardware, open_outline(draft)[1] if draft else None, reserved)
     if as_json:
         budgets = [dataclasses.asdict(each) | {"spare": each.spare} for each in result.budgets]
         whole = {"version": _JSON_VERSION, "model": config.model} | dataclasses.asdict(result) | {"budgets": budgets}

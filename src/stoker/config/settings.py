@@ -8,6 +8,7 @@ from stoker.config.schema import About, settings_of
 from stoker.errors import ConfigError
 
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
+_HOST = re.compile(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
 _CPU_SEQUENCES, _CPU_STEP_TOKENS = 64, 512
 
 
@@ -131,12 +132,30 @@ class Config:
     decisions: Annotated[
         str | None, About("A file of settings for typed decisions. Default: the model's own decisions.json.")
     ] = None
+    text_only: Annotated[
+        bool,
+        About("Refuse images, and set no memory aside for a vision tower.", other_flags=("--language-model-only",)),
+    ] = False
+    vision_device: Annotated[str, About("Where the vision tower runs: cpu, cuda, cuda:N or mps.")] = "cpu"
+    max_image_tokens: Annotated[int, About("An image is scaled down until it takes at most this many.", least=1)] = 2048
+    max_images: Annotated[int, About("The most images in one conversation.", least=1)] = 64
+    max_image_size: Annotated[int, About("The largest image file.", least=1, size=True)] = 20 * 2**20
+    max_image_pixels: Annotated[int, About("The most pixels that an image may have as it is sent.", least=1)] = 2**26
+    image_cache_memory: Annotated[
+        int, About("The memory for encoded images, so that each is encoded once.", least=0, size=True)
+    ] = 256 * 2**20
+    allowed_image_host: Annotated[
+        tuple[str, ...], About("A HOST or HOST:PORT from which a request's images may be downloaded.")
+    ] = ()
+    allowed_image_folder: Annotated[tuple[str, ...], About("A folder from which a request's images may be read.")] = ()
+    image_fetch_timeout: Annotated[float, About("The most seconds for all of a request's downloads.")] = 10.0
 
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
         self._check_devices()
         self._check_ranks()
+        self._check_images()
         taken = {self.name}
         for pair in self.lora:
             name, _, source = pair.partition("=")
@@ -153,6 +172,15 @@ class Config:
             raise ConfigError(f"device is {self.device}, but the native back end runs only on the CPU")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization must be over 0 and at most 1, not {self.gpu_memory_utilization}")
+
+    def _check_images(self) -> None:
+        if self.vision_device == "auto" or not _DEVICE.fullmatch(self.vision_device):
+            raise ConfigError(f"vision_device must be cpu, cuda, cuda:N or mps, not {self.vision_device!r}")
+        if not 0 < self.image_fetch_timeout <= 3600:
+            raise ConfigError(f"image_fetch_timeout must be over 0 and at most 3600, not {self.image_fetch_timeout}")
+        for host in self.allowed_image_host:
+            if not _HOST.fullmatch(host):
+                raise ConfigError(f"allowed_image_host must be HOST or HOST:PORT, such as example.com, not {host!r}")
 
     def _check_ranks(self) -> None:
         if self.tensor_parallel_size % self.nnodes:

@@ -13,6 +13,7 @@ from stoker.backends.adapters import adapter_indexes
 from stoker.backends.native.chosen_logits import ChosenLogits
 from stoker.backends.program import Program
 from stoker.backends.runner import Runner
+from stoker.chat.images import READS_ONLY_TEXT
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.cache import Cache, CacheBudget
@@ -24,6 +25,7 @@ from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
+from stoker.images.sources import check_folders
 from stoker.interpreter import starting_up
 from stoker.loader.draft import describe_draft, load_speculator, open_draft
 from stoker.loader.opening import open_adapted
@@ -31,9 +33,11 @@ from stoker.loader.placing import place
 from stoker.loader.readouts import Readout, open_readouts
 from stoker.loader.report import describe_adapters, describe_model, describe_plan
 from stoker.loader.runners import build_runner
+from stoker.loader.vision.outline import TowerOutline, outline_tower, reserved_for, tower_dtype
 from stoker.placement.devices import find_hardware
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import MemoryPlan
+from stoker.placement.reserve import has_reserve
 from stoker.progress import Progress, no_progress, transient_bar
 
 log = logging.getLogger("stoker")
@@ -46,12 +50,14 @@ class LoadedModel:
     tokenizer: Tokenizer
     adapters: Mapping[str, tuple[int, str | None]]  # by name: its index, and its own chat template
     readouts: Mapping[str, Readout] = field(default_factory=dict)  # by name, the model's own too
+    tower: TowerOutline | str = READS_ONLY_TEXT  # or why images are refused
 
 
 def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
     """Returns once a real forward pass has succeeded."""
     if config.node_rank:
         raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
+    check_folders(config)
     hardware, bar = find_hardware(config), transient_bar if progress else no_progress
     if hardware.gpus or config.tensor_parallel_size > 1:
         from stoker.loader.child import load_in_child
@@ -66,10 +72,12 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     checkpoint, program, adapters = open_adapted(config)
     readouts = open_readouts(config, checkpoint, program, adapters)
     indexes = adapter_indexes(adapters.values())
+    if not isinstance(tower := outline_tower(config, checkpoint), str):
+        tower_dtype(tower)  # a device that is missing is reported now, and not with the first image
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
         draft = open_draft(config, loading_tokenizer.result)
-        config, plan = place(config, program, hardware, draft.program if draft else None)
+        config, plan = place(config, program, hardware, draft.program if draft else None, reserved_for(tower))
         runner: Runner
         if config.tensor_parallel_size > 1:
             from stoker.loader.ranks import load_ranks
@@ -98,6 +106,10 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
 
     lines = [("Model", f"{describe_model(config, checkpoint, program)}, loaded in {time.perf_counter() - began:.1f} s")]
     lines += describe_plan(config, program, hardware, plan)
+    if not isinstance(tower, str) and not has_reserve(plan):
+        tower = f"{READS_ONLY_TEXT}, because there is no memory for its vision tower"
+    if "vision_config" in checkpoint.config:
+        lines.append(("Images", tower if isinstance(tower, str) else tower.describe()))
     if speculator:
         lines.append(("Draft", describe_draft(config, draft, memory.context)))
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
@@ -113,7 +125,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     core = new_core(config, runner, memory, speculator, watch_paging=on_gpu, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
-    return LoadedModel(config, engine, tokenizer, named, readouts=readouts)
+    return LoadedModel(config, engine, tokenizer, named, readouts=readouts, tower=tower)
 
 
 def new_core(

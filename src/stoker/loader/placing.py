@@ -1,7 +1,9 @@
 """Planning a model that is about to load, and saying where the plan is not what was asked for."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from stoker.backends.program import Program
 from stoker.config import Config
@@ -10,12 +12,15 @@ from stoker.placement.devices import idle_flags
 from stoker.placement.hardware import Hardware
 from stoker.placement.plan import Plan
 from stoker.placement.planner import plan_model
+from stoker.placement.reserve import plan_around
 
 log = logging.getLogger("stoker")
 
 
-def place(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> tuple[Config, Plan]:
-    """The config that comes back has the plan's choices in it."""
+def place(
+    config: Config, program: Program, hardware: Hardware, draft: Program | None = None, reserved: Mapping[str, int] = {}
+) -> tuple[Config, Plan]:
+    """The config that comes back has the plan's choices in it. `reserved` is for a vision tower."""
     plan = None
     if not program.causal and config.max_num_batched_tokens is None:  # a text is never cut into chunks
         config = replace(
@@ -26,13 +31,14 @@ def place(config: Config, program: Program, hardware: Hardware, draft: Program |
         from stoker.placement.rank_plan import plan_ranks
 
         try:
-            plan, config = plan_ranks(config, program, hardware, draft), replace(config, backend="torch")
+            plan = plan_around(reserved, partial(plan_ranks, config, program, draft=draft), hardware)
+            config = replace(config, backend="torch")
         except CannotShard as error:
             if config.nnodes > 1:
                 raise ConfigError(str(error)) from None
             log.warning("%s, so layers are placed whole, without tensor parallelism", error)
             config = replace(config, tensor_parallel_size=1)
-    plan = plan or plan_model(config, program, hardware, draft)
+    plan = plan or plan_around(reserved, partial(plan_model, config, program, draft=draft), hardware)
     placement = plan.placement
     if all(stage.device == "cpu" for stage in placement.stages) and (flags := idle_flags(config)):
         log.warning("the model runs on the CPU, so these have no effect: %s", ", ".join(flags))

@@ -10,6 +10,7 @@ from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
+from stoker.loader.vision.outline import outline_tower
 from stoker.models import trace
 
 
@@ -27,6 +28,7 @@ class Facts:
     generation: dict[str, float]
     chat_template: str | None
     special_tokens: dict[str, str]
+    reads_images: bool = False
 
     @property
     def parameters_text(self) -> str:
@@ -63,4 +65,5 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         generation=dict(checkpoint.generation),
         chat_template=given or (adapter.chat_template if adapter else None) or tokenizer.chat_template,
         special_tokens=dict(tokenizer.special_tokens),
+        reads_images=not isinstance(outline_tower(config, checkpoint), str),
     )

@@ -51,9 +51,11 @@ class Decoder:
     def embed(self, scale: float = 1.0) -> Value:
         return self.ops.embed(self._table, scale)
 
-    def angles(self, rope: Settings | None = None) -> Value:
+    def angles(self, rope: Settings | None = None, axis: Callable[[int], int] = lambda _: 0) -> Value:
+        """Frequency i turns with the position along `axis(i)`."""
         turning = rotary(rope or rope_settings(self.config), self.head_size)
-        return self.ops.rope_angles(turning.frequencies, turning.scale)
+        axes = [axis(index) for index in range(len(turning.frequencies))]
+        return self.ops.rope_angles(turning.frequencies, turning.scale, axes)
 
     def norm(self, x: Value, module: Module, size: int | None = None, scale: float = 1.0) -> Value:
         weight = (module.floats("weight", size or self.width) + self._norm_offset) * scale

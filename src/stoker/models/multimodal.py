@@ -9,14 +9,16 @@ from stoker.models.settings import Settings
 # What each wrapper holds, and whether it ties the head to the embeddings, where its config does not say.
 WRAPPERS = {
     "gemma3": ("gemma3_text", True),
+    "idefics3": ("llama", False),
     "llama4": ("llama4_text", False),
     "mistral3": ("mistral", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "smolvlm": ("llama", False),
 }
 
 # Each release of transformers has nested these in its own order.
-_TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.)+(model\.)?")
+_TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.|text_model\.)+(model\.)?")
 
 
 def text_settings(config: Settings) -> Settings:

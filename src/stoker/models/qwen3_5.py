@@ -11,6 +11,7 @@ from stoker.models.delta_net import delta_net
 from stoker.models.experts import read_experts, route
 from stoker.models.family import Family, shape
 from stoker.models.module import Module
+from stoker.models.rope import rope_settings
 from stoker.models.settings import Settings
 
 _SIGMOID = Gating("sigmoid")
@@ -18,8 +19,7 @@ _SIGMOID = Gating("sigmoid")
 
 def _model(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
     decoder = Decoder(ops, config, root, norm_offset=1.0)
-    # Rope has three axes, for images. Text has the same position along each, which makes it plain rope.
-    x, angles = decoder.embed(), decoder.angles()
+    x, angles = decoder.embed(), decoder.angles(axis=partial(_axis, rope_settings(config).integers("mrope_section")))
 
     def mix(x: Value, layer: Module, index: int) -> Value:
         if decoder.is_partial(index, "linear_attention", bool((index + 1) % config.integer("full_attention_interval"))):
@@ -28,6 +28,12 @@ def _model(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
 
     feed_forward = partial(_moe, decoder) if moe else decoder.mlp
     return decoder.finish(decoder.stack(x, mix, lambda x, layer, _: feed_forward(x, layer / "mlp")))
+
+
+def _axis(sections: list[int], frequency: int) -> int:
+    """Time, height and width take turns, each for its section. Text has the same position along all three."""
+    turn, axis = divmod(frequency, 3)
+    return axis if turn < (sections if len(sections) >= 3 else (11, 11, 10))[axis] else 0
 
 
 def _gated_attention(decoder: Decoder, x: Value, module: Module, angles: Value) -> Value:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from stoker.chat.conversation import Conversation
+from stoker.chat.images import READS_ONLY_TEXT, without_images
 from stoker.chat.marks import find_marks
 from stoker.chat.reply_plan import plan_reply
 from stoker.chat.template import ChatTemplate, read_template
@@ -17,9 +18,11 @@ from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
 from stoker.loader.readouts import Readout
+from stoker.runtime.album import Album
 from stoker.runtime.best_of import BestOfJob, ranks
 from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
+from stoker.runtime.vision import Vision
 
 # Tokenising takes about a hundred times a text's size in memory, so a longer prompt is first judged by its start.
 _SAMPLE_CHARACTERS = 2**20
@@ -37,6 +40,8 @@ class Model:
     variants: Mapping[str, tuple[int, ChatTemplate]] = field(default_factory=dict)
     readout: Readout = field(default_factory=Readout)
     variant_readouts: Mapping[str, Readout] = field(default_factory=dict)
+    vision: Vision | None = None
+    why_no_images: str = READS_ONLY_TEXT
 
     @classmethod
     def load(cls, config: Config, *, progress: bool = False) -> Self:
@@ -60,10 +65,14 @@ class Model:
             variants,
             readout=readout,
             variant_readouts=readouts,
+            vision=None if isinstance(loaded.tower, str) else Vision(loaded.tower),
+            why_no_images=loaded.tower if isinstance(loaded.tower, str) else READS_ONLY_TEXT,
         )
 
     def close(self) -> None:
         self.engine.close()
+        if self.vision:
+            self.vision.unload()
 
     @property
     def names(self) -> list[str]:
@@ -106,8 +115,7 @@ class Model:
     def chat_work(
         self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
     ) -> tuple[Prompt, SamplingParams]:
-        text = self.template.render(conversation)
-        prompt = self._marked(conversation, text, add_special_tokens)
+        text, prompt = self._marked(conversation, add_special_tokens)
         if conversation.tools:  # before the parameters are merged with what the tools ask for
             self.engine.check(Request("", prompt.tokens, params))
         plan = plan_reply(self.template, self.tokenizer, conversation, text, params)
@@ -116,14 +124,29 @@ class Model:
 
     def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> Prompt:
         """A template writes its own BOS, so by default none is added."""
-        return self._marked(conversation, self.template.render(conversation), add_special_tokens)
+        return self._marked(conversation, add_special_tokens)[1]
 
-    def _marked(self, conversation: Conversation, text: str, add_special_tokens: bool) -> Prompt:
-        tokens = self.text_prompt(text, add_special_tokens=add_special_tokens)
+    def render(self, conversation: Conversation) -> str:
+        """The prompt's text, with a placeholder for each token of its images."""
+        conversation, album = self._read_images(conversation)
+        rendered = self.template.render(conversation)
+        return album.spell(rendered) if album else rendered
+
+    def _read_images(self, conversation: Conversation) -> tuple[Conversation, Album | None]:
+        if self.vision and any(message.images for message in conversation.messages):
+            album = Album(self.vision, conversation)
+            return album.conversation, album
+        return without_images(conversation, self.why_no_images), None
+
+    def _marked(self, conversation: Conversation, add_special_tokens: bool) -> tuple[str, Prompt]:
+        conversation, album = self._read_images(conversation)
+        rendered, spell = self.template.render(conversation), album.spell if album else str
+        tokens = self.text_prompt(text := spell(rendered), add_special_tokens=add_special_tokens)
+        prompt = Prompt(tokens, self.adapter, submitting=album and album.submitting(rendered, tokens, self.tokenizer))
         if not self.engine.uses_marks:
-            return Prompt(tokens, self.adapter)
+            return text, prompt
         tokenize = partial(self.tokenize, add_special_tokens=add_special_tokens)
-        return Prompt(tokens, self.adapter, find_marks(self.template, conversation, text, tokens, tokenize))
+        return text, prompt._replace(marks=find_marks(self.template, conversation, text, tokens, tokenize, spell))
 
     def plain_prompt(self, prompt: str | Sequence[int], *, add_special_tokens: bool = True) -> Prompt:
         tokens = self.text_prompt(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt

@@ -1,7 +1,9 @@
 """How one memory budget is shared among several models, by their headers. With GPUs it is of their memory."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from stoker.backends.native.cache import CacheMap
@@ -10,10 +12,12 @@ from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.loader.draft import draft_config
 from stoker.loader.opening import open_adapted, open_program
+from stoker.loader.vision.outline import outline_tower, reserved_for
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Plan
 from stoker.placement.planner import plan_model
+from stoker.placement.reserve import has_reserve, plan_around
 
 # Room for a coding agent's prompt. A model gets this much even if others must leave to make way for it.
 _PROMISED_CONTEXT = 32768
@@ -33,6 +37,7 @@ class _Model(NamedTuple):
     config: Config
     program: Program
     draft: Program | None
+    reserved: Mapping[str, int]  # for a vision tower
 
 
 def budget_of(asked: int | None, hardware: Hardware) -> int:
@@ -55,13 +60,14 @@ def share_out(configs: Sequence[Config], hardware: Hardware, asked: int | None) 
 
 
 def _open(config: Config) -> _Model:
-    draft = draft_config(config)
-    return _Model(config, open_adapted(config)[1], open_program(draft)[1] if draft else None)
+    draft, (checkpoint, program, _) = draft_config(config), open_adapted(config)
+    reserved = reserved_for(outline_tower(config, checkpoint))
+    return _Model(config, program, open_program(draft)[1] if draft else None, reserved)
 
 
 def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
     """None if the budget cannot hold all of the model and the context that it is promised."""
-    config, program, draft = model
+    config, program, draft, reserved = model
     if draft:  # its cache grows in step with the model's
         own, drafts = (
             CacheMap(each, config.kv_cache_dtype).layout.peak_bytes(_PROMISED_CONTEXT, 1) for each in (program, draft)
@@ -71,7 +77,7 @@ def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) 
     cache = CacheMap(program, config.kv_cache_dtype).layout.peak_bytes(promised, config.step_tokens) + spare
     capped = replace(config, kv_cache_memory=config.kv_cache_memory or cache)
     try:
-        plan = plan_model(capped, program, hardware, draft)
+        plan = plan_around(reserved, partial(plan_model, capped, program, draft=draft), hardware)
     except ConfigError:
         return None
     counted = [each for each in plan.budgets if (each.device != "cpu") == bool(hardware.gpus)]
@@ -88,16 +94,18 @@ def _is_whole(plan: Plan, hardware: Hardware) -> bool:
 
 def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
     """It has the machine, or the budget that was asked for, to itself."""
-    config, program, draft = model
+    config, program, draft, reserved = model
     if asked and hardware.gpus:
         config = replace(config, gpu_memory_utilization=asked / _free(hardware))
     try:
-        plan = plan_model(
-            config, program, replace(hardware, ram=asked) if asked and not hardware.gpus else hardware, draft
-        )
+        machine = replace(hardware, ram=asked) if asked and not hardware.gpus else hardware
+        plan = plan_around(reserved, partial(plan_model, config, program, draft=draft), machine)
     except ConfigError as error:
         within = f", within a --memory-budget of {human(asked)}" if asked else ""
         raise ConfigError(f"{config.name}{within}: {error}") from None
+    if reserved and not has_reserve(plan):
+        logging.getLogger("stoker").warning("%s: %s", config.name, plan.notices[-1])
+        config = replace(config, text_only=True)
     placement = plan.placement
     if asked and not hardware.gpus:
         experts = config.expert_memory or placement.experts.host_bytes

@@ -87,7 +87,8 @@ class Dispatcher:
                 await client.wait_for(ready)
                 record.load_seconds = time.monotonic() - began
             model = ready.result().named(name)
-            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=bulky or route.bulky)
+            slow = bulky or route.bulky or model.vision is not None  # a short body may name an image to download
+            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=slow)
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
             result.load_seconds = record.load_seconds

@@ -62,6 +62,10 @@ class Entry:
         model = self.model
         return survey(replace(self.config, offline=True), model.tokenizer if model else None)
 
+    @property
+    def reads_images(self) -> bool:
+        return self.model.vision is not None if self.model else self.facts.reads_images
+
     def load(self, *, progress: bool = False) -> Model:
         """Blocks. The caller passes the result to `adopt`."""
         return Model.load(self.share.config if self.share else self.config, progress=progress)
@@ -84,6 +88,7 @@ class Entry:
             "loaded": self.model is not None,
             "failure": self.failure,
             "context": self.context,
+            "reads_images": self.reads_images if self.model else None,
             "share_bytes": self.reserved or None,
             "loads": self.loads,
             "awaiting_load": len(self.waiters),

@@ -22,7 +22,7 @@ def _props(call: Call) -> Json:
         "total_slots": entry.config.sequences,
         "model_alias": name,
         "model_path": entry.config.model,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": entry.reads_images, "audio": False},
         "chat_template": facts.chat_template or "",
         "chat_template_caps": {"supports_tools": facts.takes_tools, "supports_tool_calls": facts.takes_tools},
         "bos_token": facts.special_tokens.get("bos_token", ""),
@@ -57,7 +57,7 @@ def _lm_studio_card(entry: Entry, name: str) -> Json:
         "loaded_instances": [{"id": name, "config": settings}] if entry.model else [],
         "max_context_length": entry.context,
         "format": "gguf" if facts.container == "gguf" else None,  # LM Studio knows only gguf and mlx
-        "capabilities": {"vision": False, "trained_for_tool_use": facts.takes_tools},
+        "capabilities": {"vision": entry.reads_images, "trained_for_tool_use": facts.takes_tools},
         "description": None,
     }
 

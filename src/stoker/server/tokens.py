@@ -30,7 +30,7 @@ def tokenize(model: Model, body: Json) -> Json:
         ids = model.tokenize(request.prompt, add_special_tokens=request.add_special_tokens is not False)
     else:
         refuse_unsupported(body)
-        text = model.template.render(conversation_of(body))
+        text = model.render(conversation_of(body))
         ids = model.tokenize(text, add_special_tokens=bool(request.add_special_tokens))
     names = [token_name(model.tokenizer, each) for each in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.engine.max_model_len, "tokens": ids, "token_strs": names}

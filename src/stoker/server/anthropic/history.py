@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from stoker.chat.conversation import Message, ToolCall
+from stoker.chat.conversation import Image, Message, ToolCall
 from stoker.chat.formats.writing import to_json
-from stoker.chat.reading import unreadable
+from stoker.chat.images import image_of_part, unreadable
 from stoker.server.blocks.fields import placed, read, unseal, unsupported
 from stoker.server.bodies import Json
 
@@ -73,21 +73,23 @@ def read_history(system: Content, turns: Sequence[Turn]) -> tuple[Message, ...]:
 
 def _user(blocks: Sequence[Json], where: str) -> Iterator[Message]:
     """Results come first wherever they stood, since a template wants them just after their calls."""
-    texts = []
+    texts: list[str] = []
+    images: list[Image] = []
     for block, place in placed(blocks, where):
         if block.get("type") == "tool_result":
             yield _result(read(block, _ToolResult, place), place)
         else:
-            texts.append(_block_text(block, place, in_result=False))
+            texts.append(_block_text(block, place, images, in_result=False))
     if texts or not blocks:
-        yield Message("user", "\n".join(texts))
+        yield Message("user", "\n".join(texts), images=tuple(images))
 
 
 def _result(result: _ToolResult, where: str) -> Message:
-    text = _text(result.content, f"{where}.content", in_result=True)
+    images: list[Image] = []
+    text = _text(result.content, f"{where}.content", images, in_result=True)
     if result.is_error and not text.startswith("Error"):
         text = f"Error: {text}"  # no template has a flag for it
-    return Message("tool", text, tool_call_id=result.tool_use_id)
+    return Message("tool", text, tool_call_id=result.tool_use_id, images=tuple(images))
 
 
 def _assistant(blocks: Sequence[Json], where: str) -> Message:
@@ -103,34 +105,38 @@ def _assistant(blocks: Sequence[Json], where: str) -> Message:
         elif kind.endswith(("_tool_use", "_tool_result")):  # a session that began on Anthropic's servers
             texts.append(to_json(block))
         else:
-            texts.append(_block_text(block, place, in_result=False))
+            texts.append(_block_text(block, place, None, in_result=False))
     reasoning = "\n".join(filter(None, thoughts)) or None
     return Message("assistant", "\n".join(texts), reasoning=reasoning, tool_calls=tuple(calls))
 
 
-def _text(content: Content, where: str, *, in_result: bool = False) -> str:
+def _text(content: Content, where: str, images: list[Image] | None = None, *, in_result: bool = False) -> str:
+    """Adds its images to `images`, if it may have any."""
     if isinstance(content, str):
         return content
-    return "\n".join(_block_text(*each, in_result=in_result) for each in placed(content, where))
+    return "\n".join(_block_text(*each, images, in_result=in_result) for each in placed(content, where))
 
 
-def _block_text(block: Json, where: str, *, in_result: bool) -> str:
+def _block_text(block: Json, where: str, images: list[Image] | None, *, in_result: bool) -> str:
     match block:
         case {"type": "text"}:
             return read(block, _Text, where).text
         case {"type": "search_result"} | {"type": "document", "source": {"type": "text" | "content"}}:
-            return _passage(read(block, _Passage, where), where, in_result)
+            return _passage(read(block, _Passage, where), where, images, in_result)
+        case {"type": "image"} if images is not None:
+            images.append(image_of_part(block, where))
+            return images[-1].marker
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"The tool {name} is available."
     if in_result:
         return unreadable(block.get("type"))
-    raise unsupported(f"{where}.type", block.get("type"), "this model reads only text")
+    raise unsupported(f"{where}.type", block.get("type"), "only text, and images from a user or a tool, are read")
 
 
-def _passage(passage: _Passage, where: str, in_result: bool) -> str:
+def _passage(passage: _Passage, where: str, images: list[Image] | None, in_result: bool) -> str:
     if isinstance(passage.source, str):
         source, body = passage.source, passage.content
     else:
         source, body = "", read(passage.source, _Source, f"{where}.source").body
-    lines = (passage.title, source, passage.context, _text(body, f"{where}.content", in_result=in_result))
+    lines = (passage.title, source, passage.context, _text(body, f"{where}.content", images, in_result=in_result))
     return "\n".join(filter(None, lines))

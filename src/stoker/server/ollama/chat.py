@@ -43,6 +43,7 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         thinking=thinking,
         reasoning_effort=effort,
         continue_final_message=last["role"] == "assistant" and not last["tool_calls"],
+        images=True,
     )
     with wire_names(WIRE_NAMES):
         return OllamaExchange(model.chat(conversation, request.sampling(model)), request.stream, model, chat_text)

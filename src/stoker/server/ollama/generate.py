@@ -5,6 +5,7 @@ import uuid
 import msgspec
 
 from stoker.chat.conversation import Conversation, Message
+from stoker.chat.images import with_images
 from stoker.engine.request import Generated, SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.job import Prompt
@@ -19,23 +20,25 @@ class _GenerateRequest(OllamaRequest):
     system: str = ""
     context: list[int] = msgspec.field(default_factory=list)
     raw: bool = False
+    images: list[str] = msgspec.field(default_factory=list)
 
 
 def prepare(model: Model, body: Json) -> OllamaExchange | Json:
     request = convert(body, _GenerateRequest)
-    for name in ("images", "suffix", "template"):
+    for name in ("suffix", "template"):
         if body.get(name):
             raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
-    if not request.prompt:
+    if not request.prompt and not request.images:
         return finished(model.name, generate_text(), "load")
     plain = request.raw or not model.template.source
     with wire_names(WIRE_NAMES):
         job = model.job([(_plain if plain else _templated)(model, request)])
-    return (OllamaExchange if plain else _WithContext)(job, request.stream, model, generate_text)
+    # Token ids alone cannot bring an image back, so such a reply has no context.
+    return (OllamaExchange if plain or request.images else _WithContext)(job, request.stream, model, generate_text)
 
 
 def _plain(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
-    for name in ("system", "context", "think"):
+    for name in ("system", "context", "think", "images"):
         if getattr(request, name):
             why = "with raw" if request.raw else "as this model has no chat template"
             raise RequestError(f"{name} cannot be used, {why}", name)
@@ -44,11 +47,14 @@ def _plain(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingPar
 
 def _templated(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
     """After a `context`, the prompt goes on with what the template writes after an assistant's words."""
+    if request.context and request.images:
+        raise RequestError("context cannot be used with images; send the earlier turns to /api/chat", "context")
     marker, (thinking, effort) = uuid.uuid4().hex, request.thinking(model)
     messages = [Message("user", "."), Message("assistant", marker)] if request.context else []
     if request.system.strip() not in model.detokenize(request.context):
         messages.append(Message("system", request.system))
-    conversation = Conversation((*messages, Message("user", request.prompt)), thinking=thinking, effort=effort)
+    question = with_images(Message("user", request.prompt), request.images, "images")
+    conversation = Conversation((*messages, question), thinking=thinking, effort=effort)
     prompt, params = model.chat_work(conversation, request.sampling(model))
     if not request.context:
         return prompt, params

@@ -72,7 +72,7 @@ def conversation_of(body: Json) -> Conversation:
     switch = thinking.type != "disabled" if isinstance(thinking, _Thinking) else thinking
     fields["thinking"] = _first(switch, fields.pop("enable_thinking"), reasoning.enabled)
     fields["reasoning_effort"] = _first(fields["reasoning_effort"], reasoning.effort)
-    return read_conversation(**fields)
+    return read_conversation(**fields, images=True)
 
 
 def _first(*values: T | None) -> T | None:

@@ -1,4 +1,6 @@
+import { createAttachments, thumbnail } from "./attachments.js";
 import { announce, h, icon, iconButton } from "./dom.js";
+import { watch } from "./monitor.js";
 import { createPicker } from "./picker.js";
 import { createReply, gather } from "./reply.js";
 import { createSettings } from "./settings.js";
@@ -15,6 +17,7 @@ const STARTERS = [
 
 export function create() {
   const [saved, picker, settings] = [stored("sessionStorage", "chat", []), createPicker(), createSettings()];
+  const attachments = createAttachments(picker.mayReadImages);
   const hasKeyboard = matchMedia("(pointer: fine)").matches;
   let turns = saved.read();
   let running = null;
@@ -30,8 +33,14 @@ export function create() {
   const scroller = h("div", { class: "scroller" }, log, welcome);
   const input = h("textarea", { rows: 1, placeholder: "Send a message", "aria-label": "Message", oninput: resize, onkeydown });
   const action = h("button", { class: "primary round" });
-  const composer = h("form", { class: "composer", onsubmit }, input, h("div", { class: "bar" }, picker.element, action));
-  const element = h("section", { class: "chat", "aria-label": title }, scroller, composer);
+  const bar = h("div", { class: "bar" }, picker.element, attachments.button, action);
+  const composer = h("form", { class: "composer", onsubmit, onpaste: attachments.receive }, attachments.element, input, bar);
+  const element = h("section", { class: "chat", "aria-label": title, ondragover, ondrop: attachments.receive }, scroller, composer);
+  watch(() => (attachments.button.hidden = !picker.mayReadImages()));
+
+  function ondragover(event) {
+    if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+  }
 
   function resize() {
     input.style.height = "auto";
@@ -45,11 +54,12 @@ export function create() {
     if (!running) composer.requestSubmit();
   }
 
-  function onsubmit(event) {
+  async function onsubmit(event) {
     event.preventDefault();
     if (running) return running.abort();
-    if (!input.value.trim()) return input.focus();
-    ask(input.value);
+    const images = await attachments.take();
+    if (!input.value.trim() && !images.length) return input.focus();
+    ask(input.value, images);
     input.value = "";
     resize();
   }
@@ -66,24 +76,31 @@ export function create() {
 
   function add(turn) {
     const view = createReply(turn.reply, retry);
-    log.append(h("div", { class: "turn" }, h("article", { class: "question", "aria-label": "You" }, turn.question), view.element));
+    const images = h("div", { class: "thumbnails" }, (turn.images ?? []).map(thumbnail));
+    const question = h("article", { class: "question", "aria-label": "You" }, turn.question);
+    log.append(h("div", { class: "turn" }, images, question, view.element));
     return view;
   }
 
-  function request(question) {
+  function userMessage(text, images = []) {
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+  }
+
+  function request(question, images) {
     const { system, fields } = settings.read();
-    const earlier = turns.filter(({ reply }) => reply.content).flatMap(({ question, reply }) => [
-      { role: "user", content: question },
+    const earlier = turns.filter(({ reply }) => reply.content).flatMap(({ question, images, reply }) => [
+      userMessage(question, images),
       { role: "assistant", content: reply.content, reasoning_content: reply.reasoning || undefined },
     ]);
-    const messages = [...(system ? [{ role: "system", content: system }] : []), ...earlier, { role: "user", content: question }];
+    const messages = [...(system ? [{ role: "system", content: system }] : []), ...earlier, userMessage(question, images)];
     return { model: picker.element.value || undefined, messages, ...fields };
   }
 
-  async function ask(question) {
-    const [body, controller, reply] = [request(question), new AbortController(), { content: "", reasoning: "" }];
+  async function ask(question, images) {
+    const [body, controller, reply] = [request(question, images), new AbortController(), { content: "", reasoning: "" }];
     const waiting = picker.isLoaded() ? "Reading…" : "Loading the model…";
-    turns.push({ question, reply });
+    turns.push({ question, images, reply });
     const view = add(turns.at(-1));
     let timer = null;
 
@@ -110,7 +127,8 @@ export function create() {
 
   function retry() {
     log.lastChild.remove();
-    ask(turns.pop().question);
+    const { question, images } = turns.pop();
+    ask(question, images);
   }
 
   function clear() {

@@ -8,15 +8,19 @@ import { stored } from "./storage.js";
 export function createPicker() {
   const saved = stored("localStorage", "model", "");
   const element = h("select", { class: "picker", "aria-label": "Model", onchange: () => saved.write(element.value) });
-  let states = new Map();
+  let models = new Map();
 
   watch(({ stats }) => {
     if (!stats) return;
-    states = new Map(stats.models.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each.state])));
-    const [names, chosen] = [[...states.keys()], element.value || saved.read()];
+    models = new Map(stats.models.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each])));
+    const [names, chosen] = [[...models.keys()], element.value || saved.read()];
     const label = new Set(names.map(shortName)).size === names.length ? shortName : String;
     patch(element, names.map((name) => h("option", { value: name }, label(name))));
-    if (states.has(chosen) && element.value !== chosen) element.value = chosen;
+    if (models.has(chosen) && element.value !== chosen) element.value = chosen;
   });
-  return { element, isLoaded: () => (states.get(element.value) ?? "loaded") === "loaded" };
+  return {
+    element,
+    isLoaded: () => (models.get(element.value)?.state ?? "loaded") === "loaded",
+    mayReadImages: () => models.get(element.value)?.reads_images !== false, // unknown until it has loaded
+  };
 }

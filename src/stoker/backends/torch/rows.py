@@ -1,0 +1,44 @@
+"""Runs a program that takes one sequence of rows to another, outside any engine."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.backends.native.lowering import unfuse_mixed_orders
+from stoker.backends.program import Input, Program
+from stoker.backends.runner import Chunk
+from stoker.backends.torch.batches import Bounds, Description
+from stoker.backends.torch.cache import DeviceCacheMap
+from stoker.backends.torch.device import Device
+from stoker.backends.torch.kernels import Kernels
+from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
+from stoker.backends.torch.schedule import wide_values
+from stoker.backends.torch.weights import Uploader
+from stoker.checkpoint.weight import Floats
+
+
+class TorchRows:
+    """As `NativeRows`. `threads` read its weights."""
+
+    def __init__(self, program: Program, rows: int, device: Device, kernels: Kernels, dtype: str, threads: int) -> None:
+        program = program.rewrite(unfuse_mixed_orders)
+        self._inputs = [op.outputs[0] for op in program.body if isinstance(op, Input)]
+        self._output, self._device, cache = program.hidden, device, DeviceCacheMap(program, "f16")
+        self._bounds = Bounds(cache.layout, (), 1, 0, rows, 1, rows)
+        with device.at_work():
+            resources = DeviceResources(device, kernels, getattr(torch, dtype), Uploader(device), cache, ())
+            self._instructions = Lowering(resources, wide_values(program, dtype)).lower(program.body, self._output)
+            resources.uploader.fill(threads)
+
+    def __call__(
+        self, inputs: Sequence[Floats], positions: NDArray[np.int32] | None, check: Callable[[], None]
+    ) -> Floats:
+        check()
+        chunk = Chunk([0] * len(inputs[0]), 0, (), causal=False, rope_positions=positions)
+        with self._device.at_work():
+            step = Description([chunk], [], self._bounds).send(self._device)
+            values = {value: self._device.constant(rows) for value, rows in zip(self._inputs, inputs, strict=True)}
+            execute(self._instructions, step, values)
+            return self._device.fetch(values[self._output].float())

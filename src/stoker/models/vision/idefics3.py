@@ -1,0 +1,113 @@
+"""SmolVLM and Idefics3: SigLIP on square tiles of the image and on the whole of it, then one projection."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stoker.backends.ops import Ops
+from stoker.checkpoint.weight import Bytes
+from stoker.errors import ModelError
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+from stoker.models.vision.tower import ACTIVATIONS, Layout, Tower, Traced, embed_patches, linear, norm
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_LANCZOS = 1
+_LONGEST_EDGE = 4096
+_AROUND = "<fake_token_around_image>"
+_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+}
+
+
+class Idefics3(Tower):
+    token = "<image>"
+
+    def __init__(self, config: Settings, processor: Settings) -> None:
+        super().__init__(config, processor, _LANCZOS)
+        self.config = self.config.with_defaults(**_DEFAULTS)
+        self.patch, self.merge = self.config.integer("patch_size"), config.integer("scale_factor", 2)
+        self._edge = min(processor.section("size").integer("longest_edge", 4 * 364), _LONGEST_EDGE)
+        self._tile = processor.section("max_image_size").integer("longest_edge", 364)
+        self._splits = processor.flag("do_image_splitting", True)
+        self._side = self.config.integer("image_size") // self.patch
+        if not self._side or self._tile // self.patch != self._side or self._side % self.merge:
+            raise ModelError(f"its image processor's tiles of {self._tile} pixels do not fit its vision tower")
+
+    def lay_out(self, width: int, height: int, most_tokens: int) -> Layout:
+        """The longest edge loses a tile at a time until the image fits, but one tile is the least."""
+        for edge in (self._edge, *range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)):
+            layout = self._lay_out(width, height, edge)
+            if layout.pieces * layout.piece_tokens <= most_tokens:
+                break
+        return layout
+
+    def largest_piece(self, most_tokens: int) -> int:
+        return (self._side // self.merge) ** 2
+
+    def pieces(self, image: "Image", layout: Layout) -> Iterator[Bytes]:
+        image, tile = self._resized(image, layout.sizes), self._tile
+        if layout.pieces > 1:
+            for top in range(0, image.height, tile):
+                for left in range(0, image.width, tile):
+                    yield np.asarray(image.crop((left, top, left + tile, top + tile)))
+        yield np.asarray(self._resized(image, [(tile, tile)]))
+
+    def trace(self, root: Module) -> Traced:
+        ops, config, tower = Ops(), self.config, root / "vision_model"
+        width, epsilon = config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6)
+        head_size = self._head_size(config.integer("num_attention_heads"))
+        activation = config.choice("hidden_act", ACTIVATIONS, "gelu_pytorch_tanh")
+        patches = tower / "embeddings.patch_embedding"
+        x = embed_patches(ops, patches, patches.floats("weight", width, 3, self.patch, self.patch))
+        for index in range(config.integer("num_hidden_layers")):
+            layer = tower / "encoder.layers" / index
+            qkv = ((layer / f"self_attn.{name}_proj").projection(width, width, bias=True) for name in "qkv")
+            q, k, v = ops.linears(norm(ops, x, layer / "layer_norm1", epsilon), *qkv)
+            mixed = ops.encoder_attention(q, k, v, head_size, head_size**-0.5)
+            x = ops.add(x, linear(ops, mixed, layer / "self_attn.out_proj", width))
+            normed = norm(ops, x, layer / "layer_norm2", epsilon)
+            inner = ops.activate(
+                linear(ops, normed, layer / "mlp.fc1", config.integer("intermediate_size")), activation
+            )
+            x = ops.add(x, linear(ops, inner, layer / "mlp.fc2", width))
+        body = ops.finish_encoder(norm(ops, x, tower / "post_layernorm", epsilon), 0)
+
+        ops, block = Ops(), width * self.merge**2
+        projection = (root / "connector.modality_projection.proj").projection(self.text_width, block)
+        merger = ops.finish_encoder(ops.linear(ops.input(block), projection), 0)
+        return Traced(body, merger, tower.floats("embeddings.position_embedding.weight", self._side**2, width))
+
+    def _lay_out(self, width: int, height: int, edge: int) -> Layout:
+        scaled = _with_long_side(width, height, edge, 2)
+        tiled = _with_long_side(*scaled, _round_up(max(scaled), self._tile), self._tile)
+        columns, rows = (side // self._tile for side in tiled)
+        side = self._side // self.merge
+        tokens = self.token * side**2
+        whole = f"{_AROUND}<global-img>{tokens}{_AROUND}"
+        if not self._splits or rows == columns == 1:
+            return Layout((scaled,), 1, (side, side), whole)
+        lines = (
+            "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tokens}" for column in range(columns))
+            for row in range(rows)
+        )
+        return Layout((scaled, tiled), rows * columns + 1, (side, side), "\n".join((*lines, "", whole)))
+
+
+def _with_long_side(width: int, height: int, length: int, unit: int) -> tuple[int, int]:
+    """The short side keeps the proportions, rounded up to `unit`. The order of the arithmetic is transformers'."""
+    ratio = width / height
+    short = _round_up(int(length / ratio if width >= height else length * ratio), unit) or (unit if unit > 2 else 1)
+    return (length, short) if width >= height else (short, length)
+
+
+def _round_up(length: int, unit: int) -> int:
+    return -(-length // unit) * unit

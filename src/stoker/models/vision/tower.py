@@ -1,0 +1,147 @@
+"""What the vision towers share. Each is a transformer over patches, and a merger that makes a token of each block."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.backends.ops import Ops
+from stoker.backends.program import Activation, Program, Projection, Value
+from stoker.checkpoint.weight import Bytes, Floats, Weight
+from stoker.errors import ModelError
+from stoker.models.module import Module
+from stoker.models.settings import Settings
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_FILTERS = 6  # Pillow's, by number
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An image is resized to each of `sizes` in turn, and gives `pieces`, each encoded alone as a `grid` of tokens.
+
+    `text` takes the place of the template's image token. Sizes are (width, height), and a grid is (rows, columns).
+    """
+
+    sizes: tuple[tuple[int, int], ...]
+    pieces: int
+    grid: tuple[int, int]
+    text: str
+
+    @property
+    def piece_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+class Traced(NamedTuple):
+    """`body` takes each patch's pixels and its place's embedding. `places` is the learnt grid of those."""
+
+    body: Program
+    merger: Program
+    places: Floats
+
+
+class Tower(ABC):
+    """A template writes `token`, within `frame`, for an image. If `spatial`, rope gives its tokens rows and columns."""
+
+    token: str
+    frame = ("", "")
+    spatial = False
+    patch: int
+    merge: int
+
+    def __init__(self, config: Settings, processor: Settings, resample: int) -> None:
+        self.config = config.section("vision_config")
+        self.text_width = config.section("text_config").integer("hidden_size")
+        self.resample = processor.integer("resample", resample, least=0)
+        if self.resample >= _FILTERS or not processor.flag("do_resize", True):
+            raise ModelError("its image processor must resize, with one of Pillow's filters")
+        levels = np.arange(256)[:, None].repeat(3, 1)
+        if processor.flag("do_rescale", True):
+            levels = levels * processor.number("rescale_factor", 1 / 255)
+        self._levels: Floats = levels.astype(np.float32)  # [byte, channel]
+        if processor.flag("do_normalize", True):
+            mean, deviation = (_per_channel(processor, name) for name in ("image_mean", "image_std"))
+            if not deviation.all():
+                raise ModelError("its image processor's image_std must not be 0")
+            self._levels = (self._levels - mean) / deviation
+
+    @abstractmethod
+    def lay_out(self, width: int, height: int, most_tokens: int) -> Layout:
+        """Raises RequestError for a shape that the family cannot take."""
+
+    @abstractmethod
+    def largest_piece(self, most_tokens: int) -> int:
+        """In tokens."""
+
+    @abstractmethod
+    def trace(self, root: Module) -> Traced: ...
+
+    def pieces(self, image: "Image", layout: Layout) -> Iterator[Bytes]:
+        """Each is [height, width, channel]."""
+        yield np.asarray(self._resized(image, layout.sizes))
+
+    def patches(self, piece: Bytes) -> tuple[Floats, NDArray[np.int32]]:
+        """Each patch's normalised pixels, with its row and column. Those that merge into one token are together."""
+        size, merge = self.patch, self.merge
+        rows, columns = piece.shape[0] // size, piece.shape[1] // size
+        grid = np.indices((rows, columns), np.int32).reshape(2, rows // merge, merge, columns // merge, merge)
+        places = grid.swapaxes(2, 3).reshape(2, -1)
+        cut = piece[: rows * size, : columns * size].reshape(rows, size, columns, size, 3)[places[0], :, places[1]]
+        return self._levels[cut, np.arange(3)].transpose(0, 3, 1, 2).reshape(len(cut), -1), places
+
+    def activation_bytes(self, most_tokens: int) -> int:
+        """An upper bound, from the settings alone."""
+        width, inner = self.config.integer("hidden_size"), self.config.integer("intermediate_size")
+        return 4 * self.largest_piece(most_tokens) * self.merge**2 * (16 * width + 3 * inner + 9 * self.patch**2)
+
+    def _resized(self, image: "Image", sizes: Sequence[tuple[int, int]]) -> "Image":
+        for size in sizes:
+            image = image.resize(size, self.resample)
+        return image
+
+    def _head_size(self, heads: int) -> int:
+        if (width := self.config.integer("hidden_size")) % heads:
+            raise ModelError(f"a vision tower {width} wide cannot have {heads} heads")
+        return width // heads
+
+
+def embed_patches(ops: Ops, module: Module, kernel: Floats) -> Value:
+    """A convolution whose stride is its size is a product with each patch."""
+    weight = Weight.from_floats(module.name, kernel.reshape(len(kernel), -1))
+    pixels, places = ops.input(weight.columns), ops.input(weight.rows)
+    return ops.add(places, ops.linear(pixels, Projection(module.name, weight, module.floats("bias", weight.rows))))
+
+
+def place_embeddings(table: Floats, places: NDArray[np.int32]) -> Floats:
+    """The learnt square grid, stretched bilinearly so that its corners meet those of the patches."""
+    side = math.isqrt(len(table))
+    grid = table.reshape(side, side, -1)
+    for count in places.max(1) + 1:
+        at = np.linspace(0, side - 1, count)
+        below, share = at.astype(np.intp), (at % 1).astype(np.float32)[:, None, None]
+        grid = (grid[below] * (1 - share) + grid[np.minimum(below + 1, side - 1)] * share).swapaxes(0, 1)
+    return grid[places[0], places[1]]
+
+
+def norm(ops: Ops, x: Value, module: Module, epsilon: float) -> Value:
+    return ops.layer_norm(x, module.floats("weight", x.width), module.floats("bias", x.width), epsilon)
+
+
+def linear(ops: Ops, x: Value, module: Module, rows: int) -> Value:
+    return ops.linear(x, module.projection(rows, x.width, bias=True))
+
+
+def _per_channel(processor: Settings, name: str) -> Floats:
+    value = processor.values.get(name)
+    values = value if isinstance(value, list) else [value] * 3
+    if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e6 for each in values):
+        raise ModelError(f"its image processor's {name} must be three numbers, not {value!r:.80}")
+    return np.array(values, np.float32)

@@ -1,0 +1,138 @@
+"""Small random models with vision towers, test images, and what transformers makes of the two."""
+
+import base64
+import copy
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.models.families import SMALL
+from tests.tiny import SHAPE, randomize, save_tokenizer
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SETTINGS = {"kv_cache_dtype": "f32", "max_num_batched_tokens": 48, "kv_cache_memory": 256 << 20}
+QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
+SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+
+
+def template(image, *, takes_text=True):
+    text = "{{ m.content }}" if takes_text else ""
+    return (
+        f"{{% for m in messages %}}<s>{{{{ m.role }}}}: {{% if m.content is string %}}{text}{{% else %}}"
+        f"{{% for p in m.content %}}{{{{ '{image}' if p.type == 'image' else p.text }}}}{{% endfor %}}"
+        "{% endif %}</s>{% endfor %}<s>assistant:"
+    )
+
+
+def picture(width, height, seed=0):
+    """Smooth patches of colour under noise, so that both place and detail matter."""
+    random = np.random.default_rng(seed)
+    coarse = Image.fromarray(random.integers(0, 200, (5, 5, 3), np.uint8)).resize((width, height))
+    return Image.fromarray(np.asarray(coarse) // 5 * 4 + random.integers(0, 50, (height, width, 3), np.uint8))
+
+
+def file_of(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def encoded(image):
+    return base64.b64encode(image if isinstance(image, bytes) else file_of(image)).decode()
+
+
+def data_url(image):
+    return f"data:image/png;base64,{encoded(image)}"
+
+
+def question(*parts, role="user"):
+    """In transformers' form, which `LLM.chat` takes too."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return {"role": role, "content": content}
+
+
+@dataclass
+class Oracle:
+    folder: Path
+    model: object
+    tokenizer: object
+    processor: object
+
+    def inputs(self, messages):
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        parts = [part for each in messages if not isinstance(each["content"], str) for part in each["content"]]
+        images = [part["image"] for part in parts if part["type"] == "image"]
+        if isinstance(self.processor, transformers.Idefics3Processor):
+            inputs = self.processor(images=[images], text=text, return_tensors="pt", add_special_tokens=False)
+            return {name: inputs[name] for name in ("input_ids", "pixel_values")}
+        # Qwen's whole processor needs torchvision, for video.
+        inputs = dict(self.processor(images, return_tensors="pt"))
+        counts = inputs["image_grid_thw"].prod(1) // self.processor.merge_size**2
+        first, *rest = text.split("<|image_pad|>")
+        text = first + "".join("<|image_pad|>" * int(n) + after for n, after in zip(counts, rest, strict=True))
+        return inputs | {"input_ids": self.tokenizer(text, return_tensors="pt", add_special_tokens=False).input_ids}
+
+    def worst_error(self, messages, result):
+        """Over the logprobs of a reply, and of its prompt if it has them. The prompts must be the same."""
+        inputs, choice = self.inputs(messages), result.choices[0]
+        prompt = inputs["input_ids"][0].tolist()
+        assert result.prompt_token_ids == prompt
+        inputs["input_ids"] = ids = torch.tensor([prompt + choice.token_ids[:-1]])
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        with torch.no_grad():
+            expected = self.model(**inputs).logits[0].float().log_softmax(-1).numpy()
+        steps = [*enumerate(choice.logprobs, len(prompt) - 1), *enumerate((result.prompt_logprobs or ())[1:])]
+        pairs = ((at, *pair) for at, step in steps for pair in ((step.token_id, step.logprob), *step.top))
+        return max(abs(logprob - expected[at, token]) for at, token, logprob in pairs)
+
+
+def save_qwen(folder, model_type="qwen3_5"):
+    tokenizer = _tokenizer(folder, QWEN_TOKENS, template("".join(QWEN_TOKENS)))
+    # Uneven sections, and a low theta, so that a frequency on the wrong axis would show.
+    rope = {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 3, 1]}
+    text = SHAPE | SMALL[f"{model_type}_text"] | {"head_dim": 32, "rope_parameters": rope}
+    tower = {"depth": 2, "hidden_size": 48, "intermediate_size": 52, "num_heads": 2, "out_hidden_size": 96}
+    tower |= {"patch_size": 4, "num_position_embeddings": 36}
+    config = {"text_config": text, "vision_config": tower, "image_token_id": tokenizer.vocab["<|image_pad|>"]}
+    processor = Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 32 * 32, "longest_edge": 96 * 96})
+    processor.save_pretrained(folder)
+    return Oracle(folder, _save_model(folder, model_type, config), tokenizer, processor)
+
+
+def save_smol(folder, model_type="idefics3"):
+    tokenizer = _tokenizer(folder, SMOL_TOKENS, template("<image>", takes_text=False))
+    tower = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
+    tower |= {"image_size": 32, "patch_size": 4}
+    config = {"text_config": SHAPE | {"model_type": "llama"}, "vision_config": tower, "scale_factor": 2}
+    config["image_token_id"] = tokenizer.vocab["<image>"]
+    images = Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+    processor = transformers.Idefics3Processor(
+        images, tokenizer, image_seq_len=16, chat_template=tokenizer.chat_template
+    )
+    processor.save_pretrained(folder)
+    return Oracle(folder, _save_model(folder, model_type, config), tokenizer, processor)
+
+
+def _tokenizer(folder, tokens, chat_template):
+    save_tokenizer(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _save_model(folder, model_type, settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(folder)
+    return model
