@@ -69,6 +69,9 @@ def test_many_bad_lines_are_counted_and_an_empty_file_is_refused(tmp_path):
     (path := tmp_path / "a.jsonl").write_text("{oops\n" * 8)
     with pytest.raises(ConfigError, match=r"line 1: not valid JSON.*line 5: .*; and 3 more$"):
         read_labelled(path)
+    path.write_text(json.dumps([record(RAINING, label=True)], indent=2))
+    with pytest.raises(ConfigError, match="spread over many lines"):
+        read_labelled(path)
     path.write_text("\n")
     with pytest.raises(ConfigError, match="is empty"):
         read_labelled(path)

@@ -96,7 +96,7 @@ def _gold(question: Question, fields: Mapping[str, Any], tier: object) -> Gold:
 
 def _target(question: Question, weights: object) -> tuple[float, ...]:
     if not isinstance(weights, Mapping) or not all(type(each) in (int, float) for each in weights.values()):
-        raise RequestError("has a target that is not an object of options and their weights")
+        raise RequestError("has a target that is not an object with a number for each option")
     if not all(0 <= each < 1e300 for each in weights.values()) or not any(weights.values()):
         raise RequestError("has a target whose weights are negative, too large or all 0")
     target, total = [0.0] * len(question.keys), math.fsum(weights.values())
