@@ -23,6 +23,7 @@ from stoker.cli import (
     decide,
     doctor,
     eval,
+    experiment,
     launch,
     merge,
     plan,
@@ -39,7 +40,7 @@ for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, q
     app.command()(command)
 for command in (tune.tune, chains.chains, merge.merge):
     app.command()(command)
-for command in (decide.decide, eval.eval, calibrate.calibrate):
+for command in (decide.decide, eval.eval, calibrate.calibrate, experiment.experiment):
     app.command()(command)
 for command in (
     bench_speed.speed,

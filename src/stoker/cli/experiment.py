@@ -1,0 +1,32 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stoker.cli.progress import show_progress
+from stoker.cli.tables import print_table
+
+_MISSED = 3
+
+
+def experiment(
+    file: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, in TOML.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FOLDER", help="In place of the plan's output.")
+    ] = None,
+) -> None:
+    """Choose a base, then tune, merge, calibrate and check it. A rerun redoes only what has changed."""
+    from stoker.evaluate.report import figures
+    from stoker.tune.experiment.plan import read_plan
+    from stoker.tune.experiment.run import REPORT, run_experiment
+
+    plan = read_plan(file, output)
+    results = run_experiment(plan, show_progress)
+    print_table([["", "base", "tuned"], *figures.rows([results["base"], results["tuned"]])])
+    for each in results["targets"]:
+        value = "not measured" if each["value"] is None else f"{each['value']:.4g}"
+        print(f"{'Met' if each['met'] else 'Missed'}: {each['name']} {each['wanted']} ({value})")
+    logging.getLogger("stoker").info("The model is in %s, and the report in %s", results["model"], plan.output / REPORT)
+    if not results["met"]:
+        raise typer.Exit(_MISSED)

@@ -1,0 +1,128 @@
+"""What each stage does. A result is JSON, and any files go in the folder that is given."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from stoker.checkpoint.decision_settings import write_decision_settings
+from stoker.checkpoint.selection import DECISION_SETTINGS
+from stoker.config import Config
+from stoker.decide.labelled import Example, read_labelled
+from stoker.evaluate.calibration import calibrate
+from stoker.evaluate.decider import Asking, Json
+from stoker.evaluate.summary import summarize
+from stoker.evaluate.trial import run_trial, sampled, with_options_shuffled
+from stoker.progress import Progress
+from stoker.textfile import json_lines, write_text
+from stoker.tune.chains import make_chains
+from stoker.tune.data import DataFile
+from stoker.tune.errors import NotFiniteError
+from stoker.tune.experiment.plan import Plan
+from stoker.tune.merge import merge
+from stoker.tune.output import METRICS, writing
+from stoker.tune.run import tune
+from stoker.tune.settings import TuneSettings
+
+CHAINS = "train.jsonl"
+
+_SMOKE_LINES = 4
+
+
+def for_training(config: Config) -> Config:
+    """Without the settings that only the engine reads."""
+    names = ("model", "hf_token", "offline", "chat_template", "threads", "device", "dtype")
+    return Config(**{name: getattr(config, name) for name in names})
+
+
+@dataclass(frozen=True)
+class Work:
+    """It is never given the test data, but to `evaluate`."""
+
+    plan: Plan
+    dev: DataFile
+    progress: Progress
+
+    def probe(self, config: Config, folder: Path) -> Json:
+        """The base is calibrated too, so that the tuned model gets no credit for that."""
+        return self._calibrate(config, sampled(self.dev.items, self.plan.probe.limit), folder)
+
+    def chains(self, config: Config, folder: Path) -> Json:
+        assert self.plan.chains
+        _make(folder)
+        source = self.plan.data["train"]
+        return asdict(
+            make_chains(config, source, folder / CHAINS, self.plan.chains, overwrite=True, progress=self.progress)
+        )
+
+    def smoke(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
+        """A few steps, and a few answers of the result through the engine."""
+        _make(folder)
+        lines = [json.dumps(each.record) + "\n" for each in sampled(self.dev.items, _SMOKE_LINES)]
+        write_text(dev := folder / "dev.jsonl", "".join(lines))
+        tuned = tune(for_training(config), train, folder / "adapter", settings, dev=dev, overwrite=True)
+        answered = self._evaluate(replace(config, model=str(tuned.output)), dev, read_labelled(dev))
+        return {"steps": tuned.steps, "answered": answered["count"]}
+
+    def trial(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
+        """A rate that is too high loses the sweep, and does not end it."""
+        try:
+            return self.train(config, train, settings, folder)
+        except NotFiniteError:
+            return {"dev": None, "losses": [], "dev_losses": []}
+
+    def train(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
+        tuned = tune(for_training(config), train, folder, settings, dev=self.dev.path, overwrite=True)
+        events = json_lines(folder / METRICS, lambda _, event: event)
+        return {name: value for name, value in vars(tuned).items() if name != "output"} | {
+            "losses": [(each["step"], each["loss"]) for each in events if each["event"] == "step"],
+            "dev_losses": [(each["step"], each["nll"]) for each in events if each["event"] == "dev"],
+        }
+
+    def merge(self, adapter: Config, folder: Path) -> Json:
+        merge(adapter, folder, dtype=self.plan.merge.dtype, overwrite=True, progress=self.progress)
+        return {}
+
+    def calibrate(self, merged: Config, folder: Path) -> Json:
+        """The folder becomes the whole model, with links to the merged files beside its own calibration."""
+        result = self._calibrate(merged, self.dev.items, folder)
+        with writing(folder):
+            for file in Path(merged.model).iterdir():
+                if file.name != DECISION_SETTINGS:
+                    _link(file, folder / file.name)
+        return result
+
+    def evaluate(self, config: Config, test: DataFile, folder: Path) -> Json:
+        examples = with_options_shuffled(test.items) if self.plan.evaluate.shuffle_options else test.items
+        return self._evaluate(config, test.path, examples)
+
+    def _evaluate(self, config: Config, path: Path, examples: Sequence[Example]) -> Json:
+        asking = Asking(config, concurrency=self.plan.evaluate.concurrency)
+        with closing(asking.open()) as decider:
+            return summarize(run_trial(asking, decider, path, examples, self.progress), self.plan.evaluate.bins)
+
+    def _calibrate(self, config: Config, examples: Sequence[Example], folder: Path) -> Json:
+        overrides = {name: value for name, value in asdict(self.plan.calibrate).items() if value is not None}
+        most_escalated = overrides.pop("max_escalated")
+        asking = Asking(config, overrides, self.plan.evaluate.concurrency)
+        fitted = calibrate(asking, self.dev.path, examples, most_escalated, self.progress)
+        _make(folder)
+        write_decision_settings(folder / DECISION_SETTINGS, fitted.settings)
+        summary = summarize(fitted.trial)
+        return {name: summary[name] for name in ("count", "accuracy", "nll", "ece")}
+
+
+def _make(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+
+
+def _link(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(source, target)
