@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -40,6 +41,7 @@ class Client:
     endpoint: Endpoint
     timeout: float
     ignore_eos: bool = True
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
     async def ask(self, prompt: str, max_tokens: int) -> Reply:
         try:
@@ -53,7 +55,7 @@ class Client:
             raise FailedRequestError("the stream is not in OpenAI's format") from None
 
     async def _stream(self, prompt: str, max_tokens: int) -> Reply:
-        body: dict[str, Any] = {"model": self.model, "max_tokens": max_tokens, "temperature": 1.0}
+        body: dict[str, Any] = {"model": self.model, "max_tokens": max_tokens, "temperature": 1.0, **self.fields}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"ignore_eos": True} if self.ignore_eos else {}
         chat = self.endpoint == "chat"

@@ -5,9 +5,10 @@ import logging
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 import httpx2
 import numpy as np
@@ -25,7 +26,7 @@ PERCENTILES = (50, 90, 99)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _CONNECT_SECONDS = 10
 # Each is one token in common vocabularies.
-_WORDS = "time water house light small river night people work city story road green music paper world"
+WORDS = "time water house light small river night people work city story road green music paper world"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sweep:
     rounds: int
     timeout: float
     api_key: str | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)  # further ones, for every request
 
 
 def measure_load(sweep: Sweep, progress: Progress = no_progress) -> Report:
@@ -58,7 +60,7 @@ async def _measure(sweep: Sweep, progress: Progress) -> Report:
         trust_env=not local,
     ) as http:
         model = sweep.model or await _first_model(http, sweep.timeout)
-        client = await _warm_up(Client(http, model, sweep.endpoint, sweep.timeout), sweep)
+        client = await _warm_up(Client(http, model, sweep.endpoint, sweep.timeout, fields=sweep.fields), sweep)
         with progress("Requests", sum(sweep.concurrency) * sweep.requests * sweep.rounds) as advance:
             cases = [await _level(client, sweep, clients, advance) for clients in sweep.concurrency]
     workload: Facts = {name: getattr(sweep, name) for name in ("endpoint", "prompt_tokens", "max_tokens", "requests")}
@@ -110,7 +112,7 @@ async def _warm_up(client: Client, sweep: Sweep) -> Client:
 
 def _prompt(words: int) -> str:
     """Never the same twice, even between runs, so that no cache can hold it."""
-    return " ".join(random.choices(_WORDS.split(), k=words))
+    return " ".join(random.choices(WORDS.split(), k=words))
 
 
 async def _level(client: Client, sweep: Sweep, clients: int, advance: Advance) -> Case:

@@ -75,6 +75,16 @@ def locate_adapter(
         return _locate(source, revision, token, offline)
 
 
+def locate(model: str, *, revision: str | None = None, token: str | None = None) -> Path:
+    """The folder of a model or adapter, or the first part of a GGUF file, downloaded if need be."""
+    with _explaining_failure(model):
+        return _locate(model, revision, token, offline=False)
+
+
+def is_hub_id(model: str) -> bool:
+    return bool(_HUB_MODEL.fullmatch(model))
+
+
 @contextmanager
 def _explaining_failure(source: str) -> Iterator[None]:
     try:

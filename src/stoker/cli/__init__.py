@@ -24,6 +24,7 @@ from stoker.cli import (
     doctor,
     eval,
     experiment,
+    fleet,
     launch,
     merge,
     plan,
@@ -56,6 +57,7 @@ for command in (
 app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
 app.add_typer(bench.app, name="bench")
 app.add_typer(ctl.app, name="ctl")
+app.add_typer(fleet.app, name="fleet")
 
 
 def _print_version(asked: bool) -> None:

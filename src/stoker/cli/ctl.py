@@ -1,12 +1,13 @@
 """`stoker ctl`: looks at a running server, and steers it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from stoker.cli.remote import DEFAULT_URL, Remote
+from stoker.cli.tables import plain_table
 
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Look at a running server, or steer it.")
 
@@ -71,19 +72,15 @@ def _stats_text(stats: dict[str, Any]) -> str:
         )
         for model in stats["models"]
     ]
-    return f"{heading}\n\n" + _table(("MODEL", "RUNNING", "WAITING", "PROMPT", "CACHED", "GENERATED", "KV CACHE"), rows)
+    return f"{heading}\n\n" + plain_table(
+        ("MODEL", "RUNNING", "WAITING", "PROMPT", "CACHED", "GENERATED", "KV CACHE"), rows
+    )
 
 
 def _models_text(models: list[dict[str, Any]]) -> str:
     rows = [(each["name"], each["state"], each["context"], _size(each["share_bytes"])) for each in models]
     failures = [each["failure"] for each in models if each["failure"]]
-    return "\n".join([_table(("MODEL", "STATE", "CONTEXT", "OF BUDGET"), rows), *failures])
-
-
-def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join([plain_table(("MODEL", "STATE", "CONTEXT", "OF BUDGET"), rows), *failures])
 
 
 def _size(size: int | None) -> str:

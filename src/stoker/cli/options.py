@@ -39,15 +39,28 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
     takes_arguments = any(isinstance(each.annotation.__metadata__[0], typer.models.ArgumentInfo) for each in own)
     model = typer.Argument(metavar="MODEL..." if several else "MODEL", help=settings[0].about.help)
     kind: Any = list[str] | None if several else str | None
-    file = typer.Option(
-        "--config", metavar="FILE", help="A TOML file of settings. STOKER_* variables override it, and flags both."
-    )
     parameters = [
         _parameter("model_argument", Annotated[kind, model], inspect.Parameter.empty if takes_arguments else None),
         *(each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own),
-        _parameter("config_file", Annotated[Path | None, file]),
-        *(_flag(setting) for setting in settings),
     ]
+    return _taking(run, command, parameters, settings)
+
+
+def with_settings_alone(command: Command) -> Command:
+    """The same, for a command whose only parameter is a config that names no model."""
+    [only] = inspect.signature(command).parameters.values()
+
+    def run(config_file: Path | None, **given: Any) -> None:
+        command(resolve(only.annotation, given, config_file))
+
+    return _taking(run, command, [], settings_of(only.annotation))
+
+
+def _taking(run: Command, command: Command, own: list[inspect.Parameter], settings: Collection[Setting]) -> Command:
+    file = typer.Option(
+        "--config", metavar="FILE", help="A TOML file of settings. STOKER_* variables override it, and flags both."
+    )
+    parameters = [*own, _parameter("config_file", Annotated[Path | None, file]), *map(_flag, settings)]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -13,6 +13,12 @@ def print_table(rows: Sequence[Sequence[str]], labels: int = 1) -> None:
         print("  ".join(cells).rstrip())
 
 
+def plain_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def whole_numbers(flag: str, text: str, least: int, most: int) -> list[int]:
     parts = text.replace(",", " ").split()
     if not parts or not all(part.isdecimal() and least <= int(part) <= most for part in parts):

@@ -15,6 +15,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
     architecture: str
     parameters: int
+    context: int = 0
     quant: str | None = None  # what it is to be quantised to
     source: str = ""
     adapter: str | None = None

@@ -63,6 +63,10 @@ class Submission(Struct, frozen=True, kw_only=True):
     reward_model: _Name = "default"
     quant: Quant | None = None
 
+    @property
+    def own_reward_model(self) -> str | None:
+        return None if self.reward_model in ("default", "likelihood") else self.reward_model
+
 
 def parse_submission(body: Json) -> tuple[Submission, str | None]:
     """The submission, and apart from it the hub token, so that no record or log can hold that."""

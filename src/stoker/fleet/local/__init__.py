@@ -1,0 +1,1 @@
+"""The default deployer: supervised processes on this machine."""

@@ -1,0 +1,67 @@
+"""The public record of Chaiverse's submission chaiml-80p-20ff-chaiml-_20653_v1."""
+
+RECORD = {
+    "submission_id": "chaiml-80p-20ff-chaiml-_20653_v1",
+    "submission_type": "basic",
+    "model_repo": "ChaiML/80p_20ff_chaiml_mistral_24b_2048_77769_v1_cp624_merged",
+    "model_group": "ChaiML/80p_20ff_chaiml_m",
+    "model_architecture": "MistralForCausalLM",
+    "model_num_parameters": 24096691200.0,
+    "model_size": "24B",
+    "reward_model": "default",
+    "status": "torndown",
+    "timestamp": "2026-01-18T02:18:28+00:00",
+    "us_pacific_date": "2026-01-14",
+    "num_wins": 5817,
+    "num_battles": 11041,
+    "win_ratio": 0.5268544515895299,
+    "celo_rating": 1315.5,
+    "family_friendly_score": 0.4224,
+    "family_friendly_standard_error": 0.006985388178190243,
+    "throughput_3p7s": 0.52,
+    "ineligible_reason": "max_output_tokens!=64",
+    "latencies": [
+        {"batch_size": 1, "throughput": 0.33802419720492255, "latency_mean": 2.95830225110054},
+        {"batch_size": 2, "throughput": 0.5285881428391148, "latency_mean": 3.775305975675583},
+        {"batch_size": 3, "throughput": 0.6593500154088708, "latency_mean": 4.535604450702667},
+        {"batch_size": 4, "throughput": 0.7543470438923692, "latency_mean": 5.289101477861404},
+        {"batch_size": 5, "throughput": 0.8118100393029647, "latency_mean": 6.133125674724579},
+    ],
+    "generation_params": {
+        "temperature": 1.0,
+        "top_p": 0.95,
+        "min_p": 0.05,
+        "top_k": 60,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.0,
+        "stopping_words": ["\n", "###", "<|im_start|>", "</s>", "You:", "<|im_end|>"],
+        "max_input_tokens": 2048,
+        "best_of": 8,
+        "max_output_tokens": 96,
+    },
+    "formatter": {
+        "memory_template": "",
+        "prompt_template": "",
+        "bot_template": "{bot_name}: {message}\n",
+        "user_template": "{user_name}: {message}\n",
+        "response_template": '{bot_name} <style="funny">:',
+        "truncate_by_message": False,
+    },
+}
+
+STRESS_LATENCIES = [3.281348705291748, 2.812645435333252, 2.8396663665771484, 2.4549083709716797, 2.4574902057647705]
+STRESS_MEAN = 2.7692118167877195
+STRESS_PERCENTILES = {
+    "5": 2.455424737930298,
+    "10": 2.455941104888916,
+    "20": 2.456973838806152,
+    "30": 2.528521251678467,
+    "40": 2.6705833435058595,
+    "50": 2.812645435333252,
+    "60": 2.8234538078308105,
+    "70": 2.834262180328369,
+    "80": 2.9280028343200684,
+    "90": 3.104675769805908,
+    "95": 3.193012237548828,
+    "99": 3.263681411743164,
+}
