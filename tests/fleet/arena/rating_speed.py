@@ -31,7 +31,7 @@ def main():
         began = time.perf_counter()
         table = Arena(fleet, None).leaderboard.table("human")
         seconds = time.perf_counter() - began
-    known = dict(zip(names, 1000 + POINTS * (truth - truth.mean()), strict=True))
+    known = dict(zip(names, 1000 + POINTS * (truth - truth[[*a, *b]].mean()), strict=True))
     covered = sum(
         row["rating_low"] <= known[row["submission_id"]] <= row["rating_high"] for row in table["submissions"]
     )

@@ -31,7 +31,7 @@ def test_ratings_agree_with_choix():
     pairs = [(a, b) if won else (b, a) for a, b, won in zip(battles.a, battles.b, battles.score, strict=True)]
     theirs = choix.ilsr_pairwise(8, pairs, tol=1e-12)
     assert rate(battles, prior_deviation=1e3).strengths == pytest.approx(theirs, abs=1e-6)
-    assert rate(battles).on_scale(None, 0)[0] == pytest.approx(POINTS * theirs, abs=0.1)  # all that the prior moves
+    assert rate(battles).on_scale("m000", 0)[0] == pytest.approx(POINTS * (theirs - theirs[0]), abs=0.2)  # all that the prior moves
 
 
 @pytest.mark.slow
@@ -56,8 +56,9 @@ def test_intervals_cover_known_strengths(count, length_weight):
     for _ in range(200):
         truth = random.normal(0, 0.5, 6)
         battles = simulate(random, truth, count, wordiness=range(50, 350, 50), length_weight=length_weight)
-        points, width = rate(battles, control_length=bool(length_weight)).on_scale(None, 0)
-        covered.append(np.abs(points - POINTS * (truth - truth.mean())) <= width)
+        ratings = rate(battles, control_length=bool(length_weight))
+        points, width = ratings.on_scale(None, 0)
+        covered.append(np.abs(points - POINTS * (truth - np.average(truth, weights=ratings.battles))) <= width)
     print(f"coverage: {np.mean(covered):.3f}")
     assert 0.93 <= np.mean(covered) <= 0.97
 
@@ -79,6 +80,12 @@ def test_a_few_wins_or_ties_prove_nothing(score):
     ratings = rate(played(("a", "b", score, 3)))
     assert not ratings.behind(1.96).any()
     assert all(100 < each < 500 for each in ratings.on_scale(None, 1000)[1])
+
+
+def test_a_newcomer_barely_moves_the_others():
+    veterans = [("a", "b", 1, 600), ("a", "b", 0, 400)]
+    before, after = (np.array(rate(played(*veterans, *new)).on_scale(None, 1000)) for new in ([], [("c", "a", 1, 1)]))
+    assert after[:, :2] == pytest.approx(before, abs=0.5)
 
 
 def test_a_long_chain_of_unbeaten_models_converges():

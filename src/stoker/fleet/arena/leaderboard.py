@@ -44,7 +44,7 @@ class Standings(NamedTuple):
 
     @classmethod
     def of(cls, outcomes: Outcomes, config: FleetConfig) -> Self:
-        plain, score, each = rate(outcomes), outcomes.score, np.ones_like(outcomes.score)
+        plain, score = rate(outcomes), outcomes.score
         columns: dict[str, Any] = {}
         for name, ratings in zip(_RATINGS, (plain, rate(outcomes, control_length=True)), strict=True):
             points, width = ratings.on_scale(config.anchor, config.anchor_rating)
@@ -52,8 +52,9 @@ class Standings(NamedTuple):
                 columns[name + end] = values.round(2)
         columns["rank_best"], columns["rank_worst"] = plain.rank_ranges()
         columns["rating_group"] = plain.groups
-        for name, for_a, for_b in (("battles", 1, 1), ("wins", score == 1, score == 0), ("ties", *[score == 0.5] * 2)):
-            columns[f"num_{name}"] = outcomes.totals(each * for_a, each * for_b).astype(int)
+        won, tied, lost = (np.equal(score, each).astype(np.float64) for each in (1, 0.5, 0))
+        counts = {"battles": plain.battles, "wins": outcomes.totals(won, lost), "ties": outcomes.totals(tied, tied)}
+        columns |= {f"num_{name}": values.astype(int) for name, values in counts.items()}
         rows = {}
         for place, name in enumerate(outcomes.names):
             row = rows[name] = _UNRATED | {column: values[place].item() for column, values in columns.items()}

@@ -63,6 +63,7 @@ class Ratings:
     strengths: Floats
     covariance: Floats
     groups: Indices
+    battles: Floats
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -87,10 +88,11 @@ class Ratings:
     def on_scale(self, anchor: str | None, anchor_rating: float) -> tuple[Floats, Floats]:
         """Ratings in points, and the half-widths of their 95% intervals.
 
-        They are measured from the anchor in its group, and from the mean in any other.
+        They are measured from the anchor in its group, and from the mean in any other. That mean is weighted by
+        battles, so that a newcomer's first few do not move every rating and widen every interval.
         """
         related = self._related()
-        origin = related / related.sum(axis=1, keepdims=True)
+        origin = related * self.battles / (related @ self.battles)[:, None]
         if anchor is not None and (place := self.places.get(anchor)) is not None:
             origin[related[place]] = np.arange(len(self.names)) == place
         contrast = np.eye(len(self.names)) - origin
@@ -123,7 +125,8 @@ def rate(outcomes: Outcomes, *, control_length: bool = False, prior_deviation: f
     else:
         raise ArithmeticError("the ratings did not converge")
     covariance = np.linalg.inv(information).astype(np.float64)
-    return Ratings(outcomes.names, weights[:size], covariance[:size, :size], outcomes.groups())
+    battles = outcomes.totals(np.ones_like(gap), np.ones_like(gap))
+    return Ratings(outcomes.names, weights[:size], covariance[:size, :size], outcomes.groups(), battles)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ export function create() {
     const groups = [...Map.groupBy(submissions, (row) => row.rating_group)];
     const note =
       `${count(battles)} ${battles === 1 ? "battle" : "battles"} ${source === "model" ? "judged by a model, not by people" : "with a blind vote"}. ` +
-      `Ratings have 95% intervals, measured from ${anchor ?? "their mean"}. Safety has its standard error. Requests/s is at a latency of 3.7 s.`;
+      `Ratings have 95% intervals, measured from ${anchor ?? "the mean over battles"}. Safety has its standard error. Requests/s is at a latency of 3.7 s.`;
     patch(body, [...groups.flatMap(([group, rows]) => [heading(group), standings(rows)].flat()), h("p", { class: "muted note" }, note)]);
   }
 

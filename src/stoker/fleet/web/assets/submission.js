@@ -6,6 +6,8 @@ import { profileChart } from "./profile.js";
 
 export const title = "Submission";
 
+const seconds = (value) => (value < 60 ? duration(value) : `${count(value)} s`);
+
 const tile = (label, figure, note) =>
   h("div", { class: "card" }, h("dt", {}, label), h("dd", { class: "figure" }, figure), h("dd", { class: "muted" }, note));
 
@@ -24,7 +26,7 @@ const charts = ({ latencies }) =>
     "div",
     { class: "charts", hidden: !latencies.length },
     latencies.length > 0 && [
-      profileChart("Latency by batch size", latencies, { mean: "latency_mean", "90th percentile": "latency_p90" }, duration),
+      profileChart("Latency by batch size", latencies, { mean: "latency_mean", "90th percentile": "latency_p90" }, seconds),
       profileChart("Throughput by batch size", latencies, { "requests a second": "throughput" }, (value) => String(Number(value.toPrecision(3)))),
     ],
   );
@@ -42,7 +44,7 @@ function stageList(stages, lines, opened) {
     return h(
       "details",
       { open: opened.get(key) ?? stage.status === "failed", ontoggle: (event) => opened.set(key, event.target.open) },
-      h("summary", {}, h("b", {}, stage.name, attempts), h("span", {}, badge(stage.status)), bar, h("span", {}, stage.seconds === null ? NONE : duration(stage.seconds))),
+      h("summary", {}, h("b", {}, stage.name, attempts), h("span", {}, badge(stage.status)), bar, h("span", {}, stage.seconds === null ? NONE : seconds(stage.seconds))),
       h("pre", {}, log.map((line) => line.text).join("\n") || "Nothing was logged."),
     );
   });
