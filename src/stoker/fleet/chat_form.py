@@ -18,7 +18,7 @@ class Line(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ChatForm(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`memory` is the bot's persona, and `prompt` an example dialogue. Any sender but `bot_name` is a user."""
+    """`memory` is the bot's persona, and `prompt` an example dialogue. Any sender but `bot_name` is the user."""
 
     memory: str = ""
     prompt: str = ""
@@ -35,10 +35,8 @@ class ChatForm(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         filled = partial(fill, bot_name=self.bot_name, user_name=self.user_name)
         parts = [self.memory_text(formatter), self.prompt and filled(formatter.prompt_template, prompt=self.prompt)]
         for line in self.chat_history:
-            if line.sender == self.bot_name:
-                parts.append(filled(formatter.bot_template, message=line.message))
-            else:
-                parts.append(filled(formatter.user_template, message=line.message, user_name=line.sender))
+            template = formatter.bot_template if line.sender == self.bot_name else formatter.user_template
+            parts.append(filled(template, message=line.message))
         return "".join(parts) + filled(formatter.response_template)
 
     def memory_text(self, formatter: Formatter) -> str:

@@ -92,7 +92,7 @@ def test_a_template_may_name_only_its_fields(template):
 
 
 def test_braces_in_values_stay_and_doubled_ones_are_literal():
-    form = ChatForm(chat_history=(Line("{memory}", "{bot_name} {0.x}"),), memory="secret")
+    form = ChatForm(chat_history=(Line("user", "{bot_name} {0.x}"),), memory="secret", user_name="{memory}")
     formatter = Formatter(memory_template="", user_template="{{{user_name}}} {message}|")
     assert form.text(formatter) == "{{memory}} {bot_name} {0.x}|Bot:"
 

@@ -10,13 +10,15 @@ import ollama
 import openai
 import pytest
 
+from stoker.config import ServerConfig
 from stoker.engine.request import Generated, Prefilled
 from stoker.fleet.deployer import Address
 from stoker.fleet.formatter import Formatter
 from stoker.server.listener import Listener
 from tests.fleet.front import HELLO, deployment, front, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
-from tests.server.harness import LEGACY_ROUTE, PATIENCE, error_of
+from tests.server.harness import LEGACY_ROUTE, PATIENCE, error_of, pool_of, serving_pool
+from tests.support import SMOL
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 PARAMS = {"temperature": 0.7, "top_p": 0.95, "min_p": 0.05, "top_k": 60, "presence_penalty": 0.1}
@@ -292,3 +294,39 @@ def test_each_key_opens_its_own_routes(start):
     assert statuses("GET", "/leaderboard") == statuses("GET", "/v1/models") == [401, 200, 200]
     assert statuses("POST", "/models/bob_v1/promote") == statuses("GET", "/arena/battles") == [401, 401, 200]
     assert statuses("POST", "/arena/battles/own") == statuses("POST", "/arena/battles/judged") == [401, 401, 400]
+
+
+@pytest.mark.slow
+def test_a_real_model_decides_chats_and_is_listed_under_its_alias(llm, tmp_path):
+    from typesafe_sdk import TypeSafeClient
+
+    config = ServerConfig(model=SMOL, served_model_name="smol_v1", alias=("*_v1",))
+    with (
+        serving_pool(pool_of(llm._model, config), config) as served,
+        bare_fleet(tmp_path) as fleet,
+        front(fleet) as http,
+    ):
+        params = {"best_of": 2, "max_output_tokens": 12, "max_input_tokens": 64}
+        fleet.promote(add_deployed(fleet, "smol", served.url, generation_params=params, formatter={}), "kev-latest")
+        asked = {"state": "I was charged twice.", "questions": {"q": {"type": "noul", "instructions": "Is it money?"}}}
+        direct = ok(served.http.post("/v1/systemone", json=asked))["answers"]
+        assert ok(http.post("/v1/systemone", json=asked | {"model": "kev-latest"}))["answers"] == direct
+        choice = {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "legal": None}}
+        wrapped = {"request": asked | {"model": "smol_v1", "questions": {"q": choice}}, "question": "q"}
+        direct = ok(served.http.post("/v1/systemone/permute", json=wrapped))
+        wrapped["request"]["model"] = "kev-latest"
+        assert ok(http.post("/v1/systemone/permute", json=wrapped)).keys() == direct.keys()
+        with TypeSafeClient(base_url=http.url, api_key="none") as client:
+            assert [each.name for each in client.models.list().models] == ["kev-latest", "smol_v1"]
+        assert [each.model for each in ollama.Client(http.url).list().models] == ["kev-latest", "smol_v1"]
+        assert ollama.Client(http.url).show("kev-latest").details.family
+
+        history = [{"sender": "You", "message": "Ships, seas and 海 " * 50 + "What is the capital of France?"}]
+        reply = ok(http.post("/models/kev-latest/chat", json={"memory": "A guide. " * 50, "chat_history": history}))
+        assert 62 <= len(llm._model.tokenize(reply["model_input"])) <= 64
+        assert reply["model_input"].endswith("capital of France?\nBot:") and "\n" not in reply["model_output"]
+
+        for name in ("twin", "judge"):
+            add_deployed(fleet, name, served.url, generation_params=params)
+        judged = {"judge": "judge_v1", "conversation": HELLO}
+        assert ok(http.post("/arena/battles/judged", json=judged, headers=ADMIN))["winner"] in ("a", "b", "tie")

@@ -31,7 +31,9 @@ def test_ratings_agree_with_choix():
     pairs = [(a, b) if won else (b, a) for a, b, won in zip(battles.a, battles.b, battles.score, strict=True)]
     theirs = choix.ilsr_pairwise(8, pairs, tol=1e-12)
     assert rate(battles, prior_deviation=1e3).strengths == pytest.approx(theirs, abs=1e-6)
-    assert rate(battles).on_scale("m000", 0)[0] == pytest.approx(POINTS * (theirs - theirs[0]), abs=0.2)  # all that the prior moves
+    assert rate(battles).on_scale("m000", 0)[0] == pytest.approx(
+        POINTS * (theirs - theirs[0]), abs=0.2
+    )  # all that the prior moves
 
 
 @pytest.mark.slow
