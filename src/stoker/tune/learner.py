@@ -32,7 +32,8 @@ class Learner:
         self.device, self.dtype = device, _dtype(dtype, device)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=self.dtype, device_map=device)
         model.requires_grad_(False)
-        self._backbone, self._vocabulary = model.model, model.get_output_embeddings().weight
+        self._backbone = model.model
+        self._vocabulary: Tensor = model.get_output_embeddings().weight
         self._logit_scale = 1 / float(base.settings.get("logits_scaling") or 1)
         self.longest_in_tree = _longest_in_tree(self._backbone.config)
 

@@ -86,7 +86,8 @@ def _write_weights(folder: Path, base: Checkpoint, adapter: Adapter, dtype: str 
     folded: set[str] = set()
     shards = selection.choose_shards(set(selection.list_folder(base.path)), base.path)
     has_head = any(_place(name) == "lm_head" for name in base.weights)
-    files, size, rounded = {}, 0, False
+    files: dict[str, str] = {}
+    size, rounded = 0, False
     with progress("Merging", len(shards)) as advance:
         for index, shard in enumerate(shards, 1):
             stored = safetensors.torch.load_file(base.path / shard)

@@ -20,7 +20,7 @@ def training_meter(done: float, *, shown: bool) -> Iterator[Show]:
     columns = "Tuning", BarColumn(), TaskProgressColumn(), "{task.description}"
     on_terminal = shown and sys.stderr.isatty()
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2, disable=not on_terminal) as bar:
-        task = bar.add_task("", total=1, completed=done)
+        task = bar.add_task("", total=1)
 
         def show(progress: float, status: str) -> None:
             nonlocal done

@@ -124,10 +124,10 @@ def _train(
         try:
             best = trainer.run()
         except NotFiniteError as error:
-            if not trainer.restore():
+            if not (good := trainer.last_good()):
                 raise NotFiniteError(f"{error}; check the model's weights, or try --dtype float32") from None
-            save(output.folder / LAST_GOOD, best := trainer.best())
-            kept = f"{output.folder / LAST_GOOD} has the adapter of step {best.step}"
+            save(output.folder / LAST_GOOD, good)
+            kept = f"{output.folder / LAST_GOOD} has the adapter of step {good.step}"
             raise NotFiniteError(f"{error}; {kept}. Try again with a lower --learning-rate and --overwrite") from None
         save(output.folder, best)
         tally, metrics = trainer.tally, best.dev.metrics if best.dev else {}

@@ -58,7 +58,7 @@ class Trainer:
 
     def run(self) -> Best:
         """The weights that did best on the dev data, or without any the last."""
-        if not self.restore():
+        if not self._restore():
             self._score_dev()
             if self._settings.minutes:
                 self.clock.fit_to(self._settings.minutes)
@@ -74,12 +74,16 @@ class Trainer:
                     self.clock.dev_done += 1
         if not self._dev:  # nothing has tried the last step's weights
             self._require_finite(self._optimizer.gradient([self._train.encode(0)]).loss)
-        return self.best()
+        return self._best_or_current()
 
-    def best(self) -> Best:
+    def last_good(self) -> Best | None:
+        """After a loss that is not finite: the best so far on the dev data, or else the checkpoint's."""
+        return self._best_or_current() if self._best or self._restore() else None
+
+    def _best_or_current(self) -> Best:
         return self._best or Best(self.clock.step, self._learner.weights(), None)
 
-    def restore(self) -> bool:
+    def _restore(self) -> bool:
         """Goes back to the checkpoint, if there is one."""
         path = self._output.folder / CHECKPOINT
         data = self._team.from_leader(path.read_bytes() if self._team.leads and path.exists() else None)
