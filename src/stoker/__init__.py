@@ -10,18 +10,21 @@ if TYPE_CHECKING:
     from stoker.engine.request import Logprob, SamplingParams
     from stoker.llm import LLM
     from stoker.runtime.results import Choice, Completion, Delta
+    from stoker.runtime.scoring import Classification, Relevance
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "Choice",
+    "Classification",
     "Completion",
     "ConfigError",
     "Delta",
     "EngineError",
     "Logprob",
     "ModelError",
+    "Relevance",
     "RequestError",
     "SamplingParams",
     "StokerError",
@@ -32,9 +35,11 @@ __all__ = [
 _LAZY = {
     "LLM": "stoker.llm",
     "Choice": "stoker.runtime.results",
+    "Classification": "stoker.runtime.scoring",
     "Completion": "stoker.runtime.results",
     "Delta": "stoker.runtime.results",
     "Logprob": "stoker.engine.request",
+    "Relevance": "stoker.runtime.scoring",
     "SamplingParams": "stoker.engine.request",
     "ToolCall": "stoker.chat.conversation",
 }

@@ -10,14 +10,18 @@ from numbers import Integral
 from typing import Any, Literal, Self, overload
 
 from stoker.chat.reading import read_conversation
+from stoker.checkpoint.weight import Floats
 from stoker.config import Config, resolve
 from stoker.decide.deliberation import decide
 from stoker.decide.questions import Content, read_request
 from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
+from stoker.runtime.embedding import EmbeddingJob
 from stoker.runtime.job import Job
 from stoker.runtime.model import Model
 from stoker.runtime.results import Completion, Delta
+from stoker.runtime.scoring import Classification, ClassifyingJob, Relevance, RerankingJob, read_scored
+from stoker.runtime.texts import read_inputs
 
 Prompt = str | Sequence[int]
 Prompts = list[str] | list[list[int]] | list[Prompt]
@@ -141,6 +145,62 @@ class LLM:
         request = read_request({"state": state, "questions": questions, **settings})
         return decide(*self._with_models([request], adapter)[0])
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Floats:
+        """The float32 vector of a text or a list of token ids, or a row for each in a list of those.
+
+        `prompt_name` picks one of the prompts that the model declares. With `truncate`, a long text keeps its start.
+        """
+        inputs, single = read_inputs(texts, "texts")
+        job = EmbeddingJob(
+            self._named(adapter),
+            inputs,
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            truncate=truncate,
+            name="texts",
+        )
+        job.run()
+        return job.vectors().squeeze(0) if single else job.vectors()
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> list[Relevance]:
+        """How well each document answers the query, best first."""
+        job = RerankingJob(self._named(adapter), query, documents, top_n=top_n, truncate=truncate)
+        job.run()
+        return job.ranking()
+
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self, texts: Prompt | Messages, *, truncate: bool = False, adapter: str | None = None
+    ) -> Classification: ...
+    @overload
+    def classify(
+        self, texts: Sequence[Prompt | Sequence[str] | Messages], *, truncate: bool = False, adapter: str | None = None
+    ) -> list[Classification]: ...
+    def classify(
+        self, texts: Any, *, truncate: bool = False, adapter: str | None = None
+    ) -> Classification | list[Classification]:
+        """Score a text, a list of token ids or a list of messages, or each in a list of those or of pairs of texts."""
+        inputs, single = read_scored(texts, "texts")
+        job = ClassifyingJob(self._named(adapter), inputs, truncate=truncate, name="texts")
+        job.run()
+        return job.classifications()[0] if single else job.classifications()
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)
 
@@ -156,6 +216,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _named(self, adapter: str | None) -> Model:
+        return self._with_models([None], adapter)[0][0]
 
     def _with_models(self, items: list[Any], adapter: Adapters) -> list[tuple[Model, Any]]:
         model, names = self._model, adapter if isinstance(adapter, list | tuple) else [adapter] * len(items)

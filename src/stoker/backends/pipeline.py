@@ -37,7 +37,9 @@ def split(program: Program, layers: Sequence[range], embed_alone: bool = False) 
         body = (ops[0], *(op for op in angles if op.outputs[0] in read), *ops[1:])
         stream = (ops[-1].outputs or ops[-1].inputs)[0]
         last = ops is parts[-1]
-        programs.append(replace(program, body=body) if last else Program(body, (), stream, stream, program.context))
+        programs.append(
+            replace(program, body=body) if last else replace(program, body=body, head=(), hidden=stream, logits=stream)
+        )
     return programs
 
 

@@ -53,7 +53,7 @@ def report_formats(program: Program, target: Format, formats: Mapping[str, Forma
 
 
 def _wanted(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
-    head = program.projections()[-1].weight
+    head = program.projections()[-1].weight if program.head else None
     mixtures = [op for op in program.body if isinstance(op, Experts)]
     finer = _K_QUANTS[min(_K_QUANTS.index(target) + 1, 2)] if target in _K_QUANTS else target
     for op in program.ops:

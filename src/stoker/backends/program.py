@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.weight import Floats, Weight
 
+TOKEN_TYPE_AXIS = 1  # of an encoder's positions
+
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 Routing = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
 

@@ -20,6 +20,8 @@ def shard_program(whole: Program, rank: int, size: int) -> Program:
     """Every rank computes the same `hidden`. Only rank 0 samples, so the others keep just a few rows of the head."""
     if size == 1:
         return whole
+    if not whole.causal:
+        raise CannotShard("an encoder cannot be cut among ranks")
     sharder = _Sharder(whole, rank, size)
     for op in whole.body:
         sharder.add(op)

@@ -23,3 +23,4 @@ class Checkpoint:
     generation: Mapping[str, Any]
     load_tokenizer: Callable[[], Tokenizer]
     generates: bool = True  # or it was saved without the output head that its config speaks of
+    text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that

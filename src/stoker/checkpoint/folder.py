@@ -16,6 +16,7 @@ from stoker.checkpoint.hollow import hollow
 from stoker.checkpoint.quantized.join import join_modules
 from stoker.checkpoint.quantized.methods import joiners_for
 from stoker.checkpoint.safetensors import read_safetensors
+from stoker.checkpoint.sentence import declared_length
 from stoker.checkpoint.tensors import add_shard
 from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
@@ -36,6 +37,7 @@ def open_folder(folder: Path, name: str, headers_only: bool = False) -> Checkpoi
         weights=_read_weights(folder, names, config, headers_only),
         generation=sampling_defaults(generation, generation_path),
         load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
+        text_tokens=declared_length(folder),
     )
 
 

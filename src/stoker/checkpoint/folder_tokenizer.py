@@ -10,6 +10,7 @@ import tokenizers
 from stoker.checkpoint.files import File, model_error, read_optional_json
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 from stoker.checkpoint.tokenizer_classes import follow_transformers
+from stoker.checkpoint.wordpiece import BERT_TOKENS, is_bert_tokenizer, read_wordpiece
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -17,14 +18,20 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenizer:
     path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    if not os.path.lexists(path):
-        raise model_error(folder, "has no tokenizer.json; transformers' tokenizer.save_pretrained() writes one")
-    config = read_optional_json(config_path)
+    config, model_config = read_optional_json(config_path), read_optional_json(folder / "config.json")
     special_tokens = _special_tokens(folder / "special_tokens_map.json") | _special_tokens(config_path)
-    with library_errors(path):
-        backend = tokenizers.Tokenizer.from_str(File(path).text())
+    if bert := is_bert_tokenizer(model_config, config):
+        special_tokens = BERT_TOKENS | special_tokens
+    if os.path.lexists(path):
+        with library_errors(path):
+            backend = tokenizers.Tokenizer.from_str(File(path).text())
+    elif bert and os.path.lexists(path := folder / "vocab.txt"):
+        with library_errors(path):
+            backend = read_wordpiece(path, config, special_tokens)
+    else:
+        raise model_error(folder, "has no tokenizer.json; transformers' tokenizer.save_pretrained() writes one")
     with library_errors(config_path):
-        follow_transformers(backend, read_optional_json(folder / "config.json"), config)
+        follow_transformers(backend, model_config, config)
         _add_configured_tokens(backend, config, [*special_tokens.values(), *_extra_special_tokens(config)])
     template = read_chat_template(folder)
     with library_errors(path):

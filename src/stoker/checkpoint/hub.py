@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, constants, errors, snapshot_download
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import model_error
+from stoker.checkpoint.sentence import module_files
 from stoker.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ class Repository:
             return self._download(selection.gguf_parts(gguf), info.sha) / gguf
         selection.require_safetensors_model(names, self.id)
         folder = self._download([name for name in selection.SIDE_FILES if name in names], info.sha)
-        return self._download(list(selection.choose_shards(names, folder)), info.sha)
+        modules = [name for name in module_files(folder) if name in names]
+        return self._download([*selection.choose_shards(names, folder), *modules], info.sha)
 
     def _from_cache(self, quant: str | None, adapter: bool, reason: str) -> Path:
         folder = self._cached_snapshot()

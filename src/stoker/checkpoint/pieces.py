@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -34,9 +35,13 @@ def spelling_of(backend: tokenizers.Tokenizer) -> Spelling:
     kinds = {step["type"] for step in steps}
     if kinds == {"ByteLevel"}:
         return Spelling(_byte_level_bytes, str.encode, space_prefix=False)
+    if kinds == {"WordPiece"}:
+        return Spelling(partial(_wordpiece_bytes, steps[0]["prefix"]), _word_bytes, space_prefix=True)
     if kinds <= _SENTENCEPIECE_STEPS:
         return Spelling(_sentencepiece_bytes, _sentencepiece_bytes, any(map(_strips_space, steps)))
-    raise ValueError(f"unsupported decoder {'+'.join(sorted(kinds))}; supported: byte-level and SentencePiece")
+    raise ValueError(
+        f"unsupported decoder {'+'.join(sorted(kinds))}; supported: byte-level, SentencePiece and WordPiece"
+    )
 
 
 def sentencepiece_decoder(*, space_prefix: bool) -> decoders.Decoder:
@@ -66,6 +71,10 @@ def _byte_level_bytes(piece: str) -> bytes:
 def _sentencepiece_bytes(piece: str) -> bytes:
     byte = _BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE_MARK, " ").encode()
+
+
+def _wordpiece_bytes(prefix: str, piece: str) -> bytes:
+    return piece.removeprefix(prefix).encode() if piece.startswith(prefix) else _word_bytes(piece)
 
 
 def _word_bytes(piece: str) -> bytes:

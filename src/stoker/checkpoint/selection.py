@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from stoker.checkpoint.files import model_error, read_json
+from stoker.checkpoint.sentence import SENTENCE_FILES
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -21,6 +22,8 @@ SIDE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "vocab.txt",
+    *SENTENCE_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",

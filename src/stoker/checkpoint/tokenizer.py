@@ -61,10 +61,7 @@ class Tokenizer:
         self.stop_ids: frozenset[int] = frozenset(i for i in stop_ids if i is not None and 0 <= i < self.vocab_size)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+        _require_unicode(text)
         backend, renumbered = self._unbreaking if TOKEN_BREAK in text else (self.backend, None)
         if len(text) < _LONG_TEXT:
             encoding = backend.encode(text, add_special_tokens=add_special_tokens)
@@ -72,6 +69,14 @@ class Tokenizer:
             (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return [renumbered.get(each, each) for each in ids] if renumbered else ids
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens, and on several threads."""
+        if sum(map(len, texts)) < _LONG_TEXT or any(TOKEN_BREAK in text for text in texts):
+            return [self.encode(text, add_special_tokens=False) for text in texts]
+        for text in texts:
+            _require_unicode(text)
+        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
     def _unbreaking(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
@@ -121,6 +126,13 @@ class Tokenizer:
             return b"" if skipped else self.token_bytes(token_id)
 
         return TextStream(token_bytes, strip_space=self._spelling.space_prefix and not any(map(token_bytes, prompt)))
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
 
 
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:

@@ -11,6 +11,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
 from stoker.checkpoint.pieces import SPACE_MARK, sentencepiece_decoder
+from stoker.checkpoint.wordpiece import bert_normalizer, is_bert_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,9 @@ def follow_transformers(backend: tokenizers.Tokenizer, model_config: Json, confi
     rebuild = (_BYTE_LEVEL_CLASSES if byte_level else _SENTENCEPIECE_CLASSES).get(name)
     if rebuild and isinstance(backend.model, tokenizers.models.BPE):
         rebuild(backend, config)
+    wordpiece = isinstance(backend.model, tokenizers.models.WordPiece)
+    if wordpiece and is_bert_tokenizer(model_config, config) and "do_lower_case" in config:
+        backend.normalizer = bert_normalizer(config)
     if model_type in _MISTRAL_TYPES and _is_uncorrected_tekken(backend, model_config, config):
         _correct_tekken(backend)
 

@@ -13,6 +13,7 @@ from stoker.cli import (
     bench_compare,
     bench_decide,
     bench_draft,
+    bench_embed,
     bench_experts,
     bench_load,
     bench_speed,
@@ -51,6 +52,7 @@ for command in (
     bench_experts.experts,
     bench_draft.draft,
     bench_draft.schema,
+    bench_embed.embed,
     bench_decide.decide,
 ):
     bench.app.command()(command)

@@ -45,8 +45,9 @@ class Cache:
         self.layout, self.budget = layout, budget
         capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
         self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
-        self._pools, self._states = self._all[: len(layout.reaches)], self._all[-1]
-        self._tree = PrefixTree(layout, self._all)
+        self._pools = self._all[: len(layout.reaches)]
+        self._states = self._all[-1] if self._all else SlotPool(0, 1, memory, 0)  # an encoder has no pools
+        self._tree = PrefixTree(layout, self._all or [self._states])
 
     @property
     def reuses(self) -> bool:

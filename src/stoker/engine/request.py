@@ -106,6 +106,7 @@ class Request:
     probe: Probe | None = None
     media: Sequence[Media] = ()  # in order
     group: Group | None = None
+    token_types: Sequence[int] = ()  # which text of a pair each token is in; only an encoder reads them
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+
+from stoker.backends.program import TOKEN_TYPE_AXIS
 from stoker.backends.runner import Batch, Chunk, Reading, Readout
 from stoker.engine.cache import Cache
 from stoker.engine.choice import Choice
@@ -53,6 +56,9 @@ class Step:
         chunk = Chunk(tokens, start, holding.tables, holding.state, snapshots, choice.adapter, self._causal)
         if task.media:
             task.media.fill(chunk)
+        if not self._causal:
+            chunk.rope_positions = np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
+            chunk.rope_positions[TOKEN_TYPE_AXIS] = task.token_types or 0
         self.batch.chunks.append(chunk)
         self.parts.append(Part(choice, count, len(scored), drawing, guesses, probed))
         self._rows += len(tokens)

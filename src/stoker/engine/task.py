@@ -55,4 +55,5 @@ class Task:
         self.choices: list[Choice] = []  # those in the scheduler
         self.rules, self.group = rules, request.group
         self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
+        self.token_types = tuple(request.token_types)
         self.media = PromptMedia(request.media, self.prompt) if request.media else None

@@ -84,6 +84,8 @@ def check_request(request: Request, limits: Limits) -> None:
     if request.probe:
         _check_probe(request.probe, request, limits)
     _check_media(request, limits)
+    if len(request.token_types) not in (0, len(prompt)):
+        raise RequestError("token_types must have one for each token", "token_types")
     if request.reasoning and not request.reasoning.end.strip():
         raise RequestError("reasoning needs a closing marker", "reasoning")
     room = limits.max_model_len - len(prompt)

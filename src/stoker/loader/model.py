@@ -28,12 +28,14 @@ from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.images.sources import check_folders
 from stoker.interpreter import starting_up
 from stoker.loader.draft import describe_draft, load_speculator, open_draft
+from stoker.loader.heads import read_heads
 from stoker.loader.opening import open_adapted
 from stoker.loader.placing import place
 from stoker.loader.readouts import Readout, open_readouts
 from stoker.loader.report import describe_adapters, describe_model, describe_plan
 from stoker.loader.runners import build_runner
 from stoker.loader.vision.outline import TowerOutline, outline_tower, reserved_for, tower_dtype
+from stoker.models.heads import Heads
 from stoker.placement.devices import find_hardware
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import MemoryPlan
@@ -50,6 +52,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     adapters: Mapping[str, tuple[int, str | None]]  # by name: its index, and its own chat template
     readouts: Mapping[str, Readout] = field(default_factory=dict)  # by name, the model's own too
+    heads: Heads = field(default_factory=Heads)
     tower: TowerOutline | str = READS_ONLY_TEXT  # or why images are refused
 
 
@@ -71,6 +74,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     began = time.perf_counter()
     checkpoint, program, adapters = open_adapted(config)
     readouts = open_readouts(config, checkpoint, program, adapters)
+    heads = read_heads(checkpoint, program)
     indexes = adapter_indexes(adapters.values())
     if not isinstance(tower := outline_tower(config, checkpoint), str):
         tower_dtype(tower)  # a device that is missing is reported now, and not with the first image
@@ -125,7 +129,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     core = new_core(config, runner, memory, speculator, watch_paging=on_gpu, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
-    return LoadedModel(config, engine, tokenizer, named, readouts=readouts, tower=tower)
+    return LoadedModel(config, engine, tokenizer, named, heads=heads, readouts=readouts, tower=tower)
 
 
 def new_core(

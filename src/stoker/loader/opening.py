@@ -7,6 +7,7 @@ from stoker.backends.program import Program
 from stoker.backends.quantize import quantize_program
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import open_adapter, open_checkpoint, open_headers, open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
 from stoker.config import Config
@@ -22,7 +23,14 @@ def open_program(config: Config) -> tuple[Checkpoint, Program]:
     if config.lora:
         raise ConfigError("this command does not apply adapters; leave out --lora")
     checkpoint = open_checkpoint(config.model, revision=config.revision, token=config.hf_token, offline=config.offline)
-    return checkpoint, _program(config, checkpoint)
+    program = _program(config, checkpoint)
+    require_head(checkpoint, program)
+    return checkpoint, program
+
+
+def require_head(checkpoint: Checkpoint, program: Program) -> None:
+    if not program.head:
+        raise model_error(checkpoint.name, "only embeds or scores text, and this needs a model that generates it")
 
 
 @starting_up()

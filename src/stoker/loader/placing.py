@@ -17,15 +17,20 @@ from stoker.placement.reserve import plan_around
 log = logging.getLogger("stoker")
 
 
+def suited(config: Config, program: Program) -> Config:
+    """An encoder's texts are never cut into chunks, so by default a step holds the longest."""
+    if config.draft and not program.head:
+        raise ConfigError(f"{config.model} does not generate text, so it has no use for --draft")
+    if program.causal or config.max_num_batched_tokens is not None:
+        return config
+    return replace(config, max_num_batched_tokens=max(config.step_tokens, config.max_model_len or program.context))
+
+
 def place(
     config: Config, program: Program, hardware: Hardware, draft: Program | None = None, reserved: Mapping[str, int] = {}
 ) -> tuple[Config, Plan]:
     """The config that comes back has the plan's choices in it. `reserved` is for a vision tower."""
-    plan = None
-    if not program.causal and config.max_num_batched_tokens is None:  # a text is never cut into chunks
-        config = replace(
-            config, max_num_batched_tokens=max(config.step_tokens, config.max_model_len or program.context)
-        )
+    plan, config = None, suited(config, program)
     if config.tensor_parallel_size > 1:
         from stoker.backends.shard import CannotShard
         from stoker.placement.rank_plan import plan_ranks

@@ -16,6 +16,7 @@ from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.pointer_head import PointerHead, read_pointer_head
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 from stoker.config import Config
+from stoker.models import state_scale
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ def _fitted(head: PointerHead, folder: Path, checkpoint: Checkpoint, program: Pr
     if (width := head.query.shape[1]) != program.hidden.width:
         cause = f"was made for another model: it reads {width} values a token, and this one has {program.hidden.width}"
         raise model_error(folder / selection.POINTER_HEAD, cause)
-    # Granite's final norm has the division of its logits folded in, and the head was trained without it.
-    scale = checkpoint.config.get("logits_scaling", 1) if "granite" in checkpoint.config["model_type"] else 1
+    scale = state_scale(checkpoint)
     return replace(head, query=head.query * scale, key=head.key * scale)
 
 

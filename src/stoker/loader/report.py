@@ -45,7 +45,9 @@ def describe_plan(config: Config, program: Program, hardware: Hardware, plan: Pl
             why = f"of the model's {program.context}; --max-model-len trades expert slots for more"
     yield "Context", f"{memory.context} tokens, {why}"
     reuse = f"{human(memory.idle_bytes)} of it for idle prefixes" if memory.idle_bytes else "no prefix reuse"
-    if all(stage.device == "cpu" for stage in placement.stages):
+    if not program.causal:
+        yield "Steps", f"whole texts, up to {placement.step_tokens} tokens at a time; an encoder has no cache"
+    elif all(stage.device == "cpu" for stage in placement.stages):
         yield "Cache", f"up to {human(memory.cache_bytes)} of {config.kv_cache_dtype} KV, taken as needed; {reuse}"
     else:
         yield "Cache", f"{human(memory.cache_bytes)} of {config.kv_cache_dtype} KV and state; {reuse}"

@@ -206,6 +206,7 @@ class _Builder:
             routed = partial(self._tiers.routed, device=stage.device, kernels=kernels)
             tiered = routed if self._has_tiers(stage) else None
             resources = DeviceResources(device, kernels, dtype, Uploader(device), cache, pools, tiered, self._handlers)
-            runner = TorchRunner(part, resources, bounds, self._processed, recorders_for(device, kernels))
+            recorders = recorders_for(device, kernels) if part.causal else None  # graphs are for decoding
+            runner = TorchRunner(part, resources, bounds, self._processed, recorders)
         self._on_torch.append((runner, resources))
         return runner

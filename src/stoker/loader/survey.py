@@ -12,6 +12,7 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.loader.vision.outline import outline_tower
 from stoker.models import trace
+from stoker.models.headless import is_classifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class Facts:
     generation: dict[str, float]
     chat_template: str | None
     special_tokens: dict[str, str]
+    generates: bool = True
+    classifies: bool = False
     reads_images: bool = False
 
     @property
@@ -65,5 +68,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         generation=dict(checkpoint.generation),
         chat_template=given or (adapter.chat_template if adapter else None) or tokenizer.chat_template,
         special_tokens=dict(tokenizer.special_tokens),
+        generates=bool(program.head),
+        classifies=is_classifier(checkpoint.config),
         reads_images=not isinstance(outline_tower(config, checkpoint), str),
     )

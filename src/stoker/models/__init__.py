@@ -7,6 +7,9 @@ from stoker.backends.program import Program
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.errors import ModelError
 from stoker.models import gemma3, gpt_oss, granite, llama, llama4, mistral, qwen, qwen3_5
+from stoker.models.encoder import ENCODERS, encoder_weights
+from stoker.models.headless import is_classifier, lacks_head, prefixed
+from stoker.models.heads import Classifier
 from stoker.models.module import Module
 from stoker.models.multimodal import WRAPPERS, text_settings, text_weights
 from stoker.models.settings import Settings
@@ -28,7 +31,7 @@ FAMILIES = {
     "qwen3_5_text": qwen3_5.DENSE,
     "qwen3_moe": qwen.QWEN3_MOE,
 }
-_MODEL_TYPES = FAMILIES | {wrapper: FAMILIES[held] for wrapper, (held, _) in WRAPPERS.items()}
+_MODEL_TYPES = FAMILIES | ENCODERS | {wrapper: FAMILIES[held] for wrapper, (held, _) in WRAPPERS.items()}
 
 
 def text_model(checkpoint: Checkpoint) -> Checkpoint:
@@ -38,7 +41,13 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
     if "num_experts" in config:  # transformers takes either name
         config = config.with_defaults(num_local_experts=config.integer("num_experts"))
     config = config.with_defaults(**family.defaults)
-    return replace(checkpoint, config=config.values, weights=text_weights(checkpoint.weights))
+    if config.values["model_type"] in ENCODERS:
+        return replace(checkpoint, config=config.values, weights=encoder_weights(checkpoint.weights), generates=False)
+    weights = text_weights(checkpoint.weights)
+    if lacks_head(checkpoint.config, weights, config.flag("tie_word_embeddings", False)):
+        tied = {**config.values, "tie_word_embeddings": True}  # a stand-in, which `trace` drops
+        return replace(checkpoint, config=tied, weights=prefixed(weights), generates=False)
+    return replace(checkpoint, config=config.values, weights=weights)
 
 
 def trace(checkpoint: Checkpoint) -> Program:
@@ -46,8 +55,30 @@ def trace(checkpoint: Checkpoint) -> Program:
     try:
         text = text_model(checkpoint)
         config, root = Settings(text.config), Module(text.weights)
-        program = config.choice("model_type", FAMILIES).build(Ops(), config, root)
+        program = config.choice("model_type", FAMILIES | ENCODERS).build(Ops(), config, root)
+        _classifier(checkpoint, text, root, program)
         root.refuse_unused()
     except ModelError as error:
         raise ModelError(f"{checkpoint.name}: {error}") from None
-    return program if checkpoint.generates else replace(program, head=(), logits=program.hidden)
+    if text.generates:
+        return program
+    context = min(program.context, checkpoint.text_tokens or program.context)
+    return replace(program, head=(), logits=program.hidden, context=context)
+
+
+def read_classifier(checkpoint: Checkpoint, program: Program) -> Classifier | None:
+    """Of a checkpoint that has been traced."""
+    text = text_model(checkpoint)
+    return _classifier(checkpoint, text, Module(text.weights), program)
+
+
+def state_scale(checkpoint: Checkpoint) -> float:
+    """What turns a program's hidden states into transformers'. Granite's final norm also divides its logits."""
+    return float(checkpoint.config.get("logits_scaling") or 1) if "granite" in checkpoint.config["model_type"] else 1.0
+
+
+def _classifier(checkpoint: Checkpoint, text: Checkpoint, root: Module, program: Program) -> Classifier | None:
+    if not is_classifier(checkpoint.config):
+        return None
+    own = {name: value for name, value in checkpoint.config.items() if value is not None}  # a wrapper holds the labels
+    return Classifier.of(Settings({**text.config, **own}), root, program.hidden.width)

@@ -43,6 +43,8 @@ def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_byt
             f"{config.model} needs {human(model_bytes)} of memory, and {human(available)} is free; "
             f"it would fit with weights over {human(model_bytes - available)} smaller: use a quantised file or --quant"
         )
+    if not layout.slot_bytes:  # an encoder keeps nothing
+        return MemoryPlan(config.max_model_len or own_context, 0, 0, 0)
     free = available - model_bytes
     if (config.kv_cache_memory or 0) > free:
         raise ConfigError(f"kv_cache_memory is more than the {human(free)} that is free beside the model")

@@ -42,10 +42,11 @@ class Prompt(NamedTuple):
     media: Sequence[Media] = ()
     submitting: Submitting | None = None
     source: Conversation | str = ""  # what a reward model is shown before a reply
+    token_types: Sequence[int] = ()
 
     def request(self, request_id: str, params: SamplingParams, group: Group | None = None) -> Request:
         shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
-        return Request(request_id, self.tokens, params, *shared, group)
+        return Request(request_id, self.tokens, params, *shared, group, self.token_types)
 
 
 class Job:

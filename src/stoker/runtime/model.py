@@ -18,6 +18,7 @@ from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.loader import load_model
 from stoker.loader.readouts import Readout
+from stoker.models.heads import Heads
 from stoker.runtime.album import Album
 from stoker.runtime.best_of import BestOfJob, ranks
 from stoker.runtime.events import ChatJob
@@ -40,6 +41,7 @@ class Model:
     variants: Mapping[str, tuple[int, ChatTemplate]] = field(default_factory=dict)
     readout: Readout = field(default_factory=Readout)
     variant_readouts: Mapping[str, Readout] = field(default_factory=dict)
+    heads: Heads = field(default_factory=Heads)
     vision: Vision | None = None
     why_no_images: str = READS_ONLY_TEXT
 
@@ -65,6 +67,7 @@ class Model:
             variants,
             readout=readout,
             variant_readouts=readouts,
+            heads=loaded.heads,
             vision=None if isinstance(loaded.tower, str) else Vision(loaded.tower),
             why_no_images=loaded.tower if isinstance(loaded.tower, str) else READS_ONLY_TEXT,
         )
@@ -115,6 +118,8 @@ class Model:
     def chat_work(
         self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
     ) -> tuple[Prompt, SamplingParams]:
+        if not self.heads.generates:  # before the template is missed
+            raise RequestError(f"{self.name} only embeds or scores text, and cannot chat", "model")
         text, prompt = self._marked(conversation, add_special_tokens)
         if conversation.tools:  # before the parameters are merged with what the tools ask for
             self.engine.check(Request("", prompt.tokens, params))

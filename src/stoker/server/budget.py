@@ -12,6 +12,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.loader.draft import draft_config
 from stoker.loader.opening import open_adapted, open_program
+from stoker.loader.placing import suited
 from stoker.loader.vision.outline import outline_tower, reserved_for
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import human
@@ -31,6 +32,7 @@ class Share:
     total: int
     config: Config
     context: int
+    generates: bool = True
 
 
 class _Model(NamedTuple):
@@ -62,7 +64,7 @@ def share_out(configs: Sequence[Config], hardware: Hardware, asked: int | None) 
 def _open(config: Config) -> _Model:
     draft, (checkpoint, program, _) = draft_config(config), open_adapted(config)
     reserved = reserved_for(outline_tower(config, checkpoint))
-    return _Model(config, program, open_program(draft)[1] if draft else None, reserved)
+    return _Model(suited(config, program), program, open_program(draft)[1] if draft else None, reserved)
 
 
 def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
@@ -75,16 +77,15 @@ def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) 
         spare = spare * own // (own + drafts)
     promised = max(config.max_model_len or min(program.context, _PROMISED_CONTEXT), config.kv_reserve_tokens or 0)
     cache = CacheMap(program, config.kv_cache_dtype).layout.peak_bytes(promised, config.step_tokens) + spare
-    capped = replace(config, kv_cache_memory=config.kv_cache_memory or cache)
+    capped = replace(config, kv_cache_memory=config.kv_cache_memory or cache or None)
     try:
         plan = plan_around(reserved, partial(plan_model, capped, program, draft=draft), hardware)
     except ConfigError:
         return None
     counted = [each for each in plan.budgets if (each.device != "cpu") == bool(hardware.gpus)]
     total = sum(sum(each.items.values()) for each in counted)
-    return (
-        Share(total, capped, plan.placement.memory.context) if total <= budget and _is_whole(plan, hardware) else None
-    )
+    fits = total <= budget and _is_whole(plan, hardware)
+    return Share(total, capped, plan.placement.memory.context, bool(program.head)) if fits else None
 
 
 def _is_whole(plan: Plan, hardware: Hardware) -> bool:
@@ -109,8 +110,8 @@ def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
     placement = plan.placement
     if asked and not hardware.gpus:
         experts = config.expert_memory or placement.experts.host_bytes
-        config = replace(config, kv_cache_memory=placement.memory.cache_bytes, expert_memory=experts)
-    return Share(budget_of(asked, hardware), config, placement.memory.context)
+        config = replace(config, kv_cache_memory=placement.memory.cache_bytes or None, expert_memory=experts)
+    return Share(budget_of(asked, hardware), config, placement.memory.context, bool(program.head))
 
 
 def _free(hardware: Hardware) -> int:

@@ -88,6 +88,7 @@ class Entry:
             "loaded": self.model is not None,
             "failure": self.failure,
             "context": self.context,
+            "generates": self.model.heads.generates if self.model else not self.share or self.share.generates,
             "reads_images": self.reads_images if self.model else None,
             "share_bytes": self.reserved or None,
             "loads": self.loads,

@@ -12,6 +12,7 @@ from stoker.checkpoint.formats import FLOAT_FORMATS
 from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
+from stoker.loader.opening import require_head
 from stoker.models import text_model, trace
 
 
@@ -35,7 +36,7 @@ class Base:
         if adapter:
             raise model_error(config.model, "is an adapter; fold it in with `stoker merge`, and tune the result")
         require_float_folder(checkpoint)
-        trace(checkpoint)  # what the engine cannot serve is refused now, not after training
+        require_head(checkpoint, trace(checkpoint))  # what cannot be served is refused now, not after training
         folder, tokenizer = checkpoint.path, checkpoint.load_tokenizer()
         local = os.path.exists(os.path.expanduser(config.model))
         name, revision = (os.path.abspath(folder), None) if local else (config.model.partition("@")[0], folder.name)

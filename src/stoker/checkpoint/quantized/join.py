@@ -25,6 +25,8 @@ def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weigh
             continue
         if OTHER_MODELS.match(name):
             weights[name] = stored.pop(name)
+        elif module.endswith("embeddings") and part in ("position_ids", "token_type_ids"):  # BERT's constants
+            del stored[name]
         elif joiners and part in _UNUSED_SCALES:
             del stored[name]
             unused += 1

@@ -5,7 +5,7 @@ from functools import partial
 from stoker.server.bodies import Json
 from stoker.server.errors import Problem
 from stoker.server.framing import NDJSON
-from stoker.server.ollama import chat, generate, models
+from stoker.server.ollama import chat, embed, generate, models
 from stoker.server.ollama.fields import model_name
 from stoker.server.ollama.replies import chat_text, generate_text
 from stoker.server.protocol import ModelRoute, Protocol, Route
@@ -26,6 +26,8 @@ PROTOCOL = Protocol(
     [
         ModelRoute("/api/chat", chat.prepare, partial(models.unloading, "messages", chat_text)),
         ModelRoute("/api/generate", generate.prepare, partial(models.unloading, "prompt", generate_text)),
+        ModelRoute("/api/embed", embed.embed),
+        ModelRoute("/api/embeddings", embed.embed_one),
         Route("GET", "/api/tags", models.listed),
         Route("POST", "/api/show", models.shown),
         Route("GET", "/api/ps", models.loaded),

@@ -60,6 +60,8 @@ def _card(entry: Entry, name: str) -> Json:
     # A model with no format for tools is told of them in its system prompt.
     abilities = {"completion": True, "tools": bool(facts.chat_template), "thinking": facts.reasons}
     abilities["vision"] = entry.reads_images
+    if not facts.generates:
+        abilities = {"embedding": not facts.classifies}
     return {
         "name": name,
         "model": name,

@@ -1,13 +1,14 @@
-"""OpenAI's chat and text completions. Nothing here knows HTTP, so batches run the same code."""
+"""OpenAI's completions and embeddings. Nothing here knows HTTP, so batches run the same code."""
 
 from collections.abc import Callable
 
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json
 from stoker.server.exchange import Exchange
-from stoker.server.openai import chat, completions
+from stoker.server.openai import chat, completions, embeddings
 
 ROUTES: dict[str, Callable[[Model, Json], Exchange]] = {
     "/v1/chat/completions": chat.prepare,
     "/v1/completions": completions.prepare,
+    "/v1/embeddings": embeddings.prepare,
 }

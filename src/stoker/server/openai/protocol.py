@@ -4,7 +4,7 @@ from functools import partial
 
 from stoker.config import ServerConfig
 from stoker.server.bodies import Json, required_model
-from stoker.server.openai import chat, completions
+from stoker.server.openai import chat, completions, embeddings, scoring
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 
@@ -15,6 +15,9 @@ def openai_protocol(config: ServerConfig) -> Protocol:
         [
             ModelRoute("/v1/chat/completions", prepare_chat, model_name=required_model),
             ModelRoute("/v1/completions", completions.prepare),
+            ModelRoute("/v1/embeddings", embeddings.prepare),
+            ModelRoute("/v1/rerank", scoring.rerank),
+            ModelRoute("/v1/classify", scoring.classify),
             Route("GET", "/v1/models", _list_models),
             Route("GET", "/v1/models/{name:path}", _show_model),
         ]

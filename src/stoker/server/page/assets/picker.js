@@ -12,7 +12,10 @@ export function createPicker() {
 
   watch(({ stats }) => {
     if (!stats) return;
-    models = new Map(stats.models.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each])));
+    // One that only embeds or scores is offered if there is no other: a message then shows the server's reason.
+    const chatting = stats.models.filter((each) => each.generates);
+    const offered = chatting.length ? chatting : stats.models;
+    models = new Map(offered.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each])));
     const [names, chosen] = [[...models.keys()], element.value || saved.read()];
     const label = new Set(names.map(shortName)).size === names.length ? shortName : String;
     patch(element, names.map((name) => h("option", { value: name }, label(name))));

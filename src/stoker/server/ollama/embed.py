@@ -1,0 +1,57 @@
+"""`/api/embed`, and the older `/api/embeddings`. A request with nothing to embed only loads the model."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from stoker.models.heads import normalize
+from stoker.runtime.embedding import EmbeddingJob
+from stoker.runtime.model import Model
+from stoker.runtime.texts import read_inputs
+from stoker.server.bodies import Json, convert
+from stoker.server.reading import ReadingExchange, check_inputs
+
+
+class _EmbedRequest(msgspec.Struct):
+    input: Any = ""
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    truncate: bool = False
+
+
+class _LegacyRequest(msgspec.Struct):
+    prompt: str = ""
+    truncate: bool = False
+
+
+def embed(model: Model, body: Json) -> ReadingExchange | Json:
+    request, began = convert(body, _EmbedRequest), time.monotonic()
+    if request.input in ("", []):
+        return {"model": model.name, "embeddings": []}
+    inputs, _ = read_inputs(request.input, "input")
+    check_inputs(body, inputs, "input")
+    job = EmbeddingJob(
+        model, inputs, dimensions=request.dimensions, prompt_name=request.prompt_name, truncate=request.truncate
+    )
+
+    def answer() -> Json:
+        return {
+            "model": model.name,
+            "embeddings": [normalize(each).tolist() for each in job.vectors()],  # as Ollama's always are
+            "truncated": [text.truncated for text in job.texts],
+            "total_duration": int(1e9 * (time.monotonic() - began + exchange.load_seconds)),
+            "load_duration": int(1e9 * exchange.load_seconds),
+            "prompt_eval_count": job.token_count,
+        }
+
+    exchange = ReadingExchange(job, answer)
+    return exchange
+
+
+def embed_one(model: Model, body: Json) -> ReadingExchange | Json:
+    request = convert(body, _LegacyRequest)
+    if not request.prompt:
+        return {"embedding": []}
+    job = EmbeddingJob(model, [request.prompt], truncate=request.truncate, name="prompt")
+    return ReadingExchange(job, lambda: {"embedding": job.vectors()[0].tolist(), "truncated": job.texts[0].truncated})
