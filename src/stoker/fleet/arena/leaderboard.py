@@ -100,7 +100,7 @@ class Leaderboard:
             self._fleet.record(release) | standings.of_release(release) | {"source": LABELS[source]}
             for release in self._fleet.store.releases()
         )
-        rows = [{name: record[name] for name in COLUMNS} for record in records]
+        rows: list[Row] = [{name: record[name] for name in COLUMNS} for record in records]
         rows.sort(key=lambda row: (row["rating"] is None, row["rating_group"], -(row["rating"] or 0)))
         anchor = anchor if anchor in standings.rows else None
         return {"source": LABELS[source], "num_battles": standings.battles, "anchor": anchor, "submissions": rows}

@@ -38,7 +38,7 @@ class Relay(Response):
             request = self._http.build_request(
                 asked.method,
                 address.url + scope["path"],
-                params=asked.query_params.multi_items(),
+                params=scope["query_string"],
                 headers=headers | address.headers | {"content-type": "application/json"},
                 content=self._body_for and msgspec.json.encode(self._body_for(release)),
             )
