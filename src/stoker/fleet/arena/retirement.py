@@ -33,7 +33,6 @@ def retire(arena: Arena) -> list[str]:
         gap = POINTS * (ratings.strengths[leader] - ratings.strengths[place])
         reason = f"retired by the arena: {gap:.0f} points behind {ratings.names[leader]} after {battles} battles"
         fleet.deactivate(name, reason)
-        logger.info("%s was %s", name, reason)
         retired.append(name)
     return retired
 
