@@ -39,7 +39,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._model = Model.load(resolve(Config, {"model": model, **settings}), progress=sys.stderr.isatty())
-        self._close = weakref.finalize(self, self._model.engine.close)
+        self._close = weakref.finalize(self, self._model.close)
 
     @property
     def max_model_len(self) -> int:

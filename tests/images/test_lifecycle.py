@@ -85,6 +85,12 @@ def test_python_takes_paths_bytes_and_pillow_images(seeing, tmp_path):
         seeing.chat([{"role": "user", "content": [{"type": "image", "image": str(path)}]}])
 
 
+def test_best_of_encodes_once(seeing, encodings):
+    result = ask(seeing, picture(21, 21), best_of=3, temperature=1.0, seed=0)
+    samples = ask(seeing, picture(21, 21), n=3, temperature=1.0, seed=0).choices
+    assert len(encodings) == 1 and result.choices[0].token_ids in [each.token_ids for each in samples]
+
+
 def test_only_an_image_can_make_image_tokens(qwen, seeing):
     tokens = ask(seeing, "<|image_pad|>", picture(32, 32), "<|image_pad|>").prompt_token_ids
     assert tokens.count(qwen.model.config.image_token_id) == 16

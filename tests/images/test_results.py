@@ -13,6 +13,10 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 import stoker
 from stoker.checkpoint.open import open_checkpoint
+from stoker.config import Config
+from stoker.loader.vision.encoder import Encoder
+from stoker.loader.vision.outline import outline_tower
+from stoker.loader.vision.process import ProcessEncoder
 from stoker.models.settings import Settings
 from stoker.models.vision import TOWERS, find_tower
 from tests.images.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
@@ -57,6 +61,24 @@ def test_logprobs_match_on_the_torch_back_end(request, family):
 @pytest.mark.parametrize(("save", "model_type"), [(save_qwen, "qwen3_5_moe"), (save_smol, "smolvlm")])
 def test_related_families_match_with_speculation(tmp_path, save, model_type):
     assert_matches(save(tmp_path, model_type), draft="ngram")
+
+
+@pytest.mark.slow
+def test_logprobs_match_across_two_ranks(qwen):
+    assert_matches(qwen, tensor_parallel_size=2, device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("triton", "dtype", "tolerance"), [("1", "float16", 2e-3), ("0", "bfloat16", 2e-2)])
+def test_the_tower_with_a_gpus_kernels_and_types(qwen, monkeypatch, triton, dtype, tolerance):
+    """Triton's run in its interpreter. No width of this tower is a power of two."""
+    monkeypatch.setenv("TRITON_INTERPRET", triton)
+    checkpoint, piece = open_checkpoint(str(qwen.folder)), np.asarray(picture(40, 24))
+    expected = Encoder(outline_tower(Config(model="m"), checkpoint)).encode(piece, lambda: None)
+    on_torch = ProcessEncoder(outline_tower(Config(model="m", backend="torch", dtype=dtype), checkpoint))
+    error = np.linalg.norm(on_torch.encode(piece, lambda: None) - expected) / np.linalg.norm(expected)
+    print(dtype, "relative error", error)
+    assert error < tolerance
 
 
 def test_a_template_that_knows_no_images_gives_the_same_prompt(qwen, seeing, tmp_path):
@@ -146,4 +168,4 @@ def test_smolvlm_matches_with_its_real_weights(real):
             result = llm.chat(messages, max_tokens=8, logprobs=5, temperature=0)
             real.processor.image_processor.size["longest_edge"] = edge
             print(size, "worst error", error := real.worst_error(messages, result), repr(result.text))
-            assert error < 1e-3
+            assert error < 2e-4

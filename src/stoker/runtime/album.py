@@ -24,7 +24,8 @@ class Album:
 
     def spell(self, rendered: str) -> str:
         """Puts each image's tokens where the template wrote its image token or, if it wrote none, at its marker."""
-        tower, pieces, at = self._vision.tower, [], 0
+        tower, at = self._vision.tower, 0
+        pieces: list[str] = []
         for marker in MARKER.finditer(rendered):
             if picture := self._pictures.get(marker[0]):
                 text, at = rendered[at : marker.start()], marker.end()

@@ -147,7 +147,8 @@ class Model:
         conversation, album = self._read_images(conversation)
         rendered, spell = self.template.render(conversation), album.spell if album else str
         tokens = self.text_prompt(text := spell(rendered), add_special_tokens=add_special_tokens)
-        prompt = Prompt(tokens, self.adapter, submitting=album and album.submitting(rendered, tokens, self.tokenizer))
+        submitting = album.submitting(rendered, tokens, self.tokenizer) if album else None
+        prompt = Prompt(tokens, self.adapter, submitting=submitting)
         if not self.engine.uses_marks:
             return text, prompt
         tokenize = partial(self.tokenize, add_special_tokens=add_special_tokens)

@@ -68,13 +68,14 @@ def reserved_for(outline: TowerOutline | str) -> Mapping[str, int]:
 
 def tower_dtype(outline: TowerOutline) -> str:
     """On the torch back end. Raises ConfigError if its device cannot be used."""
+    asked = outline.config.dtype
     if outline.device == "cpu":
-        return "float32"
+        return "float32" if asked == "auto" else asked
     try:
         (gpu,) = find_hardware(Config(model=outline.config.model, device=outline.device)).gpus
     except ConfigError as error:
         raise ConfigError(f"vision_device: {error}") from None
-    return outline.config.dtype if outline.config.dtype != "auto" else "bfloat16" if gpu.bf16 else "float16"
+    return asked if asked != "auto" else "bfloat16" if gpu.bf16 else "float16"
 
 
 def state_of_files(folder: Path) -> object:

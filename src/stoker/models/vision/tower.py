@@ -63,10 +63,8 @@ class Tower(ABC):
         self.resample = processor.integer("resample", resample, least=0)
         if self.resample >= _FILTERS or not processor.flag("do_resize", True):
             raise ModelError("its image processor must resize, with one of Pillow's filters")
-        levels = np.arange(256)[:, None].repeat(3, 1)
-        if processor.flag("do_rescale", True):
-            levels = levels * processor.number("rescale_factor", 1 / 255)
-        self._levels: Floats = levels.astype(np.float32)  # [byte, channel]
+        scale = processor.number("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0
+        self._levels: Floats = (np.arange(256) * scale).astype(np.float32)[:, None].repeat(3, 1)  # [byte, channel]
         if processor.flag("do_normalize", True):
             mean, deviation = (_per_channel(processor, name) for name in ("image_mean", "image_std"))
             if not deviation.all():
@@ -128,7 +126,7 @@ def place_embeddings(table: Floats, places: NDArray[np.int32]) -> Floats:
         at = np.linspace(0, side - 1, count)
         below, share = at.astype(np.intp), (at % 1).astype(np.float32)[:, None, None]
         grid = (grid[below] * (1 - share) + grid[np.minimum(below + 1, side - 1)] * share).swapaxes(0, 1)
-    return grid[places[0], places[1]]
+    return np.asarray(grid[places[0], places[1]], np.float32)
 
 
 def norm(ops: Ops, x: Value, module: Module, epsilon: float) -> Value:
@@ -142,6 +140,6 @@ def linear(ops: Ops, x: Value, module: Module, rows: int) -> Value:
 def _per_channel(processor: Settings, name: str) -> Floats:
     value = processor.values.get(name)
     values = value if isinstance(value, list) else [value] * 3
-    if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e6 for each in values):
+    if len(values) != 3 or not all(isinstance(each, int | float) and abs(each) < 1e6 for each in values):
         raise ModelError(f"its image processor's {name} must be three numbers, not {value!r:.80}")
     return np.array(values, np.float32)
