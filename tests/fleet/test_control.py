@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 from stoker.cli import fleet as commands
 from stoker.config import FleetConfig, settings_of
 from stoker.errors import ConfigError, StokerError
+from stoker.fleet.intake import submit
 from stoker.fleet.startup import open_fleet
+from tests.fleet.control_process import BRIEF, SMALL
 from tests.fleet.front import front
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
+from tests.fleet.services import wait_for
 from tests.support import ROOT
 
 REMOTE = ADMIN | {"x-forwarded-for": "127.0.0.2"}
@@ -62,10 +65,18 @@ def test_a_record_can_be_submitted_again(api):
     assert api.fleet.store.get("model_v2").submission == api.fleet.store.get("model_v1").submission
 
 
-def test_a_home_has_one_control_process_and_keeps_its_admin_key(tmp_path):
-    config = FleetConfig(home=str(tmp_path))
-    with open_fleet(config) as fleet, pytest.raises(ConfigError, match="another"), open_fleet(config):
-        pass
+def test_a_new_home_releases_models_until_its_memory_budget_is_spent(tmp_path, tiny_checkpoint):
+    config = FleetConfig(home=str(tmp_path), memory_budget=320 * 2**20, release_quant="none", **SMALL)
+    with open_fleet(config) as fleet:
+        with pytest.raises(ConfigError, match="another"), open_fleet(config):
+            pass
+        for _ in range(2):
+            submit(fleet, {"model_repo": str(tiny_checkpoint[0]), "generation_params": BRIEF}, remote=False)
+        wait_for(lambda: not fleet.store.releases("pending"))
+        first, second = fleet.store.releases()
+        assert (first.status, second.status, fleet.deployer.names()) == ("deployed", "failed", {first.submission_id})
+        assert "of the memory budget of 320" in second.reason
+        assert [each.name for each in tmp_path.glob("*/*")] == [first.artifact_prefix]
     assert fleet.config.admin_key == (tmp_path / "admin-key").read_text()
     assert stat.S_IMODE((tmp_path / "admin-key").stat().st_mode) == 0o600
 

@@ -16,7 +16,7 @@ def read_submission(
     if model and model.lower().endswith(".json") and not os.path.isdir(model):
         if file:
             raise ConfigError(f"two submission files given: {model} and {file}")
-        model, file = None, Path(model)
+        file, model = Path(model), None
     body = _read_object(file) if file else {}
     body |= {name: value for name, value in (fields | {"model_repo": model}).items() if value is not None}
     if "model_repo" not in body:

@@ -24,7 +24,7 @@ def validate(attempt: Attempt) -> None:
         model=submission.model_repo,
         allowed=allowed,
         reward=reward,
-        reward_allowed=allowed if submission.own_reward_model else None,
+        own_reward=submission.own_reward_model is not None,
         token=attempt.token,
         quant=submission.quant,
         default_quant=config.release_quant,

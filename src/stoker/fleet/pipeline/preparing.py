@@ -27,7 +27,7 @@ def validate(
     *,
     model: str,
     reward: str | None,
-    reward_allowed: Allowed,
+    own_reward: bool,
     allowed: Allowed,
     token: str | None,
     quant: str | None,
@@ -46,7 +46,8 @@ def validate(
         raise ModelError(f"{model} has no chat template, so its submission needs a formatter")
     reward_path = None
     if reward:
-        reward_path, reward_adapter = _locate_with_base(reward, reward_allowed, token)
+        rights = (allowed, token) if own_reward else (None, None)
+        reward_path, reward_adapter = _locate_with_base(reward, *rights)
         if reward_adapter:
             raise ModelError(f"the reward model {reward} is an adapter; merge it into its base first")
         trace(open_checkpoint(str(reward_path)))
