@@ -269,3 +269,22 @@ def test_a_model_of_text_takes_no_attachments(page):
     expect(button(page, "Attach images")).to_be_hidden()
     page.evaluate(PASTE, list(file_of(picture(8, 8))))
     expect(page.locator(".attachments")).to_have_text("This model reads only text.")
+
+
+def test_decisions_are_drawn_as_bars_and_a_refusal_is_shown(browser, tiny):
+    with serving(tiny) as served, opened(browser, served) as page:
+        page.get_by_role("link", name="Decide").click()
+        page.get_by_label("State").fill('{"paid": true}')
+        page.get_by_label("Options").fill(f"billing: about: money\n{MARKUP}")
+        button(page, "Decide").click()
+        expect(page.get_by_role("meter")).to_have_count(7)
+        criteria = {"billing": "about: money", MARKUP: None}
+        question = {"type": "choice", "instructions": "Which team should handle this?", "criteria": criteria}
+        for name, probability in tiny.decide({"paid": True}, {"q": question})["answers"]["q"]["probabilities"].items():
+            meter = page.get_by_role("meter", name=name)
+            share = meter.locator("span").bounding_box()["width"] / meter.bounding_box()["width"]
+            assert share == pytest.approx(probability, abs=0.01)
+
+        page.get_by_label("State").fill("x" * 3000)
+        button(page, "Decide").click()
+        expect(page.locator(".decide").get_by_role("alert")).to_contain_text("too long")

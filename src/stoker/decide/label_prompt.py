@@ -16,13 +16,14 @@ from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.decision_settings import Layout
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.decide.questions import Content, Question
-from stoker.decide.rendering import option_texts, render
+from stoker.decide.rendering import option_names, option_texts, render
 from stoker.engine.prefix_tree import common_length
 from stoker.errors import RequestError
 
-_SYSTEM = "Choose the best option."  # without one, many templates write a longer one that holds today's date
+# Without a system message, many templates write a longer one that holds today's date.
+_SYSTEM = "Read the text and answer the question about it."
 _TEXT, _QUESTION, _ANSWER = "Text:", "Question:", "Answer:"
-_OPENING = f"{_ANSWER} ("
+_OPENING = "The best option is ("
 _THINK = f'\n\nThink step by step, briefly. Then end with "{_ANSWER}" and the option.'
 
 Label = tuple[int, ...]
@@ -74,6 +75,8 @@ class LabelPrompter:
         text, within = self._render(state, question, thinking=True)
         if self._reasoning and not within:
             text += self._reasoning.start + ("" if self._reasoning.channels else "\n")
+        elif not self._reasoning:
+            text += "Reasoning:"  # or a small model answers at once
         tokens, shared = self._tokens(text)
         return LabelPrompt(tokens, self._labels(question), shared)
 
@@ -91,9 +94,13 @@ class LabelPrompter:
 
     def _render(self, state: Content, question: Question, *, thinking: bool) -> tuple[str, bool]:
         """With whether the template has opened reasoning."""
-        options = (f"({name}) {text}" for name, text in zip(self._names(question), option_texts(question), strict=True))
+        if self._name_labels(question):
+            described = zip(option_names(question), map(render, question.descriptions), strict=True)
+        else:
+            described = zip(self._letters(question), option_texts(question), strict=True)
+        options = (f"({name}) {text}".rstrip() for name, text in described)
         parts = [
-            f"{_TEXT} {render(state)}",
+            f'{_TEXT} "{render(state)}"',
             "\n".join((f"{_QUESTION} {render(question.instructions) or 'Which fits best?'}", *options)),
         ]
         content = "\n\n".join(parts if self._layout == "state_first" else parts[::-1])
@@ -113,7 +120,15 @@ class LabelPrompter:
         shared = self._encode_shared(f"{before}\n\n{heading}")
         return shared + rest[len(lead) :], len(shared)
 
-    def _names(self, question: Question) -> Sequence[str]:
+    def _name_labels(self, question: Question) -> list[Label]:
+        """The first token of each name, if no two are alike. Small models pick a name far better than its letter."""
+        names = option_names(question)
+        if question.type == "score" or not all(name[:1].isalnum() for name in names):
+            return []
+        labels = [self._past_stem(self._encode(_OPENING + name))[:1] for name in names]
+        return labels if all(labels) and len(set(labels)) == len(labels) else []
+
+    def _letters(self, question: Question) -> Sequence[str]:
         count = len(question.keys)
         if count <= len(ascii_uppercase):
             return ascii_uppercase[:count]
@@ -123,7 +138,7 @@ class LabelPrompter:
         return (single if len(single) >= count else pairs)[:count]
 
     def _labels(self, question: Question) -> list[Label]:
-        labels = [self._label(name) for name in self._names(question)]
+        labels = self._name_labels(question) or [self._label(name) for name in self._letters(question)]
         if not all(labels) or len(set(labels)) < len(labels):
             raise RequestError("this model's tokenizer cannot tell capital letters apart, so it cannot label options")
         return labels
@@ -134,7 +149,9 @@ class LabelPrompter:
         return self._opened[name]
 
     def _label(self, name: str) -> Label:
-        tokens = self._open(name)
+        return self._past_stem(self._open(name))
+
+    def _past_stem(self, tokens: list[int]) -> Label:
         return tuple(tokens[len(self._stem) :]) if tokens[: len(self._stem)] == self._stem else ()
 
     def _without_label(self, tokens: list[int]) -> list[int]:

@@ -19,11 +19,14 @@ def render(content: object, depth: int = 0) -> str:
     return "" if content is None else str(content)
 
 
+def option_names(question: Question) -> tuple[str, ...]:
+    return ("no", "yes") if question.type == "noul" else question.keys
+
+
 def option_texts(question: Question) -> list[str]:
     if question.type == "score":
         return [render(level) for level in question.descriptions]
-    names = ("no", "yes") if question.type == "noul" else question.keys
     return [
         name if description in (None, "") else f"{name}: {render(description)}"
-        for name, description in zip(names, question.descriptions, strict=True)
+        for name, description in zip(option_names(question), question.descriptions, strict=True)
     ]

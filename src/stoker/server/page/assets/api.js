@@ -22,7 +22,9 @@ export async function request(path, body, signal) {
     throw new ApiError("This server needs an API key.", 401);
   }
   const reply = await response.json().catch(() => null);
-  throw new ApiError(reply?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  const detail = reply?.detail; // as /v1/systemone words its errors
+  const message = Array.isArray(detail) ? `${detail[0].loc.slice(1).join(".")} ${detail[0].msg}` : (detail?.message ?? detail);
+  throw new ApiError(reply?.error?.message ?? message ?? `The server answered with status ${response.status}.`, response.status);
 }
 
 export const call = async (path, body) => (await request(path, body)).json();

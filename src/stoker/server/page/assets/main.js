@@ -1,11 +1,12 @@
 // A view is a module with a `title` and a `create()` that returns its `element` and, for the header, its `tools`.
 
 import * as chat from "./chat.js";
+import * as decide from "./decide.js";
 import { h, patch } from "./dom.js";
 import { poll, watch } from "./monitor.js";
 import * as status from "./status.js";
 
-const views = Object.entries({ chat, status }).map(([id, { title, create }]) => ({
+const views = Object.entries({ chat, decide, status }).map(([id, { title, create }]) => ({
   title,
   link: h("a", { href: `#${id}` }, title),
   ...create(),
