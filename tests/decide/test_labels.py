@@ -19,7 +19,7 @@ from tests.scripted import template, tokenizer_for
 from tests.support import shared
 from tests.tiny import oracle_logprobs, save_tiny
 
-OPENING = "The most likely option is ("
+OPENING = "The best option is"
 TONE = read_question(QUESTIONS["tone"])
 
 
@@ -39,13 +39,20 @@ def among(logprobs, llm, letters):
     return p / p.sum()
 
 
-def test_the_prompt_is_as_stored_adapters_expect_and_its_logits_are_transformers(tiny, base):
+@pytest.mark.parametrize(
+    ("last", "listed", "mark", "labels"),
+    [
+        ("sad", "Options:\n- calm\n- mad: - !\n- sad", '"', "cms"),
+        ("cold", "(A) calm\n(B) mad: - !\n(C) cold", "(", "ABC"),  # two names begin with the same token
+    ],
+)
+def test_the_prompt_is_as_stored_adapters_expect_and_its_logits_are_transformers(tiny, base, last, listed, mark, labels):
     text = (
         '<s>system: Read the text and answer the question about it.</s><s>user: Text: "a: 1"\n\n'
-        f"Question: task: Tone\n(A) calm\n(B) mad: - !\n(C) sad</s><s>assistant:{OPENING}"
+        f"Question: task: Tone\n{listed}</s><s>assistant:{OPENING} {mark}"
     )
-    expected = among(oracle_logprobs(base[1], tiny.tokenize(text))[-1], tiny, "ABC")
-    response = tiny.decide({"a": 1}, {"tone": QUESTIONS["tone"]})
+    expected = among(oracle_logprobs(base[1], tiny.tokenize(text))[-1], tiny, labels)
+    response = tiny.decide({"a": 1}, {"tone": QUESTIONS["tone"] | {"criteria": {"calm": None, "mad": ["!"], last: ""}}})
     np.testing.assert_allclose(probabilities(response, "tone"), expected, atol=1e-4)
     assert response["usage"]["input_tokens"] == len(tiny.tokenize(text))
 
@@ -105,8 +112,11 @@ def test_prompt_and_label_are_the_tokens_of_the_whole_text(name, layout):
     for option in (0, 25, 26, 254):
         tokens = [*prompt.tokens, *prompt.labels[option]]
         text = tokenizer.decode(tokens)
-        assert f"({text.rpartition(OPENING)[2]}) o{option}\n" in text
+        assert f"{text.rpartition(OPENING)[2].strip()}) o{option}\n" in text
         assert tokenizer.encode(text, add_special_tokens=False) == tokens
+    named = prompter.prompt("Hi", read_question(QUESTIONS["billing"]))
+    whole = tokenizer.decode(named.tokens) + "yes"
+    assert tokenizer.encode(whole, add_special_tokens=False) == [*named.tokens, *named.labels[1]]
 
 
 @pytest.mark.parametrize(
@@ -120,15 +130,16 @@ def test_prompt_and_label_are_the_tokens_of_the_whole_text(name, layout):
             "assistant<|channel|>final<|message|>",
             "assistant<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>",
         ),
-        ("google-gemma-2-2b-it", "<start_of_turn>model\n", "model\nReasoning:Hm\n\n"),
+        ("google-gemma-2-2b-it", "<start_of_turn>model\n", "model\nReasoning:Hm\n\nAnswer: "),
     ],
 )
 def test_the_answer_opens_outside_reasoning_in_each_templates_own_way(name, direct, around_chain):
     tokenizer = tokenizer_for(template(name), small=True)
     prompter = LabelPrompter(tokenizer, ChatTemplate.of(tokenizer))
-    assert tokenizer.decode(prompter.prompt("Hi", TONE).tokens).removesuffix(OPENING).rstrip().endswith(direct.rstrip())
+    before = tokenizer.decode(prompter.prompt("Hi", TONE).tokens).removesuffix(f'{OPENING} "')
+    assert before.rstrip().endswith(direct.rstrip())
     after = prompter.after_chain(prompter.thinking_prompt("Hi", TONE), tokenizer.encode("Hm", add_special_tokens=False))
-    assert tokenizer.decode(after.tokens).endswith(around_chain + OPENING)
+    assert tokenizer.decode(after.tokens).endswith(f'{around_chain}{OPENING} "')
 
 
 def test_a_state_cannot_end_its_turn(tiny):

@@ -34,7 +34,7 @@ def test_the_answer_is_the_mean_of_the_readouts_after_each_chain(tiny, base):
     prompter = LabelPrompter(model.tokenizer, model.template)
     opened = prompter.thinking_prompt("Hi", read_question(asked["tone"]))
     after = [oracle_logprobs(base[1], prompter.after_chain(opened, each.tokens).tokens)[-1] for each in chains]
-    each = np.exp(np.array(after)[:, tiny.tokenize("ABC")])
+    each = np.exp(np.array(after)[:, tiny.tokenize("cms")])
     response = tiny.decide("Hi", asked, **VOTING)
     np.testing.assert_allclose(probabilities(response, "tone"), (each.T / each.sum(1)).mean(1), atol=1e-4)
 
@@ -68,11 +68,11 @@ def test_the_state_is_computed_once_and_a_later_request_finds_it(tiny):
 
 def test_a_chain_stops_where_the_context_must_hold_its_readout(tiny):
     asked = {"q": QUESTIONS["billing"]}
-    (chain,) = tiny.decide("x" * 200, asked, thinking="always")["answers"]["q"]["thinking"]["chains"]
+    (chain,) = tiny.decide("x" * 160, asked, thinking="always")["answers"]["q"]["thinking"]["chains"]
     assert chain["end"] == "budget" and chain["tokens"] < 100
-    assert tiny.decide("x" * 330, asked)
+    assert tiny.decide("x" * 290, asked)
     with pytest.raises(stoker.RequestError, match="too long"):
-        tiny.decide("x" * 330, asked, thinking="auto")
+        tiny.decide("x" * 290, asked, thinking="auto")
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ class Deliberation:
 
     def _room(self, prompt: LabelPrompt) -> int:
         """What the context leaves for a chain."""
-        after = len(self._labeller.closing) + max(map(len, prompt.labels))
+        after = len(prompt.closing) + max(map(len, prompt.labels))
         return self._model.engine.max_model_len - len(prompt.tokens) - after
 
     def _needs_thought(self, name: str) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 
 from stoker.checkpoint.pointer_head import PointerHead
 from stoker.decide.answers import Floats, log_softmax
-from stoker.decide.label_prompt import Label, LabelPrompt
+from stoker.decide.label_prompt import LabelPrompt
+from stoker.decide.option_labels import Label
 from stoker.decide.pointer_prompt import PointerPrompt
 from stoker.decide.questions import Question
 from stoker.engine.request import Prefilled, Probe
