@@ -5,33 +5,24 @@ import json
 import random
 from pathlib import Path
 
-PROBLEMS = {
-    "billing": (
-        ["I was charged twice for", "Please refund", "Send me an invoice for", "I paid too much for"],
-        ["my order", "last month", "the yearly plan", "the upgrade", "my subscription"],
-    ),
-    "delivery": (
-        ["I am still waiting for", "The courier lost", "Nobody has delivered", "Help me track"],
-        ["my order", "the parcel", "my new lamp", "the second box", "the replacement"],
-    ),
-    "login": (
-        ["I forgot the password to", "I am locked out of", "I cannot sign in to", "My code does not open"],
-        ["my account", "the app", "your website", "my profile", "my subscription"],
-    ),
+THINGS = ["order", "parcel", "new lamp", "refund", "app", "repair", "help desk", "delivery"]
+VERDICTS = {
+    True: ["great", "perfect", "wonderful, thanks", "excellent", "very good", "lovely"],
+    False: ["awful", "terrible", "a disgrace, sadly", "useless", "very bad", "a mess"],
 }
-OPENINGS = ["", "Hello. ", "Urgent: ", "Sorry, but: "]
-LINES_FOR_A_TEAM = {"train": 32, "dev": 12, "test": 20}
+OPENINGS = ["The", "Hello. The"]
+LINES_FOR_A_LABEL = {"train": 32, "dev": 16, "test": 24}
 
 
 def main() -> None:
     rng = random.Random(0)
-    splits: dict[str, list[str]] = {name: [] for name in LINES_FOR_A_TEAM}
-    for team, (starts, things) in PROBLEMS.items():
-        texts = [f"{opening}{start} {thing}." for opening, start, thing in itertools.product(OPENINGS, starts, things)]
+    splits: dict[str, list[str]] = {name: [] for name in LINES_FOR_A_LABEL}
+    for label, verdicts in VERDICTS.items():
+        texts = ["{} {} was {}.".format(*parts) for parts in itertools.product(OPENINGS, THINGS, verdicts)]
         rng.shuffle(texts)
-        question = {"type": "choice", "instructions": "Which team?", "criteria": dict.fromkeys(PROBLEMS), "label": team}
-        for name, count in LINES_FOR_A_TEAM.items():
-            splits[name] += [json.dumps({"state": texts.pop(), "questions": {"team": question}}) for _ in range(count)]
+        questions = {"happy": {"type": "noul", "instructions": "Is the customer happy?", "label": label}}
+        for name, count in LINES_FOR_A_LABEL.items():
+            splits[name] += [json.dumps({"state": texts.pop(), "questions": questions}) for _ in range(count)]
     folder = Path(__file__).parent / "data"
     folder.mkdir(exist_ok=True)
     for name, lines in splits.items():
