@@ -93,6 +93,7 @@ def test_a_temperature_is_recovered_for_each_type():
 def test_answers_that_are_all_right_are_not_made_certain():
     answers = [Prediction("noul", (0.3, 0.7), 1)] * 48
     assert fitting.tempered(answers[0], fitting.fit_temperature(answers)).top == pytest.approx(49 / 50, abs=1e-4)
+    assert fitting.fit_temperature([Prediction("noul", (0.001, 0.999), 1)] * 48) == 1
     assert fitting.fit_temperature([Prediction("choice", (1.0,), 0), Prediction("noul", (0.5, 0.5), 1)]) == 1
 
 

@@ -21,7 +21,8 @@ def tempered(prediction: Prediction, temperature: float) -> Prediction:
 def fit_temperature(predictions: Sequence[Prediction]) -> float:
     """The temperature with the least cross-entropy.
 
-    If every answer is right, that is 0. Then, as in Platt scaling, each runner-up is given a chance of 1 / (count + 2).
+    If every answer is right, that is 0. Then, as in Platt scaling, each runner-up is given a chance of 1 / (count + 2),
+    and the temperature is at most 1, since nothing shows the answers to be too confident.
     """
     faultless = all(each.truth[each.choice] == 1 for each in predictions)
     doubt = 1 / (len(predictions) + 2)
@@ -44,7 +45,7 @@ def fit_temperature(predictions: Sequence[Prediction]) -> float:
     for _ in range(30):
         middle = (low * high) ** 0.5
         low, high = (middle, high) if slope(middle) > 0 else (low, middle)
-    return float(round(low, 4))
+    return float(round(min(low, 1.0) if faultless else low, 4))
 
 
 def fit_temperatures(predictions: Sequence[Prediction]) -> dict[str, float]:
