@@ -141,3 +141,18 @@ def test_expert_tiers_through_a_shed_and_a_restore(small, replays, strategy):
     check(runner, expected)
     runner.restore_memory()
     check(runner, expected)
+
+
+@pytest.mark.parametrize("stages", [None, [(*NATIVE, 1), (*TORCH, 1)], [(*TORCH, 1), (*NATIVE, 1)]])
+def test_probed_rows_come_back_beside_readouts(small, replays, stages):
+    def states(runner):
+        traffic, found = Traffic(runner), []
+        for counts, read, probed in (({0: 9, 1: 4}, [8], [12, 2, 8]), ({0: 1, 1: 1}, [0], [1]), ({1: 1}, [], [0])):
+            batch = Batch([traffic.chunk(*each) for each in counts.items()], [Readout(row, 5) for row in read], probed)
+            assert len(runner.step(batch)) == len(read)
+            found.append(batch.states)
+        return np.concatenate(found)
+
+    folder, _ = small("gpt_oss")
+    np.testing.assert_allclose(states(open_staged(folder, stages)), states(open_native(folder)), atol=1e-4)
+    assert replays
