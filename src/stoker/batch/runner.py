@@ -74,7 +74,7 @@ class Runner:
         try:
             answer = exchange.answer()
         except EngineError as error:
-            if not self._model.engine.healthy:
+            if not all(engine.healthy for engine in self._model.engines):
                 raise  # No fault of the line's, so it is left for the next run.
             self._record_failure(line, error)
         else:

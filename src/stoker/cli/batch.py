@@ -29,7 +29,7 @@ def batch(
             logger.info("Resuming: %d of %d are already done", done, total)
         if files.pending:
             model = Model.load(config, progress=sys.stderr.isatty())
-            with closing(model.engine), show_progress("Answering", total - done) as advance:
+            with closing(model), show_progress("Answering", total - done) as advance:
                 files.run(model, lambda: advance(1))
         logger.info(
             "%d succeeded and %d failed; results are in %s", total - files.results.failed, files.results.failed, output

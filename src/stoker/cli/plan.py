@@ -37,9 +37,14 @@ def plan(
     from stoker.loader.opening import open_outline
     from stoker.loader.placing import place
     from stoker.loader.report import describe_model, describe_plan
+    from stoker.loader.reward import reward_memory
     from stoker.loader.vision.outline import outline_tower, reserved_for
+    from stoker.placement.memory_plan import human
+    from stoker.placement.reserve import without
 
     hardware = _hardware(config, vram, ram, capability, wsl)
+    reward = reward_memory(config, hardware, open_outline)
+    hardware = without(hardware, reward)
     checkpoint, program = open_outline(config)
     draft = draft_config(config)
     reserved = reserved_for(outline_tower(config, checkpoint))
@@ -52,6 +57,8 @@ def plan(
     print(f"{'Model':<9}{describe_model(config, checkpoint, program)}")
     for label, text in describe_plan(config, program, hardware, result):
         print(f"{label:<9}{text}")
+    if reward:
+        print(f"{'Reward':<9}{config.reward_model} takes {human(sum(reward.values()))}, which is not counted as free")
     for budget in result.budgets:
         _print_budget(budget)
 

@@ -71,7 +71,9 @@ class ServerConfig(Config):
         """A config for each model. Settings that can suit only one model stay with the first."""
         first = replace(self, extra_model=(), alias=())
         draft = self.draft if self.draft == "ngram" else None
-        shared = replace(first, revision=None, lora=(), chat_template=None, device_map=None, draft=draft)
+        shared = replace(
+            first, revision=None, lora=(), chat_template=None, device_map=None, draft=draft, reward_model=None
+        )
         shared = replace(shared, decisions=None)
         named = map(_named, self.extra_model)
         return [first, *(replace(shared, served_model_name=name, model=source) for name, source in named)]

@@ -149,6 +149,9 @@ class Config:
     ] = ()
     allowed_image_folder: Annotated[tuple[str, ...], About("A folder from which a request's images may be read.")] = ()
     image_fetch_timeout: Annotated[float, About("The most seconds for all of a request's downloads.")] = 10.0
+    reward_model: Annotated[
+        str | None, About("A sequence classifier that ranks the replies of best_of. Default: their likelihood does.")
+    ] = None
 
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):

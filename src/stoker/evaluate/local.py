@@ -32,4 +32,4 @@ class LocalDecider:
         return decide(self._model, read_request(body))
 
     def close(self) -> None:
-        self._model.engine.close()
+        self._model.close()

@@ -56,12 +56,13 @@ class LoadedModel:
     tower: TowerOutline | str = READS_ONLY_TEXT  # or why images are refused
 
 
-def load_model(config: Config, *, progress: bool = False) -> LoadedModel:
-    """Returns once a real forward pass has succeeded."""
+def load_model(config: Config, *, progress: bool = False, promised_ram: int = 0) -> LoadedModel:
+    """Returns once a real forward pass has succeeded. `promised_ram` is free, but another model may yet take it."""
     if config.node_rank:
         raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
     check_folders(config)
     hardware, bar = find_hardware(config), transient_bar if progress else no_progress
+    hardware = replace(hardware, ram=hardware.ram - promised_ram)
     if hardware.gpus or config.tensor_parallel_size > 1:
         from stoker.loader.child import load_in_child
 

@@ -15,9 +15,8 @@ def plan_around(reserved: Mapping[str, int], plan: Callable[[Hardware], Plan], h
     """`reserved` has bytes by device. A model that fits only without them is planned without, with a notice."""
     if not reserved:
         return plan(hardware)
-    gpus = tuple(replace(gpu, free=max(0, gpu.free - reserved.get(gpu.device, 0))) for gpu in hardware.gpus)
     try:
-        rest = plan(replace(hardware, ram=max(0, hardware.ram - reserved.get("cpu", 0)), gpus=gpus))
+        rest = plan(without(hardware, reserved))
     except ConfigError:
         alone, size = plan(hardware), human(sum(reserved.values()))
         notice = f"images are refused, for want of {size}; --max-image-tokens and --image-cache-memory lower the need"
@@ -27,6 +26,11 @@ def plan_around(reserved: Mapping[str, int], plan: Callable[[Hardware], Plan], h
         size_here = unlisted.pop(budget.device, 0)
         budgets.append(replace(budget, free=budget.free + size_here, items={**budget.items, _ITEM: size_here}))
     return replace(rest, budgets=tuple(budgets))
+
+
+def without(hardware: Hardware, taken: Mapping[str, int]) -> Hardware:
+    gpus = tuple(replace(gpu, free=max(0, gpu.free - taken.get(gpu.device, 0))) for gpu in hardware.gpus)
+    return replace(hardware, ram=max(0, hardware.ram - taken.get("cpu", 0)), gpus=gpus)
 
 
 def has_reserve(plan: Plan) -> bool:

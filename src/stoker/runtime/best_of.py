@@ -9,13 +9,14 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from stoker.engine.request import Event, Failed, Prefilled, SamplingParams
-from stoker.errors import StokerError
+from stoker.errors import EngineError, StokerError
 from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Job, Prompt
 from stoker.runtime.results import Choice, Completion
 
 if TYPE_CHECKING:
     from stoker.runtime.model import Model
+    from stoker.runtime.reward import Scoring
 
 log = logging.getLogger("stoker")
 
@@ -29,15 +30,29 @@ class BestOfJob(ChatJob):
 
     def __init__(self, model: "Model", work: Sequence[tuple[Prompt, SamplingParams]]) -> None:
         super().__init__(model.engine, work)
+        self._reward = model.reward
+        self._sources = {
+            index: prompt.source or model.detokenize(prompt.tokens, skip_special_tokens=True)
+            for index, (prompt, params) in enumerate(work)
+            if ranks(params)
+        }
+        if self._reward:
+            for source in self._sources.values():
+                self._reward.check(source)
         self._samples = Job(model.engine, [(prompt, self._widened(params)) for prompt, params in work])
         self._ranked: dict[int, list[Choice]] = {}
+        self._left, self._news = False, threading.Event()
 
     @contextmanager
     def running(self, wake: Callable[[], object], *, each_event: bool) -> Iterator[None]:
         # Scoring tokenises and waits, which the engine's thread must not.
         judge = threading.Thread(target=self._judge, args=(wake,), name="stoker-best-of", daemon=True)
-        with self._samples.running(judge.start, each_event=False):
-            yield
+        try:
+            with self._samples.running(judge.start, each_event=False):
+                yield
+        finally:
+            self._left = True
+            self._news.set()
 
     def completions(self) -> list[Completion]:
         completions = super().completions()
@@ -53,7 +68,7 @@ class BestOfJob(ChatJob):
     def _widened(self, params: SamplingParams) -> SamplingParams:
         if not (params.best_of and ranks(params)):
             return params
-        logprobs = 0 if params.logprobs is None else params.logprobs
+        logprobs = 0 if params.logprobs is None and not self._reward else params.logprobs
         return replace(params, n=params.best_of, best_of=None, logprobs=logprobs)
 
     def _judge(self, wake: Callable[[], object]) -> None:
@@ -70,15 +85,27 @@ class BestOfJob(ChatJob):
     def _rank(self) -> dict[int, list[int]]:
         """For each request, its samples' numbers from the best."""
         completions, orders = self._samples.completions(), {}
-        for index in (index for index, each in enumerate(self.requests) if ranks(each.params)):
-            choices = [
-                replace(each, score=fmean([p.logprob for p in each.logprobs or ()] or [0]))
-                for each in completions[index].choices
-            ]
+        for index, source in self._sources.items():
+            choices = completions[index].choices
+            if self._reward:
+                choices = self._finish(self._reward.scoring(source, choices))
+            else:
+                choices = [
+                    replace(each, score=fmean([p.logprob for p in each.logprobs or ()] or [0])) for each in choices
+                ]
             orders[index] = sorted(range(len(choices)), key=lambda sample: -(choices[sample].score or 0))
             self._ranked[index] = ranked = [choices[sample] for sample in orders[index]]
             self.discarded_tokens += sum(len(each.token_ids) for each in ranked[self.requests[index].params.n :])
         return orders
+
+    def _finish(self, scoring: "Scoring") -> list[Choice]:
+        with scoring.running(self._news.set, each_event=False):
+            while not scoring.ended:
+                if self._left:
+                    raise EngineError("the request was given up")
+                self._news.wait()
+                self._news.clear()
+        return scoring.scored()
 
     def _winners_events(self, orders: dict[int, list[int]]) -> Iterator[tuple[int, Event]]:
         for index, event in self._samples.events:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.images import READS_ONLY_TEXT, without_images
@@ -25,6 +25,9 @@ from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
 from stoker.runtime.vision import Vision
 
+if TYPE_CHECKING:
+    from stoker.runtime.reward import RewardModel
+
 # Tokenising takes about a hundred times a text's size in memory, so a longer prompt is first judged by its start.
 _SAMPLE_CHARACTERS = 2**20
 
@@ -44,11 +47,25 @@ class Model:
     heads: Heads = field(default_factory=Heads)
     vision: Vision | None = None
     why_no_images: str = READS_ONLY_TEXT
+    reward: "RewardModel | None" = None
 
     @classmethod
     def load(cls, config: Config, *, progress: bool = False) -> Self:
+        if not config.reward_model:
+            return cls._load(config, progress)
+        from stoker.runtime.reward import RewardModel
+
+        reward = RewardModel(config, progress)  # first, so that the model plans with the memory that is left
+        try:
+            return replace(cls._load(config, progress, reward.cache_bytes), reward=reward)
+        except BaseException:
+            reward.model.close()
+            raise
+
+    @classmethod
+    def _load(cls, config: Config, progress: bool, promised_ram: int = 0) -> Self:
         override = read_template(Path(config.chat_template)) if config.chat_template else None
-        loaded = load_model(config, progress=progress)
+        loaded = load_model(config, progress=progress, promised_ram=promised_ram)
         tokenizer = loaded.tokenizer
 
         def variant(index: int = -1, own_template: str | None = None) -> tuple[int, ChatTemplate]:
@@ -76,6 +93,12 @@ class Model:
         self.engine.close()
         if self.vision:
             self.vision.unload()
+        if self.reward:
+            self.reward.model.close()
+
+    @property
+    def engines(self) -> list[AnyEngine]:
+        return [self.engine, *(self.reward.model.engines if self.reward else ())]
 
     @property
     def names(self) -> list[str]:

@@ -58,9 +58,13 @@ class _Piece(NamedTuple):
 
 
 class Fitter:
-    """Inputs of at most `limit` tokens. If asked to `truncate`, it keeps their starts and the special tokens."""
+    """Inputs of at most `limit` tokens. If asked to `truncate`, it keeps their starts and the special tokens.
 
-    def __init__(self, tokenizer: Tokenizer, limit: int, truncate: bool, name: str) -> None:
+    With `keep_ends` it keeps the ends of texts, and the first of a pair gives way first.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, limit: int, truncate: bool, name: str, keep_ends: bool = False) -> None:
+        self._keep_ends = keep_ends
         self._tokenizer, self._limit, self._truncate, self._name = tokenizer, limit, truncate, name
         self._frames: dict[int, list[_Piece]] = {}
 
@@ -81,7 +85,8 @@ class Fitter:
         return Text(tokens[: self._limit - ending] + tokens[len(tokens) - ending :], truncated=True)
 
     def _encode(self, texts: list[str]) -> dict[str, list[int]]:
-        starts = self._tokenizer.encode_all([text[:_SAMPLE_CHARACTERS] for text in texts])
+        sample = slice(-_SAMPLE_CHARACTERS, None) if self._keep_ends else slice(_SAMPLE_CHARACTERS)
+        starts = self._tokenizer.encode_all([text[sample] for text in texts])
         return {
             text: start
             if len(text) <= _SAMPLE_CHARACTERS or len(start) > 2 * self._limit
@@ -93,7 +98,7 @@ class Fitter:
         frame = self._frame(len(parts))
         special = sum(len(piece.tokens) for piece in frame if piece.slot is None)
         if truncated := self._is_over(special + sum(map(len, parts)), index, special):
-            parts = _shortened(parts, self._limit - special)
+            parts = (_ends if self._keep_ends else _shortened)(parts, self._limit - special)
         tokens: list[int] = []
         types: list[int] = []
         for piece in frame:
@@ -120,6 +125,11 @@ class Fitter:
                 raise ModelError("the tokenizer's template does not hold each text once, in order")
             self._frames[count] = frame
         return self._frames[count]
+
+
+def _ends(parts: list[list[int]], room: int) -> list[list[int]]:
+    last = parts[-1][-room:]
+    return [*(first[len(first) + len(last) - room :] for first in parts[:-1]), last]
 
 
 def _shortened(parts: list[list[int]], room: int) -> list[list[int]]:

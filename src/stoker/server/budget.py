@@ -13,12 +13,13 @@ from stoker.errors import ConfigError
 from stoker.loader.draft import draft_config
 from stoker.loader.opening import open_adapted, open_program
 from stoker.loader.placing import suited
+from stoker.loader.reward import reward_memory
 from stoker.loader.vision.outline import outline_tower, reserved_for
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Plan
 from stoker.placement.planner import plan_model
-from stoker.placement.reserve import has_reserve, plan_around
+from stoker.placement.reserve import has_reserve, plan_around, without
 
 # Room for a coding agent's prompt. A model gets this much even if others must leave to make way for it.
 _PROMISED_CONTEXT = 32768
@@ -40,6 +41,7 @@ class _Model(NamedTuple):
     program: Program
     draft: Program | None
     reserved: Mapping[str, int]  # for a vision tower
+    reward: Mapping[str, int]
 
 
 def budget_of(asked: int | None, hardware: Hardware) -> int:
@@ -51,7 +53,7 @@ def budget_of(asked: int | None, hardware: Hardware) -> int:
 
 def share_out(configs: Sequence[Config], hardware: Hardware, asked: int | None) -> list[Share]:
     """If the models that can have company all fit at once, their caches get equal parts of what is left over."""
-    budget, models = budget_of(asked, hardware), [_open(config) for config in configs]
+    budget, models = budget_of(asked, hardware), [_open(config, hardware) for config in configs]
     least = [_in_company(model, hardware, budget) for model in models]
     company = [share.total for share in least if share]
     spare = max(0, budget - sum(company)) // max(1, len(company))
@@ -61,15 +63,21 @@ def share_out(configs: Sequence[Config], hardware: Hardware, asked: int | None) 
     ]
 
 
-def _open(config: Config) -> _Model:
+def _open(config: Config, hardware: Hardware) -> _Model:
     draft, (checkpoint, program, _) = draft_config(config), open_adapted(config)
     reserved = reserved_for(outline_tower(config, checkpoint))
-    return _Model(suited(config, program), program, open_program(draft)[1] if draft else None, reserved)
+    return _Model(
+        suited(config, program),
+        program,
+        open_program(draft)[1] if draft else None,
+        reserved,
+        reward_memory(config, hardware),
+    )
 
 
 def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
     """None if the budget cannot hold all of the model and the context that it is promised."""
-    config, program, draft, reserved = model
+    config, program, draft, reserved, reward = model
     if draft:  # its cache grows in step with the model's
         own, drafts = (
             CacheMap(each, config.kv_cache_dtype).layout.peak_bytes(_PROMISED_CONTEXT, 1) for each in (program, draft)
@@ -79,11 +87,11 @@ def _in_company(model: _Model, hardware: Hardware, budget: int, spare: int = 0) 
     cache = CacheMap(program, config.kv_cache_dtype).layout.peak_bytes(promised, config.step_tokens) + spare
     capped = replace(config, kv_cache_memory=config.kv_cache_memory or cache or None)
     try:
-        plan = plan_around(reserved, partial(plan_model, capped, program, draft=draft), hardware)
+        plan = plan_around(reserved, partial(plan_model, capped, program, draft=draft), without(hardware, reward))
     except ConfigError:
         return None
     counted = [each for each in plan.budgets if (each.device != "cpu") == bool(hardware.gpus)]
-    total = sum(sum(each.items.values()) for each in counted)
+    total = sum(sum(each.items.values()) for each in counted) + _counted(reward, hardware)
     fits = total <= budget and _is_whole(plan, hardware)
     return Share(total, capped, plan.placement.memory.context, bool(program.head)) if fits else None
 
@@ -95,12 +103,14 @@ def _is_whole(plan: Plan, hardware: Hardware) -> bool:
 
 def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
     """It has the machine, or the budget that was asked for, to itself."""
-    config, program, draft, reserved = model
+    config, program, draft, reserved, reward = model
     if asked and hardware.gpus:
-        config = replace(config, gpu_memory_utilization=asked / _free(hardware))
+        if (taken := _counted(reward, hardware)) >= asked:
+            raise ConfigError(f"the reward model needs {human(taken)}, which is all of --memory-budget")
+        config = replace(config, gpu_memory_utilization=(asked - taken) / (_free(hardware) - taken))
     try:
         machine = replace(hardware, ram=asked) if asked and not hardware.gpus else hardware
-        plan = plan_around(reserved, partial(plan_model, config, program, draft=draft), machine)
+        plan = plan_around(reserved, partial(plan_model, config, program, draft=draft), without(machine, reward))
     except ConfigError as error:
         within = f", within a --memory-budget of {human(asked)}" if asked else ""
         raise ConfigError(f"{config.name}{within}: {error}") from None
@@ -112,6 +122,10 @@ def _alone(model: _Model, hardware: Hardware, asked: int | None) -> Share:
         experts = config.expert_memory or placement.experts.host_bytes
         config = replace(config, kv_cache_memory=placement.memory.cache_bytes or None, expert_memory=experts)
     return Share(budget_of(asked, hardware), config, placement.memory.context, bool(program.head))
+
+
+def _counted(taken: Mapping[str, int], hardware: Hardware) -> int:
+    return sum(size for device, size in taken.items() if (device != "cpu") == bool(hardware.gpus))
 
 
 def _free(hardware: Hardware) -> int:

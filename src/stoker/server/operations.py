@@ -32,7 +32,7 @@ def operations_protocol(ledger: Ledger) -> Protocol:
 
 
 async def _health(call: Call) -> Json:
-    if not all(entry.model.engine.healthy for entry in call.pool.entries if entry.model):
+    if not all(engine.healthy for entry in call.pool.entries if entry.model for engine in entry.model.engines):
         raise EngineError("the engine has stopped")
     return {"status": "ok"}
 
@@ -64,7 +64,8 @@ async def _flush(call: Call) -> Json:
     for entry in entries:
         if entry.state == "loaded":
             with call.pool.using(entry) as ready:
-                await asyncio.to_thread((await ready).engine.flush_cache)
+                for engine in (await ready).engines:
+                    await asyncio.to_thread(engine.flush_cache)
             flushed.append(entry.name)
     return {"flushed": flushed}
 

@@ -106,7 +106,7 @@ class Pool:
     def close(self) -> None:
         for entry in self.entries:
             if model := entry.model:
-                model.engine.close()
+                model.close()
 
     async def _load(self, entry: Entry) -> None:
         try:
@@ -186,6 +186,6 @@ async def _load_weights(entry: Entry) -> None:
 
 async def _unload(entry: Entry, why: str) -> None:
     if entry.model:
-        await asyncio.to_thread(entry.give_up().engine.close)
+        await asyncio.to_thread(entry.give_up().close)
         await asyncio.to_thread(return_memory)
         logger.info("Unloaded %s, %s", entry.name, why)

@@ -74,7 +74,7 @@ def make_chains(
             logger.info("Resuming: %d of %d are already done", len(draft.done), len(data.items))
         if pending := data.items[len(draft.done) :]:
             model = Model.load(config)
-            with closing(model.engine), progress("Reasoning", len(pending)) as advance:
+            with closing(model), progress("Reasoning", len(pending)) as advance:
                 requests = [(each.line, _request(each, settings)) for each in pending]
                 parse_lines(source, requests, lambda _, request: bool(Deliberation(model, request)))
                 for result in _results(model, pending, settings):
