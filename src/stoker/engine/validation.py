@@ -130,7 +130,9 @@ def _check_probe(probe: Probe, request: Request, limits: Limits) -> None:
         raise RequestError(f"a probe needs positions, or up to {MAX_PROBED_TOKENS} token ids", "probe")
     _check_tokens("probe", probe.token_ids, limits)
     ends = [*positions[:2], *positions[2:][-1:]] if isinstance(positions, range) else positions
-    if not all(isinstance(b, Integral) and a < b for a, b in pairwise([-1, *ends, len(request.prompt)])):
+    if not all(isinstance(each, Integral) for each in ends) or any(
+        a >= b for a, b in pairwise([-1, *ends, len(request.prompt)])
+    ):
         raise RequestError("a probe's positions must ascend, within the prompt", "probe")
 
 

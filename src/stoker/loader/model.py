@@ -145,8 +145,9 @@ def new_core(
     """Without the `program`, it is causal and cannot be probed for logits."""
     budget, causal = CacheBudget.of(plan), program is None or program.causal
     cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0))
+    head = ChosenLogits(program) if program and program.head else None
     scheduler = Scheduler(cache, config.sequences, config.step_tokens, causal)
-    return Core(runner, scheduler, speculator, watch_paging=watch_paging, head=program and ChosenLogits(program))
+    return Core(runner, scheduler, speculator, watch_paging=watch_paging, head=head)
 
 
 def return_free_heap() -> None:

@@ -69,7 +69,11 @@ class RewardModel:
         return Scoring(self.model, texts, choices)
 
     def _text(self, source: Source, reply: Message) -> Text:
-        chat = Conversation((Message("user", source),)) if isinstance(source, str) else without_images(source)
+        chat = (
+            Conversation((Message("user", source),))
+            if isinstance(source, str)
+            else without_images(source, "it reads only text")
+        )
         before = chat.messages
         if chat.ending == "continue":
             before, reply = before[:-1], replace(reply, content=before[-1].content + reply.content)
