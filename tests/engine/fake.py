@@ -149,4 +149,4 @@ def replies(events):
     """Each choice's steps, whatever their interleaving."""
     assert events[-1].finish_reason
     hidden = None if events[0].hidden is None else events[0].hidden.tolist()
-    return events[0].logprobs, hidden, sorted(events[1:], key=lambda event: event.choice)
+    return (events[0].logprobs, hidden), sorted(events[1:], key=lambda event: event.choice)
