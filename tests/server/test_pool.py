@@ -10,6 +10,7 @@ import pytest
 from stoker.config import Config
 from stoker.engine.stats import Stats
 from stoker.errors import EngineError, ModelError
+from stoker.models.heads import Heads
 from stoker.server import pool as pool_module
 from stoker.server.budget import Share
 from stoker.server.entry import Entry
@@ -24,7 +25,7 @@ class FakeEntry(Entry):
             raise self.broken
         engine = SimpleNamespace(max_model_len=8, closed=False, stats=lambda: Stats(running=1, generated_tokens=5))
         engine.close = lambda: setattr(engine, "closed", True)
-        return SimpleNamespace(names=[self.name], engine=engine, close=engine.close)
+        return SimpleNamespace(names=[self.name], engine=engine, close=engine.close, heads=Heads())
 
 
 @pytest.fixture(autouse=True)
