@@ -25,7 +25,7 @@ class FakeEntry(Entry):
             raise self.broken
         engine = SimpleNamespace(max_model_len=8, closed=False, stats=lambda: Stats(running=1, generated_tokens=5))
         engine.close = lambda: setattr(engine, "closed", True)
-        return SimpleNamespace(names=[self.name], engine=engine, close=engine.close, heads=Heads())
+        return SimpleNamespace(names=[self.name], engine=engine, close=engine.close, heads=Heads(), vision=None)
 
 
 @pytest.fixture(autouse=True)
