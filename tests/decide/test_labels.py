@@ -9,14 +9,13 @@ import pytest
 import stoker
 from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.decision_settings import DecisionSettings, read_decision_settings, write_decision_settings
-from stoker.checkpoint.open import open_checkpoint
 from stoker.decide.answers import answer, confidence
 from stoker.decide.label_prompt import LabelPrompter
 from stoker.decide.questions import read_question
+from tests.checkpoint.builders import vocab_vectors
 from tests.decide.asking import EXACT, QUESTIONS, STATE, probabilities
-from tests.lora import save_adapter
+from tests.lora import edit_config, save_adapter
 from tests.scripted import template, tokenizer_for
-from tests.support import shared
 from tests.tiny import oracle_logprobs, save_tiny
 
 OPENING = "The best option is"
@@ -46,7 +45,9 @@ def among(logprobs, llm, letters):
         ("cold", "(A) calm\n(B) mad: - !\n(C) cold", "(", "ABC"),  # two names begin with the same token
     ],
 )
-def test_the_prompt_is_as_stored_adapters_expect_and_its_logits_are_transformers(tiny, base, last, listed, mark, labels):
+def test_the_prompt_is_as_stored_adapters_expect_and_its_logits_are_transformers(
+    tiny, base, last, listed, mark, labels
+):
     text = (
         '<s>system: Read the text and answer the question about it.</s><s>user: Text: "a: 1"\n\n'
         f"Question: task: Tone\n{listed}</s><s>assistant:{OPENING} {mark}"
@@ -96,7 +97,7 @@ def test_the_formulas_give_the_worked_examples():
 def real_tokenizer(name):
     if name == "smol":
         return tokenizer_for(None)
-    return open_checkpoint(str(shared(f"data/vocab/ggml-vocab-{name}.gguf"))).load_tokenizer()
+    return vocab_vectors(name)[0]
 
 
 @pytest.mark.parametrize("layout", ["state_first", "question_first"])
@@ -149,6 +150,7 @@ def test_a_state_cannot_end_its_turn(tiny):
 
 def test_each_name_has_its_own_settings_file_and_the_flag_replaces_the_models(base, tiny, tmp_path):
     save_adapter(tmp_path / "tuned", base[1])
+    edit_config(tmp_path / "tuned", base_model_name_or_path=str(base[0]))
     write_decision_settings(tmp_path / "tuned" / "decisions.json", DecisionSettings(temperatures={"noul": 3.0}))
     write_decision_settings(tmp_path / "given.json", DecisionSettings(temperatures={"choice": 0.5}))
     with stoker.LLM(base[0], lora={"tuned": tmp_path / "tuned"}, decisions=tmp_path / "given.json", **EXACT) as llm:

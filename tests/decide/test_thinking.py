@@ -69,7 +69,10 @@ def test_the_state_is_computed_once_and_a_later_request_finds_it(tiny):
 def test_a_chain_stops_where_the_context_must_hold_its_readout(tiny):
     asked = {"q": QUESTIONS["billing"]}
     (chain,) = tiny.decide("x" * 160, asked, thinking="always")["answers"]["q"]["thinking"]["chains"]
-    assert chain["end"] == "budget" and chain["tokens"] < 100
+    opened = LabelPrompter(tiny._model.tokenizer, tiny._model.template).thinking_prompt(
+        "x" * 160, read_question(asked["q"])
+    )
+    assert (chain["end"], len(opened.tokens) + chain["tokens"] + len(opened.closing)) == ("budget", 511)
     assert tiny.decide("x" * 290, asked)
     with pytest.raises(stoker.RequestError, match="too long"):
         tiny.decide("x" * 290, asked, thinking="auto")

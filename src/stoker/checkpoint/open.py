@@ -12,7 +12,7 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.gguf.model import open_gguf
-from stoker.checkpoint.pointer_head import as_backbone, read_pointer_head
+from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.selection import ADAPTER_CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.errors import ModelError
 
@@ -94,7 +94,7 @@ def _explaining_failure(source: str) -> Iterator[None]:
 
 
 def _open(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
-    return as_backbone(open_folder(path, name, headers_only)) if path.is_dir() else open_gguf(path, name, headers_only)
+    return (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
 
 
 def _locate(model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None) -> Path:

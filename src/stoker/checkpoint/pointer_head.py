@@ -3,14 +3,13 @@
 import logging
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stoker.checkpoint import selection
-from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.torch_file import Tensor, read_torch_file
 from stoker.checkpoint.weight import Floats
@@ -72,17 +71,6 @@ def read_pointer_head(folder: Path) -> PointerHead | None:
         float(temperature),
         tuple(delimiters) if delimiters else None,
     )
-
-
-def as_backbone(checkpoint: Checkpoint) -> Checkpoint:
-    """kev saves full weights without the `model.` in their names, and without an output head."""
-    if not os.path.lexists(checkpoint.path / selection.POINTER_HEAD):
-        return checkpoint
-    if not checkpoint.weights.keys() & {"embed_tokens.weight", "language_model.embed_tokens.weight"}:
-        return checkpoint
-    weights = {f"model.{name}": weight for name, weight in checkpoint.weights.items()}
-    config = {**checkpoint.config, "tie_word_embeddings": True}  # so that tracing looks for no head
-    return replace(checkpoint, config=config, weights=weights, generates=False)
 
 
 def _tensors(path: Path, state: dict[str, object], size: int) -> tuple[Floats, Floats, Floats, Floats]:

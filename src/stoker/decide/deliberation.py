@@ -169,6 +169,8 @@ class Deliberation:
 
     @cached_property
     def _labeller(self) -> LabelPrompter:
+        if not self._model.heads.generates:
+            raise RequestError("this model has neither an output head nor a pointer head to decide with", "model")
         if not self._model.template.source:
             raise RequestError("decisions need a chat template, which this model lacks; give --chat-template", "model")
         return LabelPrompter(self._model.tokenizer, self._model.template, self._settings.layout)

@@ -32,7 +32,7 @@ export function create() {
 }
 
 function createForm() {
-  const [saved, picker, cards] = [stored("sessionStorage", "decide", EXAMPLE), createPicker(), new Set()];
+  const [saved, picker, cards] = [stored("sessionStorage", "decide", EXAMPLE), createPicker(() => true), new Set()];
   const state = h("textarea", { rows: 3, placeholder: "The text, or JSON, that the questions are about" }, saved.read().state);
   const thinking = select({ class: "picker", "aria-label": "Thinking" }, THINKING);
   const [list, outcome] = [h("div", { class: "questions" }), h("div", { class: "outcome" })];

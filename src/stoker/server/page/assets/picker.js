@@ -5,7 +5,7 @@ import { shortName } from "./format.js";
 import { watch } from "./monitor.js";
 import { stored } from "./storage.js";
 
-export function createPicker() {
+export function createPicker(suits = (model) => model.generates) {
   const saved = stored("localStorage", "model", "");
   const element = h("select", { class: "picker", "aria-label": "Model", onchange: () => saved.write(element.value) });
   let models = new Map();
@@ -13,7 +13,7 @@ export function createPicker() {
   watch(({ stats }) => {
     if (!stats) return;
     // One that only embeds or scores is offered if there is no other: a message then shows the server's reason.
-    const chatting = stats.models.filter((each) => each.generates);
+    const chatting = stats.models.filter(suits);
     const offered = chatting.length ? chatting : stats.models;
     models = new Map(offered.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each])));
     const [names, chosen] = [[...models.keys()], element.value || saved.read()];
