@@ -139,11 +139,13 @@ def test_an_interrupted_stage_keeps_its_files_only_for_the_same_inputs(tmp_path)
     assert [each["event"] for each in read_lines(tmp_path / "events.jsonl")][:3] == ["started", "failed", "started"]
 
 
-def test_nothing_starts_on_bad_data_or_in_a_folder_of_other_things(experiment):
+def test_nothing_starts_on_bad_data_or_in_a_folder_of_other_things(experiment, caplog):
+    write_lines(experiment.folder / "dev.jsonl", colours(6, 4))
     experiment.output.mkdir()
     (experiment.output / "notes.txt").touch()
     with pytest.raises(ConfigError, match="was not written by `stoker experiment`"):
         run("experiment", experiment.plan)
+    assert "2 of the 6 lines" in caplog.text
     (experiment.folder / "test.jsonl").write_text("\n{oops")
     with pytest.raises(ConfigError, match=r"test.jsonl, line 2"):
         run("experiment", experiment.plan)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import combinations
 from pathlib import Path
 
 from stoker.evaluate.decider import Json
@@ -71,9 +72,8 @@ def _counts(report: Json, heading: str = "") -> Iterator[list[str]]:
 
 def _checked_files(plan: Plan) -> dict[str, DataFile]:
     files = {name: DataFile.read(path, "label") for name, path in plan.data.items()}
-    # Tuning itself compares train with dev.
-    for seen in ("train", "dev"):
-        files[seen].warn_of_overlap(files["test"])
+    for seen, other in combinations(files.values(), 2):
+        seen.warn_of_overlap(other)
     if not plan.chains:
         fitted_to(files["train"], plan.train)
     return files
