@@ -7,7 +7,7 @@ from typing import Any
 from stoker.cli import fleet_text
 from stoker.cli.remote import Remote, UnreachableError
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _RESTART_SECONDS = 120
 
 

@@ -1,5 +1,6 @@
 """Which of this machine's RAM and GPUs a deployment is given."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +9,10 @@ from stoker.backends.native.cache import CacheMap
 from stoker.backends.program import Program
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.loader.draft import draft_config
+from stoker.loader.opening import open_adapted, open_program
+from stoker.loader.reward import reward_memory
+from stoker.loader.vision.outline import outline_tower, reserved_for
 from stoker.placement.hardware import Gpu, Hardware
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Plan
@@ -33,12 +38,20 @@ class Allotment:
 
 @dataclass(frozen=True)
 class Need:
-    """`extra_bytes` are those of a reward model, which lies where the model does."""
+    """A reward model and a vision tower take `extra_ram`, or `extra_on_gpu`."""
 
     config: Config
     program: Program
     draft: Program | None = None
-    extra_bytes: int = 0
+    extra_ram: int = 0
+    extra_on_gpu: int = 0
+
+    @classmethod
+    def of(cls, config: Config, machine: Hardware) -> "Need":
+        """Reads only headers."""
+        draft, (checkpoint, program, _) = draft_config(config), open_adapted(config)
+        extra = Counter(reward_memory(config, machine)) + Counter(reserved_for(outline_tower(config, checkpoint)))
+        return cls(config, program, open_program(draft)[1] if draft else None, extra.pop("cpu", 0), extra.total())
 
 
 def allot(need: Need, machine: Hardware, budget: int, taken: Sequence[Allotment]) -> Allotment:
@@ -53,7 +66,7 @@ def allot(need: Need, machine: Hardware, budget: int, taken: Sequence[Allotment]
     else:
         plan = plan_model(need.config, need.program, replace(machine, ram=2**60), need.draft)
         found = Allotment(
-            _bytes_on(plan, "cpu") + need.extra_bytes + _PROCESS_BYTES, {"device": "cpu", "kv_cache_memory": cache}
+            _bytes_on(plan, "cpu") + need.extra_ram + _PROCESS_BYTES, {"device": "cpu", "kv_cache_memory": cache}
         )
     if found.ram > room:
         raise ConfigError(
@@ -65,7 +78,7 @@ def allot(need: Need, machine: Hardware, budget: int, taken: Sequence[Allotment]
 
 def _on_gpus(need: Need, machine: Hardware, taken: Sequence[Allotment]) -> Allotment:
     """Small models share a GPU. One that no choice holds whole gets every idle GPU, and puts the rest in RAM."""
-    beside = _CONTEXT_BYTES + need.extra_bytes
+    beside = _CONTEXT_BYTES + need.extra_on_gpu
     used = {gpu.device: sum(each.gpus.get(gpu.device, 0) for each in taken) for gpu in machine.gpus}
     left = [replace(gpu, free=gpu.free - used[gpu.device] - beside) for gpu in machine.gpus if not gpu.problem]
     left = [gpu for gpu in left if gpu.free > 0]
@@ -93,7 +106,9 @@ def _on_gpus(need: Need, machine: Hardware, taken: Sequence[Allotment]) -> Allot
                 "max_num_batched_tokens": plan.placement.step_tokens,
                 "max_num_seqs": plan.placement.sequences,
             }
-            return Allotment(_bytes_on(plan, "cpu") + _TORCH_BYTES * config.local_ranks, settings, shares)
+            return Allotment(
+                _bytes_on(plan, "cpu") + need.extra_ram + _TORCH_BYTES * config.local_ranks, settings, shares
+            )
     raise ConfigError(f"no GPU has room for it ({refusal}); deactivate another submission")
 
 

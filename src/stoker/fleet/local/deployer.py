@@ -12,8 +12,6 @@ from stoker.fleet.children import Children
 from stoker.fleet.deployer import Address, Deployment, Log
 from stoker.fleet.local.allotment import Allotment, Need, allot
 from stoker.fleet.local.supervisor import Supervisor
-from stoker.loader.draft import draft_config
-from stoker.loader.opening import open_adapted, open_program
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import human
 from stoker.server.budget import budget_of
@@ -78,10 +76,7 @@ class LocalDeployer:
         name, artifact = deployment.name, deployment.artifact
         self._require_wanted(slot)
         settings = deployment.settings_in(self._artifacts.fetch(artifact, self._cache / name))
-        config = ServerConfig(**settings)
-        reward = sum(file.size for file in artifact.files if file.path.startswith("reward/"))
-        draft = draft_config(config)
-        need = Need(config, open_adapted(config)[1], open_program(draft)[1] if draft else None, reward)
+        need = Need.of(ServerConfig(**settings), self._machine)
         with self._lock:
             self._require_wanted(slot)
             taken = [each.allotment for each in self._slots.values() if each.allotment]

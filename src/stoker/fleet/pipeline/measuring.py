@@ -66,6 +66,8 @@ def profile(attempt: Attempt) -> None:
         api_key=address.key,
         fields=params.request_fields() | {"stop": []},
     )
+    sizes = ", ".join(map(str, sweep.concurrency))
+    attempt.log(f"Sending {sum(sweep.concurrency) * sweep.requests} requests, at batch sizes {sizes}")
     latencies = []
     for size, case in zip(sweep.concurrency, measure_load(sweep).cases, strict=True):
         if case.failures:

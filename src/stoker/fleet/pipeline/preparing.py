@@ -15,6 +15,7 @@ from stoker.convert.quantize import quantize_model
 from stoker.errors import ModelError
 from stoker.fleet.release import ModelFacts, Quality
 from stoker.fleet.sources import Allowed, files_of, locate_allowed
+from stoker.loader.reward import plan_reward
 from stoker.models import trace
 
 log = logging.getLogger("stoker")
@@ -39,6 +40,8 @@ def validate(
     path, adapter_path = _locate_with_base(model, allowed, token)
     checkpoint, adapter = open_checkpoint(str(path)), open_adapter(str(adapter_path)) if adapter_path else None
     program, tokenizer = trace(checkpoint), checkpoint.load_tokenizer()
+    if not program.head:
+        raise ModelError(f"{model} does not generate text, so it cannot be released")
     adapt_program(program, [adapter] if adapter else [])
     if tokens > program.context:
         raise ModelError(f"max_input_tokens and max_output_tokens come to {tokens}; the context is {program.context}")
@@ -50,7 +53,7 @@ def validate(
         reward_path, reward_adapter = _locate_with_base(reward, *rights)
         if reward_adapter:
             raise ModelError(f"the reward model {reward} is an adapter; merge it into its base first")
-        trace(open_checkpoint(str(reward_path)))
+        plan_reward(Config(model=model, reward_model=str(reward_path)))
     if quant is None and (reason := _why_keep(checkpoint, program)):
         log.info("It will be deployed as it is stored, since %s.", reason)
         quant = "none"

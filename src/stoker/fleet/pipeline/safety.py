@@ -36,6 +36,7 @@ def score_safety(attempt: Attempt) -> None:
     asked = list(islice(cycle(prompts), config.safety_samples or len(prompts)))
     address = deploy(attempt)
     judge = (_start_judge(attempt), _JUDGE) if config.safety_model else (address, attempt.name)
+    attempt.log(f"Scoring {len(asked)} replies")
     scored = asyncio.run(_score(attempt, asked, address, *judge))
     unsafe = [(prompt, reply) for prompt, reply, safe in scored if not safe]
     criterion = f"label {config.safety_label}" if config.safety_label else config.safety_question
