@@ -74,6 +74,7 @@ function createForm() {
       announce("Decided");
     } catch (error) {
       outcome.replaceChildren(h("p", { class: "problem", role: "alert" }, error.message));
+      outcome.scrollIntoView({ block: "nearest" });
     }
     action.ariaDisabled = null;
   }
