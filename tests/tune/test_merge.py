@@ -46,3 +46,4 @@ def test_the_type_is_chosen_and_nothing_is_replaced_by_accident(tmp_path):
     torch.testing.assert_close(safetensors.torch.load_file(output / "model.safetensors"), expected)
     assert transformers.AutoConfig.from_pretrained(output).dtype == torch.bfloat16
     assert sorted(each.name for each in tmp_path.iterdir()) == ["adapter", "base", "merged"]
+    assert len({each.stat().st_mode for each in output.iterdir()}) == 1

@@ -98,6 +98,7 @@ def _write_weights(folder: Path, base: Checkpoint, adapter: Adapter, dtype: str 
                     tensors[f"{prefix}lm_head.weight"] = merged("lm_head", weight)
             file = "model.safetensors" if len(shards) == 1 else f"model-{index:05}-of-{len(shards):05}.safetensors"
             safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library lets only the owner read it
             files |= dict.fromkeys(tensors, file)
             size += sum(each.nbytes for each in tensors.values())
             rounded |= any(each.itemsize == 2 for each in tensors.values())
