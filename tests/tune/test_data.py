@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -47,17 +49,18 @@ def test_a_template_that_would_put_the_users_text_in_the_loss_is_refused():
 def test_shuffling_moves_the_label_and_target_with_the_options():
     tokenizer = tokenizer_for(CHATML, small=True)
     encoder = DecisionEncoder(tokenizer, LabelPrompter(tokenizer, ChatTemplate.of(tokenizer)), {"hue"}, 0.5)
-    example = read_example(1, colour_line(1, target={"green": 3, "blue": 1}, chains=["It is (B)."]))
-    letters = set()
+    example = read_example(1, colour_line(1, target={"green": 3, "blue": 1}, chains=["It is the second."]))
+    places = set()
     for seed in range(12):
         chain, after, direct = encoder(example, np.random.default_rng(seed)).terms
-        named = dict(zip(direct.target, (tokenizer.decode([each]) for each in direct.label_ids), strict=True))
-        assert f"({named[0.75]}) green" in tokenizer.decode(direct.tokens)
-        assert f"({named[0.25]}) blue" in tokenizer.decode(direct.tokens)
-        assert "(B) green" in tokenizer.decode(after.tokens)
-        assert tokenizer.decode(chain.tokens[each + 1] for each in chain.positions).startswith("It is (B).\n\nAnswer")
-        letters.add(direct.label)
-    assert letters == {0, 1, 2}
+        initials = [tokenizer.decode([each]) for each in direct.label_ids]
+        assert dict(zip(initials, direct.target, strict=True)) == {"r": 0, "g": 0.75, "b": 0.25}
+        assert re.findall("\n- (.)", tokenizer.decode(direct.tokens)) == initials
+        assert initials[direct.label] == "g"
+        assert re.findall("\n- (.)", tokenizer.decode(after.tokens)) == ["r", "g", "b"]
+        assert tokenizer.decode(chain.tokens[each + 1] for each in chain.positions).startswith(" It is the second.\n\n")
+        places.add(direct.label)
+    assert places == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

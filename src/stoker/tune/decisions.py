@@ -10,6 +10,7 @@ from stoker.decide.label_prompt import LabelPrompt, LabelPrompter
 from stoker.decide.labelled import Example, Gold
 from stoker.decide.pointer_prompt import KEV_DELIMITERS, PointerPrompter
 from stoker.decide.questions import Content, Question
+from stoker.engine.prefix_tree import common_length
 from stoker.errors import RequestError
 from stoker.tune.terms import Encoded, Readout, Term, Text
 
@@ -47,11 +48,18 @@ class DecisionEncoder:
         thinking, weight = self.prompter.thinking_prompt(state, question), weight / len(gold.chains)
         one_hot = [float(place == gold.label) for place in range(len(question.keys))]
         for chain in gold.chains:
-            prompt = self.prompter.after_chain(thinking, self.tokenizer.encode(chain, add_special_tokens=False))
+            prompt = self.prompter.after_chain(thinking, self._continuation(thinking, chain))
             tokens = tuple(prompt.tokens)
             written = range(len(thinking.tokens) - 1, len(tokens) - 1)  # with the closing, so that it learns to stop
             yield Text("chain", tokens, written, weight / len(written))
             yield Readout("after_chain", tokens, *_labels(prompt), weight, name, question.type, gold.label, one_hot)
+
+    def _continuation(self, thinking: LabelPrompt, chain: str) -> list[int]:
+        """Spelt as the model would write it there, with the space that follows a heading."""
+        last = self.tokenizer.decode(thinking.tokens[-1:])
+        lead = ": " if last.endswith(":") else "\n"
+        before, tokens = (self.tokenizer.encode(each, add_special_tokens=False) for each in (lead[0], lead + chain))
+        return tokens[common_length(before, tokens) :]
 
 
 def varying_questions(examples: Sequence[Example]) -> set[str]:
