@@ -10,30 +10,38 @@ import stoker
 from stoker.checkpoint.decision_settings import read_decision_settings
 from stoker.config import Config
 from stoker.tune.merge import merge
-from tests.tune.tasks import COLOURS, chat_line, colour_line, events, read_lines, run, write_lines
+from tests.tune.tasks import COLOURS, chat_line, colour_line, colours, events, read_lines, run, write_lines
 
 EXACT = {"kv_cache_dtype": "f32", "kv_cache_memory": 64 << 20, "threads": 1}
 
 
+@pytest.fixture(scope="module")
+def dev(tmp_path_factory):
+    """With one wrong label, so that there is something to calibrate."""
+    lines = [*colours(18, start=48), colour_line(66, label="blue")]
+    return write_lines(tmp_path_factory.mktemp("dev") / "dev.jsonl", lines)
+
+
 @pytest.fixture(scope="module", params=["label", "pointer"])
-def tuned(request, base, files, tmp_path_factory):
-    return run(base, files[0], tmp_path_factory.mktemp("out"), files[1], objective=request.param, steps=40)
+def tuned(request, base, files, dev, tmp_path_factory):
+    return run(base, files[0], tmp_path_factory.mktemp("out"), dev, objective=request.param, steps=40)
 
 
 def test_a_readout_is_learnt_and_calibrated(tuned):
     assert events(tuned.output, "dev")[0]["accuracy"] < 0.7
-    assert tuned.dev["accuracy"] == 1
+    assert tuned.dev["accuracy"] == 18 / 19
+    assert tuned.dev["nll"] < tuned.dev["uncalibrated_nll"]
     assert read_decision_settings(tuned.output / "decisions.json").temperatures["choice"] != 1
     assert not (tuned.output / "checkpoint.pt").exists()
 
 
 @pytest.mark.parametrize("merged", [False, True])
-def test_the_engine_gives_the_trainers_probabilities(tuned, files, tmp_path, merged):
+def test_the_engine_gives_the_trainers_probabilities(tuned, dev, tmp_path, merged):
     if merged:
         merge(Config(model=str(tuned.output)), tmp_path / "merged", dtype="f32")
     expected = [each["probabilities"] for each in read_lines(tuned.output / "dev_answers.jsonl")]
     with stoker.LLM(tmp_path / "merged" if merged else tuned.output, **EXACT) as llm:
-        answers = [llm.decide(**each)["answers"]["hue"] for each in read_lines(files[1])]
+        answers = [llm.decide(**each)["answers"]["hue"] for each in read_lines(dev)]
     ours = [list(each["probabilities"].values()) for each in answers]
     np.testing.assert_allclose(np.log(ours), np.log(expected), atol=1e-3, rtol=0)
 
