@@ -3,15 +3,13 @@
 unshare --map-root-user --net python -m tests.cli.agent_session AGENT FOLDER
 """
 
-import fcntl
 import json
 import os
-import socket
-import struct
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.isolation import raise_loopback
 from tests.scripted import scripted
 from tests.server.blocks.wire import KEEPS_THOUGHTS
 
@@ -30,13 +28,6 @@ CONFIGS = {
     "opencode": (".config/opencode/opencode.json", json.dumps({"$schema": "none", "model": "other/other"})),
 }
 ARGUMENTS = {"claude": ["-p"], "codex": ["exec", "--skip-git-repo-check"], "opencode": ["run", "--title", "Note"]}
-
-
-def raise_loopback():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not a loopback-only namespace"
-    set_flags, up = 0x8914, 1
-    with socket.socket() as control:
-        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 def main(agent, folder):

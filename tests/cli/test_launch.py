@@ -8,11 +8,10 @@ import tomllib
 import pytest
 
 from tests.cli.agent_session import ANSWER, SECRET
+from tests.isolation import ISOLATED, require_isolation
 from tests.scripted import scripted, tokenizer_for
 from tests.server.harness import NAME
 from tests.support import ROOT
-
-ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +61,7 @@ def test_a_mistake_is_named(launch, arguments, cause):
 def test_a_real_agent_uses_a_tool_with_a_warm_cache(agent, tmp_path):
     if not shutil.which(agent):
         pytest.skip(f"needs {agent} on PATH")
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs a network namespace")
+    require_isolation()
     command = [*ISOLATED, sys.executable, "-m", "tests.cli.agent_session", agent, tmp_path]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     tokenizer_for(None)  # downloaded while there is a network

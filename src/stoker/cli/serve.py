@@ -12,4 +12,9 @@ def serve(configs: list[ServerConfig]) -> None:
 
     first, *others = configs
     config = replace(first, extra_model=(*(each.model for each in others), *first.extra_model))
-    startup.serve(config, progress=sys.stderr.isatty())
+    if config.uses_ray:
+        from stoker.cluster.startup import serve_replicas
+
+        startup.serve(config, instead=serve_replicas)
+    else:
+        startup.serve(config, progress=sys.stderr.isatty())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
+from stoker.config.cluster import ClusterConfig
 from stoker.config.schema import About, settings_of
 from stoker.errors import ConfigError
 
@@ -11,7 +12,7 @@ Quant = Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "nvfp4", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FleetConfig:
+class FleetConfig(ClusterConfig):
     """A setting that `stoker serve` has too means the same here, since one file or environment may serve both."""
 
     home: Annotated[str, About("The folder for the fleet's state, artifacts and work.")] = "stoker-fleet"
@@ -74,6 +75,7 @@ class FleetConfig:
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
+        self.check_replicas()
         if self.safety_label and not self.safety_model:
             raise ConfigError("safety_label needs a safety_model, the classifier that has that label")
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
+from stoker.config.cluster import ClusterConfig
 from stoker.config.schema import About
 from stoker.config.settings import Config
 from stoker.errors import ConfigError
@@ -13,7 +14,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(Config):
+class ServerConfig(ClusterConfig, Config):
     """A model's settings, and those of the HTTP server in front of it."""
 
     host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.")] = "127.0.0.1"
@@ -47,6 +48,7 @@ class ServerConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_replicas()
         for origin in self.cors:
             if not _ORIGIN.fullmatch(origin):
                 raise ConfigError(

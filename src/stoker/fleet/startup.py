@@ -12,6 +12,7 @@ from typing import Any
 
 import uvicorn
 
+from stoker.cluster.connection import connected
 from stoker.config import FleetConfig, ServerConfig, settings_of
 from stoker.config.sources import read_settings
 from stoker.errors import ConfigError
@@ -35,7 +36,8 @@ log = logging.getLogger("stoker")
 # The fleet gives each deployment its own.
 _RESERVED = frozenset(
     """model revision hf_token quant lora chat_template reward_model served_model_name extra_model alias host port
-    api_key memory_budget nnodes node_rank log_format log_requests""".split()  # noqa: SIM905
+    api_key memory_budget nnodes node_rank log_format log_requests replicas max_replicas replica_load
+    ray_address""".split()  # noqa: SIM905
 )
 _DRAIN_SECONDS = 8
 
@@ -81,7 +83,13 @@ def open_fleet(config: FleetConfig) -> Iterator[Fleet]:
         artifacts.check()
         store = Store(stack.enter_context(open_database(url)))
         children = stack.enter_context(open_children(config.folder))
-        fleet = Fleet(config, store, LocalDeployer(config, artifacts, children, find_hardware(serving)))
+        if config.uses_ray:
+            stack.enter_context(connected(config, serving.threads))
+            from stoker.fleet.on_ray import RayDeployer
+
+            fleet = Fleet(config, store, RayDeployer(config, artifacts.location))
+        else:
+            fleet = Fleet(config, store, LocalDeployer(config, artifacts, children, find_hardware(serving)))
         stack.enter_context(running_pipeline(Workshop(fleet, artifacts, children, serve_settings, prompts)))
         yield fleet
 

@@ -30,10 +30,11 @@ def protocols(config: ServerConfig) -> list[Protocol]:
     ]
 
 
+def all_protocols(config: ServerConfig, ledger: Ledger) -> list[Protocol]:
+    return [*protocols(config), operations_protocol(ledger), probes.PROTOCOL, page.PROTOCOL]
+
+
 def create_app(pool: Pool, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     ledger = Ledger()
     guarded = guard(Dispatcher(pool, config), config, on_loopback=on_loopback)
-    return Router(
-        recorded(guarded, ledger, logged=config.log_requests),
-        [*protocols(config), operations_protocol(ledger), probes.PROTOCOL, page.PROTOCOL],
-    )
+    return Router(recorded(guarded, ledger, logged=config.log_requests), all_protocols(config, ledger))

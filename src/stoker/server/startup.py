@@ -1,6 +1,7 @@
 """From a config to a running server, so that a port in use fails before anything slow begins."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 
 from stoker.config import ServerConfig
@@ -9,7 +10,10 @@ from stoker.server.json_logs import log_as_json
 from stoker.server.listener import Listener
 
 
-def serve(config: ServerConfig, *, progress: bool = False) -> None:
+def serve(
+    config: ServerConfig, *, progress: bool = False, instead: Callable[[ServerConfig, Listener], None] | None = None
+) -> None:
+    """`instead` serves on the listener, in place of models loaded here."""
     if config.log_format == "json":
         log_as_json()
         progress = False
@@ -21,6 +25,9 @@ def serve(config: ServerConfig, *, progress: bool = False) -> None:
     with closing(Listener(config.host, config.port)) as listener:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
+        if instead:
+            instead(config, listener)
+            return
 
         with starting_up():
             from stoker.server.pool import Pool

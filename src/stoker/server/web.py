@@ -4,10 +4,13 @@ import asyncio
 import logging
 import signal
 import socket
+import threading
 import time
+from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
 from stoker.server.app import create_app
@@ -21,11 +24,10 @@ _DRAIN_SECONDS = 8.0
 _FAREWELL_SECONDS = 1.0
 
 
-class WebServer(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     """SIGTERM gives requests in flight a while to finish. Ctrl-C, or a second signal, fails them at once."""
 
-    def __init__(self, pool: Pool, config: ServerConfig, listener: Listener) -> None:
-        app = create_app(pool, config, on_loopback=listener.on_loopback)
+    def __init__(self, app: ASGIApp, listener: Listener, names: Sequence[str] = ()) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -39,7 +41,7 @@ class WebServer(uvicorn.Server):
                 timeout_keep_alive=75,
             )
         )
-        self._pool = pool
+        self._names = names
         self._listener = listener
         self._drain_until = float("inf")
 
@@ -47,10 +49,14 @@ class WebServer(uvicorn.Server):
         self._listener.listen()
         self.run([self._listener.socket])
 
+    def serve_on_thread(self) -> None:
+        self._listener.listen()
+        threading.Thread(target=self.run, args=[[self._listener.socket]], daemon=True).start()
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        names = ", ".join(entry.name for entry in self._pool.entries)
-        logger.info("Ready: serving %s at %s/v1", names, self._listener.url)
+        if self._names:
+            logger.info("Ready: serving %s at %s/v1", ", ".join(self._names), self._listener.url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         drains = sig == signal.SIGTERM and not self.should_exit
@@ -65,7 +71,20 @@ class WebServer(uvicorn.Server):
     async def _cut_off_stragglers(self) -> None:
         while time.monotonic() < self._drain_until:
             await asyncio.sleep(0.05)
-        await self._pool.stop()
+        await self._fail_requests()
         await asyncio.sleep(_FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+    async def _fail_requests(self) -> None:
+        """A chance to end them with an error, before their connections are cut."""
+
+
+class WebServer(DrainingServer):
+    def __init__(self, pool: Pool, config: ServerConfig, listener: Listener) -> None:
+        app = create_app(pool, config, on_loopback=listener.on_loopback)
+        super().__init__(app, listener, [entry.name for entry in pool.entries])
+        self._pool = pool
+
+    async def _fail_requests(self) -> None:
+        await self._pool.stop()
