@@ -12,6 +12,7 @@ namespace {
 
 // Queries that read a span while it is in the cache.
 constexpr int kTaskQueries = 96;
+constexpr int kRowsAhead = 4;  // Of keys and values, to prefetch while storing.
 constexpr int kSplitUpToTokens = 8;
 constexpr size_t kSplitBytes = 16 << 20;
 
@@ -136,6 +137,10 @@ class Attention {
     // A thread takes one head's tokens in order, since neighbouring tokens' keys share cache lines.
     step_.each_row(rows * layer_.kv_heads, 4 * size_, [&](int i) {
       const int row = i % rows, head = i / rows, position = tokens_[row].position;
+      if (row + kRowsAhead < rows)
+        for (const Buffer* buffer : {&layer_.keys, &layer_.values})
+          for (int at = 0; at < size_; at += kPanelRows)
+            __builtin_prefetch(buffer->row(row + kRowsAhead) + head * size_ + at);
       step_.kernels.store_kv[int(layer_.shape.cache)](
           layer_.keys.row(row) + head * size_, layer_.values.row(row) + head * size_, size_, position % kPageTokens,
           page(tokens_[row].table[position / kPageTokens], head));

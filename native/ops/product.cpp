@@ -13,6 +13,9 @@ constexpr int kTaskWork = 65536;
 // Unless that would leave a thread fewer tasks than this, and nothing to even out.
 constexpr int kTasksEach = 4;
 
+// Left to itself, the compiler adds biases one at a time.
+using FourFloats = float __attribute__((vector_size(16)));
+
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 // A matrix's panels are taken in bundles. Bundle b is panels b, b + bundles, b + 2 * bundles and so on, so that a
@@ -40,7 +43,17 @@ void sum_piece(const Kernels& kernels, const Product& product, const Weights& we
   };
   if (const float* scales = weights.scales()) apply([&](float& sum, int, int row) { sum *= scales[row]; });
   if (const float* scales = product.input_scales) apply([&](float& sum, int token, int) { sum *= scales[token]; });
-  if (const float* biases = weights.biases()) apply([&](float& sum, int, int row) { sum += biases[row]; });
+  if (const float* biases = weights.biases())
+    for (int p = 0; p < piece.panels; p++) {
+      FourFloats own[kPanelRows / 4], lanes;
+      std::memcpy(own, biases + (piece.panel + p * piece.step) * kPanelRows, sizeof own);
+      for (int t = 0; t < piece.tokens; t++)
+        for (const FourFloats& bias : own) {
+          std::memcpy(&lanes, sums, sizeof lanes);
+          lanes += bias;
+          std::memcpy(sums, &lanes, sizeof lanes), sums += 4;
+        }
+    }
 }
 
 void run_piece(const Kernels& kernels, const Product& product, const Piece& piece) {
