@@ -141,7 +141,7 @@ def test_known_extras_are_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("qwen2", {"model_type": "mamba"}, "model_type 'mamba' is not supported; stoker runs gemma3, .*qwen3_5,"),
+        ("qwen2", {"model_type": "mamba"}, "model_type 'mamba' is not supported; stoker runs bert, .*qwen3_5,"),
         ("qwen2", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4' is not supported"),
         ("qwen2", {"model_type": "gemma3", "text_config": 3}, "text_config must be an object"),
         ("qwen2", {"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported; stoker runs default, "),

@@ -1,15 +1,18 @@
 """The page in Chromium, against a real server whose engine's events the tests write."""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import stoker
+from stoker.config import ServerConfig
 from stoker.engine.request import Failed, Generated, Prefilled
+from stoker.server.pool import Pool
+from tests.encoders import save_embedder
 from tests.images.towers import file_of, picture, save_qwen
-from tests.server.harness import NAME, PATIENCE, serving
+from tests.server.harness import NAME, PATIENCE, serving, serving_pool
 from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.slow
@@ -288,3 +291,15 @@ def test_decisions_are_drawn_as_bars_and_a_refusal_is_shown(browser, tiny):
         page.get_by_label("State").fill("x" * 3000)
         button(page, "Decide").click()
         expect(page.locator(".decide").get_by_role("alert")).to_contain_text("too long")
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_an_encoder_is_offered_only_if_nothing_can_chat(browser, tiny, tmp_path, alone):
+    save_embedder(tmp_path)
+    others = () if alone else (f"talker={tiny._model.name}",)
+    config = ServerConfig(model=str(tmp_path), served_model_name="encoder", extra_model=others)
+    with closing(Pool.open(config)) as pool, serving_pool(pool, config) as served, opened(browser, served) as page:
+        expect(page.locator(".chat .picker option")).to_have_text(["encoder" if alone else "talker"])
+        if alone:
+            send(page, "Hello")
+            expect(page.get_by_role("log")).to_contain_text("only embeds or scores text")

@@ -45,6 +45,8 @@ def attention(batch: DeviceBatch, q: Tensor, k: Tensor, v: Tensor, head_size: in
         ]
         mask = None if shortest == longest else live[:, None, None]
         mixed = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], mask, scale=scale)
-        out.index_copy_(0, rows.masked_fill(~live, len(q)).flatten(), mixed.transpose(1, 2).flatten(2).flatten(0, 1))
+        out.index_copy_(
+            0, rows.masked_fill(places >= tokens, len(q)).flatten(), mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+        )
         first += count
     return out[:-1]
