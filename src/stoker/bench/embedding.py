@@ -22,7 +22,7 @@ from stoker.placement.host import usable_cores
 from stoker.runtime.embedding import EmbeddingJob
 from stoker.runtime.model import Model
 
-_BATCH_SIZES = 4, 8, 16, 32, 64
+_BATCH_SIZES = 2, 4, 8, 16, 32, 64
 _FEWEST_WORDS, _MOST_WORDS = 4, 160
 
 _Embed = Callable[[Sequence[str]], Floats]
