@@ -82,5 +82,24 @@ def test_template_files(tmp_path):
     path.write_bytes("{{ messages[0].role }}\r\n:".encode("utf-8-sig"))
     assert render(read_template(path)) == "user\n:"
     path.write_text("\n{% for %}")
-    with pytest.raises(ConfigError, match="line 2: not a valid chat template"):
+    with pytest.raises(ConfigError, match="not a valid chat template: line 2"):
         read_template(path)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ 9 ** (9 ** 9) }}", "stopped after 2 s"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "stopped after 2 s"),
+        ("{{ messages[0].role * 10 ** 10 }}", "too much memory"),
+        ("{{ messages[0].role * 10 ** 7 }}", "too much text"),
+    ],
+)
+def test_a_template_cannot_hang_or_fill_memory(source, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(source)
+    assert render("{{ messages[0].role }}") == "user"
+
+
+def test_a_callers_own_objects_reach_the_template():
+    assert render("{{ shout('a') if shout }}", chat_template_kwargs={"shout": str.upper}) == "A"

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -30,6 +31,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+@lru_cache(64)
 def compile_template(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -38,3 +40,16 @@ def compile_template(source: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)
+
+
+def run_template(source: str, variables: dict[str, Any] | None) -> tuple[bool, str]:
+    """True and the text, or False and the cause. Without `variables` it is only compiled."""
+    try:
+        template = compile_template(source)
+        return True, "" if variables is None else template.render(variables)
+    except jinja2.TemplateSyntaxError as error:
+        return False, f"line {error.lineno}: {error.message}"
+    except MemoryError:
+        return False, "it takes too much memory"
+    except Exception as error:  # A template can raise anything that Python's operators can.
+        return False, str(error)

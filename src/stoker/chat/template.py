@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-import jinja2
-
 from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools
 from stoker.chat.conversation import EFFORTS, MARKER, Conversation, Message
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
@@ -17,7 +15,7 @@ from stoker.chat.formats.writing import to_json
 from stoker.chat.images import as_parts, without_images
 from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
 from stoker.chat.quoting import Quoter
-from stoker.chat.sandbox import compile_template
+from stoker.chat.renderer import Overrun, render
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ConfigError, RequestError
 from stoker.textfile import read_text
@@ -30,10 +28,9 @@ _CALL_HEADER = 48  # characters: the most between a call's marker and its name
 def read_template(path: Path) -> str:
     """The source of a template file, once it is known to compile."""
     source = read_text(path)
-    try:
-        compile_template(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"{path}, line {error.lineno}: not a valid chat template: {error.message}") from None
+    compiles, cause = render(source)
+    if not compiles:
+        raise ConfigError(f"{path} is not a valid chat template: {cause}")
     if "messages" not in source:
         raise ConfigError(f"{path} is not a chat template: it never reads `messages`")
     return source
@@ -71,7 +68,7 @@ class ChatTemplate:
 
     @cached_property
     def abilities(self) -> Abilities:
-        _ = self._compiled
+        _ = self._checked_source
         return probe(self.source, self._run)
 
     @cached_property
@@ -80,6 +77,12 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> str:
         """Text for `Tokenizer.encode`, which alone understands how a client's special-token text is quoted in it."""
+        try:
+            return self._render_somehow(conversation)
+        except Overrun as error:  # not a RequestError until here, or each probe and retry would wait as long
+            raise RequestError(str(error), "messages") from None
+
+    def _render_somehow(self, conversation: Conversation) -> str:
         for name in _RESERVED_VARIABLES:
             if name in conversation.template_variables:
                 raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
@@ -171,13 +174,11 @@ class ChatTemplate:
         return MARKER.search if shows("Zuser") else bool
 
     def _run_as_given(self, messages: list[Data], variables: Mapping[str, object]) -> str:
-        template = self._compiled
-        try:
-            return template.render(
-                {**self._special_tokens, "tools": None, "documents": None, **variables}, messages=messages
-            )
-        except Exception as error:  # A template can raise anything that Python's operators can.
-            raise RequestError(f"the chat template cannot render these messages: {error}", "messages") from None
+        given = {**self._special_tokens, "tools": None, "documents": None, **variables, "messages": messages}
+        rendered, text = render(self._checked_source, given)
+        if not rendered:
+            raise RequestError(f"the chat template cannot render these messages: {text}", "messages")
+        return text
 
     @cached_property
     def _quoter(self) -> Quoter:
@@ -186,14 +187,14 @@ class ChatTemplate:
         return Quoter(self._control_tokens, own)
 
     @cached_property
-    def _compiled(self) -> jinja2.Template:
+    def _checked_source(self) -> str:
         # On first use, so that a model with a missing or broken template still completes text.
         problem = "this model has no chat template"
         if self.source:
-            try:
-                return compile_template(self.source)
-            except jinja2.TemplateSyntaxError as error:
-                problem = f"this model's chat template is not valid (line {error.lineno}: {error.message})"
+            compiles, cause = render(self.source)
+            if compiles:
+                return self.source
+            problem = f"this model's chat template is not valid ({cause})"
         raise RequestError(f"{problem}; give one with --chat-template, or send a plain prompt", "messages")
 
 
