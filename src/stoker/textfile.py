@@ -33,15 +33,19 @@ def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """As UTF-8. The file appears whole or not at all."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    """The file appears whole or not at all."""
     target = path.resolve()
     draft = target.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_bytes(text.encode())
+            path.write_bytes(data)
             return
         with draft.open("xb") as file:
-            file.write(text.encode())
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)

@@ -1,5 +1,6 @@
 """A load report as a picture."""
 
+from io import BytesIO
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -7,6 +8,7 @@ from matplotlib.figure import Figure
 from stoker.bench.load import PERCENTILES, TIMES
 from stoker.bench.report import Report
 from stoker.errors import ConfigError
+from stoker.textfile import write_bytes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -41,7 +43,5 @@ def plot_load(report: Report, path: Path) -> None:
         panel.set(xlabel="clients", ylim=(0, 1.08 * panel.get_ylim()[1]))
         panel.minorticks_off()
         panel.grid(alpha=0.3)
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    figure.savefig(picture := BytesIO(), format=path.suffix[1:].lower(), dpi=120)
+    write_bytes(path, picture.getvalue())

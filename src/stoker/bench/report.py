@@ -11,7 +11,7 @@ import msgspec
 
 from stoker.errors import ConfigError
 from stoker.placement.host import usable_cores
-from stoker.textfile import read_text
+from stoker.textfile import read_text, write_text
 
 VERSION = 1
 
@@ -85,10 +85,7 @@ def check_writable(path: Path | None) -> None:
 
 
 def save_report(report: Report, path: Path) -> None:
-    try:
-        path.write_text(report.to_json() + "\n", "utf-8")
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    write_text(path, report.to_json() + "\n")
 
 
 def this_machine() -> Facts:
