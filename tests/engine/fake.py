@@ -128,11 +128,11 @@ def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, **opti
     return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens), **options)
 
 
-def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, **params):
+def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, salt=b"", turn=0, **params):
     """Returns the list that the request's events go to."""
     events = []
     sampling = SamplingParams(**{"seed": 1, "max_tokens": 0 if probe else 4} | params)
-    request = Request(name, prompt, sampling, adapter, probe=probe, media=media, group=group)
+    request = Request(name, prompt, sampling, adapter, probe=probe, media=media, group=group, salt=salt, turn=turn)
     core.add(Task(request, events.append, {}, Letters(), 1_000_000))
     return events
 

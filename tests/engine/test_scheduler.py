@@ -226,3 +226,27 @@ def test_a_sequence_that_outgrows_a_pool_fails_and_does_not_spin(prompt):
     finish(core)
     assert long[-1] == Failed("the cache is too small to hold this sequence")
     assert short[-1].finish_reason == "length"
+
+
+def test_a_client_with_many_prompts_does_not_hold_up_the_next():
+    core = new_core(FULL, AMPLE, max_sequences=2)
+    crowd = [add(core, f"crowd {turn}", tokens(9, turn), turn=turn) for turn in range(200)]
+    for index in range(20):
+        events = add(core, f"alone {index}", tokens(3, index))
+        for _ in range(12):
+            core.step()
+        assert events[-1].finish_reason
+    assert all(crowd[:20]) and not crowd[-1]
+
+
+@pytest.mark.parametrize("layout", [FULL, RECURRENT])
+def test_salts_share_nothing_and_leave_nothing(layout):
+    core = new_core(layout, AMPLE)
+    found = []
+    for salt in (b"a", b"b", b"", b"a"):
+        events = add(core, "asked", tokens(30), salt=salt)
+        finish(core)
+        found.append(events[0].cached_tokens)
+    assert found == [0, 0, 0, 29]
+    core.flush_cache()
+    assert not core.scheduler.cache._tree._roots

@@ -14,6 +14,7 @@ import safetensors.numpy
 import transformers
 
 import stoker
+from stoker.chat.reading import read_conversation
 from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, RequestError
 from stoker.loader.opening import open_program
@@ -201,3 +202,12 @@ llm.chat([{{"role": "user", "content": [{{"type": "image", "image": pathlib.Path
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_tenants_share_no_encoded_image(seeing, encodings):
+    conversation = read_conversation([question(picture(23, 23))], images=True)
+    counts = []
+    for salt in ("one", "two", "one"):
+        seeing._model.salted(salt).chat(conversation, stoker.SamplingParams(max_tokens=1)).run()
+        counts.append(len(encodings))
+    assert counts == [1, 2, 2]

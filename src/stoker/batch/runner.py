@@ -10,6 +10,7 @@ from stoker.batch.lines import Line
 from stoker.batch.results import Results
 from stoker.errors import EngineError, RequestError
 from stoker.runtime.model import Model
+from stoker.server.bodies import for_tenant
 from stoker.server.errors import describe
 from stoker.server.exchange import Exchange
 from stoker.server.openai import ROUTES
@@ -65,7 +66,7 @@ class Runner:
             self._warned_of_model = True
             message = "line %d asks for the model %r; every line is answered by %s"
             logging.getLogger("stoker").warning(message, line.number, named, self._model.name)
-        return ROUTES[url](self._model, body)
+        return ROUTES[url](*for_tenant(self._model, body))
 
     def _finish_one(self) -> None:
         line = self._ended.get()

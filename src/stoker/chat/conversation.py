@@ -13,6 +13,8 @@ Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
+MAX_MESSAGES, MAX_TOOLS = 100_000, 4096
+
 _MARKER_START = uuid.uuid4().hex
 MARKER = re.compile(f"{_MARKER_START}[0-9a-f]{{32}}")
 
@@ -84,6 +86,9 @@ class Conversation:
     def __post_init__(self) -> None:
         if not self.messages:
             raise RequestError("messages must be a list of at least one message", "messages")
+        for field_name, most in (("messages", MAX_MESSAGES), ("tools", MAX_TOOLS)):
+            if (count := len(getattr(self, field_name))) > most:
+                raise RequestError(f"there are {count} {field_name}, over the limit of {most}", field_name)
         names: set[str] = set()
         for tool in self.tools:
             if not tool.name or tool.name in names:

@@ -37,6 +37,9 @@ class ServerConfig(ClusterConfig, Config):
     cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.")] = ()
     allowed_host: Annotated[tuple[str, ...], About("A further name to accept in the Host header, or * for any.")] = ()
     max_body_size: Annotated[int, About("The largest request body.", least=1, size=True)] = 16 * 2**20
+    max_requests: Annotated[
+        int, About("The most requests that a model may have running or queued. Further ones get a 429.", least=1)
+    ] = 1024
     response_store_size: Annotated[
         int, About("The memory for responses that previous_response_id may name; 0 keeps none.", least=0, size=True)
     ] = 64 * 2**20

@@ -16,7 +16,7 @@ from stoker.engine.task import Task
 
 class Choice(Sequence):
     def __init__(self, task: Task, index: int) -> None:
-        super().__init__(list(task.media.tokens if task.media else task.prompt), task.adapter)
+        super().__init__(list(task.media.tokens if task.media else task.prompt), task.adapter, salt=task.salt)
         self.task, self.index = task, index
         self.guesses: list[int] = []  # supposed to follow `tokens`, until they are retracted
         self.guide = Guide(task.rules, task.params.thinking_budget) if task.rules else None

@@ -75,7 +75,7 @@ class Core:
             return
         self.tasks[task.id] = task
         if not task.group:
-            self.scheduler.waiting.append(_first_choice(task))
+            self.scheduler.add(_first_choice(task), task.turn)
             return
         members = self._gathering.setdefault(task.group.id, [])
         members.append(task)

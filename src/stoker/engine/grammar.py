@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Unbounded whitespace is always legal, and a weak model can write it for ever.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
+MAX_SOURCE = 2**21  # characters
 _KEPT = 32
 _LONGEST_CAUSE = 500
 
@@ -99,6 +100,8 @@ def _source(field: str, params: SamplingParams) -> str:
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise _refusal(field, str(error)) from None
+    if len(text) > MAX_SOURCE:
+        raise _refusal(field, f"it has {len(text)} characters, over the limit of {MAX_SOURCE}")
     return text
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from stoker.backends.runner import NO_PAGE, CacheLayout
 from stoker.engine.slots import SlotPool
@@ -10,7 +11,7 @@ from stoker.engine.slots import SlotPool
 Tokens = tuple[int, ...]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     """`pages` has one for each group, or NO_PAGE where a windowed group's has gone. Only a full node has children.
 
@@ -42,7 +43,7 @@ class PrefixTree:
     def __init__(self, layout: CacheLayout, pools: Sequence[SlotPool]) -> None:
         self._layout, self._size = layout, layout.page_tokens
         self._pools, self._states = pools[: len(layout.reaches)], pools[-1]
-        self._roots: dict[Hashable, Node] = {}
+        self._roots: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()  # each lasts while it holds anything
         # Least recently used first. A node is always more recent than its children.
         self._nodes: OrderedDict[Node, None] = OrderedDict()
         self._snapshots: OrderedDict[tuple[Node, Tokens], None] = OrderedDict()

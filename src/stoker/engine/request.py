@@ -94,7 +94,10 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """`adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it."""
+    """`adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it.
+
+    Only requests with the same `salt` share cached prefixes.
+    """
 
     id: str
     prompt: Sequence[int]
@@ -107,6 +110,8 @@ class Request:
     media: Sequence[Media] = ()  # in order
     group: Group | None = None
     token_types: Sequence[int] = ()  # which text of a pair each token is in; only an encoder reads them
+    salt: bytes = b""
+    turn: int = 0  # how many of its client's requests come before it
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Which tokens run in the next step: one token budget for decoding and prefill together."""
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,6 +42,13 @@ class Sequence:
     cached_tokens: int | None = None
     stem: Stem | None = None
     resumable: bool = True
+    salt: bytes = b""
+    place: int = 0  # in line: the lowest goes first
+
+    @property
+    def root(self) -> tuple[int, bytes]:
+        """Sequences share prefixes only under the same one."""
+        return self.adapter, self.salt
 
     @property
     def computed(self) -> int:
@@ -77,6 +85,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self._reached = 0  # the furthest place that has been admitted
         self._refused: Sequence | None = None  # trying costs a copy, so it tries again only once another has left
         self.seats, self.chunk, self.max_tokens = min(max_sequences, max_tokens), max_tokens, max_tokens
         self.stranded: list[Sequence] = []
@@ -86,11 +95,17 @@ class Scheduler:
     def __bool__(self) -> bool:
         return bool(self.waiting or self.running)
 
+    def add(self, sequence: Sequence, turn: int = 0) -> None:
+        """Clients take turns, so one with thousands of prompts does not hold up the next."""
+        sequence.place = self._reached + 1 + turn
+        insort(self.waiting, sequence, key=lambda each: each.place)
+
     def add_group(self, sequences: list[Sequence]) -> None:
-        """Those of one adapter compute their common prefix once."""
-        self.waiting += sequences
-        for adapter in {each.adapter for each in sequences}:
-            alike = [each for each in sequences if each.adapter == adapter]
+        """Those of one root compute their common prefix once."""
+        for turn, sequence in enumerate(sequences):
+            self.add(sequence, turn)
+        for root in {each.root for each in sequences}:
+            alike = [each for each in sequences if each.root == root]
             texts = [each.tokens for each in alike]
             length = min(common_length(min(texts), max(texts)), *(each.reusable for each in alike))
             if self.causal and length and len(alike) > 1:
@@ -121,7 +136,7 @@ class Scheduler:
         assert holding
         holding.computed += count + guesses
         if count > 1 or holding.snapshots:
-            self.cache.publish(sequence.adapter, sequence.tokens, holding)
+            self.cache.publish(sequence.root, sequence.tokens, holding)
         if not guesses:
             self.cache.slide(holding)
 
@@ -160,7 +175,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._refused = None
         if reusable:
-            self.cache.publish(sequence.adapter, sequence.tokens, sequence.holding, last=sequence.resumable)
+            self.cache.publish(sequence.root, sequence.tokens, sequence.holding, last=sequence.resumable)
         self.cache.close(sequence.holding)
         sequence.holding = None
         self.on_leave(sequence)
@@ -194,7 +209,7 @@ class Scheduler:
                 room -= sequence.pending
 
     def _start(self, sequence: Sequence) -> bool:
-        stem, match = sequence.stem, self.cache.match(sequence.adapter, sequence.tokens[: sequence.reusable])
+        stem, match = sequence.stem, self.cache.match(sequence.root, sequence.tokens[: sequence.reusable])
         if stem and stem.holding and match.length <= stem.length:
             sequence.holding = self.cache.fork(stem.holding)
         else:
@@ -203,7 +218,7 @@ class Scheduler:
             for each in self._stems[:]:
                 self._release(each)
             self.cache.flush()
-            sequence.holding = self.cache.open(match := self.cache.match(sequence.adapter, ()))
+            sequence.holding = self.cache.open(match := self.cache.match(sequence.root, ()))
             if not sequence.holding:
                 self.stranded.append(sequence)
                 return False
@@ -220,6 +235,7 @@ class Scheduler:
             sequence.marks.add(match.seen)  # prompts diverge here, and more may follow
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._reached = max(self._reached, sequence.place)
         if stem:
             stem.waiting.remove(sequence)
             if not stem.waiting:
@@ -236,7 +252,7 @@ class Scheduler:
         if leader and leader.holding and leader.computed == stem.length:
             stem.leader, stem.holding = None, self.cache.fork(leader.holding)
             if stem.holding:
-                self.cache.publish(leader.adapter, leader.tokens, stem.holding, last=True)
+                self.cache.publish(leader.root, leader.tokens, stem.holding, last=True)
             else:
                 self._release(stem)
 
@@ -251,7 +267,7 @@ class Scheduler:
     def _should_wait_for(self, sequence: Sequence, other: Sequence) -> bool:
         """Whether `other` is about to compute a page of the same prefix."""
         end = other.computed + self.cache.layout.page_tokens
-        if not self.cache.reuses or sequence.adapter != other.adapter:
+        if not self.cache.reuses or sequence.root != other.root:
             return False
         if sequence.reusable < end or sequence.tokens[:end] != other.tokens[:end]:
             return False

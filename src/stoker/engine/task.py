@@ -53,7 +53,7 @@ class Task:
         self.started_at: float | None = None
         self.prefilled_at = 0.0
         self.choices: list[Choice] = []  # those in the scheduler
-        self.rules, self.group = rules, request.group
+        self.rules, self.group, self.salt, self.turn = rules, request.group, request.salt, request.turn
         self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
         self.token_types = tuple(request.token_types)
         self.media = PromptMedia(request.media, self.prompt) if request.media else None

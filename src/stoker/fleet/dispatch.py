@@ -44,7 +44,7 @@ async def dispatch(config: FleetConfig, scope: Scope, receive: Receive, send: Se
         if destination.route is None:
             await no_route(destination, request)(scope, receive, watched_send)
             return
-        body, _ = await read_object(request, config.max_body_size)
+        body = await read_object(request, config.max_body_size)
         # A client that leaves cancels its request here, and so at the deployment too.
         with closing(Client(receive, send)) as client:
             await client.wait_for(answer(cast(Endpoint, destination.route), body))

@@ -17,8 +17,8 @@ from stoker.runtime.vision import Picture, Shown, Vision
 class Album:
     """Reads them, and raises RequestError. In its `conversation`, only their markers are left."""
 
-    def __init__(self, vision: Vision, conversation: Conversation) -> None:
-        self._vision, self._reader = vision, Reader(vision.config)
+    def __init__(self, vision: Vision, conversation: Conversation, salt: bytes) -> None:
+        self._vision, self._reader, self._salt = vision, Reader(vision.config), salt
         self._pictures: dict[str, Picture] = {}
         self.conversation = take_images(conversation, self._take)
 
@@ -56,7 +56,7 @@ class Album:
                 raise RequestError("only a user's message or a tool's result may hold an image")
             if len(self._pictures) >= (most := self._vision.config.max_images):
                 raise RequestError(f"the conversation has over {most} images (--max-images)")
-            self._pictures[image.marker] = self._vision.read(image, self._reader)
+            self._pictures[image.marker] = self._vision.read(image, self._reader, self._salt)
         except RequestError as error:
             if role == "tool":
                 return unreadable(image.kind or "image", str(error))

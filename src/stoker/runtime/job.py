@@ -44,9 +44,9 @@ class Prompt(NamedTuple):
     source: Conversation | str = ""  # what a reward model is shown before a reply
     token_types: Sequence[int] = ()
 
-    def request(self, request_id: str, params: SamplingParams, group: Group | None = None) -> Request:
+    def request(self, request_id: str, params: SamplingParams, group: Group | None = None, turn: int = 0) -> Request:
         shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
-        return Request(request_id, self.tokens, params, *shared, group, self.token_types)
+        return Request(request_id, self.tokens, params, *shared, group, self.token_types, turn=turn)
 
 
 class Job:
@@ -60,7 +60,9 @@ class Job:
         self.id = uuid.uuid4().hex
         work = list(work)
         group = Group(self.id, len(work)) if fork and len(work) > 1 else None
-        self.requests = [each.request(f"{self.id}-{index}", params, group) for index, (each, params) in enumerate(work)]
+        self.requests = [
+            each.request(f"{self.id}-{index}", params, group, index) for index, (each, params) in enumerate(work)
+        ]
         for request in self.requests:
             engine.check(request)
         self.discarded_tokens = 0  # of replies that were sampled and not kept

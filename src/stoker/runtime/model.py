@@ -1,5 +1,6 @@
 """A loaded model, and the ways from text and conversations to its token ids."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +24,7 @@ from stoker.runtime.album import Album
 from stoker.runtime.best_of import BestOfJob, ranks
 from stoker.runtime.events import ChatJob
 from stoker.runtime.job import Prompt
+from stoker.runtime.tenant import TenantEngine
 from stoker.runtime.vision import Vision
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class Model:
     vision: Vision | None = None
     why_no_images: str = READS_ONLY_TEXT
     reward: "RewardModel | None" = None
+    salt: bytes = b""
 
     @classmethod
     def load(cls, config: Config, *, progress: bool = False) -> Self:
@@ -112,6 +115,12 @@ class Model:
         readout = self.variant_readouts.get(name, Readout())
         return replace(self, name=name, adapter=adapter, template=template, variants={}, readout=readout)
 
+    def salted(self, cache_salt: str) -> Self:
+        """The same model, sharing cached prompts and images only with those who give the same text."""
+        salt = hashlib.sha256(cache_salt.encode()).digest()
+        reward = self.reward and self.reward.salted(cache_salt)
+        return replace(self, engine=TenantEngine(self.engine, salt), reward=reward, salt=salt)
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         bos = self.tokenizer.special_tokens.get("bos_token")
         spells_out_bos = bool(bos and text.startswith(bos))
@@ -162,7 +171,7 @@ class Model:
 
     def _read_images(self, conversation: Conversation) -> tuple[Conversation, Album | None]:
         if self.vision and any(message.images for message in conversation.messages):
-            album = Album(self.vision, conversation)
+            album = Album(self.vision, conversation, self.salt)
             return album.conversation, album
         return without_images(conversation, self.why_no_images), None
 

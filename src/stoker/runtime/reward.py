@@ -1,8 +1,11 @@
 """What `--reward-model` reads of a reply and of what came before it, and the score that it gives."""
 
+import copy
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.images import without_images
@@ -51,8 +54,13 @@ class RewardModel:
             raise ModelError(
                 f"--reward-model needs a sequence classifier with one label or two; {model.name} has {has}"
             )
-        self.model, self._reads_pairs, self._warned = model, classifier.reads_first, False
+        self.model, self._reads_pairs, self._warned = model, classifier.reads_first, threading.Event()
         self._fitter = Fitter(model.tokenizer, model.engine.max_model_len, True, "reward", keep_ends=True)
+
+    def salted(self, cache_salt: str) -> Self:
+        salted = copy.copy(self)
+        salted.model = self.model.salted(cache_salt)
+        return salted
 
     def check(self, source: Source) -> None:
         """Raises RequestError if it could score no reply to this, so that none is sampled in vain."""
@@ -63,8 +71,9 @@ class RewardModel:
 
     def scoring(self, source: Source, choices: Sequence[Choice]) -> Scoring:
         texts = [self._text(source, Message("assistant", each.text, tool_calls=each.tool_calls)) for each in choices]
-        if any(text.truncated for text in texts) and not self._warned:
-            self._warned, limit = True, self.model.engine.max_model_len
+        if any(text.truncated for text in texts) and not self._warned.is_set():
+            self._warned.set()
+            limit = self.model.engine.max_model_len
             log.warning("The reward model reads at most %d tokens, so it scores only the end of a longer text.", limit)
         return Scoring(self.model, texts, choices)
 

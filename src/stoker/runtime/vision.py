@@ -31,7 +31,7 @@ _decoding = threading.Lock()  # so that only one image at a time is in memory at
 
 
 class Picture(NamedTuple):
-    """An image that is known to be sound. `key` is a hash of its file and of the tokens that it may take."""
+    """An image that is known to be sound. `key` is a hash of its file, its tenant and the tokens that it may take."""
 
     key: bytes
     data: bytes
@@ -54,11 +54,11 @@ class Vision:
         self._encoder: Encoder | ProcessEncoder | None = None
         self._encoded = _Encoded(self.config.image_cache_memory)
 
-    def read(self, image: Image, reader: Reader) -> Picture:
+    def read(self, image: Image, reader: Reader, salt: bytes) -> Picture:
         """Raises RequestError. It may wait for a download."""
         data, most = reader.read(image.source), self.config.max_image_tokens
         most = min(most, _LOW_DETAIL_TOKENS) if image.low_detail else most
-        key = hashlib.sha256(b"%d:%b" % (most, hashlib.sha256(data).digest())).digest()
+        key = hashlib.sha256(b"%d:%b%b" % (most, hashlib.sha256(data).digest(), salt)).digest()
         if known := self._encoded.get(key):
             return Picture(key, data, known[0])
         with self._decoded(data) as pixels:

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,8 @@ from stoker.server.errors import HttpError
 Json = dict[str, Any]
 T = TypeVar("T", bound=msgspec.Struct)
 
+MAX_DEPTH = 256
+
 _LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*?)(?:\[\.\.\.\])?`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -23,19 +25,38 @@ class _Naming(msgspec.Struct):
     model: str | None = None
 
 
+class _Salting(msgspec.Struct):
+    cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+
+
 def parse_object(data: bytes, what: str = "the body") -> Json:
     try:
         value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except UnicodeDecodeError:
         raise RequestError(f"{what} is not valid UTF-8", code="invalid_json") from None
     except RecursionError:
-        raise RequestError(f"{what} is nested too deeply", code="invalid_json") from None
+        raise _too_deep(what) from None
     except msgspec.DecodeError as error:
         problem = str(error).removeprefix("JSON is malformed: ")
         raise RequestError(f"{what} is not valid JSON: {problem}", code="invalid_json") from None
     if not isinstance(value, dict):
         raise RequestError(f"{what} must be a JSON object", code="invalid_json")
+    if data.count(b"{") + data.count(b"[") > MAX_DEPTH and _is_too_deep(value):
+        raise _too_deep(what)
     return value
+
+
+def _is_too_deep(value: Json) -> bool:
+    """A level at a time. Code that walks a schema would run out of stack well before the decoder does."""
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        members = (each for holder in level for each in (holder.values() if type(holder) is dict else holder))
+        level = [each for each in members if type(each) in (dict, list)]
+    return bool(level)
+
+
+def _too_deep(what: str) -> RequestError:
+    return RequestError(f"{what} is nested too deeply: the limit is {MAX_DEPTH} levels", code="invalid_json")
 
 
 def convert(body: Json, schema: type[T]) -> T:
@@ -61,6 +82,12 @@ def choose_model(model: Model, name: str | None) -> Model:
     if name and name not in model.names:
         raise unknown_model(name, model.names)
     return model.named(name or model.name)
+
+
+def for_tenant(model: Model, body: Json) -> tuple[Model, Json]:
+    """Takes `cache_salt` out of the body, and applies it to the model."""
+    salt = convert({"cache_salt": body.get("cache_salt")}, _Salting).cache_salt
+    return model.salted(salt) if salt else model, {name: body[name] for name in body if name != "cache_salt"}
 
 
 def unknown_model(name: str, known: Iterable[str], hint: str = "") -> HttpError:

@@ -1,5 +1,6 @@
 """Takes a request that has passed the guards to its route, with the model that it needs."""
 
+import asyncio
 import inspect
 import logging
 import time
@@ -12,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stoker.config import ServerConfig
 from stoker.errors import EngineError, RequestError
-from stoker.server.bodies import Json, parse_object
+from stoker.server.bodies import Json, for_tenant, parse_object
 from stoker.server.encodings import decompress, is_compressed
 from stoker.server.errors import HttpError
 from stoker.server.exchange import Exchange
@@ -61,10 +62,10 @@ class Dispatcher:
         if destination.route is None:
             return no_route(destination, request)
         route = destination.route
-        body, bulky = await read_object(request, self._config.max_body_size, required=isinstance(route, ModelRoute))
+        body = await read_object(request, self._config.max_body_size, required=isinstance(route, ModelRoute))
         if isinstance(route, ModelRoute):
             if not (other := route.divert(body)):
-                return await self._ask_model(route, destination.protocol, request, body, bulky, send)
+                return await self._ask_model(route, destination.protocol, request, body, send)
             if other.access == "control":
                 check_control(self._config, request.headers)
             route = other
@@ -75,20 +76,23 @@ class Dispatcher:
         return result if isinstance(result, Response) else JsonResponse(result)
 
     async def _ask_model(
-        self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, bulky: bool, send: Send
+        self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, send: Send
     ) -> Response | None:
         entry, name = self._pool.find((route.model_name or protocol.model_name)(body))
         record = record_of(request.scope)
         record.model = name
+        if len(entry.users) + len(entry.waiters) >= (most := self._config.max_requests):
+            raise HttpError(429, f"{name} has {most} requests in hand (--max-requests); try again", code="queue_full")
         with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:
             if not ready.done():
                 # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
                 began = time.monotonic()
                 await client.wait_for(ready)
                 record.load_seconds = time.monotonic() - began
-            model = ready.result().named(name)
-            slow = bulky or route.bulky or model.vision is not None  # a short body may name an image to download
-            result = await call(partial(route.handle, model, body | {"model": name}), in_thread=slow)
+            # Even a short body may hold a grammar to compile or an image to download.
+            result = await asyncio.to_thread(
+                route.handle, *for_tenant(ready.result().named(name), body | {"model": name})
+            )
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
             result.load_seconds = record.load_seconds
@@ -103,13 +107,11 @@ class Dispatcher:
                 record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)
 
 
-async def read_object(request: Request, limit: int, *, required: bool = False) -> tuple[Json, bool]:
-    """The body, and whether it is large enough that work on it belongs on a thread."""
+async def read_object(request: Request, limit: int, *, required: bool = False) -> Json:
     data = await read_body(request, limit)
     if data and is_compressed(request.headers):
         data = await call(partial(decompress, data, limit), in_thread=True)
-    bulky = len(data) > _BULKY_BODY
-    return (await call(partial(parse_object, data), in_thread=bulky) if data or required else {}), bulky
+    return await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data or required else {}
 
 
 def no_route(destination: Destination, request: Request) -> Response:

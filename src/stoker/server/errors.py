@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from stoker.errors import EngineError, RequestError, StokerError
 
+_TYPES = {429: "rate_limit_error"}
+
 
 class HttpError(RequestError):
     """A refusal whose status is not 400."""
@@ -34,7 +36,7 @@ def problem_of(error: Exception) -> Problem:
 
 
 def openai_error(problem: Problem) -> dict[str, Any]:
-    kind = "server_error" if problem.status >= 500 else "invalid_request_error"
+    kind = "server_error" if problem.status >= 500 else _TYPES.get(problem.status, "invalid_request_error")
     return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
 
 

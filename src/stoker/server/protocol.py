@@ -47,7 +47,6 @@ class ModelRoute:
     handle: Callable[[Model, Json], Exchange | Json]
     divert: Callable[[Json], Route | None] = lambda body: None
     model_name: Callable[[Json], str | None] | None = None  # in place of its protocol's
-    bulky: bool = False  # `handle` may take long even over a small body
     method: ClassVar[str] = "POST"
     access: ClassVar[Access] = "key"
 

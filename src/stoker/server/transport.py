@@ -17,6 +17,7 @@ from stoker.server.protocol import Protocol
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 5.0
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class JsonResponse(JSONResponse):
@@ -26,7 +27,7 @@ class JsonResponse(JSONResponse):
 
 def error_response(protocol: Protocol, error: Exception) -> Response:
     problem = problem_of(error)
-    headers = {"www-authenticate": "Bearer"} if problem.status == 401 else None
+    headers = _ERROR_HEADERS.get(problem.status)
     status, body = protocol.refusal(error) if protocol.refusal else (problem.status, protocol.error_body(problem))
     return JsonResponse(body, status, headers)
 

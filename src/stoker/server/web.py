@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import uvicorn
@@ -22,6 +23,7 @@ logger = logging.getLogger("stoker")
 # Under the ten seconds that `docker stop` waits before it kills.
 _DRAIN_SECONDS = 8.0
 _FAREWELL_SECONDS = 1.0
+_WORKERS = 32  # that read requests. The default follows the cores, but some only wait, as for a download
 
 
 class DrainingServer(uvicorn.Server):
@@ -54,6 +56,7 @@ class DrainingServer(uvicorn.Server):
         threading.Thread(target=self.run, args=[[self._listener.socket]], daemon=True).start()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "stoker-request"))
         await super().startup(sockets)
         if self._names:
             logger.info("Ready: serving %s at %s/v1", ", ".join(self._names), self._listener.url)

@@ -46,7 +46,8 @@ class DraftCache:
 
     def catch_up(self, choice: Choice, most: int) -> Chunk | None:
         """The next of the sequence's own tokens."""
-        if choice not in self._shadows and (opened := self.cache.open(self.cache.match(0, choice.tokens[:-1]))):
+        known = choice in self._shadows
+        if not known and (opened := self.cache.open(self.cache.match(choice.salt, choice.tokens[:-1]))):
             self._shadows[choice] = _Shadow(opened)
         shadow = self._shadows.get(choice)
         start = shadow.holding.computed if shadow else 0
@@ -80,7 +81,7 @@ class DraftCache:
         holding.computed += count
         if not shadow.guesses:
             if holding.snapshots or count > self.cache.layout.page_tokens:
-                self.cache.publish(0, choice.tokens, holding)
+                self.cache.publish(choice.salt, choice.tokens, holding)
             self.cache.slide(holding)
 
     def close(self, choice: Choice, *, reusable: bool = True) -> None:
@@ -88,7 +89,7 @@ class DraftCache:
         self.refused.discard(choice)
         if shadow := self._shadows.pop(choice, None):
             if reusable:
-                self.cache.publish(0, choice.tokens, shadow.holding, last=True)
+                self.cache.publish(choice.salt, choice.tokens, shadow.holding, last=True)
             self.cache.close(shadow.holding)
             self.cache.trim()
 

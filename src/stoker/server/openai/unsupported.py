@@ -16,7 +16,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # vLLM and SGLang
     "allowed_token_ids": (),
     "bad_words": (),
-    "cache_salt": (),
     "chat_template": (),
     "documents": (),
     "include_stop_str_in_output": (),

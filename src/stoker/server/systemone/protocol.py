@@ -25,11 +25,9 @@ def systemone_protocol(config: ServerConfig) -> Protocol:
     named = partial(_model_name, free)
     return Protocol(
         [
-            ModelRoute("/v1/systemone", together, bulky=True),
-            ModelRoute("/v1/systemone/separate", separately, bulky=True),
-            ModelRoute(
-                "/v1/systemone/permute", permuted, model_name=lambda body: named(body.get("request")), bulky=True
-            ),
+            ModelRoute("/v1/systemone", together),
+            ModelRoute("/v1/systemone/separate", separately),
+            ModelRoute("/v1/systemone/permute", permuted, model_name=lambda body: named(body.get("request"))),
             Route("GET", "/v1/models", partial(_list_models, free)),
         ],
         model_name=named,
