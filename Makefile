@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
-.PHONY: run install test test-slow lint format
+.PHONY: run install test test-slow test-release soak lint format
 
 run: install
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -14,8 +14,14 @@ install: .venv/.built
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev-slow
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-release: .venv/.dev-slow
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.stress.soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -41,3 +47,7 @@ $(BIN)/pip:
 	@echo "Installing stoker and the test tools, which include PyTorch"
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/.built
+
+.venv/.dev-slow: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[dev,dev-slow]'
+	@touch $@

@@ -11,15 +11,13 @@ import httpx
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model, *flags, python=sys.executable):
     """Yields the URL and the process."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(
-        [sys.executable, "-m", "stoker", "serve", str(model), "--port", str(port), *flags]
-    ) as process:
+    with subprocess.Popen([python, "-m", "stoker", "serve", str(model), "--port", str(port), *flags]) as process:
         try:
             while not _healthy(url):
                 assert process.poll() is None, "the server ended before it was ready"

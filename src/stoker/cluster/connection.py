@@ -31,12 +31,12 @@ def connected(config: ClusterConfig, threads: int | None) -> Iterator[None]:
     options = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address:
-            ray.init(address, **options)  # type: ignore[arg-type]
+            ray.init(address, **options)
         else:
             cpus = max(os.cpu_count() or 1, config.replica_range[1] * (threads or 1))
             sizes = {"num_cpus": cpus, "object_store_memory": _OBJECT_STORE_BYTES}
             with without_dashboard():
-                ray.init("local", include_dashboard=False, **sizes, **options)  # type: ignore[arg-type]
+                ray.init("local", include_dashboard=False, **sizes, **options)
     except (ConnectionError, ray.exceptions.RayError) as error:
         raise ConfigError(f"cannot join Ray at {address or 'this machine'}: {error}") from None
     try:

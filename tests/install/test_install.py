@@ -1,0 +1,74 @@
+"""Each way of installing, into a new environment outside the checkout. Only what is committed is built."""
+
+import os
+import re
+import subprocess
+import sys
+import venv
+
+import httpx
+import pytest
+
+from tests.process import serving
+from tests.support import ROOT
+from tests.tiny import save_tiny
+
+pytestmark = pytest.mark.release
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, **options)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    run("git", "clone", "--quiet", ROOT, folder := tmp_path_factory.mktemp("clone"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sdist(clone):
+    run(sys.executable, "-m", "build", "--sdist", clone)
+    return next(clone.glob("dist/*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(clone):
+    run(sys.executable, "-m", "build", "--wheel", clone)
+    return next(clone.glob("dist/*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_a_new_environment_serves(request, source, clone, tmp_path, monkeypatch):
+    target = f"git+{clone.as_uri()}" if source == "git" else request.getfixturevalue(source)
+    save_tiny(tmp_path / "model")
+    venv.create(tmp_path / "env", with_pip=True)
+    programs = tmp_path / "env" / "bin"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    if source == "wheel":
+        monkeypatch.setenv("PATH", str(programs))  # so there is no compiler
+    run(programs / "pip", "install", "--quiet", target)
+    assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
+
+    with serving("model", python=programs / "python") as (url, _), httpx.Client(base_url=url, trust_env=False) as http:
+        body = {"model": "model", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "regex": "[ab]{4}"}
+        reply = http.post("/v1/chat/completions", json=body).json()
+        assert re.fullmatch("[ab]{4}", reply["choices"][0]["message"]["content"])
+        assert "<title>" in http.get("/").text
+        for asset in os.listdir(clone / "src/stoker/server/page/assets"):
+            assert http.get(f"/assets/{asset}").is_success, asset
+
+    [installed] = tmp_path.glob("env/lib/*/site-packages/stoker")
+    files = run("git", "ls-files", cwd=clone / "src/stoker", capture_output=True, text=True, env={}).stdout.split()
+    assert [name for name in files if not (installed / name).exists()] == []
+
+    (tmp_path / "train.jsonl").write_text('{"messages": [{"role": "assistant", "content": "Hi"}]}')
+    for extra, arguments in {
+        "tune": "tune model train.jsonl -o out",
+        "fleet": "fleet serve --port 0",
+        "ray": "serve model --port 0 --replicas 2",
+        "gpu": "serve model --port 0 --backend torch",
+    }.items():
+        result = subprocess.run([programs / "stoker", *arguments.split()], capture_output=True, text=True)
+        assert result.returncode == 1 and f"pip install 'stoker[{extra}]'" in result.stderr, result.stderr
