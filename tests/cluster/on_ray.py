@@ -32,7 +32,7 @@ def cluster():
     with without_dashboard():
         nodes = Cluster()
         for _ in range(2):
-            nodes.add_node(num_cpus=1, include_dashboard=False)
+            nodes.add_node(num_cpus=1, object_store_memory=128 << 20, include_dashboard=False)
     yield nodes
     nodes.shutdown()
 

@@ -71,4 +71,5 @@ def _logits(prediction: Prediction) -> Floats:
 
 def _softmax(logits: Floats) -> Floats:
     weights: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return weights / np.sum(weights, axis=-1, keepdims=True)
+    weights /= np.sum(weights, axis=-1, keepdims=True)
+    return weights

@@ -44,7 +44,7 @@ class Prediction:
     def truth(self) -> Floats:
         if self.target is not None:
             return np.asarray(self.target, np.float64)
-        return (np.arange(len(self.probabilities)) == self.label).astype(np.float64)
+        return np.asarray(np.arange(len(self.probabilities)) == self.label, np.float64)
 
 
 @dataclass(frozen=True, slots=True)

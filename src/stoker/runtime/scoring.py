@@ -54,7 +54,7 @@ class ClassifyingJob(ReadingJob):
         labels, squashing, results = self.classifier.labels, self.classifier.squashing, []
         for logits in self.logits():
             wide = logits.astype(np.float64)
-            probs = {"softmax": _softmax, "sigmoid": _sigmoid, "none": np.copy}[squashing](wide)
+            probs = wide if squashing == "none" else (_softmax if squashing == "softmax" else _sigmoid)(wide)
             by_label = (dict(zip(labels, each.tolist(), strict=True)) for each in (probs, wide))
             results.append(Classification(labels[logits.argmax()], *by_label))
         return results

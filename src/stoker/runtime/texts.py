@@ -118,7 +118,7 @@ class Fitter:
     def _frame(self, count: int) -> list[_Piece]:
         """Learnt from a sample. The library's own truncation is a setting that all threads would share."""
         if count not in self._frames:
-            sample = self._tokenizer.backend.encode(*["a"] * count)
+            sample = self._tokenizer.backend.encode("a", "a" if count == 2 else None)
             runs = groupby(zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True), lambda each: each[1:])
             frame = [_Piece([each[0] for each in run], *key) for key, run in runs]
             if [piece.slot for piece in frame if piece.slot is not None] != list(range(count)):

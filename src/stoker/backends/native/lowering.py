@@ -156,7 +156,7 @@ class Segment:
             case program.Activate():
                 plan.activate(x, _native.Activation[op.activation], out)
             case program.AddPositions():
-                table = np.require(op.table, np.float32, "CW").view(np.uint8)
+                table = np.require(op.table, np.float32, ["C", "W"]).view(np.uint8)
                 plan.add_positions(x, plan.slots(table, 0), op.axis, out)
             case program.Add():
                 plan.add(x, buffers[1], op.scale, out)
