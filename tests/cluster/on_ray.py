@@ -14,6 +14,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from stoker import _native
 from stoker.cluster.connection import without_dashboard
 from tests.fleet.control_process import ControlProcess
 from tests.fleet.services import free_ports, wait_for
@@ -63,10 +64,11 @@ def serving(*flags):
 
 
 def replica_processes():
-    found = []
+    """The workers that have loaded the kernels. Ray keeps changing their titles."""
+    found, kernels = [], os.path.realpath(_native.__file__)
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if "ServeReplica" in " ".join(process.cmdline()):
+            if process.parent().name() == "raylet" and any(each.path == kernels for each in process.memory_maps()):
                 found.append(process)
     return found
 
@@ -102,7 +104,7 @@ def stats(http):
 
 def test_two_nodes(cluster):
     with serving("--replicas=2", f"--ray-address={cluster.address}") as http:
-        assert len({node_of(each) for each in replica_processes()}) == 2
+        assert len({node_of(each) for each in replica_processes()}) == 2, replica_processes()
         with ThreadPoolExecutor(8) as pool:
             results = list(pool.map(lambda index: converse(http, f"{index} topic"), range(32)))
         warm = [each for turns, _ in results for each in turns]
@@ -183,7 +185,7 @@ def test_replicas_are_added_under_load(cluster):
 def test_a_model_that_cannot_load_gives_its_cause(cluster, tmp_path):
     asked = command("--port=0", f"--ray-address={cluster.address}", model=str(tmp_path))
     result = subprocess.run(asked, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and "config.json" in result.stderr.splitlines()[-1], result.stderr
+    assert result.returncode == 1 and "no model weights" in result.stderr.splitlines()[-1], result.stderr
     assert "Traceback" not in result.stderr
 
 
@@ -208,5 +210,5 @@ def test_a_private_cluster_ends_with_its_server():
         assert len(stats(http)["replicas"]) == 2 and all(converse(http, "Private")[0])
         started = set(psutil.Process().children(recursive=True)) - ours
         listening = [each for one in started for each in one.net_connections() if each.status == "LISTEN"]
-        assert listening and all(each.laddr.ip.endswith("127.0.0.1") for each in listening), listening
+        assert listening and not [each.laddr for each in listening if not each.laddr.ip.endswith("127.0.0.1")]
     assert not psutil.wait_procs(started, timeout=60)[1]

@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 
+import ray
 from ray import serve
+from ray.serve._private import replica as ray_replica
 from starlette.types import Message, Scope
 
 from stoker.config import ServerConfig
@@ -23,6 +25,7 @@ _outbox: ContextVar[Callable[[Message], None]] = ContextVar("outbox")
 class Replica:
     def __init__(self, prepare: Callable[[], ServerConfig], cpus: int) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
+        _listen_only_where_the_node_does()
         self._start_log: list[Message] = []
         logger = logging.getLogger("stoker")
         logger.addHandler(_Forwarding())
@@ -90,6 +93,13 @@ class _Forwarding(logging.Handler):
         if put := _outbox.get(None):
             fields = getattr(record, "fields", {})
             put({"type": "log", "level": record.levelno, "text": self.format(record), "fields": fields})
+
+
+def _listen_only_where_the_node_does() -> None:
+    """Serve opens a port that takes pickles on every interface, even in a cluster that is otherwise on loopback."""
+    address, add_port = ray.util.get_node_ip_address(), getattr(ray_replica, "add_port_to_grpc_server", None)
+    if add_port and (host := {"127.0.0.1": "127.0.0.1", "::1": "[::1]"}.get(address)):
+        ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{host}:0")
 
 
 def _physical(cpus: int) -> int:
