@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import pytest
 
@@ -66,6 +67,16 @@ def test_an_output_of_something_else_is_left_alone(other_server, table, tmp_path
     assert output.read_text() == "my notes"
     with pytest.raises(ConfigError, match="is the input file"):
         run(*command[:-1], table[0])
+
+
+def test_a_model_that_has_changed_does_not_inherit_answers(tiny, data, tmp_path):
+    command = "decide", shutil.copytree(tiny, tmp_path / "model"), data, "-o", tmp_path / "model" / "out.jsonl"
+    run(*command)
+    run(*command)
+    assert len(read_lines(command[-1])) == 6
+    (tmp_path / "model" / "decisions.json").write_text('{"version": 1, "temperature": 2}')
+    with pytest.raises(ConfigError, match="is no answer to this input by this model"):
+        run(*command)
 
 
 def test_bad_lines_are_named_before_any_work(tiny, tmp_path):

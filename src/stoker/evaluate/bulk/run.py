@@ -13,6 +13,8 @@ from stoker.progress import Progress, no_progress
 
 logger = logging.getLogger("stoker")
 
+_DECISIVE_FILES = ("*.safetensors", "*.gguf", "head.pt", "decisions.json")
+
 
 def decide_file(
     asking: Asking,
@@ -25,6 +27,7 @@ def decide_file(
     """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
     config = asking.config
     answerer = [config.model, config.revision, config.quant, config.lora, config.decisions, asking.name]
+    answerer += [_stamps(each) for each in (config.model, *config.adapters.values(), config.decisions) if each]
     inputs = read_inputs(source, questions, columns, [*answerer, sorted(asking.overrides.items())])
     check_distinct(output, source, questions)
     suffix = output.suffix.lower()
@@ -42,3 +45,10 @@ def decide_file(
                         answers.add(item, reply.response)
                         advance(1)
     logger.info("The answers to all %d are in %s", len(inputs.items), output)
+
+
+def _stamps(source: str) -> list[tuple[str, int, int]]:
+    """Of local weights and calibration, so that a model which was tuned again inherits no answers."""
+    path = Path(source).expanduser()
+    files = sorted(each for pattern in _DECISIVE_FILES for each in path.glob(pattern)) if path.is_dir() else [path]
+    return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files if each.is_file()]
