@@ -29,6 +29,7 @@ from stoker.fleet.pipeline.workflows import running_pipeline
 from stoker.fleet.store import Store
 from stoker.placement.devices import find_hardware
 from stoker.server.listener import Listener
+from stoker.server.web import DRAIN_SECONDS, uvicorn_settings
 from stoker.textfile import read_text
 
 log = logging.getLogger("stoker")
@@ -39,7 +40,6 @@ _RESERVED = frozenset(
     api_key memory_budget nnodes node_rank log_format log_requests replicas max_replicas replica_load
     ray_address""".split()  # noqa: SIM905
 )
-_DRAIN_SECONDS = 8
 
 
 def serve(config: FleetConfig) -> None:
@@ -48,17 +48,8 @@ def serve(config: FleetConfig) -> None:
             log.warning("anyone who can reach %s may chat and vote; see --api-key", listener.url)
         if not config.safety_model:
             log.info("Each submission will judge its own replies' safety; --safety-model names one judge for all.")
-        settings = uvicorn.Config(
-            create_app(fleet, on_loopback=listener.on_loopback),
-            lifespan="on",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
+        app = create_app(fleet, on_loopback=listener.on_loopback)
+        settings = uvicorn_settings(app, lifespan="on", timeout_graceful_shutdown=DRAIN_SECONDS)
         listener.listen()
         log.info("Ready: the fleet is at %s", listener.url)
         _Server(settings).run([listener.socket])

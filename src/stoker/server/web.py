@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,28 +22,30 @@ from stoker.server.pool import Pool
 logger = logging.getLogger("stoker")
 
 # Under the ten seconds that `docker stop` waits before it kills.
-_DRAIN_SECONDS = 8.0
+DRAIN_SECONDS = 8
 _FAREWELL_SECONDS = 1.0
 _WORKERS = 32  # that read requests. The default follows the cores, but some only wait, as for a download
+
+
+def uvicorn_settings(app: ASGIApp, **more: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        # Longer than clients and load balancers keep an idle connection, so that none reuses a closing one.
+        timeout_keep_alive=75,
+        **more,
+    )
 
 
 class DrainingServer(uvicorn.Server):
     """SIGTERM gives requests in flight a while to finish. Ctrl-C, or a second signal, fails them at once."""
 
     def __init__(self, app: ASGIApp, listener: Listener, names: Sequence[str] = ()) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                server_header=False,
-                # Longer than clients and load balancers keep an idle connection, so that none reuses a closing one.
-                timeout_keep_alive=75,
-            )
-        )
+        super().__init__(uvicorn_settings(app, lifespan="off"))
         self._names = names
         self._listener = listener
         self._drain_until = float("inf")
@@ -63,7 +66,7 @@ class DrainingServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         drains = sig == signal.SIGTERM and not self.should_exit
-        self._drain_until = time.monotonic() + (_DRAIN_SECONDS if drains else 0)
+        self._drain_until = time.monotonic() + (DRAIN_SECONDS if drains else 0)
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
