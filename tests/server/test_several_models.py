@@ -82,6 +82,7 @@ def test_a_model_that_breaks_after_the_start_fails_alone(models, tmp_path):
         error = error_of(ask(served, "b"), 500)
         assert (error["code"], "model.safetensors" in error["message"]) == ("model_load_failed", True)
         assert (ask(served, "a").status_code, served.http.get("/health").status_code) == (200, 200)
+        assert [each["name"] for each in served.http.get("/api/tags").json()["models"]] == ["a"]
 
 
 @pytest.mark.parametrize(

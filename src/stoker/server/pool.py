@@ -48,6 +48,17 @@ class Pool:
     def names(self) -> list[str]:
         return [name for entry in self.entries for name in entry.names]
 
+    def described(self) -> list[Entry]:
+        """Those whose facts can be read, so that one broken model does not spoil a listing. Not for the event loop."""
+        readable = []
+        for entry in self.entries:
+            try:
+                _ = entry.facts
+                readable.append(entry)
+            except StokerError as error:
+                logger.warning("%s is not listed: %s", entry.name, error)
+        return readable
+
     def find(self, asked: str | None, *, aliases: bool = True) -> tuple[Entry, str]:
         """The entry that answers for a name or an alias, and the true name: its own or an adapter's."""
         owners = {name: entry for entry in self.entries for name in entry.names}

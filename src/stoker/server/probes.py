@@ -37,7 +37,7 @@ async def _version(call: Call) -> Json:
 
 
 def _lm_studio_models(call: Call) -> Json:
-    return {"models": [_lm_studio_card(entry, name) for entry in call.pool.entries for name in entry.names]}
+    return {"models": [_lm_studio_card(entry, name) for entry in call.pool.described() for name in entry.names]}
 
 
 def _lm_studio_card(entry: Entry, name: str) -> Json:

@@ -15,11 +15,12 @@ _NEVER = "2200-01-01T00:00:00Z"  # a model leaves when its memory is needed, and
 
 
 def listed(call: Call) -> Json:
-    return {"models": [_card(entry, name) for entry in call.pool.entries for name in entry.names]}
+    return {"models": [_card(entry, name) for entry in call.pool.described() for name in entry.names]}
 
 
 def loaded(call: Call) -> Json:
-    return {"models": [_process(entry, name) for entry in call.pool.entries if entry.model for name in entry.names]}
+    entries = [entry for entry in call.pool.described() if entry.model]
+    return {"models": [_process(entry, name) for entry in entries for name in entry.names]}
 
 
 def shown(call: Call) -> Json:
