@@ -11,8 +11,14 @@ from torch.nn import functional
 from stoker.backends.program import Activation
 from stoker.backends.torch.kernels import DeviceBatch
 
+
+def _gelu(x: Tensor) -> Tensor:
+    """On some CPUs, PyTorch's fused kernel takes a coarser error function."""
+    return x * torch.special.ndtr(x) if x.is_cpu and x.dtype == torch.float32 else functional.gelu(x)
+
+
 ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
+    "gelu": _gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "silu": functional.silu,
