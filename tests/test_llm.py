@@ -68,9 +68,9 @@ def test_ctrl_c_aborts(llm, engine, monkeypatch):
         def wait(self):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("stoker.llm.threading", SimpleNamespace(Event=Interrupted))
+    monkeypatch.setattr("stoker.runtime.job.threading", SimpleNamespace(Event=Interrupted))
     with pytest.raises(KeyboardInterrupt):
-        llm.generate("One", ignore_eos=True)
+        llm.generate("One", ignore_eos=True, max_tokens=1000)
     assert engine.aborted.get_nowait() == engine.submitted.get_nowait()[0].id
 
 
