@@ -35,7 +35,7 @@ def test_the_host_header(http, host, status):
 
 
 def test_named_origins_and_hosts(llm):
-    with serving(llm, cors=(SITE,), allowed_host=("llm.example",), api_key="key") as served:
+    with serving(llm, cors=(SITE.upper(),), allowed_host=("llm.example",), api_key="key") as served:
         assert served.http.options("/v1/completions", headers=PREFLIGHT).headers["access-control-allow-origin"] == SITE
         refused = served.http.get("/v1/models", headers={"origin": SITE})
         assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, SITE)

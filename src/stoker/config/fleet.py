@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from stoker.config.cluster import ClusterConfig
 from stoker.config.schema import About, settings_of
+from stoker.config.server import check_origins
 from stoker.errors import ConfigError
 
 Quant = Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "nvfp4", "none"]
@@ -76,6 +77,7 @@ class FleetConfig(ClusterConfig):
         for setting in settings_of(type(self)):
             setting.check(getattr(self, setting.name))
         self.check_replicas()
+        check_origins(self.cors)
         if self.safety_label and not self.safety_model:
             raise ConfigError("safety_label needs a safety_model, the classifier that has that label")
 

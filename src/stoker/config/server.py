@@ -52,11 +52,7 @@ class ServerConfig(ClusterConfig, Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_replicas()
-        for origin in self.cors:
-            if not _ORIGIN.fullmatch(origin):
-                raise ConfigError(
-                    f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}"
-                )
+        check_origins(self.cors)
         names = [self.name, *self.adapters, *(_named(each)[0] for each in self.extra_model)]
         for name in names:
             if names.count(name) > 1:
@@ -82,6 +78,12 @@ class ServerConfig(ClusterConfig, Config):
         shared = replace(shared, decisions=None)
         named = map(_named, self.extra_model)
         return [first, *(replace(shared, served_model_name=name, model=source) for name, source in named)]
+
+
+def check_origins(origins: tuple[str, ...]) -> None:
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin.lower()):
+            raise ConfigError(f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}")
 
 
 def _named(model: str) -> tuple[str, str]:

@@ -23,10 +23,11 @@ def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool
     app = _checked(app, partial(_check_access, config))
     if config.api_key:
         app = _checked(app, partial(_check_key, config.api_key.encode()))
-    if config.cors:
-        app = CORSMiddleware(app, allow_origins=config.cors, allow_methods=["*"], allow_headers=["*"])
-    if "*" not in config.cors:
-        app = _checked(app, partial(_check_origin, config.cors))
+    origins = tuple(each.lower() for each in config.cors)  # as browsers send them
+    if origins:
+        app = CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    if "*" not in origins:
+        app = _checked(app, partial(_check_origin, origins))
     if on_loopback or config.allowed_host:
         app = _checked(app, lambda _, headers: check_host(config, headers))
     return app
