@@ -70,6 +70,8 @@ def test_a_config_is_checked_and_frozen_however_it_is_made():
 def test_unknown_settings_are_refused_with_a_suggestion(tmp_path):
     with pytest.raises(ConfigError, match=r"stoker.toml: unknown setting 'thread'; did you mean 'threads'"):
         from_toml(tmp_path, "thread = 2", model="m")
+    with pytest.raises(ConfigError, match="unknown setting 'isq'; did you mean 'quant'"):
+        from_toml(tmp_path, 'isq = "q4_k"', model="m")
     with pytest.raises(ConfigError, match="unknown setting 'port'"):
         resolve(Config, {"model": "m", "port": 1})
 

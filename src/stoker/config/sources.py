@@ -19,6 +19,9 @@ C = TypeVar("C", bound=Config | FleetConfig)
 
 # One file or environment serves every command, so a server's setting is never unknown there.
 _KNOWN = {setting.name: setting for setting in (*settings_of(FleetConfig), *settings_of(ServerConfig))}
+_OTHER_NAMES = {
+    flag.lstrip("-").replace("-", "_"): name for name, setting in _KNOWN.items() for flag in setting.about.other_flags
+}
 
 
 def resolve(config_class: type[C], given: Mapping[str, object], file: Path | None = None) -> C:
@@ -69,7 +72,7 @@ def _warn_of_misspelt_variables() -> None:
     # Not an error: Kubernetes, for one, sets STOKER_SERVICE_HOST and the like for a service named stoker.
     for variable in os.environ:
         name = variable.removeprefix("STOKER_").lower()
-        if variable.startswith("STOKER_") and name not in _KNOWN and (meant := closest(name, _KNOWN)):
+        if variable.startswith("STOKER_") and name not in _KNOWN and (meant := _meant(name, _KNOWN)):
             logging.getLogger("stoker").warning("ignoring %s; did you mean %s?", variable, _KNOWN[meant].variable)
 
 
@@ -80,8 +83,13 @@ def _parse(setting: Setting, value: object, source: str) -> object:
         raise ConfigError(f"{source}: {error}") from None
 
 
-def _unknown(name: str, known: Iterable[str]) -> str:
-    meant = closest(name, known)
+def _meant(name: str, known: Mapping[str, Setting]) -> str | None:
+    own = _OTHER_NAMES.get(name.lower().replace("-", "_"))
+    return own if own in known else closest(name, known)
+
+
+def _unknown(name: str, known: Mapping[str, Setting]) -> str:
+    meant = _meant(name, known)
     return f"unknown setting {name!r}" + (f"; did you mean {meant!r}?" if meant else "")
 
 
