@@ -86,12 +86,13 @@ def test_refused_inputs(run, tmp_path):
         run(LINES, output=tmp_path / "absent/out.jsonl")
 
 
-def test_a_foreign_output_is_left_alone(run, output):
+def test_a_foreign_output_is_left_alone(run, output, llm):
     before = run(LINES[:1])
     with pytest.raises(ConfigError, match="answers no request in this input"):
         run([request_line("a", prompt="Another")])
     with pytest.raises(ConfigError, match="another model"):
         run(LINES, model="other")
+    assert run(LINES[:1], model=f"./{llm._model.name}/") == before
     assert read_results(output) == before
     output.write_text("my notes")
     with pytest.raises(ConfigError, match="is not a batch result"):

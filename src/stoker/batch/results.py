@@ -1,6 +1,7 @@
 """The output file, which is also the only record of what has been done."""
 
 from collections.abc import Sequence, Set
+from os.path import normpath
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,7 @@ class Results(Journal):
         self.done: set[str] = set()
         self.failed = 0
         self._expected_ids = expected_ids
-        self._model_names = model_names
+        self._model_names = set(map(normpath, model_names))  # ./model/ is model
         super().__init__(path)
 
     def add(self, line: Line, response: Json | None, error: Json | None) -> None:
@@ -30,7 +31,7 @@ class Results(Journal):
     def _resume(self) -> None:
         for number, result in self._objects(_LINE_START, "a batch result"):
             match result:
-                case {"response": {"body": {"model": model}}} if model not in self._model_names:
+                case {"response": {"body": {"model": model}}} if normpath(str(model)) not in self._model_names:
                     raise self._foreign(number, f"was answered by another model, {model!r}")
                 case {"id": str(line_id)} if line_id in self._expected_ids:
                     self._count(result)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from os.path import normpath
 from pathlib import Path
 
 from stoker.batch.journal import check_distinct
@@ -26,7 +27,7 @@ def decide_file(
 ) -> None:
     """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
     config = asking.config
-    answerer = [config.model, config.revision, config.quant, config.lora, config.decisions, asking.name]
+    answerer = [normpath(config.model), config.revision, config.quant, config.lora, config.decisions, asking.name]
     answerer += [_stamps(each) for each in (config.model, *config.adapters.values(), config.decisions) if each]
     inputs = read_inputs(source, questions, columns, [*answerer, sorted(asking.overrides.items())])
     check_distinct(output, source, questions)
