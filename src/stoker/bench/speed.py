@@ -23,6 +23,8 @@ from stoker.loader import load_model, open_program
 from stoker.placement.devices import find_hardware
 from stoker.progress import Progress, no_progress
 
+_WARM_UP_TOKENS = 20
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -34,7 +36,7 @@ class Grid:
 
     @property
     def longest(self) -> int:
-        return max(self.depths) + max(self.prefill_tokens, self.decode_tokens + 1) + 2
+        return max(max(self.depths) + max(self.prefill_tokens, self.decode_tokens + 1), _WARM_UP_TOKENS) + 2
 
 
 def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress: Progress = no_progress) -> Report:
@@ -103,7 +105,7 @@ class _Timer:
         self._random = random.Random(0)
         self._context: list[int] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._run(16, SamplingParams(max_tokens=4))
+        self._run(_WARM_UP_TOKENS - 4, SamplingParams(max_tokens=4))
 
     def set_depth(self, depth: int) -> None:
         self._context = self._context[:depth] + self._tokens(depth - len(self._context))
