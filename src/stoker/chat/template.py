@@ -10,7 +10,7 @@ from typing import Self
 
 from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools
 from stoker.chat.conversation import EFFORTS, MARKER, Conversation, Message
-from stoker.chat.formats.table import reasoning_format_of, tool_format_of
+from stoker.chat.formats.table import reasoning_format_of
 from stoker.chat.formats.writing import to_json
 from stoker.chat.images import as_parts, without_images
 from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
@@ -56,11 +56,6 @@ class ChatTemplate:
             added = tokenizer.encode("", add_special_tokens=True)[:1] == [tokenizer.added_tokens.get(bos)]
             special["added_bos_token"] = bos if added else ""
         return cls(source, special, frozenset((*tokenizer.special_ids, *roles)))
-
-    @property
-    def knows_tools(self) -> bool:
-        """Whether the model has a format of its own. Any other is told of tools in its system prompt."""
-        return tool_format_of(self.source) is not None
 
     @property
     def reasons(self) -> bool:

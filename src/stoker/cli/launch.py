@@ -39,6 +39,8 @@ def launch(
     own, variables = AGENTS[agent].invocation(target)
     command = [agent, *own, *(arguments or ())]
     if dry_run:
+        if key:
+            logger.info("The key is not printed: the command takes it from %s", KEY_VARIABLE)
         settings = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
         print(f'{KEY_VARIABLE}="${{{KEY_VARIABLE}:-none}}"', *settings, shlex.join(command))
         return

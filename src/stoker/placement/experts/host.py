@@ -33,10 +33,6 @@ class HostExperts:
         check_host_budget(sizes, budget)
         self.disk = DiskCache(sizes, budget, threads)
 
-    @property
-    def bytes_left_on_disk(self) -> int:
-        return self.sizes.total_bytes - self.disk.nbytes if self.disk else 0
-
     def place(self, experts: PackedExperts, packer: Packer) -> ExpertStore:
         if self.disk is None:
             return ResidentExperts(experts, packer)
