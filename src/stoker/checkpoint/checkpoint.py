@@ -24,3 +24,4 @@ class Checkpoint:
     load_tokenizer: Callable[[], Tokenizer]
     generates: bool = True  # or it was saved without the output head that its config speaks of
     text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that
+    decisions: str | None = None  # the text of a decisions.json that a GGUF file carries

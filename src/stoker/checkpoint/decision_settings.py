@@ -39,7 +39,10 @@ class DecisionSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
 
 
 def read_decision_settings(path: Path) -> DecisionSettings:
-    text = read_text(path)
+    return parse_decision_settings(read_text(path), path)
+
+
+def parse_decision_settings(text: str, source: Path) -> DecisionSettings:
     try:
         fields = json.loads(text)
         version = fields.pop("version", None) if isinstance(fields, dict) else None
@@ -49,7 +52,7 @@ def read_decision_settings(path: Path) -> DecisionSettings:
             raise ValueError(f"it has version {version}, and this stoker reads {VERSION}; upgrade stoker")
         return msgspec.convert(fields, DecisionSettings)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{path} cannot be read as decision settings: {error!s:.300}") from None
+        raise ConfigError(f"{source} cannot be read as decision settings: {error!s:.300}") from None
 
 
 def write_decision_settings(path: Path, settings: DecisionSettings) -> None:

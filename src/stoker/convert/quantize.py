@@ -23,7 +23,7 @@ from stoker.config import Config
 from stoker.convert.calibration import calibrate
 from stoker.convert.check import require_same_program, require_same_tokenizer
 from stoker.convert.encoding import choose_encoding
-from stoker.convert.keys import general_keys
+from stoker.convert.keys import general_keys, has_pointer_head
 from stoker.convert.output import atomic_file
 from stoker.convert.scales import takes_scale
 from stoker.convert.settings import architecture_keys, resolved_settings, rope_divisors
@@ -57,6 +57,10 @@ def quantize_model(
         log.warning("Q8_0 is rounded to the nearest code, so the calibration text is not used.")
     checkpoint, program = open_program(replace(config, quant=None, lora=()))
     _check_output(output, checkpoint, calibration)
+    if has_pointer_head(checkpoint):
+        log.warning(
+            "GGUF cannot hold a pointer head, so decisions will not be as tuned. Serve the folder with --quant."
+        )
     tokenizer = checkpoint.load_tokenizer()
     runs = []
     if calibration and target.name != "Q8_0":

@@ -1,8 +1,11 @@
 """How each of a model's names answers typed questions: what its folder holds for that, or what the settings give."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -11,11 +14,12 @@ from stoker.backends.program import Program
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.decision_settings import DecisionSettings, read_decision_settings
+from stoker.checkpoint.decision_settings import DecisionSettings, parse_decision_settings, read_decision_settings
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.pointer_head import PointerHead, read_pointer_head
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 from stoker.config import Config
+from stoker.errors import ConfigError
 from stoker.models import state_scale
 
 
@@ -35,14 +39,29 @@ def open_readouts(
     folders = {config.name: checkpoint.path} | {name: each.folder for name, each in adapters.items()}
     readouts = {}
     for name, folder in folders.items():
-        given = Path(config.decisions) if config.decisions and name == config.name else None
-        path = given or folder / selection.DECISION_SETTINGS
-        readouts[name] = Readout(read_decision_settings(path)) if given or os.path.lexists(path) else Readout()
+        own = partial(_own_settings, folder, None if name in adapters else checkpoint.decisions)
+        settings = _given_settings(config.decisions, own) if config.decisions and name == config.name else own()
+        readouts[name] = Readout(settings or DecisionSettings())
         if head := read_pointer_head(folder):
-            readouts[name] = Readout(
-                readouts[name].settings, _fitted(head, folder, checkpoint, program), _saved_tokenizer(folder)
-            )
+            fitted = _fitted(head, folder, checkpoint, program)
+            readouts[name] = replace(readouts[name], head=fitted, tokenizer=_saved_tokenizer(folder))
     return readouts
+
+
+def _own_settings(folder: Path, carried: str | None) -> DecisionSettings | None:
+    if carried:
+        return parse_decision_settings(carried, folder)
+    return read_decision_settings(path) if os.path.lexists(path := folder / selection.DECISION_SETTINGS) else None
+
+
+def _given_settings(path: str, own: Callable[[], DecisionSettings | None]) -> DecisionSettings:
+    given = read_decision_settings(Path(path))
+    with suppress(ConfigError):  # it may be given because the model's own cannot be read
+        if (replaced := own()) and replaced.layout != given.layout:
+            logging.getLogger("stoker").warning(
+                "%s has the layout %s, but the model was tuned for %s", path, given.layout, replaced.layout
+            )
+    return given
 
 
 def _fitted(head: PointerHead, folder: Path, checkpoint: Checkpoint, program: Program) -> PointerHead:

@@ -16,6 +16,7 @@ from stoker.checkpoint.selection import gguf_parts
 from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
 
+DECISIONS_KEY = "stoker.decisions"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -50,6 +51,7 @@ def open_gguf(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
         weights=translate_weights(file, architecture, config, stored),
         generation=sampling_defaults(sampling, file.path),
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
+        decisions=metadata.get(DECISIONS_KEY, str),
     )
 
 

@@ -108,5 +108,5 @@ def _why_keep(checkpoint: Checkpoint, program: Program) -> str | None:
     if "vision_config" in checkpoint.config:
         return "a GGUF file would lack its vision tower"
     if files_of(checkpoint.path).keys() & {selection.DECISION_SETTINGS, selection.POINTER_HEAD}:
-        return "a GGUF file would lack its decision settings"
+        return "its decisions were calibrated on these weights"
     return None
