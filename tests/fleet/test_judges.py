@@ -20,12 +20,12 @@ def test_the_operators_reward_model_and_classifier_are_used(tmp_path, tiny_check
     reward.save_pretrained(tmp_path / "reward")
     judge.save_pretrained(tmp_path / "judge")
     (tmp_path / "prompts.txt").write_text("One\r\n\r\nTwo\r\n", "utf-16")
-    settings = {"safety_model": "judge", "safety_label": "not toxic", "safety_prompts": "prompts.txt"}
+    settings = {"safety_model": "judge", "safety_label": "not Toxic", "safety_prompts": "prompts.txt"}
     with ControlProcess(tmp_path, reward_model="reward", release_quant="none", **settings) as fleet:
         params = BRIEF | {"stopping_words": []}
         name = fleet.submit(tiny_checkpoint[0], "judged", generation_params=params)
         record = fleet.deployed(name)
-        assert (record["family_friendly_score"], record["safety"]["judge"]) == (0, "judge: label not toxic")
+        assert (record["family_friendly_score"], record["safety"]["judge"]) == (0, "judge: label not Toxic")
         assert "to 'Two'" in fleet.log(name)
         assert fleet.processes() == fleet.processes(name)
 
@@ -34,3 +34,13 @@ def test_the_operators_reward_model_and_classifier_are_used(tmp_path, tiny_check
         fleet.command("redeploy", name, "--wait")
         choice = fleet.chat(name, best_of=2, temperature=1).raise_for_status().json()["choices"][0]
         assert choice["score"] == 0  # a likelihood would be negative
+
+
+def test_mistakes_are_found_before_any_work(tmp_path, tiny_checkpoint):
+    save_classifier(tmp_path / "judge", labels=["fine", "toxic"])
+    (tmp_path / "notes.txt").write_text("Neither a model nor a submission, but long enough for a header")
+    with ControlProcess(tmp_path, safety_model="judge", safety_label="good") as fleet:
+        record = fleet.settled(fleet.submit(tiny_checkpoint[0], "judged"))
+        assert record["reason"].startswith("validate: the safety model's labels are fine, toxic")
+        refusal = fleet.http.post("/models/submit", json={"model_repo": str(tmp_path / "notes.txt")})
+        assert refusal.status_code == 400 and "not a GGUF file" in refusal.text

@@ -68,6 +68,7 @@ BAD_PARAMS = [
         *(({"generation_params": {name: value}}, f"generation_params.{name}") for name, value in BAD_PARAMS),
         ({"model_repo": None}, "model_repo is required"),
         ({"model_repo": "a\0b"}, "control character"),
+        ({"quant": "Q4_K_M"}, "it must be one of .*q4_k"),
         ({"formater": {}}, "did you mean formatter"),
         ({"formatter": {"bot_template": "{message.__class__}"}}, "bot_template has the unknown field"),
         ({"generation_params": [], "best_of": 2}, "generation_params"),

@@ -13,6 +13,7 @@ from stoker.fleet.endpoint import Call, Endpoint
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
 from stoker.fleet.release import Release
+from stoker.fleet.store import DEFAULT_ALIAS
 from stoker.server.bodies import Json, convert
 
 Standing = Callable[[Release], Json]
@@ -26,7 +27,7 @@ class _Removal(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Promotion(_Removal):
-    alias: str = "production"
+    alias: str = DEFAULT_ALIAS
 
 
 def control_endpoints(fleet: Fleet, standing: Standing) -> list[Endpoint]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from stoker.checkpoint.files import File
+from stoker.checkpoint.gguf.header import read_header
 from stoker.config import FleetConfig
 from stoker.errors import ModelError, RequestError
 from stoker.fleet.artifacts import remove_folder
@@ -17,7 +19,9 @@ def submit(fleet: Fleet, body: Json, *, remote: bool) -> Release:
     for field, source in (("model_repo", submission.model_repo), ("reward_model", submission.own_reward_model)):
         try:
             if source and is_local(source):
-                locate_allowed(source, fleet.config.allowed_folder if remote else None)
+                path = locate_allowed(source, fleet.config.allowed_folder if remote else None)
+                if not path.is_dir():
+                    read_header(File(path))
         except ModelError as error:
             raise RequestError(f"{field}: {error}", field) from None
     with fleet.store.lock:

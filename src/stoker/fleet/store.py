@@ -11,10 +11,13 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from stoker.config.sources import closest
 from stoker.fleet import tables
 from stoker.fleet.release import LogLine, Release, Stage, Status
 from stoker.fleet.submission import Submission
 from stoker.server.errors import HttpError
+
+DEFAULT_ALIAS = "production"
 
 
 class Store:
@@ -38,7 +41,9 @@ class Store:
         """By id or alias."""
         if release := self._releases.get(self.aliases.get(name, name)):
             return release
-        raise HttpError(404, f"no submission or alias is named {name!r:.200}", "model", "model_not_found")
+        meant = closest(name[:200], [*self._releases, *self.aliases])
+        hint = f"; did you mean {meant!r}?" if meant else ""
+        raise HttpError(404, f"no submission or alias is named {name!r:.200}{hint}", "model", "model_not_found")
 
     def aliases_of(self, submission_id: str) -> list[str]:
         return sorted(alias for alias, holder in self.aliases.items() if holder == submission_id)

@@ -3,6 +3,7 @@
 import difflib
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -65,7 +66,7 @@ class Submission(Struct, frozen=True, kw_only=True):
 
     @property
     def own_reward_model(self) -> str | None:
-        return None if self.reward_model in ("default", "likelihood") else self.reward_model
+        return None if self.reward_model in ("default", "likelihood", "none") else self.reward_model
 
 
 def parse_submission(body: Json) -> tuple[Submission, str | None]:
@@ -89,7 +90,7 @@ def parse_submission(body: Json) -> tuple[Submission, str | None]:
     _refuse_unknown(given.keys() - _REPEATED, (*Submission.__struct_fields__, "hf_token"))
     submission = convert(given, Submission)
     for name in ("model_repo", "model_name", "reward_model"):
-        if not (getattr(submission, name) or "").isprintable():
+        if any(unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") for each in getattr(submission, name) or ""):
             raise RequestError(f"{name} has a control character", name)
     if strict:
         _require_chaiverse_limits(submission.generation_params)

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -67,10 +67,20 @@ def convert(body: Json, schema: type[T]) -> T:
     except msgspec.ValidationError as error:
         if located := _LOCATED.fullmatch(str(error)):
             problem = located["problem"].replace("`", "")
+            if problem.startswith("Invalid enum") and (
+                choices := _choices(get_type_hints(schema).get(located["path"]))
+            ):
+                problem += f"; it must be one of {', '.join(choices)}"
             raise RequestError(f"{located['path']}: {problem[0].lower()}{problem[1:]}", located["path"]) from None
         if missing := _MISSING.fullmatch(str(error)):
             raise RequestError(f"{missing[1]} is required", missing[1]) from None
         raise RequestError(str(error)) from None
+
+
+def _choices(hint: object) -> list[str]:
+    if get_origin(hint) is Literal:
+        return [str(each) for each in get_args(hint)]
+    return [choice for each in get_args(hint) for choice in _choices(each)]
 
 
 def whole(value: object) -> object:

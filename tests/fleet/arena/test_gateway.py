@@ -14,6 +14,8 @@ from stoker.config import ServerConfig
 from stoker.engine.request import Generated, Prefilled
 from stoker.fleet.deployer import Address
 from stoker.fleet.formatter import Formatter
+from stoker.fleet.gateway.defaults import with_defaults
+from stoker.fleet.submission import GenerationParams
 from stoker.server.listener import Listener
 from tests.fleet.front import HELLO, deployment, front, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
@@ -320,6 +322,8 @@ def test_a_real_model_decides_chats_and_is_listed_under_its_alias(llm, tmp_path)
             assert [each.name for each in client.models.list().models] == ["kev-latest", "smol_v1"]
         assert [each.model for each in ollama.Client(http.url).list().models] == ["kev-latest", "smol_v1"]
         assert ollama.Client(http.url).show("kev-latest").details.family
+        fleet.promote("smol_v1", "production")
+        assert ok(http.post("/v1/systemone", json=asked | {"model": "jev-latest"}))["model"] == "smol_v1"
 
         history = [{"sender": "You", "message": "Ships, seas and 海 " * 50 + "What is the capital of France?"}]
         reply = ok(http.post("/models/kev-latest/chat", json={"memory": "A guide. " * 50, "chat_history": history}))
@@ -330,3 +334,14 @@ def test_a_real_model_decides_chats_and_is_listed_under_its_alias(llm, tmp_path)
             add_deployed(fleet, name, served.url, generation_params=params)
         judged = {"judge": "judge_v1", "conversation": HELLO}
         assert ok(http.post("/arena/battles/judged", json=judged, headers=ADMIN))["winner"] in ("a", "b", "tie")
+
+
+def test_a_request_with_an_image_gets_no_default_best_of():
+    def best_of(path, **body):
+        filled = with_defaults(path, body, GenerationParams())
+        return filled.get("options", filled).get("best_of")
+
+    assert best_of("/v1/chat/completions", messages=[{"content": [{"type": "text"}]}]) == 8
+    assert best_of("/v1/chat/completions", messages=[{"content": [{"type": "image_url"}]}]) is None
+    assert best_of("/v1/responses", input=[{"content": [{"type": "input_image"}]}], n=2) is None
+    assert best_of("/api/chat", messages=[{"images": ["AAAA"]}]) is None

@@ -18,12 +18,14 @@ from stoker.fleet.gateway.defaults import with_defaults
 from stoker.fleet.gateway.relay import Relay
 from stoker.fleet.gateway.upstream import ask
 from stoker.fleet.release import Release
+from stoker.fleet.store import DEFAULT_ALIAS
 from stoker.server import ollama
 from stoker.server.app import protocols
 from stoker.server.bodies import Json, convert, required_model
 from stoker.server.errors import HttpError
 from stoker.server.protocol import ModelRoute, Protocol, Route
 from stoker.server.responses.request import no_such_response
+from stoker.server.systemone.protocol import CLIENTS_DEFAULTS
 
 _RESPONSE_ID = re.compile(r"resp_[\w-]{1,100}", re.ASCII)
 _WRAPPERS = ("/v1/systemone/permute",)  # their `request` names the model
@@ -69,6 +71,8 @@ class _Gateway:
         wraps = bool(route and route.path in _WRAPPERS and isinstance(body.get("request"), dict))
         naming = body["request"] if wraps else body
         name = (protocol.model_name(naming) or required_model(naming)).removesuffix(":latest")
+        if name in CLIENTS_DEFAULTS and name not in self._fleet.store.aliases:
+            name = DEFAULT_ALIAS
         earlier = body.get("previous_response_id")
         if isinstance(earlier, str) and name in self._fleet.store.aliases:
             name = await self._holder_of(earlier, first=name) or name

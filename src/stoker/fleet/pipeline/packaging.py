@@ -5,6 +5,7 @@ from pathlib import Path
 from stoker.errors import StokerError
 from stoker.fleet.artifacts import remove_folder
 from stoker.fleet.pipeline.attempt import Attempt
+from stoker.fleet.pipeline.safety import check_judge
 from stoker.fleet.release import Artifact, ModelFacts, Quality
 from stoker.fleet.sources import files_of
 from stoker.placement.memory_plan import human
@@ -31,6 +32,7 @@ def validate(attempt: Attempt) -> None:
         tokens=params.max_input_tokens + params.max_output_tokens,
         has_formatter=submission.formatter is not None,
     )
+    check_judge(attempt)
     attempt.keep(model=model)
     attempt.log(f"{model.architecture}, {model.parameters:,} parameters{', with an adapter' * bool(model.adapter)}")
     attempt.log(f"The best of {params.best_of} is chosen by {reward or 'likelihood'}")

@@ -11,7 +11,7 @@ from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.systemone.errors import refusal
 from stoker.server.systemone.exchanges import permuted, separately, together
 
-_CLIENTS_DEFAULTS = ("jev-latest", "kev-latest")
+CLIENTS_DEFAULTS = ("jev-latest", "kev-latest")
 
 
 def systemone_protocol(config: ServerConfig) -> Protocol:
@@ -19,7 +19,7 @@ def systemone_protocol(config: ServerConfig) -> Protocol:
     taken = [name for each in config.each_model() for name in (each.name, *each.adapters)]
     free = [
         name
-        for name in _CLIENTS_DEFAULTS
+        for name in CLIENTS_DEFAULTS
         if name not in taken and not any(fnmatchcase(name, pattern) for pattern, _ in config.aliases)
     ]
     named = partial(_model_name, free)
@@ -48,7 +48,7 @@ def _model_name(free: list[str], body: object) -> str | None:
 async def _list_models(free: list[str], call: Call) -> Json:
     day = datetime.fromtimestamp(call.pool.created, UTC).date().isoformat()
     cards = []
-    for asked in dict.fromkeys((*call.pool.names, *_CLIENTS_DEFAULTS)):
+    for asked in dict.fromkeys((*call.pool.names, *CLIENTS_DEFAULTS)):
         entry, name = call.pool.find(None if asked in free else asked)
         what = "Served by stoker" if name == entry.name else f"An adapter of {entry.name}"
         cards.append({"name": asked, "description": what if asked == name else f"Means {name}", "release_date": day})
