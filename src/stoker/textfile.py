@@ -63,6 +63,8 @@ def json_lines(path: Path, parse: Callable[[int, dict[str, Any]], T]) -> list[T]
     lines = [(number, text) for number, text in enumerate(texts, 1) if text]
     if not lines:
         raise ConfigError(f"{path} is empty: it must have one JSON object on each line")
+    if path.suffix.lower() in (".csv", ".tsv") and not lines[0][1].startswith("{"):
+        raise ConfigError(f"{path} is a table: it must have one JSON object on each line")
     if lines[0][1] in ("[", "{") and lines[-1][1] in ("]", "}"):
         raise ConfigError(f"{path} is one JSON value spread over many lines: it must have one object on each line")
     return parse_lines(path, lines, lambda number, text: parse(number, _json_object(text)))

@@ -50,6 +50,8 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
         (record(COLOUR, label="Gren"), r"question 'q' has the unknown label 'Gren' \(did you mean 'green'\?\)"),
         (record(COLOUR), "question 'q' has no label"),
         (record(URGENCY, label=3), ".*a level from 0 to 2"),
+        (record({"type": "score", "criteria": ["1", "2", "3"]}, label="2"), ".*a level's text; .* which is 1"),
+        (record(COLOUR, label="red", targets={"red": 1}), ".*unknown key 'targets' .did you mean 'target'"),
         (record(URGENCY, label=True), ".*unknown label True"),
         (record(RAINING, target={"maybe": 1}), ".*unknown target 'maybe'"),
         (record(RAINING, target={"true": -1}), ".*negative"),

@@ -114,6 +114,8 @@ def test_several_columns_make_an_object(tmp_path):
         ("id;message\n1;a\n", "no column named text or state; give --column one of: id, message"),
         ('id,text\n1,"a\nb"\n2,a,b\n3,\n', "line 4: 3 cells for 2 columns.*line 5: no text"),
         ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell is not closed"),
+        ("id,message,channel\n1,Late,text\n2,Broken,phone\n", "give --column one of: id, message, channel"),
+        ("Export\nid;message\n1;a\n", "give --column one of: id, message"),
         ("id,text\n", "no rows"),
         ("", "is empty"),
     ],
@@ -122,3 +124,11 @@ def test_a_bad_table_is_explained(tmp_path, text, problem):
     (path := tmp_path / "a.csv").write_text(text)
     with pytest.raises(ConfigError, match=problem):
         read_table(path)
+
+
+def test_a_question_given_twice_is_refused(table, tmp_path):
+    table[-1].write_text(
+        '{"a": {"type": "noul", "instructions": "Wet?"}, "a": {"type": "noul", "instructions": "Dry?"}}'
+    )
+    with pytest.raises(ConfigError, match="has 'a' twice"):
+        run("decide", "no/model", *table, "-o", tmp_path / "out.csv")

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -114,3 +115,26 @@ def test_shuffling_moves_the_label_with_its_option():
     assert list(map(named, shuffled)) == list(map(named, examples))
     assert len({each.request.questions["colour"].keys for each in shuffled}) > 2
     assert {each.request.questions["size"] for each in shuffled} == {examples[0].request.questions["size"]}
+
+
+def test_a_gguf_file_keeps_the_settings_of_its_folder(tiny, data, evaluate, caplog):
+    folder = shutil.copytree(tiny, "tuned")
+    Path(folder, "decisions.json").write_text('{"version": 1, "layout": "question_first", "temperatures": {"noul": 3}}')
+    run("quantize", folder, "--to", "q8_0", "-o", "first.gguf")
+    run("quantize", "first.gguf", "--to", "q8_0", "-o", "second.gguf")
+    expected = evaluate("first.gguf", "--decisions", "tuned/decisions.json")["nll"]
+    assert evaluate("first.gguf")["nll"] == evaluate("second.gguf")["nll"] == expected
+
+    Path("plain.json").write_text('{"version": 1}')
+    assert evaluate("first.gguf", "--decisions", "plain.json")["nll"] != expected
+    assert "was tuned for question_first" in caplog.text
+    with pytest.raises(ConfigError, match="is MODEL the one that you tuned"):
+        run("calibrate", tiny, data, "-o", "tuned/decisions.json")
+
+
+def test_flags_that_would_mislead_or_destroy_are_refused(tiny, data):
+    Path("notes.txt").write_text("mine")
+    with pytest.raises(ConfigError, match="is not an HTML file"):
+        run("eval", tiny, data, "--report", "notes.txt")
+    with pytest.raises(ConfigError, match="does not apply to the --lora a"):
+        run("eval", tiny, data, "--lora", "a=adapter", "--decisions", "fit.json")

@@ -9,6 +9,7 @@ from stoker.cli.options import with_settings
 from stoker.cli.progress import show_progress
 from stoker.cli.tables import print_table
 from stoker.config import Config
+from stoker.errors import ConfigError
 
 
 @with_settings
@@ -41,11 +42,16 @@ def calibrate(
 
     examples = sampled(read_labelled(data), limit, config.seed or 0)
     check_writable(output)
-    if output.exists() and output.stat().st_size:
-        read_decision_settings(output)  # so that no other kind of file is replaced
+    try:
+        earlier = read_decision_settings(output) if output.exists() and output.stat().st_size else None
+    except ConfigError as error:
+        raise ConfigError(f"{error}. It is not replaced: choose another output") from None
     overrides = flags.overrides(thinking, None, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name)
     fitted = calibration.calibrate(asking, data, examples, max_escalated, show_progress)
+    if earlier and earlier.layout != fitted.settings.layout:
+        raise ConfigError(f"{output} is for a model with the layout {earlier.layout}; is MODEL the one that you tuned?")
     write_decision_settings(output, fitted.settings)
     print_table(figures.fitted_rows(fitted.settings) + figures.rows([summarize(fitted.trial)], speed=False), labels=2)
-    logging.getLogger("stoker").info("Those figures are on the data fitted to. To use the fit: --decisions %s", output)
+    use = "save it as decisions.json in its model's or adapter's folder" if config.lora else f"--decisions {output}"
+    logging.getLogger("stoker").info("Those figures are on the data fitted to. To use the fit: %s", use)

@@ -12,6 +12,7 @@ from stoker.cli.options import with_settings
 from stoker.cli.progress import show_progress
 from stoker.cli.tables import print_table
 from stoker.config import Config
+from stoker.errors import ConfigError
 
 
 @with_settings
@@ -51,6 +52,8 @@ def eval(
     if report := None if no_report else report or Path(f"{data.stem}.report.html"):
         check_writable(report)
         check_distinct(report, data)
+        if report.is_file() and report.stat().st_size and report.suffix.lower() not in (".html", ".htm"):
+            raise ConfigError(f"{report} exists, and is not an HTML file; choose another --report")
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name, api_key)
     with closing(asking.open()) as decider:

@@ -15,6 +15,7 @@ from stoker.textfile import json_lines
 
 _NOTES = ("id", "src", "tier")
 _ASKED = ("type", "instructions", "criteria")
+_QUESTION_KEYS = frozenset((*_ASKED, *_NOTES, "label", "target", "chains"))
 _NOUL_SPELLINGS = {"no": "false", "0": "false", "yes": "true", "1": "true"}
 
 
@@ -59,10 +60,16 @@ def request_body(record: Mapping[str, Any]) -> dict[str, Any]:
     body = {name: value for name, value in record.items() if name not in _NOTES and not name.startswith("_")}
     if isinstance(questions := body.get("questions"), Mapping):
         body["questions"] = {
-            name: {key: each[key] for key in _ASKED if key in each} if isinstance(each, Mapping) else each
-            for name, each in questions.items()
+            name: _asked(name, each) if isinstance(each, Mapping) else each for name, each in questions.items()
         }
     return body
+
+
+def _asked(name: str, question: Mapping[str, Any]) -> dict[str, Any]:
+    for key in question.keys() - _QUESTION_KEYS:
+        if not key.startswith("_") and (meant := closest(key.lower(), _QUESTION_KEYS - question.keys())):
+            raise RequestError(f"question {name!r:.80} has the unknown key {key!r:.80} (did you mean {meant!r}?)")
+    return {key: question[key] for key in _ASKED if key in question}
 
 
 def overlap(seen: Sequence[Example], others: Sequence[Example]) -> int:
@@ -111,6 +118,12 @@ def _index(question: Question, value: object, field: str) -> int:
     key = plain if isinstance(plain, str) else json.dumps(plain)
     if question.type == "noul":
         key = _NOUL_SPELLINGS.get(key.lower(), key.lower())
+    if question.type == "score" and isinstance(value, str) and value in question.descriptions:
+        level = question.descriptions.index(value)
+        if key != str(level) and (field == "label" or key not in question.keys):
+            raise RequestError(
+                f"has the {field} {value!r:.80}, a level's text; give its number from 0, which is {level}"
+            )
     if key in question.keys:
         return question.keys.index(key)
     if question.type == "choice":

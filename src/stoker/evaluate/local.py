@@ -19,6 +19,8 @@ class LocalDecider:
         name = name or (names[-1] if len(names) <= 2 else None)
         if name is None or name not in names:
             raise ConfigError(f"--model-name must be one of {', '.join(names)}")
+        if config.decisions and name != config.name:
+            raise ConfigError(f"--decisions does not apply to the --lora {name}; give the adapter as MODEL instead")
         self._model = Model.load(config, progress=sys.stderr.isatty()).named(name)
 
     @property

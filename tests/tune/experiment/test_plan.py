@@ -23,6 +23,8 @@ def plan_of(folder, text, start='models = ["org/base"]\n' + DATA):
         ("[target]", "did you mean 'targets'"),
         ("[targets]\nacuracy = { at_least = 1 }", "did you mean 'accuracy'"),
         ("[targets]\nece = { atmost = 1 }", "ece: unknown key 'atmost'; did you mean 'at_most'"),
+        ("[targets]\naccuracy = { at_least = 93 }", "accuracy: it is a share"),
+        ("[targets]\nnll = { at_least = 2, at_most = 1 }", "at_least is over at_most"),
         ("[targets]\nece = 0.05", "ece needs a bound"),
         ("[targets]\nagreement = { at_least = 1 }", "needs thinking"),
         ("[engine]\nthread = 2", "did you mean 'threads'"),

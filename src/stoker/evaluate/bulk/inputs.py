@@ -59,8 +59,14 @@ def read_inputs(path: Path, questions: Path | None, columns: Sequence[str], answ
 
 
 def _read_questions(path: Path) -> tuple[Json, dict[str, Question]]:
+    def distinct(pairs: list[tuple[str, object]]) -> Json:
+        for name, count in Counter(name for name, _ in pairs).most_common(1):
+            if count > 1:
+                raise ConfigError(f"{path} has {name!r:.80} twice in one object")
+        return dict(pairs)
+
     try:
-        given = json.loads(read_text(path))
+        given = json.loads(read_text(path), object_pairs_hook=distinct)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}") from None
     match given:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import os
 import re
 import unicodedata
@@ -46,8 +47,15 @@ class AnswerLines(Answers):
         self._append(msgspec.json.encode({"line": item.line, **echo, **response, "key": item.key}) + b"\n")
 
     def _resume(self) -> None:
+        lines = {each.key: each.line for each in self._inputs.items}
+        moved = 0
         for line, answer in self._objects(b'{"line":', "an answer"):
             self._recognise(answer.get("key"), line)
+            moved += answer.get("line") != lines[answer["key"]]
+        if moved:
+            logging.getLogger("stoker").warning(
+                "%d requests have moved since they were answered, and keep their old `line`; match them by `id`", moved
+            )
 
 
 class AnswerRows(Answers):

@@ -7,8 +7,10 @@ from os.path import normpath
 from pathlib import Path
 
 from stoker.batch.journal import check_distinct
+from stoker.errors import ConfigError
 from stoker.evaluate.bulk.inputs import read_inputs
 from stoker.evaluate.bulk.outputs import AnswerLines, AnswerRows
+from stoker.evaluate.bulk.table import SPREADSHEETS
 from stoker.evaluate.decider import Asking
 from stoker.progress import Progress, no_progress
 
@@ -26,12 +28,11 @@ def decide_file(
     progress: Progress = no_progress,
 ) -> None:
     """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
-    config = asking.config
-    answerer = [normpath(config.model), config.revision, config.quant, config.lora, config.decisions, asking.name]
-    answerer += [_stamps(each) for each in (config.model, *config.adapters.values(), config.decisions) if each]
-    inputs = read_inputs(source, questions, columns, [*answerer, sorted(asking.overrides.items())])
+    inputs = read_inputs(source, questions, columns, _answerer(asking))
     check_distinct(output, source, questions)
     suffix = output.suffix.lower()
+    if suffix in (*SPREADSHEETS, ".json"):
+        raise ConfigError(f"cannot write {output}: answers are written as .jsonl or .csv")
     as_rows = suffix == ".csv" or (questions is not None and suffix != ".jsonl")
     thinking = asking.overrides.get("thinking") in ("always", "auto")
     with closing(AnswerRows(output, inputs, thinking=thinking) if as_rows else AnswerLines(output, inputs)) as answers:
@@ -46,6 +47,16 @@ def decide_file(
                         answers.add(item, reply.response)
                         advance(1)
     logger.info("The answers to all %d are in %s", len(inputs.items), output)
+
+
+def _answerer(asking: Asking) -> list[object]:
+    config = asking.config
+    files = config.model, *config.adapters.values(), config.decisions, config.chat_template
+    return [
+        [normpath(config.model), config.revision, config.quant, config.dtype, config.kv_cache_dtype, config.lora],
+        [asking.name, sorted(asking.overrides.items())],
+        [_stamps(each) for each in files if each],
+    ]
 
 
 def _stamps(source: str) -> list[tuple[str, int, int]]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from stoker.errors import ConfigError, RequestError
 from stoker.textfile import parse_lines, read_text
 
+SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
 _TEXT_COLUMNS = ("text", "state")
 # The first stands for none: in a file of one column, commas are part of the text.
 _DELIMITERS = "\x1f,;\t|"
@@ -34,12 +36,16 @@ class Table:
 
 def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
     """The header is the first row that names the `columns`, and its delimiter is the file's."""
+    if path.suffix.lower() in SPREADSHEETS:
+        raise ConfigError(f"{path} is a spreadsheet; save it as CSV")
     text = read_text(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     start, delimiter, header = _find_header(path, text, columns)
     places = _places(header, columns)
     if "".join(text.split("\n", start - 1)[:-1]).strip():
         logging.getLogger("stoker").info("%s: the header is on line %d, and what is above it is skipped", path, start)
+    if not columns and len(header) > 1:
+        logging.getLogger("stoker").info("%s: the texts are those under %r; see --column", path, header[places[0]])
 
     def row(line: int, cells: list[str]) -> Row:
         if len(cells) > len(header):
@@ -56,18 +62,19 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
 
 
 def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    first: list[str] = []
+    widest: list[str] = []
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
         readings = {each: _cleaned(next(_reader(line, each), [])) for each in _DELIMITERS}
         widest_first = sorted(readings.items(), key=lambda each: -len(each[1]))
-        first = first or widest_first[0][1]
         for delimiter, header in widest_first:
-            if _places(header, columns):
+            # Under a row that is as wide, this one is data that happens to say "text".
+            if _places(header, columns) and (columns or len(widest) < max(len(header), 2)):
                 return number, delimiter, header
-    if not first:
+        widest = max(widest, widest_first[0][1], key=len)
+    if not widest:
         raise ConfigError(f"{path} is empty: it must have a header, and a row for each text")
     wanted = " and ".join(columns) or " or ".join(_TEXT_COLUMNS)
-    raise ConfigError(f"{path} has no column named {wanted}; give --column one of: {', '.join(first):.300}")
+    raise ConfigError(f"{path} has no column named {wanted}; give --column one of: {', '.join(widest):.300}")
 
 
 def _places(header: list[str], columns: Sequence[str]) -> list[int]:
@@ -88,7 +95,9 @@ def _rows(path: Path, text: str, delimiter: str, start: int) -> Iterator[tuple[i
                 yield line, cleaned
             line = start + reader.line_num
     except csv.Error:
-        raise ConfigError(f'{path}, line {line}: a quoted cell is not closed; inside one, write " as ""') from None
+        raise ConfigError(
+            f'{path}, line {line}: a quoted cell is not closed at its end; inside one, write " as ""'
+        ) from None
 
 
 def _reader(line: str, delimiter: str) -> Iterator[list[str]]:

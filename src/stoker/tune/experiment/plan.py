@@ -133,7 +133,12 @@ def _bounds(name: str, given: object) -> tables.Bounds:
     if not isinstance(given, dict) or not given:
         raise ConfigError(f"{name} needs a bound, such as {name} = {{ at_least = 0.9 }} or {{ at_most = 0.1 }}")
     with within(f"{name}:"):
-        return build(tables.Bounds, given)
+        bounds = build(tables.Bounds, given)
+        if name in targets.SHARES and any(abs(each) > 1 for each in given.values()):
+            raise ConfigError("it is a share, so write 93% as 0.93")
+        if bounds.at_least is not None and bounds.at_most is not None and bounds.at_least > bounds.at_most:
+            raise ConfigError("at_least is over at_most")
+    return bounds
 
 
 def _check_together(plan: Plan) -> None:

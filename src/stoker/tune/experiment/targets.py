@@ -8,6 +8,7 @@ from stoker.tune.experiment.tables import Bounds
 
 _PLAIN = ("accuracy", "accuracy_gain", "nll", "brier", "ece", "capability", "intelligence", "calibration")
 THINKING = ("escalated", "direct_accuracy", "agreement", "disagreement_auroc")
+SHARES = ("accuracy", "accuracy_gain", "ece", *THINKING)
 PATHS = {
     **{name: name for name in (*_PLAIN, "decisions_per_second")},
     **{name: f"thinking.{name}" for name in THINKING},
