@@ -8,10 +8,12 @@ import pytest
 
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.loader import load_model
 from stoker.placement import devices, torch_build
 from stoker.placement.device_map import map_layers
 from stoker.placement.torch_build import TorchBuild
 from tests.placement.machines import machine
+from tests.tiny import save_tiny
 
 # Two cards, of which the second is held by another process. It notes each process that makes a context.
 DRIVER = r"""
@@ -129,3 +131,11 @@ def test_a_map_must_not_miscount_layers():
     for text in ("0:4;1:4", "0:2;cpu:2"):
         with pytest.raises(ConfigError, match=r"places \d layers, but the model has 5"):
             map_layers(text, 5)
+
+
+@pytest.mark.parametrize("settings", [{"backend": "torch"}, {"tensor_parallel_size": 2}])
+def test_a_missing_torch_gives_the_install_line(settings, tmp_path, monkeypatch):
+    save_tiny(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ConfigError, match=r"needs PyTorch; run pip install 'stoker\[gpu\]'"):
+        load_model(Config(model=str(tmp_path), device="cpu", **settings))

@@ -40,6 +40,7 @@ from stoker.placement.devices import find_hardware
 from stoker.placement.hardware import Hardware
 from stoker.placement.memory_plan import MemoryPlan
 from stoker.placement.reserve import has_reserve
+from stoker.placement.torch_build import require_torch
 from stoker.progress import Progress, no_progress, transient_bar
 
 log = logging.getLogger("stoker")
@@ -61,6 +62,8 @@ def load_model(config: Config, *, progress: bool = False, promised_ram: int = 0)
     if config.node_rank:
         raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
     check_folders(config)
+    if config.tensor_parallel_size > 1:
+        require_torch("tensor_parallel_size")
     hardware, bar = find_hardware(config), transient_bar if progress else no_progress
     hardware = replace(hardware, ram=hardware.ram - promised_ram)
     if hardware.gpus or config.tensor_parallel_size > 1:

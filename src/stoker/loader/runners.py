@@ -12,6 +12,7 @@ from stoker.loader.placing import place
 from stoker.placement.devices import find_hardware
 from stoker.placement.memory_plan import MemoryPlan
 from stoker.placement.plan import Placement
+from stoker.placement.torch_build import require_torch
 from stoker.progress import Progress, no_progress, transient_bar
 
 
@@ -34,6 +35,7 @@ def build_runner(
     if placement.native:
         runner = load_native(config, program, placement, progress, isa)
     else:
+        require_torch("the torch back end")
         from stoker.loader.staged import load_staged
 
         runner = load_staged(config, program, placement, progress)

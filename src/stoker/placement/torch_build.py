@@ -5,6 +5,7 @@ import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker.errors import ConfigError
 from stoker.placement.hardware import Gpu
 
 INSTALL_EXTRA = "pip install 'stoker[gpu]'"
@@ -23,6 +24,11 @@ def installed_torch() -> TorchBuild | None:
     stated = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
     major, minor, *_ = map(int, (stated.get("cuda") or "0.0").split("."))
     return TorchBuild(stated["__version__"], (major, minor) if major else None)
+
+
+def require_torch(what: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ConfigError(f"{what} needs PyTorch; run {INSTALL_EXTRA}")
 
 
 def reinstall_advice(gpu: Gpu, driver: tuple[int, int] | None) -> str:

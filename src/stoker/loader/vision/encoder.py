@@ -16,6 +16,7 @@ from stoker.loader.vision.outline import TowerOutline, state_of_files, tower_dty
 from stoker.models.module import Module
 from stoker.models.vision.tower import place_embeddings
 from stoker.placement.host import usable_cores
+from stoker.placement.torch_build import require_torch
 
 Check = Callable[[], None]
 Rows = Callable[[Sequence[Floats], NDArray[np.int32] | None, Check], Floats]
@@ -51,6 +52,7 @@ def _on_native(outline: TowerOutline) -> Callable[[Program, int], Rows]:
 
 
 def _on_torch(outline: TowerOutline) -> Callable[[Program, int], Rows]:
+    require_torch("vision_device")
     import torch
 
     from stoker.backends.torch.device import Device
