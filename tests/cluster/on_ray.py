@@ -14,7 +14,6 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stoker import _native
 from stoker.cluster.connection import without_dashboard
 from tests.fleet.control_process import ControlProcess
 from tests.fleet.services import free_ports, wait_for
@@ -64,11 +63,11 @@ def serving(*flags):
 
 
 def replica_processes():
-    """The workers that have loaded the kernels. Ray keeps changing their titles."""
-    found, kernels = [], os.path.realpath(_native.__file__)
+    """The workers that write a replica's log. Ray keeps changing their titles, and an idle one may import stoker."""
+    found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.parent().name() == "raylet" and any(each.path == kernels for each in process.memory_maps()):
+            if process.parent().name() == "raylet" and any("/replica_" in each.path for each in process.open_files()):
                 found.append(process)
     return found
 
