@@ -16,6 +16,7 @@ TESTS = [
     "tests/checkpoint/test_quantize.py",
     "tests/models/test_families.py",
     "tests/engine/test_determinism.py",
+    *("-k", "not real"),  # real weights reach no more code, and take ten minutes
 ]
 OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python does not free everything at exit
