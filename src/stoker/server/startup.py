@@ -1,5 +1,6 @@
 """From a config to a running server, so that a port in use fails before anything slow begins."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -33,6 +34,9 @@ def serve(
             from stoker.server.pool import Pool
             from stoker.server.web import WebServer
 
+            # A full collection stops every stream, and most of what it would visit is modules. A model stays
+            # collectable, so that it can be unloaded.
+            gc.freeze()
             pool = Pool.open(config, progress=progress)
         with closing(pool):
             WebServer(pool, config, listener).serve_until_stopped()
