@@ -178,6 +178,12 @@ def test_a_grammar_that_leads_nowhere_fails_the_request(model):
         generate(model, json_schema=schema | {"$defs": {"x": {"$ref": "#/$defs/x"}}})
 
 
+def test_a_schema_may_have_a_thousand_optional_properties(model):
+    schema = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(1000)}}
+    [(text, _)] = generate(model, json_schema=schema, max_tokens=8, favour={"}": -100})
+    assert text.startswith("{") and len(text) > 2
+
+
 def test_reasoning_is_free_and_the_answer_is_bound(model):
     replies = generate(model, OPEN, regex="[0-9]{3}", n=8, favour={"</think>": 4, "</s>": 4}, thinking_budget=60)
     assert all(re.fullmatch(r"(?s).*</think>\n{0,4}\d{3}", text) for text, _ in replies)

@@ -74,7 +74,9 @@ class Grammars:
             grammar = _translate(field, source)
         except ValueError as error:
             raise _refusal(field, str(error)) from None
-        matcher = LLMatcher(trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # An optional property is four items in a row, so the default of 2,000 would fail a reply with 500 of them.
+        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+        matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
         if matcher.is_error():
             raise _refusal(field, matcher.get_error())
