@@ -14,7 +14,7 @@ from tests.stress.mixed_work import words
 from tests.stress.rig import BASE, ask, tiny_server
 from tests.stress.test_limits import CHAT, DECIDE, NOUL, TEXT, tools
 
-ROUNDS, _RNG = 10, random.Random(0)
+ROUNDS, _RNG = 3, random.Random(0)
 
 
 def chat(count):

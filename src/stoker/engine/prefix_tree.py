@@ -1,5 +1,6 @@
 """A radix tree of computed prefixes. A node is one page of tokens; a prefix is found to the token."""
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,12 @@ class Node:
     pages: list[int]
     children: dict[Tokens, "Node"] = field(default_factory=dict)
     snapshots: dict[Tokens, int] = field(default_factory=dict)
+    order: list[Tokens] = field(default_factory=list)  # the children's keys, sorted; none is the start of another
+
+    def neighbours(self, page: Tokens) -> list["Node"]:
+        """The children that sort next to `page`. Of thousands, no other shares more of its start."""
+        place = bisect_left(self.order, page)
+        return [self.children[key] for key in self.order[max(place - 1, 0) : place + 1]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +68,7 @@ class PrefixTree:
         while seen < len(tokens):
             page = tuple(tokens[seen : seen + self._size])
             child = path[-1].children.get(page)
-            child = child or max(path[-1].children.values(), key=lambda c: common_length(c.tokens, page), default=None)
+            child = child or max(path[-1].neighbours(page), key=lambda c: common_length(c.tokens, page), default=None)
             shared = common_length(child.tokens, page) if child else 0
             if child and shared:
                 path.append(child)
@@ -137,9 +144,9 @@ class PrefixTree:
             start, end = depth * self._size, min(seen, (depth + 1) * self._size)
             if not self._layout.state_bytes:
                 yield end, None
-            for tail in sorted(path[depth].snapshots, key=len, reverse=True):
-                if start + len(tail) <= end and tail == tuple(tokens[start : start + len(tail)]):
-                    yield start + len(tail), (path[depth], tail)
+            for position in range(end, start, -1) if path[depth].snapshots else ():
+                if (tail := tuple(tokens[start:position])) in path[depth].snapshots:
+                    yield position, (path[depth], tail)
 
     def _has_window(self, nodes: Sequence[Node], length: int) -> bool:
         return all(
@@ -152,12 +159,13 @@ class PrefixTree:
         """The child that starts with `page`. One that holds only the start of it grows, and needs new pages."""
         if page in parent.children:
             return parent.children[page]
-        for child in list(parent.children.values()):
+        for child in parent.neighbours(page):
             if child.tokens[: len(page)] == page:
                 return child
             if page[: len(child.tokens)] == child.tokens:
                 self._remove(child)
         child = parent.children[page] = Node(parent, page, [NO_PAGE] * len(self._pools))
+        insort(parent.order, page)
         return child
 
     def _merge(self, node: Node, group: int, table: list[int], index: int) -> None:
@@ -190,6 +198,7 @@ class PrefixTree:
     def _remove(self, node: Node) -> None:
         assert node.parent is not None and not node.children
         del node.parent.children[node.tokens], self._nodes[node]
+        del node.parent.order[bisect_left(node.parent.order, node.tokens)]
         for group, page in enumerate(node.pages):
             if page != NO_PAGE:
                 self._forget_page(node, group)
