@@ -11,6 +11,12 @@ def seeded_torch():
 
 
 @pytest.fixture(scope="session")
+def device():
+    """The card if there is one. `make test-gpu` runs every test that asks for this."""
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session")
 def llm():
     with stoker.LLM(SMOL) as model:
         yield model

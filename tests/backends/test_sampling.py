@@ -5,11 +5,15 @@ from transformers.generation import logits_process as hf
 
 from stoker import _native
 from stoker.backends.native.sampling import Sampler
-from stoker.backends.runner import Adjustments, Readout, Sampling
+from stoker.backends.runner import History, Penalties, Readout, Sampling
 
 VOCAB = 3001
 FILTERS = [(1, 0, 1, 0), (0.3, 0, 1, 0), (0.7, 5, 1, 0), (1, 400, 1, 0), (1, 0, 0.9, 0), (3, 0, 0.5, 0)]
 FILTERS += [(1, 0, 1, 0.05), (1.5, 60, 0.95, 0.05), (1, 0, 0.8, 0.2), (1, 0, 0, 0), (1, 0, 1, 1), (2, 10**6, 1, 0)]
+
+
+def penalties(presence, frequency, repetition, prompt, reply, guesses=()):
+    return Penalties(presence, frequency, repetition, History(np.array(prompt, np.int32), list(reply)), guesses)
 
 
 def sampler(processed=False):
@@ -52,17 +56,25 @@ def test_evenly_spaced_draws_give_the_distribution(filters):
 
 
 def test_raw_logprobs_ignore_every_setting():
-    adjustments = Adjustments({7: 100.0}, 2.0, [1, 2], {3: -1.0})
-    (reading,) = sampler().read(random_logits(), [Readout(0, Sampling(0.1, 2, 0.5, 0, 0.5), 32, adjustments)])
+    changes = {7: 100.0}, penalties(1.0, 0, 2.0, [1, 2], [3])
+    (reading,) = sampler().read(random_logits(), [Readout(0, Sampling(0.1, 2, 0.5, 0, 0.5), 32, *changes)])
     expected = torch.tensor(random_logits()[0]).log_softmax(-1)
     assert reading.token == 7
     assert reading.logprob == pytest.approx(expected[7].item(), abs=1e-5)
     assert [token for token, _ in reading.top] == expected.topk(32).indices.tolist()
 
 
+def test_presence_and_frequency_count_the_reply_and_its_guesses_but_not_the_prompt():
+    readout = Readout(0, Sampling(1, 0, 1, 0, 0.5), VOCAB, None, penalties(0.5, 0.25, 1, [9], [4, 4, VOCAB], [4, 6]))
+    expected = random_logits()
+    expected[0, [4, 6]] -= [1.25, 0.75]
+    (reading,) = sampler(processed=True).read(random_logits(), [readout])
+    np.testing.assert_allclose(dense(reading), torch.tensor(expected).log_softmax(-1)[0], atol=1e-5)
+
+
 def test_repetition_penalty_matches_transformers():
     seen = list(range(0, VOCAB, 3))
-    readout = Readout(0, Sampling(1, 0, 1, 0, 0.5), VOCAB, Adjustments({}, 1.7, seen, {}))
+    readout = Readout(0, Sampling(1, 0, 1, 0, 0.5), VOCAB, penalties=penalties(0, 0, 1.7, seen[:600], seen[500:] * 2))
     expected = hf.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([seen]), torch.tensor(random_logits()))
     (reading,) = sampler(processed=True).read(random_logits(), [readout])
     np.testing.assert_allclose(dense(reading), expected.log_softmax(-1)[0], atol=1e-5)

@@ -1,8 +1,8 @@
 """What the engine asks of a back end: run a ragged batch, and keep the cache's bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,7 @@ class Chunk:
 
     `snapshots` are `(position, slot)`, in order: the recurrent state before that position is copied to that slot.
     A negative token takes the next row of `embeddings`. `rope_positions` is `[3, tokens]`.
+    For an `AsyncRunner`, `drawn` may name a readout of the batch before, whose token replaces this chunk's only one.
     """
 
     tokens: Sequence[int]
@@ -60,6 +61,7 @@ class Chunk:
     causal: bool = True
     embeddings: Floats | None = None
     rope_positions: NDArray[np.int32] | None = None
+    drawn: int = -1
 
 
 class Sampling(NamedTuple):
@@ -70,27 +72,40 @@ class Sampling(NamedTuple):
     uniform: float
 
 
-@dataclass(frozen=True, slots=True)
-class Adjustments:
-    """Changes to logits before sampling: add `bias`, apply `repetition_penalty` to `seen`, then add `penalties`."""
+@dataclass(eq=False, slots=True)
+class History:
+    """The tokens that one reply's penalties count. `reply` only grows, so a device may keep counts from step to step.
 
-    bias: Mapping[int, float]
-    repetition_penalty: float
-    seen: Sequence[int]
-    penalties: Mapping[int, float]
+    `prompt` has distinct tokens, and counts only for the repetition penalty. Those past the vocabulary are ignored.
+    """
+
+    prompt: NDArray[np.int32]
+    reply: list[int]
+
+
+class Penalties(NamedTuple):
+    """`repetition` applies first. `guesses` count as the end of the reply."""
+
+    presence: float
+    frequency: float
+    repetition: float
+    history: History
+    guesses: Sequence[int] = ()
 
 
 @dataclass(slots=True)
 class Readout:
     """What to make of one row's logits: sample a token, or score the given one. `top` asks for logprobs.
 
+    Before sampling, `bias` is added and then `penalties` apply.
     `allowed` is a bitmask, 32 tokens to a word and lowest first. Only a token whose bit is set can be sampled.
     """
 
     row: int
     choice: Sampling | int
     top: int | None = None
-    adjustments: Adjustments | None = None
+    bias: Mapping[int, float] | None = None
+    penalties: Penalties | None = None
     allowed: NDArray[np.int32] | None = None
 
 
@@ -130,3 +145,19 @@ class Runner(CacheMemory, Protocol):
 
     def step(self, batch: Batch) -> list[Reading]:
         """One reading for each readout."""
+
+
+Wait = Callable[[], list[Reading]]
+"""Waits for a batch's readings, and sets its states."""
+
+
+@runtime_checkable
+class AsyncRunner(Runner, Protocol):
+    """Takes a step in three parts, of which only the last waits. Slots are copied in turn with what it has started."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it may be used in this way."""
+
+    def start(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Callable[[Batch], Wait]:
+        """Starts the body. What it returns starts the head on some of `rows`, and is good until the next start."""

@@ -33,10 +33,11 @@ class Shape:
     def having(self, **settings: Any) -> "Shape":
         return replace(self, settings={**self.settings, **settings})
 
-    def program(self) -> Program:
+    def program(self, made: dict[str, Weight] | None = None) -> Program:
+        """`made` gets its tensors, by name."""
         family = FAMILIES[self.settings["model_type"]]
         config = Settings(self.settings).with_defaults(**family.defaults)
-        return family.build(Ops(), config, _Invented("", self.format_of))
+        return family.build(Ops(), config, _Invented("", self.format_of, {} if made is None else made))
 
 
 def _mixed_nvfp4(name: str) -> str:
@@ -52,6 +53,7 @@ QWEN_2B = Shape(
     | {"model_type": "qwen3_5_text", "num_hidden_layers": 24, "num_attention_heads": 8, "intermediate_size": 6144}
     | {"linear_num_value_heads": 16, "tie_word_embeddings": True},
 )
+QWEN_9B = Shape("Qwen3.5-9B", {"model_type": "qwen3_5_text", "max_position_embeddings": 262144})
 QWEN_35B = Shape(
     "Qwen3.6-35B-A3B-NVFP4",
     _QWEN | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "num_attention_heads": 16},
@@ -71,15 +73,19 @@ def miniature(shape: Shape) -> Shape:
 class _Invented(Module):
     """Has whichever tensor a family asks for, and none of those that it only looks for."""
 
-    def __init__(self, name: str, format_of: Callable[[str], str]) -> None:
+    def __init__(self, name: str, format_of: Callable[[str], str], made: dict[str, Weight]) -> None:
         super().__init__({}, name)
-        self._format_of = format_of
+        self._format_of, self._made = format_of, made
 
     def __truediv__(self, part: str | int) -> Module:
-        return _Invented(self._path(str(part)), self._format_of)
+        return _Invented(self._path(str(part)), self._format_of, self._made)
 
     def weight(self, part: str, *shape: int) -> Weight:
         name = self._path(part)
+        self._made[name] = self._invent(name, shape)
+        return self._made[name]
+
+    def _invent(self, name: str, shape: tuple[int, ...]) -> Weight:
         seed = zlib.crc32(name.encode())
         if len(shape) != 2:
             mean, spread = next((each for end, each in _VECTORS.items() if name.endswith(end)), (0, 0.1))

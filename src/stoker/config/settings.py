@@ -98,6 +98,9 @@ class Config:
             synonyms=(("half", "float16"), ("float", "float32"), ("f16", "float16"), ("bf16", "bfloat16")),
         ),
     ] = "auto"
+    triton: Annotated[bool, About("Use Triton's kernels on a GPU, rather than their slower references.")] = True
+    cuda_graphs: Annotated[bool, About("Replay short steps on a GPU as CUDA graphs.")] = True
+    overlap: Annotated[bool, About("On the torch back end, prepare each step while the one before it runs.")] = True
     device_map: Annotated[
         str | None,
         About(

@@ -9,8 +9,9 @@ import torch
 from stoker import _native
 from stoker.backends.native.runner import shared_pool
 from stoker.backends.native.sampling import Sampler
-from stoker.backends.runner import Adjustments, Readout, Sampling
+from stoker.backends.runner import History, Penalties, Readout, Sampling
 from stoker.backends.torch.device import Device
+from stoker.backends.torch.kernels import Kernels
 from stoker.backends.torch.sampling import DeviceSampler
 from stoker.backends.torch.triton.check import TOLERANCES, case_names, check_kernels
 from stoker.doctor.apart import failure
@@ -28,7 +29,8 @@ _VOCABULARY = 5003
 def check_share(trial: Trial, share: int, shares: int) -> Iterator[Finding]:
     """One of `shares` parts of the cases. The first also has the sampler and the expert cache."""
     device, dtype = Device(trial.device), getattr(torch, trial.dtype)
-    kernels, tolerance, names = kernels_for(device, dtype), TOLERANCES[dtype], case_names()[share::shares]
+    kernels, tolerance = kernels_for(device, dtype), TOLERANCES[dtype]
+    names = [*(case_names(large=True) if trial.gpu else ()), *case_names()][share::shares]
     passed = []
     for name in names:
         try:
@@ -49,22 +51,23 @@ def check_share(trial: Trial, share: int, shares: int) -> Iterator[Finding]:
         yield verdict(_TOPIC, what, max(passed), tolerance)
     if share == 0:
         with device.at_work():
-            yield verdict(_TOPIC, "sampling, against the CPU's", _sampling_error(device), 1e-4)
+            yield verdict(_TOPIC, "sampling, against the CPU's", _sampling_error(device, kernels), 1e-4)
             wrong = check_cache_kernels(open_link(trial.device, kernels.capturable))
         text = f"the expert cache's lookup and gather: {wrong or 'the same as their references'}"
         yield Finding(_TOPIC, text, Status.FAILED if wrong else Status.OK)
 
 
-def _sampling_error(device: Device) -> float:
+def _sampling_error(device: Device, kernels: Kernels) -> float:
     """Of logprobs; infinite if another token is drawn."""
     random = np.random.default_rng(0)
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.8, 0), (1.2, 0, 1, 0.05), (1, 40, 0.9, 0.01)]
     allowed = random.integers(-(2**31), 2**31, -(-_VOCABULARY // 32), np.int32)
-    extras = [(None, None), (Adjustments({3: 9.0}, 1.3, range(0, 900, 2), {5: -1.0}), allowed)]
+    penalties = Penalties(0.5, 0.25, 1.3, History(np.arange(0, 900, 2, np.int32), [5, 7, 5]))
+    extras = [(None, None, None), ({3: 9.0}, penalties, allowed)]
     readouts = [Readout(0, Sampling(*each, random.random()), 3, *extra) for each in filters for extra in extras]
     logits = 4 * random.standard_normal((len(readouts), _VOCABULARY), np.float32)
-    sampler = DeviceSampler(device, False)
-    found = sampler.collect([sampler.launch(device.constant(logits), readouts, 3)], readouts)
+    sampler = DeviceSampler(device, kernels, _VOCABULARY, len(readouts), False)
+    found = sampler.collect(sampler.launch(device.constant(logits), readouts, 3), readouts)()
     expected = Sampler(shared_pool(1), _native.instruction_sets()[0], False).read(logits, readouts)
     pairs = zip(found, expected, strict=True)
     return float(np.max([abs(a.logprob - b.logprob) if a.token == b.token else math.inf for a, b in pairs]))

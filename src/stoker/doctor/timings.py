@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -16,6 +17,7 @@ from stoker.backends.runner import CacheLayout
 from stoker.backends.torch.device import Device
 from stoker.bench.device_bandwidth import DeviceLimits, measure_device_limits
 from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
 from stoker.doctor.finding import Finding, Status
 from stoker.doctor.trial import CAP, Trial
 from stoker.engine.engine import Engine
@@ -26,6 +28,7 @@ from stoker.loader import new_core
 from stoker.loader.runners import build_runner
 from stoker.loader.staged import kernel_set
 from stoker.placement.memory_plan import human
+from stoker.placement.plan import Placement
 
 
 def time_model(trial: Trial, mixture: bool, started: float) -> Iterator[Finding]:
@@ -44,20 +47,16 @@ def time_model(trial: Trial, mixture: bool, started: float) -> Iterator[Finding]
     if trial.gpu and device.is_cuda and mixture:
         torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / trial.gpu.total), device.place)
 
-    config = replace(config, max_num_seqs=placement.sequences, max_num_batched_tokens=placement.step_tokens)
-    runner, wordless = (
-        build_runner(config, program, placement),
-        Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE())),
-    )
-    limits = Limits(placement.memory.context, runner.vocab_size, 0)
     # Greedy text from random weights soon repeats, which would flatter the expert cache.
-    engine = Engine(new_core(config, runner, placement.memory), wordless, {"temperature": float(mixture)}, limits, 0)
-    with closing(engine), _compilations(kernel_set(trial.device, placement.dtype) == "triton") as compiled:
-        _run(engine, 1, work.short_prompt, 1)
+    engine = start_engine(config, program, placement, temperature=float(mixture))
+    assert engine.runner
+    layout = engine.runner.layout
+    with closing(engine), compilations(kernel_set(trial.device, placement.dtype) == "triton") as compiled:
+        time_requests(engine, 1, work.short_prompt, 1)
         yield cold_start(topic, started)
-        prefill = max(_run(engine, 1, work.long_prompt, 1)[0] for _ in range(2))
+        prefill = max(time_requests(engine, 1, work.long_prompt, 1)[0] for _ in range(2))
         counts = 1, placement.sequences
-        decodes = {n: max(_run(engine, n, work.short_prompt, work.steps)[1] for _ in range(2)) for n in counts}
+        decodes = {n: max(time_requests(engine, n, work.short_prompt, work.steps)[1] for _ in range(2)) for n in counts}
     if compiled:
         yield Finding(topic, f"compiled after start-up: {', '.join(sorted(set(compiled)))}", Status.FAILED)
     if device.is_cuda:
@@ -65,8 +64,7 @@ def time_model(trial: Trial, mixture: bool, started: float) -> Iterator[Finding]
         text = f"tensors took at most {human(peak)}, where the plan has {human(planned)}"
         yield Finding(topic, text, Status.OK if peak <= planned else Status.WARNING, figures={"peak_bytes": peak})
 
-    layout = runner.layout
-    del runner, engine
+    del engine
     gc.collect()
     device.empty_cache()
     with device.at_work():
@@ -80,6 +78,14 @@ def time_model(trial: Trial, mixture: bool, started: float) -> Iterator[Finding]
     if placement.sequences < work.sequences:
         states = human(work.sequences * layout.state_bytes)
         yield Finding(topic, f"{work.sequences} sequences do not fit: their recurrent states alone take {states}")
+
+
+def start_engine(config: Config, program: Program, placement: Placement, **defaults: float) -> Engine:
+    """For a model with no tokenizer."""
+    config = replace(config, max_num_seqs=placement.sequences, max_num_batched_tokens=placement.step_tokens)
+    runner, wordless = build_runner(config, program, placement), tokenizers.Tokenizer(tokenizers.models.BPE())
+    core = new_core(config, runner, placement.memory, program=program)
+    return Engine(core, Tokenizer(wordless), defaults, Limits(placement.memory.context, runner.vocab_size, 0), 0)
 
 
 def cold_start(topic: str, started: float) -> Finding:
@@ -116,11 +122,11 @@ def _costs(ops: Sequence[Op], tokens: int) -> tuple[float, float]:
     return macs, read
 
 
-def _run(engine: Engine, sequences: int, prompt: int, steps: int) -> tuple[float, float]:
+def time_requests(engine: Engine, sequences: int, prompt: int, steps: int, **sampling: Any) -> tuple[float, float]:
     """Tokens a second: of prompts until the last is done, and of replies from then on."""
     events: SimpleQueue[tuple[float, Event]] = SimpleQueue()
     prompts = np.random.default_rng().integers(engine.vocab_size, size=(sequences, prompt)).tolist()
-    params = SamplingParams(max_tokens=steps, ignore_eos=True)
+    params = SamplingParams(max_tokens=steps, ignore_eos=True, **sampling)
     began = prefilled = now = time.perf_counter()
     for index, tokens in enumerate(prompts):
         engine.submit(Request(str(index), tokens, params), lambda event: events.put((time.perf_counter(), event)))
@@ -137,7 +143,7 @@ def _run(engine: Engine, sequences: int, prompt: int, steps: int) -> tuple[float
 
 
 @contextmanager
-def _compilations(uses_triton: bool) -> Iterator[list[str]]:
+def compilations(uses_triton: bool) -> Iterator[list[str]]:
     """The names of the kernels that Triton specialises meanwhile."""
     names: list[str] = []
     if not uses_triton:
@@ -145,6 +151,7 @@ def _compilations(uses_triton: bool) -> Iterator[list[str]]:
         return
     from triton import knobs
 
-    with knobs.runtime.scope():
-        knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
+    # Triton's other hooks write a kernel's constants as JSON, which ours are not.
+    with knobs.compilation.scope():
+        knobs.compilation.listener = lambda *, src, **_: names.append(src.name)
         yield names

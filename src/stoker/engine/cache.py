@@ -47,6 +47,7 @@ class Cache:
         self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
         self._pools = self._all[: len(layout.reaches)]
         self._states = self._all[-1] if self._all else SlotPool(0, 1, memory, 0)  # an encoder has no pools
+        self._windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach.window]
         self._tree = PrefixTree(layout, self._all or [self._states])
 
     @property
@@ -104,9 +105,9 @@ class Cache:
 
     def grow(self, holding: Holding, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing."""
-        missing = self.layout.pages(length) - len(holding.tables[0]) if holding.tables else 0
-        if missing <= 0:
+        if not holding.tables or length <= len(holding.tables[0]) * self.layout.page_tokens:
             return True
+        missing = self.layout.pages(length) - len(holding.tables[0])
         if not self._make_room(missing, 0):
             return False
         for pool, table in zip(self._pools, holding.tables, strict=True):
@@ -160,7 +161,8 @@ class Cache:
 
     def slide(self, holding: Holding) -> None:
         """Lets go of pages that no later token will see."""
-        for pool, reach, table in zip(self._pools, self.layout.reaches, holding.tables, strict=True):
+        for group, reach in self._windows:
+            pool, table = self._pools[group], holding.tables[group]
             index = reach.first_key(holding.computed) // self.layout.page_tokens - 1
             while index >= 0 and table[index] != NO_PAGE:
                 pool.release(table[index])

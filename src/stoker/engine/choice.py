@@ -2,10 +2,11 @@
 
 import hashlib
 import math
-from collections import Counter
 from typing import Literal
 
-from stoker.backends.runner import Adjustments, Reading, Readout, Sampling
+import numpy as np
+
+from stoker.backends.runner import History, Penalties, Reading, Readout, Sampling
 from stoker.engine.guide import Guide, Phase
 from stoker.engine.masks import allows
 from stoker.engine.request import LOOP, Generated, Logprob
@@ -24,8 +25,8 @@ class Choice(Sequence):
         self._text = task.tokenizer.stream(task.prompt, skip_special_tokens=skip, shown=task.shown_ids)
         self._stops = StopStrings(task.stops)
         self._undecided = ""
-        self._counts: Counter[int] = Counter()
-        self._seen = set(task.prompt) if task.params.repetition_penalty not in (None, 1) else None
+        self._penalties = _penalties_of(task)
+        self._seed = f"{task.seed} {index} ".encode()
 
     @property
     def generated(self) -> int:
@@ -39,21 +40,17 @@ class Choice(Sequence):
 
     def readout(self, row: int, vocab_size: int) -> Readout:
         """How to draw the token that follows `tokens` and `guesses`."""
-        task, params, generated = self.task, self.task.params, self.generated + len(self.guesses)
+        task, guesses, bias, penalties = self.task, self.guesses, self.task.bias, self._penalties
+        generated, (temperature, top_k, top_p, min_p) = len(self.tokens) - len(task.prompt) + len(guesses), task.filters
         # The draw depends on nothing but these, so batching, preemption and speculation cannot change it.
-        digest = hashlib.blake2b(f"{task.seed} {self.index} {generated}".encode(), digest_size=8).digest()
-        sampling = Sampling(*task.filters, (int.from_bytes(digest) >> 11) / 2**53)
-        penalties: dict[int, float] = {}
-        if params.presence_penalty or params.frequency_penalty:
-            counts = self._counts + Counter(self.guesses) if self.guesses else self._counts
-            penalties = {t: -params.presence_penalty - params.frequency_penalty * n for t, n in counts.items()}
-        if generated < params.min_tokens:
-            penalties |= {token: -math.inf for token in task.ending_ids if token < vocab_size}
-        adjustments = None
-        if task.bias or penalties or self._seen:
-            seen = [*self._seen, *(set(self.guesses) - self._seen)] if self._seen else []
-            adjustments = Adjustments(task.bias, params.repetition_penalty or 1, seen, penalties)
-        return Readout(row, sampling, params.logprobs, adjustments, self.guide.allowed() if self.guide else None)
+        digest = hashlib.blake2b(b"%b%d" % (self._seed, generated), digest_size=8).digest()
+        sampling = Sampling(temperature, top_k, top_p, min_p, (int.from_bytes(digest) >> 11) * 2**-53)
+        if generated < task.params.min_tokens:
+            bias = bias | {token: -math.inf for token in task.ending_ids if token < vocab_size}
+        if penalties and guesses:
+            penalties = penalties._replace(guesses=tuple(guesses))
+        allowed = self.guide.allowed() if self.guide else None
+        return Readout(row, sampling, task.params.logprobs, bias, penalties, allowed)
 
     def suppose(self, token: int, readout: Readout) -> bool:
         """Adds a guess at what `readout` will draw, unless it cannot be drawn or the reply would end with it.
@@ -76,13 +73,13 @@ class Choice(Sequence):
     def accept(self, reading: Reading, now: float) -> Generated:
         task, token, guide = self.task, reading.token, self.guide
         self.tokens.append(token)
-        self._counts[token] += 1
-        if self._seen is not None:
-            self._seen.add(token)
+        generated = len(self.tokens) - len(task.prompt)
+        if self._penalties:
+            self._penalties.history.reply.append(token)
 
         finish: Literal["stop", "length"] | None = None
         reason: str | int | None = None
-        before = guide.place.phase if guide else Phase.ANSWER
+        before = guide.place.phase if guide else None
         if token in task.ending_ids:
             finish, reason, text = "stop", token if token in task.stop_ids else None, ""
         else:
@@ -91,16 +88,16 @@ class Choice(Sequence):
                 guide.push(token)
             if guide and guide.complete:
                 finish = "stop"
-            elif self.generated == task.max_tokens:
+            elif generated == task.max_tokens:
                 finish = "length"
-            elif task.params.stop_on_loop and has_looped(self.tokens, self.generated):
+            elif task.params.stop_on_loop and has_looped(self.tokens, generated):
                 finish, reason = "length", LOOP
         if finish:
             text += self._text.flush()
         reasoning = ""
-        if before is not Phase.ANSWER and task.stops:
+        if task.stops and before is not None and before is not Phase.ANSWER:
             reasoning, text = self._split(text, before, bool(finish))
-        if self.generated > task.params.min_tokens:
+        if task.stops and generated > task.params.min_tokens:
             text, stop = self._stops.push(text)
             if stop is not None:
                 finish, reason = "stop", stop
@@ -124,3 +121,11 @@ class Choice(Sequence):
             return text, ""
         start = max(0, len(text) - len(place.held.decode(errors="ignore"))) if before is Phase.THINKING else 0
         return text[:start], text[start:]
+
+
+def _penalties_of(task: Task) -> Penalties | None:
+    params = task.params
+    terms = params.presence_penalty, params.frequency_penalty, params.repetition_penalty or 1
+    if terms == (0, 0, 1):
+        return None
+    return Penalties(*terms, History(np.unique(np.array(task.prompt if terms[2] != 1 else [], np.int32)), []))

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,6 +21,27 @@ from stoker.engine.task import Task
 from stoker.errors import EngineError, ModelError
 
 log = logging.getLogger("stoker")
+
+T = TypeVar("T")
+
+
+class Fault(NamedTuple):
+    """What a runner's error said. Its traceback would keep the step's tensors alive."""
+
+    cause: str
+    out_of_memory: bool
+
+
+def attempt(work: Callable[[], T]) -> T | Fault:
+    try:
+        return work()
+    except MemoryError as error:
+        return Fault(str(error), True)
+    except EngineError:
+        raise
+    except Exception as error:
+        log.exception("a step failed")
+        return Fault(str(error), False)
 
 
 class Core:
@@ -45,6 +66,10 @@ class Core:
         self._compute_seconds = 0.0
         if speculator:
             scheduler.on_leave = lambda sequence: speculator.forget(cast(Choice, sequence))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler)
 
     def stats(self) -> Stats:
         """Only reads counters, so any thread may call it."""
@@ -98,8 +123,7 @@ class Core:
     def step(self) -> None:
         scheduler = self.scheduler
         scheduled = cast(list[tuple[Choice, int]], scheduler.schedule())
-        while scheduler.stranded:
-            self.fail(cast(Choice, scheduler.stranded.pop()).task, "the cache is too small to hold this sequence")
+        self._fail_stranded()
         if not scheduled:
             return
         started, speculator, drafts = self._clock(), self.speculator, {}
@@ -110,50 +134,57 @@ class Core:
             drafts = speculator.draft(decoding, min(scheduler.chunk // 2, scheduler.max_tokens - len(decoding)))
         step = Step(scheduler.cache, self.runner.vocab_size, scheduler.causal)
         for choice, count in scheduled:
-            step.add(choice, count, drafts.get(choice))
+            step.ask(step.add(choice, count))
+            if draft := drafts.get(choice):
+                step.guess(draft)
             if choice.task.started_at is None:
                 choice.task.started_at = started
 
         self._backoff.before_step()
-        began, readings = self._clock(), self._run(step)
+        began, readings = self._clock(), attempt(lambda: self.runner.step(step.batch))
         now = self._clock()
         self._compute_seconds += now - started
-        if isinstance(readings, str):
-            self._retry_smaller(step, readings)
-        elif readings is not None:
+        if isinstance(readings, Fault):
+            self._abandon(step)
+            self._recover(step, readings)
+        else:
             if speculator and speculating:
                 speculator.record(decoding, step.guesses, now - began)
-            for part in step.parts:
-                scheduler.advance(part.choice, part.count, len(part.guesses))
-            for part, own in step.share_out(readings):
-                if part.probed:
-                    self._gather(part.choice, cast(Floats, step.batch.states)[part.probed])
-                self._apply(part, own, now)
+            self._advance(step)
+            self._deliver(step, readings, now)
             self._backoff.after_step(step.batch, now - began)
         scheduler.cache.trim()
 
     def _alive(self, tasks: list[Task]) -> list[Task]:
         return [task for task in tasks if self.tasks.get(task.id) is task]
 
-    def _run(self, step: Step) -> list[Reading] | str | None:
-        """The readings, or what a MemoryError said: its traceback would keep the step's tensors alive."""
-        try:
-            return self.runner.step(step.batch)
-        except MemoryError as error:
-            return str(error)
-        except EngineError:
-            raise
-        except Exception as error:
-            log.exception("a step failed")
-            for part in step.parts:
-                self.fail(part.choice.task, f"the model failed to run: {error}")
-            return None
+    def _fail_stranded(self) -> None:
+        while self.scheduler.stranded:
+            choice = cast(Choice, self.scheduler.stranded.pop())
+            if choice in choice.task.choices:
+                self.fail(choice.task, "the cache is too small to hold this sequence")
 
-    def _retry_smaller(self, step: Step, cause: str) -> None:
+    def _advance(self, step: Step) -> None:
+        for part in step.parts:
+            self.scheduler.advance(part.choice, part.count, len(part.guesses))
+
+    def _deliver(self, step: Step, readings: list[Reading], now: float) -> None:
+        for part, own in step.share_out(readings):
+            if part.probed:
+                self._gather(part.choice, cast(Floats, step.batch.states)[part.probed])
+            self._apply(part, own, now)
+
+    def _abandon(self, step: Step) -> None:
         for part in reversed(step.parts):
             self.scheduler.abandon_step(part.choice)
-        if not self._backoff.out_of_memory(step.batch):
-            detail = cause.partition("\n")[0]
+
+    def _recover(self, step: Step, fault: Fault) -> None:
+        """After a step has been abandoned. One that ran out of memory is tried again, smaller."""
+        if not fault.out_of_memory:
+            for part in step.parts:
+                self.fail(part.choice.task, f"the model failed to run: {fault.cause}")
+        elif not self._backoff.out_of_memory(step.batch):
+            detail = fault.cause.partition("\n")[0]
             self.fail(step.parts[0].choice.task, f"there is not enough memory to compute one token. {detail}".strip())
 
     def _gather(self, choice: Choice, states: Floats) -> None:
@@ -177,27 +208,28 @@ class Core:
         if part.guesses:  # only the readings up to the first wrong guess count
             right = next((i for i, guess in enumerate(part.guesses) if guess != readings[i].token), len(part.guesses))
             del readings[right + 1 :]
-        if any(reading.token < 0 for reading in readings):
-            self.fail(task, _why_no_token(part.drawing))
-            return
+        for reading in readings:
+            if reading.token < 0:
+                self.fail(task, _why_no_token(part.drawing))
+                return
         if part.scored:
-            task.prompt_logprobs += (Logprob(*reading) for reading in readings[: part.scored])
+            task.prompt_logprobs += (Logprob(*reading) for reading in readings[: len(part.scored)])
             choice.logits_from = len(task.prompt_logprobs)
-        if choice.pending > 0:
+        if not part.last:
             return
         events: list[Event] = [] if task.prefilled else [self._prefilled(choice, now)]
         if part.guesses:
             steps = self._accept_run(part, readings, now)
             own = steps[-1]
         else:
-            steps = self._accept_each(part, readings[part.scored :], now)
+            steps = self._accept_each(part, readings[len(part.scored) :], now)
             own = steps[0]
         if own.finish_reason:
             self.scheduler.remove(choice)
             task.choices.remove(choice)
-        if not task.choices:
-            del self.tasks[task.id]
-        for event in (*events, *steps):
+            if not task.choices:
+                del self.tasks[task.id]
+        for event in events + steps:
             self._emit(task, event)
 
     def _prefilled(self, choice: Choice, now: float) -> Prefilled:
@@ -213,6 +245,9 @@ class Core:
     def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
         """One token for the choice, and the first of each that forks from it."""
         task = part.choice.task
+        if len(readings) == 1:
+            self._generated_tokens += 1
+            return [part.choice.accept(readings[0], now)]
         steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings, strict=True)]
         self._generated_tokens += len(steps)
         for sibling, step in zip(part.drawing[1:], steps[1:], strict=True):
@@ -253,7 +288,7 @@ def _first_choice(task: Task) -> Choice:
     return first
 
 
-def _why_no_token(choices: list[Choice]) -> str:
+def _why_no_token(choices: Sequence[Choice]) -> str:
     for choice in choices:
         if choice.guide and choice.guide.matcher and (error := choice.guide.matcher.error):
             return f"the grammar could not be followed: {error}"

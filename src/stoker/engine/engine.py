@@ -121,7 +121,7 @@ class Engine:
 
     def _receive(self, core: Core) -> bool:
         """Takes in every message, and waits for one while there is nothing to run."""
-        while not core.scheduler or not self._inbox.empty():
+        while not core.busy or not self._inbox.empty():
             message = self._inbox.get()
             if message is None:
                 return False

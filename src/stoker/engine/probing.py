@@ -32,8 +32,9 @@ class Probing:
     def next_position(self) -> int | None:
         return self._positions[self._taken] if self._taken < len(self._positions) else None
 
-    def positions_before(self, end: int) -> Sequence[int]:
-        return self._positions[self._taken : bisect_left(self._positions, end)]
+    def positions_within(self, start: int, end: int) -> Sequence[int]:
+        """Those that it still needs."""
+        return self._positions[bisect_left(self._positions, start, self._taken) : bisect_left(self._positions, end)]
 
     def take(self, states: Floats) -> None:
         own, self._last = states[: self._asked - self._taken], states[-1]

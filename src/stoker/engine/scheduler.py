@@ -31,7 +31,8 @@ class Sequence:
     """Tokens to compute. `holding` is None while it waits.
 
     Logits are needed from position `logits_from`, so no more than that can come from the cache. `marks` are the
-    positions worth a snapshot, and so is its end if it is `resumable`.
+    positions worth a snapshot, and so is its end if it is `resumable`. A token that is `awaited` is still being drawn,
+    but can be scheduled already.
     """
 
     tokens: list[int]
@@ -44,6 +45,7 @@ class Sequence:
     resumable: bool = True
     salt: bytes = b""
     place: int = 0  # in line: the lowest goes first
+    awaited: bool = False
 
     @property
     def root(self) -> tuple[int, bytes]:
@@ -56,7 +58,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) + self.awaited - (self.holding.computed if self.holding else 0)
 
     @property
     def due(self) -> int:
@@ -121,13 +123,11 @@ class Scheduler:
             self._tend(stem)
         self._admit()
         counts = self._share_budget()
-        step = []
-        for sequence in list(self.running):
-            if counts[sequence] and self._make_room(sequence, counts[sequence]):
-                step.append((sequence, counts[sequence]))
+        step = [(sequence, count) for sequence, count in counts.items() if count and self._make_room(sequence, count)]
         if self.cache.layout.state_bytes:
             for sequence, count in step:
-                self._plan_snapshots(sequence, count)
+                if count > 1 or sequence.computed + 1 in sequence.marks:
+                    self._plan_snapshots(sequence, count)
         return step
 
     def advance(self, sequence: Sequence, count: int, guesses: int = 0) -> None:
@@ -156,8 +156,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Starts `child` from what `parent` has computed or, if there is no room, puts it first in line."""
-        assert parent.holding
-        if len(self.running) < self.seats:
+        if parent.holding and len(self.running) < self.seats:
             child.holding = self.cache.fork(parent.holding)
         if child.holding:
             self.running.append(child)
@@ -290,10 +289,10 @@ class Scheduler:
             totals = zip(self.running, accumulate(sequence.pending for sequence in self.running), strict=True)
             return {each: each.pending * (total <= self.chunk or each is self.running[0]) for each, total in totals}
         counts = {sequence: int(sequence.pending == 1) for sequence in self.running}
-        prefilling = [sequence for sequence, count in counts.items() if not count]
+        prefilling = [sequence for sequence, count in counts.items() if not count and sequence.pending]
         if not prefilling:
             return counts
-        decoding = len(counts) - len(prefilling)
+        decoding = sum(counts.values())
         # Streams wait for the whole step, so they share it with less prefill.
         streams = any(count and each.logits_from is None for each, count in counts.items())
         budget = min(self.chunk, self.max_tokens - decoding, max(1, self.max_tokens // (4 if streams else 1)))
@@ -308,7 +307,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempts the youngest until there is room, or until that is `sequence` itself."""
-        while sequence.holding and not self.cache.grow(sequence.holding, sequence.computed + count):
+        while sequence.holding and not self.cache.grow(sequence.holding, sequence.holding.computed + count):
             if len(self.running) > 1:
                 self.preempt(self.running[-1])
             elif held := [stem for stem in self._stems if stem.holding]:

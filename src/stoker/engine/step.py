@@ -1,7 +1,7 @@
 """A step's batch, and what each of its readings is for."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
@@ -13,60 +13,88 @@ from stoker.engine.choice import Choice
 
 @dataclass(slots=True)
 class Part:
-    """A choice's share of a step.
+    """A choice's share of a step: `count` tokens, which are its `last` if they leave none to compute.
 
-    Its readings are of `scored` prompt tokens, then a new token for each of `drawing`, then one after each guess.
-    `probed` is its share of the batch's states.
+    A position plus `shift` is a row of the batch. Its readings are of the prompt's tokens after the `scored` positions,
+    then a new token for each of `drawing`, then one after each guess. `probed` is its share of the batch's states.
     """
 
     choice: Choice
     count: int
-    scored: int
-    drawing: list[Choice]
-    guesses: list[int]
+    last: bool
+    shift: int
+    scored: Sequence[int] = ()
     probed: slice | None = None
+    drawing: Sequence[Choice] = ()
+    guesses: Sequence[int] = ()
 
 
 class Step:
+    """`add` gives a choice its rows, and `ask` its readouts. `wanted` are all the rows that may be read."""
+
     def __init__(self, cache: Cache, vocab_size: int, causal: bool = True) -> None:
         self._probed: list[int] = []
         self.batch = Batch([], [], self._probed)
         self.parts: list[Part] = []
+        self.wanted: list[int] = []
         self.guesses = 0
         self._cache, self._vocab_size, self._causal, self._rows = cache, vocab_size, causal, 0
 
-    def add(self, choice: Choice, count: int, draft: list[int] | None) -> None:
-        task, holding, readouts = choice.task, choice.holding, self.batch.readouts
+    def add(self, choice: Choice, count: int) -> Part:
+        task, holding = choice.task, choice.holding
         assert holding
-        row, start, end = self._rows, holding.computed, holding.computed + count
-        scored, probed = range(0), None
+        start, end = holding.computed, holding.computed + count
+        part = Part(choice, count, end >= len(choice.tokens), self._rows - start)
         if task.probing:
-            if positions := task.probing.positions_before(end):
-                probed = slice(len(self._probed), len(self._probed) + len(positions))
-                self._probed += [row + at - start for at in positions]
+            if rows := [part.shift + at for at in task.probing.positions_within(start, end)]:
+                part.probed = slice(len(self._probed), len(self._probed) + len(rows))
+                self._probed += rows
+                self.wanted += rows
         elif choice.logits_from is not None:
-            scored = range(max(start, choice.logits_from), min(end, len(task.prompt) - 1))
-            readouts += (Readout(row + at - start, task.prompt[at + 1], task.params.prompt_logprobs) for at in scored)
-        drawing = []
-        if end == len(choice.tokens) and task.max_tokens:
-            drawing = [choice] if task.prefilled else [choice, *(Choice(task, i) for i in range(1, task.params.n))]
-            readouts += [each.readout(row + count - 1, self._vocab_size) for each in drawing]
-        guesses = self._add_guesses(choice, draft) if draft else []
-        tokens, snapshots = choice.tokens[start:end] + guesses, holding.snapshots + holding.undo
-        chunk = Chunk(tokens, start, holding.tables, holding.state, snapshots, choice.adapter, self._causal)
+            part.scored = range(max(start, choice.logits_from), min(end, len(task.prompt) - 1))
+            self.wanted += (part.shift + at for at in part.scored)
+        if part.last and task.max_tokens:
+            self.wanted.append(self._rows + count - 1)
+        tokens = choice.tokens[start:end] or [0]  # which stands for one that is still being drawn
+        chunk = Chunk(tokens, start, holding.tables, holding.state, [*holding.snapshots], choice.adapter, self._causal)
         if task.media:
             task.media.fill(chunk)
         if not self._causal:
             chunk.rope_positions = np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
             chunk.rope_positions[TOKEN_TYPE_AXIS] = task.token_types or 0
         self.batch.chunks.append(chunk)
-        self.parts.append(Part(choice, count, len(scored), drawing, guesses, probed))
-        self._rows += len(tokens)
-        self.guesses += len(guesses)
+        self.parts.append(part)
+        self._rows += count
+        return part
 
-    def share_out(self, readings: list[Reading]) -> list[tuple[Part, list[Reading]]]:
-        rest = iter(readings)
-        return [(part, list(islice(rest, part.scored + len(part.drawing) + len(part.guesses)))) for part in self.parts]
+    def ask(self, part: Part) -> None:
+        """In the order of `parts`, once the choice has all its earlier tokens."""
+        choice, task, readouts = part.choice, part.choice.task, self.batch.readouts
+        for at in part.scored:
+            readouts.append(Readout(part.shift + at, task.prompt[at + 1], task.params.prompt_logprobs))
+        if part.last and task.max_tokens:
+            row = part.shift + len(choice.tokens) - 1
+            part.drawing = [choice] if task.prefilled else [choice, *(Choice(task, i) for i in range(1, task.params.n))]
+            for each in part.drawing:
+                readouts.append(each.readout(row, self._vocab_size))
+
+    def guess(self, draft: list[int]) -> None:
+        """Adds guesses to the newest part, which has been asked."""
+        part, chunk = self.parts[-1], self.batch.chunks[-1]
+        choice = part.choice
+        assert choice.holding
+        part.guesses = self._add_guesses(choice, draft)
+        chunk.tokens, chunk.snapshots = [*chunk.tokens, *part.guesses], [*chunk.snapshots, *choice.holding.undo]
+        if choice.task.media:
+            choice.task.media.fill(chunk)
+        self._rows += len(part.guesses)
+        self.guesses += len(part.guesses)
+
+    def share_out(self, readings: list[Reading]) -> Iterator[tuple[Part, list[Reading]]]:
+        end = 0
+        for part in self.parts:
+            start, end = end, end + len(part.scored) + len(part.drawing) + len(part.guesses)
+            yield part, readings[start:end]
 
     def _add_guesses(self, choice: Choice, draft: list[int]) -> list[int]:
         """As many as could be drawn, and as the cache has room for without preempting anything."""
@@ -79,5 +107,5 @@ class Step:
             if not self._cache.grow_by_guess(holding, len(choice.tokens) + taken):
                 break
             taken += 1
-            readouts.append(choice.readout(self._rows + taken, self._vocab_size))
+            readouts.append(choice.readout(self._rows - 1 + taken, self._vocab_size))
         return choice.retract()[:taken]

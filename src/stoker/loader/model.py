@@ -12,7 +12,7 @@ from stoker import _native
 from stoker.backends.adapters import adapter_indexes
 from stoker.backends.native.chosen_logits import ChosenLogits
 from stoker.backends.program import Program
-from stoker.backends.runner import Runner
+from stoker.backends.runner import AsyncRunner, Runner
 from stoker.chat.images import READS_ONLY_TEXT
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
@@ -20,6 +20,7 @@ from stoker.engine.cache import Cache, CacheBudget
 from stoker.engine.core import Core
 from stoker.engine.engine import Engine
 from stoker.engine.interface import AnyEngine
+from stoker.engine.overlap import OverlappedCore
 from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
@@ -129,8 +130,8 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     ):
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
 
-    on_gpu = any(stage.device != "cpu" for stage in plan.placement.stages)
-    core = new_core(config, runner, memory, speculator, watch_paging=on_gpu, program=program)
+    may_page = hardware.pages_gpu_memory and any(stage.device != "cpu" for stage in plan.placement.stages)
+    core = new_core(config, runner, memory, speculator, watch_paging=may_page, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
     named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
     return LoadedModel(config, engine, tokenizer, named, heads=heads, readouts=readouts, tower=tower)
@@ -150,7 +151,8 @@ def new_core(
     cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0))
     head = ChosenLogits(program) if program and program.head else None
     scheduler = Scheduler(cache, config.sequences, config.step_tokens, causal)
-    return Core(runner, scheduler, speculator, watch_paging=watch_paging, head=head)
+    overlaps = config.overlap and not speculator and isinstance(runner, AsyncRunner) and runner.overlaps
+    return (OverlappedCore if overlaps else Core)(runner, scheduler, speculator, watch_paging=watch_paging, head=head)
 
 
 def return_free_heap() -> None:

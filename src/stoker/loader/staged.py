@@ -13,22 +13,23 @@ from stoker.backends.native.packing import Packer
 from stoker.backends.native.runner import NativeRunner
 from stoker.backends.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of, split
 from stoker.backends.program import Experts, Op, Program
-from stoker.backends.runner import Batch, Chunk, Reading
+from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
+from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.kernels import Handler, Kernels
 from stoker.backends.torch.lowering import DeviceResources
 from stoker.backends.torch.recorder import CudaRecorder, Recorder
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton import load_kernels
 from stoker.backends.torch.twins import Twins
-from stoker.backends.torch.warm_up import warm_up
 from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.loader.native import compute_pool, report_experts
+from stoker.loader.readying import capture_graphs, make_ready
 from stoker.placement.experts.tiers import ExpertTiers
 from stoker.placement.memory_plan import human
 from stoker.placement.plan import Placement, Stage
@@ -44,6 +45,21 @@ class StagedRunner(Pipeline):
         self._guesses, self._emptied = guesses, False
         self._on_torch = [stage for stage in stages if isinstance(stage, TorchRunner)]
         self._sheds: list[int] = []  # the bytes of expert slots in each
+
+    @property
+    def overlaps(self) -> bool:
+        """Other stages, ranks and tiers of experts each wait for the device within a step."""
+        alone = len(self.stages) == len(self._on_torch) == 1
+        return alone and not self._on_torch[0].in_lockstep and not self.tiers.devices
+
+    def start(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Callable[[Batch], Wait]:
+        read = self._on_torch[0].start(chunks, rows)
+
+        def noting(batch: Batch) -> Wait:
+            wait, self._emptied = read(batch), False
+            return wait
+
+        return noting
 
     def step(self, batch: Batch) -> list[Reading]:
         self._begin_step(batch.chunks)
@@ -82,14 +98,20 @@ class StagedRunner(Pipeline):
 
     def _begin_step(self, chunks: Sequence[Chunk]) -> None:
         counts = [len(chunk.tokens) for chunk in chunks]
-        self.tiers.begin_step(sum(counts), max(counts) <= 1 + self._guesses)
+        decoding = max(counts) <= 1 + self._guesses
         self._drop_stale_graphs()
+        if not decoding:  # replies do not stop for a capture, and go without graphs until a prompt comes
+            for stage in (stage for stage in self._on_torch if not stage.may_capture):
+                stage.may_capture = True
+                capture_graphs(stage, self.tiers)
+        self.tiers.begin_step(sum(counts), decoding)
 
     def _drop_stale_graphs(self) -> None:
         if self._generation != self.tiers.generation:
             self._generation = self.tiers.generation
             for stage in self._on_torch:
                 stage.drop_graphs()
+                stage.may_capture = False
 
 
 def load_staged(
@@ -142,7 +164,7 @@ class _Builder:
         experts = [op for part in tiered for op in part.body if isinstance(op, Experts)]
         self._tiers = ExpertTiers(placement.experts, experts, self._pool, self._isa, placement.step_tokens)
         self._packer = Packer()
-        self._on_torch: list[tuple[TorchRunner, DeviceResources]] = []
+        self._on_torch: list[tuple[TorchRunner, DeviceResources, Program]] = []
 
     def build(self) -> StagedRunner:
         kind = self._config.kv_cache_dtype
@@ -167,9 +189,9 @@ class _Builder:
         return StagedRunner(runners, self._tiers, self._guesses)
 
     def fill(self, progress: Progress) -> None:
-        uploads = sum(resources.uploader.nbytes for _, resources in self._on_torch)
+        uploads = sum(resources.uploader.nbytes for _, resources, _ in self._on_torch)
         with progress("Loading weights", uploads + self._packer.arena.nbytes + self._tiers.nbytes) as advance:
-            for _, resources in self._on_torch:
+            for _, resources, _ in self._on_torch:
                 with resources.device.at_work():
                     resources.uploader.fill(self._pool.threads, advance)
             self._packer.fill(self._pool.threads, advance)
@@ -178,10 +200,8 @@ class _Builder:
             report_experts(self._config, self._tiers.host)
 
     def warm_up(self) -> None:
-        for runner, resources in self._on_torch:
-            if resources.kernels.capturable or resources.device.place.type != "cpu":
-                warm_up(runner, resources.kernels.capturable, self._tiers.begin_step)
-                resources.device.empty_cache()
+        for runner, resources, part in self._on_torch:
+            make_ready(runner, resources, part, self._tiers)
 
     def _has_tiers(self, stage: Stage) -> bool:
         plan = self._placement.experts
@@ -198,15 +218,20 @@ class _Builder:
         if stage.device == "cpu" and self._config.threads:
             torch.set_num_threads(self._config.threads)
         rows, sequences = placement.step_tokens, min(placement.sequences, placement.step_tokens)
-        context = placement.memory.context
-        bounds = Bounds(cache.layout, slots, table.rows, table.columns, rows, sequences, context, self._guesses)
+        # In a step with prompts, tiers of experts need the host in every layer, and ranks gain little from padding.
+        prompts = not self._has_tiers(stage) and not self._handlers
+        sizes = table.rows, table.columns, rows, sequences, placement.memory.context, self._guesses
+        bounds = Bounds(cache.layout, slots, *sizes, prompts)
         with device.at_work():
-            kernels = kernels_for(device, dtype)
+            kernels = kernels_for(device, dtype) if self._config.triton else Twins(dtype)
+            if kernels.capturable:
+                kernels = GuardedKernels(kernels, dtype).kernels
             pools = [device.reserve(shape) for shape in zip(slots, cache.layout.slot_bytes, strict=True)]
             routed = partial(self._tiers.routed, device=stage.device, kernels=kernels)
             tiered = routed if self._has_tiers(stage) else None
-            resources = DeviceResources(device, kernels, dtype, Uploader(device), cache, pools, tiered, self._handlers)
-            recorders = recorders_for(device, kernels) if part.causal else None  # graphs are for decoding
+            uploader = Uploader(device, dtype)
+            resources = DeviceResources(device, kernels, dtype, uploader, cache, pools, tiered, self._handlers)
+            recorders = recorders_for(device, kernels) if part.causal and self._config.cuda_graphs else None
             runner = TorchRunner(part, resources, bounds, self._processed, recorders)
-        self._on_torch.append((runner, resources))
+        self._on_torch.append((runner, resources, part))
         return runner

@@ -77,11 +77,13 @@ def select_gpus(config: Config, machine: Hardware) -> Hardware:
 def idle_flags(config: Config) -> list[str]:
     """Those given that do nothing when the model runs on the CPU."""
     given = {"--gpu-memory-utilization (--memory-ratio)": config.gpu_memory_utilization is not None}
+    given |= {"--no-triton": not config.triton, "--no-cuda-graphs": not config.cuda_graphs}
     if config.backend != "torch":
         given |= {
             "--moe-strategy": config.moe_strategy not in ("auto", "resident"),
             "--moe-cpu-layers": config.moe_cpu_layers is not None,
             "--pinned-memory": config.pinned_memory is not None,
             "--dtype": config.dtype not in ("auto", "float32"),
+            "--no-overlap": not config.overlap,
         }
     return [flag for flag, idle in given.items() if idle]

@@ -1,7 +1,7 @@
 """A program's sizes, layer by layer, from shapes alone."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -47,16 +47,17 @@ class Footprint:
         """Those layers' part of a slot of each pool."""
         return [sum(sizes) for sizes in zip(*(self._layers[index].slot_bytes for index in layers), strict=True)]
 
-    def _activations(self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str) -> int:
+    def _activations(
+        self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str, resident: bool = True
+    ) -> int:
         if backend == "native":
             return lowering.activation_bytes(self._program, tokens)
         peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "twins")
         if gpu is None or gpu.device == "mps":
             return peak
         # Only start-up will tell whether Triton runs.
-        return max(
-            peak, sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "triton", gpu.capability >= (8, 0))
-        )
+        options = gpu.capability >= (8, 0), resident and self._program.causal
+        return max(peak, sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "triton", *options))
 
     def _slots(self, ops: Iterable[Op]) -> tuple[int, ...]:
         pools = [0] * len(self.layout.slot_bytes)
@@ -71,15 +72,18 @@ def _without_repeats(program: Program) -> Program:
     *layers, last = program.layers()
     first_seen: dict[object, int] = {}
     for index, ops in enumerate(layers):
-        first_seen.setdefault(tuple(map(_shape, ops)), index)
+        first_seen.setdefault(tuple(map(shape_of, ops)), index)
     kept = layers[: max(first_seen.values(), default=0) + 2]
     return replace(program, body=tuple(op for ops in (*kept, last) for op in ops))
 
 
-def _shape(op: Op) -> object:
+def shape_of(op: Op) -> object:
+    """All that decides which kernels run it, and in how much memory."""
     weights = [each.weight for each in op.projections[:3]] if isinstance(op, Weighted) else []
     stored = tuple((each.format, each.shape, each.column_order is None) for each in weights)
-    return type(op), tuple(value.width for value in op.inputs + op.outputs), stored, getattr(op, "reach", None)
+    values = (getattr(op, each.name) for each in fields(op) if each.name not in ("inputs", "outputs", "projections"))
+    settings = tuple(getattr(each, "shape", each) for each in values if not isinstance(each, tuple))
+    return type(op), tuple(value.width for value in op.inputs + op.outputs), stored, settings
 
 
 def _weight_bytes(ops: Iterable[Op]) -> int:

@@ -45,6 +45,11 @@ class Hardware:
     driver_problem: str | None = None
 
     @property
+    def pages_gpu_memory(self) -> bool:
+        """Whether a full GPU slows down rather than fails: under Windows' driver, or where its memory is RAM."""
+        return self.wsl or sys.platform == "win32" or any(gpu.unified for gpu in self.gpus)
+
+    @property
     def pinnable(self) -> int:
         """`ulimit -l` is left out: NVIDIA's driver seldom heeds it, and a refusal to pin is survived."""
         return int(self.total_ram * (_PINNABLE_SHARE_ON_WSL if self.wsl else _PINNABLE_SHARE))

@@ -125,7 +125,7 @@ class Ledger:
             else:
                 name = f"KV cache, window {reach.window}" if reach.window else "KV cache"
                 items[name] = items.get(name, 0) + count * size
-        items["activations"] = model.activations(*step)
+        items["activations"] = model.activations(*step, demand.strategy == "resident")
         if demand.strategy != "resident":
             items["activations"] += 8 * demand.step_tokens * model.width  # the tiers' two fp32 sums
         if (draft := self.draft) and model.layers[-1] in layers:

@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 from stoker.backends.torch import recorder
 from stoker.backends.torch import triton as triton_kernels
 from stoker.backends.torch.weights import Uploader
+from stoker.loader import readying
 from tests.backends.torch.triton.launches import recorded_launches
 
 aten = torch.ops.aten
@@ -48,7 +49,7 @@ class Gpus(TorchDispatchMode):
             assert func in (aten.copy_.default, aten._to_copy.default), f"misplaced: {func} on {places}"
             assert not self.capturing, "a graph would copy from the host"
             waits = not (args[2:] == (True,) or (kwargs or {}).get("non_blocking"))
-            self.events.append("wait" if waits or not out.is_cuda else "upload")
+            self.events.append("wait" if waits else "upload" if out.is_cuda else "download")
         known = [each.untyped_storage() for each in inputs]
         for each in tensors(out):
             if each.is_cuda and not any(each.untyped_storage() is storage for storage in known):
@@ -111,6 +112,7 @@ def fake_gpus(arch=86, triton=True, experts_used=2):
         "is_current_stream_capturing": lambda: True,  # so that no kernel asks how many groups of experts are in use
         "memory_reserved": lambda _: gpus.held,
         "stream": lambda _: nullcontext(),
+        "Event": lambda: mock.Mock(synchronize=lambda: gpus.events.append("wait")),
     }
     cuda |= {
         name: mock.Mock() for name in ("current_stream", "graph_pool_handle", "current_blas_handle", "empty_cache")
@@ -128,6 +130,7 @@ def fake_gpus(arch=86, triton=True, experts_used=2):
             patch.setattr(FakeTensor, name, gpus.unguarded(getattr(FakeTensor, name)))
         patch.setattr(recorder, "_capture_stream", mock.Mock())
         patch.setattr(triton_kernels, "find_obstacle", lambda _: None if triton else "This one is fake.")
+        patch.setattr(readying, "Verdict", lambda *_: mock.Mock(recall=set))  # there are no results to compare
         patch.setattr(Uploader, "fill", lambda *_: None)
         patch.setattr(FakeTensor, "numpy", _zeros)
         patch.setattr(FakeTensor, "tolist", lambda x: (np.arange(len(x)) * experts_used // len(x)).tolist())

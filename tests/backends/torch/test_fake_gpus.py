@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.backends.runner import Adjustments, Batch, Chunk, Readout, Sampling
+from stoker.backends.runner import Batch, Chunk, Readout, Sampling
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.sizes import activation_bytes
 from stoker.bench.invented import QWEN_2B, QWEN_35B, miniature
 from stoker.config import Config
 from stoker.loader import open_program, staged
+from tests.backends.test_sampling import penalties
 from tests.backends.torch.fake_gpus import fake_gpus
 from tests.backends.torch.staging import placed, with_adapters
 from tests.placement.machines import SHAPES
@@ -29,14 +30,14 @@ def batch(runner, counts, position=0, wanted=None):
     """With every option of the sampler's."""
     tables = [[0] * runner.layout.pages(position + max(counts))] * len(runner.layout.reaches)
     chunks = [Chunk([1] * count, position, tables, 0, [(position + 1, 1)], adapter=0) for count in counts]
-    adjustments, allowed = Adjustments({3: 1.0}, 1.1, [4], {5: -1.0}), np.full(5, -1, np.int32)
+    changes = {3: 1.0}, penalties(1, 1, 1.1, [4], [5]), np.full(5, -1, np.int32)
     rows = np.cumsum(counts) - 1 if wanted is None else range(wanted)
-    return Batch(chunks, [Readout(int(row), Sampling(1, 0, 0.9, 0.1, 0.5), 3, adjustments, allowed) for row in rows])
+    return Batch(chunks, [Readout(int(row), Sampling(1, 0, 0.9, 0.1, 0.5), 3, *changes) for row in rows])
 
 
 @pytest.fixture
 def no_warm_up(monkeypatch):
-    monkeypatch.setattr(staged, "warm_up", lambda *_: None)
+    monkeypatch.setattr(staged, "make_ready", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -79,14 +80,14 @@ def test_a_misplaced_tensor_would_be_found(no_warm_up, monkeypatch, triton):
         runner.step(batch(runner, [2]))
 
 
-def test_a_decoding_step_waits_once_for_its_results(no_warm_up):
+def test_a_short_step_is_one_replay_and_waits_only_for_its_results(no_warm_up):
     with fake_gpus() as gpus:
         runner = load(miniature(QWEN_35B).program(), [("cuda:1", "torch", 4)], settings={"draft": "ngram"})
-        for counts in ([1, 1, 1], [5, 1]):
+        for counts, uploads in (([1, 1, 1], 2), ([5, 1], 2), ([40, 9], 3)):
             runner.step(batch(runner, counts))
             gpus.events.clear()
             runner.step(batch(runner, counts, position=100))
-            assert gpus.events == ["upload", "replay", "upload", "upload", "wait"]
+            assert gpus.events == ["upload", "replay", *["upload"] * uploads, "download", "download", "wait", "wait"]
 
 
 @slow

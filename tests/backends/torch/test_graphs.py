@@ -13,13 +13,13 @@ from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, 
 from tests.backends.torch.tape import Tape, use_tapes
 from tests.backends.torch.test_runner import HYBRID, Negate, failing, with_negations
 
-DECODING_STEPS = 4  # in `mixed_traffic`
+STEPS, DECODING_STEPS = 7, 4  # in `mixed_traffic`
 
 
 @pytest.fixture
 def replays(monkeypatch):
     """Graphs are captured when they are first needed, between steps that have filled the cache."""
-    monkeypatch.setattr(staged, "warm_up", lambda *_: None)
+    monkeypatch.setattr(staged, "make_ready", lambda *_: None)
     return use_tapes(monkeypatch)
 
 
@@ -33,15 +33,16 @@ def test_sizes():
     assert graph_rows(256) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
     assert graph_shapes(1, 512, 4) == [(1, 1), (2, 2), (4, 4), (5, 5)]
     assert graph_shapes(2, 3, 4) == [(1, 1), (2, 1), (2, 2), (3, 3)]
+    assert graph_shapes(2, 40, 0, prompts=True) == [(1, 1), (2, 1), (16, 16), (32, 32), (40, 40)]
 
 
-def test_after_warm_up_a_decoding_step_is_one_replay(small, monkeypatch):
+def test_after_warm_up_a_short_step_is_one_replay(small, monkeypatch):
     replays, (folder, expected) = use_tapes(monkeypatch), small(HYBRID)
     runner = open_staged(folder, step_tokens=160)
-    assert runner.stages[0].captures == 4
+    assert runner.stages[0].captures == 4 + 6
     replays.clear()
     check(runner, expected)
-    assert (len(replays), runner.stages[0].captures) == (DECODING_STEPS, 4)
+    assert (len(replays), runner.stages[0].captures) == (STEPS, 4 + 6)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
@@ -49,13 +50,15 @@ def test_graphs_on_each_of_several_stages(small, replays, family):
     folder, expected = small(family)
     stages = [(*TORCH, 1), (*NATIVE, 2), (*TORCH, 1)] if family == "llama4_text" else [(*TORCH, 1), (*TORCH, 1)]
     check(open_staged(folder, stages, embed_on_host=True), expected)
-    assert len(set(replays)) == 2 * 3
+    assert len(set(replays)) == 2 * 6
 
 
 def test_guesses_are_checked_by_graphs(small, replays):
     folder, expected = small(HYBRID)
-    check(open_staged(folder, settings={"draft": "ngram", "draft_tokens": 4}), expected)
-    assert len(replays) - len(set(replays)) == DECODING_STEPS + 1  # each is replayed once when it is captured
+    runner = open_staged(folder, settings={"draft": "ngram", "draft_tokens": 4})
+    check(runner, expected)
+    assert runner.stages[0].graph_shape([Traffic(runner).chunk(0, 5)]) == (8, 5)
+    assert len(replays) - len(set(replays)) == STEPS  # each is replayed once when it is captured
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -82,7 +85,7 @@ def test_graphs_are_cut_around_what_needs_the_host(small, replays, monkeypatch):
     monkeypatch.setattr(lowering, "DeviceExperts", OnHost)
     folder, expected = small(HYBRID)
     check(open_staged(folder), expected)
-    assert len(set(replays)) == 3 * 5
+    assert len(set(replays)) == 6 * 5
     assert min(map(min, seen[-1][:7])) >= 0 and seen[-1][7] == [-1] * 3  # padding is routed nowhere
 
 
@@ -128,7 +131,7 @@ def test_experts_do_not_cut_the_graph(small, replays, strategy):
     check(
         open_staged(folder, experts=ExpertPlan(strategy, device_bytes={"cpu": 5 << 20}, pinned_bytes=1 << 30)), expected
     )
-    assert len(replays) - len(set(replays)) == DECODING_STEPS
+    assert len(replays) - len(set(replays)) == (STEPS if strategy == "resident" else DECODING_STEPS)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from stoker import _native
-from stoker.backends.runner import Adjustments, Reading, Readout, Sampling
+from stoker.backends.runner import Penalties, Reading, Readout, Sampling
 from stoker.checkpoint.weight import Floats
 
 _LARGEST = np.finfo(np.float32).max
@@ -26,8 +26,10 @@ class Sampler:
             in_place = len(drawn) == len(readouts) and not scored
             rows = logits if in_place else logits[drawn]
             for row, index in enumerate(drawn):
-                if adjustments := readouts[index].adjustments:
-                    _adjust(rows[row], adjustments)
+                if bias := readouts[index].bias:
+                    _add(rows[row], bias)
+                if penalties := readouts[index].penalties:
+                    _penalise(rows[row], penalties)
                 if (allowed := readouts[index].allowed) is not None:
                     _native.apply_mask(rows[row], allowed)
             settings = np.array([readouts[index].choice for index in drawn], np.float64)
@@ -51,16 +53,17 @@ class Sampler:
         return readings
 
 
-def _adjust(logits: Floats, adjustments: Adjustments) -> None:
-    _add(logits, adjustments.bias)
-    if adjustments.seen:
-        seen, penalty = np.asarray(adjustments.seen), adjustments.repetition_penalty
+def _penalise(logits: Floats, penalties: Penalties) -> None:
+    history = penalties.history
+    reply = np.array([*history.reply, *penalties.guesses], np.int32)
+    used, counts = np.unique(reply[reply < len(logits)], return_counts=True)
+    if (penalty := penalties.repetition) != 1:
+        seen = np.concatenate([history.prompt[history.prompt < len(logits)], used])
         values = logits[seen].astype(np.float64)
         penalised = np.where(values > 0, values / penalty, values * penalty)
         logits[seen] = np.where(np.isfinite(values), penalised.clip(-_LARGEST, _LARGEST), values)
-    _add(logits, adjustments.penalties)
+    logits[used] -= (penalties.presence + penalties.frequency * counts).astype(np.float32)
 
 
 def _add(logits: Floats, terms: Mapping[int, float]) -> None:
-    if terms:
-        logits[np.fromiter(terms, np.intp, len(terms))] += np.fromiter(terms.values(), np.float32, len(terms))
+    logits[np.fromiter(terms, np.intp, len(terms))] += np.fromiter(terms.values(), np.float32, len(terms))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,10 @@ from torch import Tensor
 from stoker.backends.runner import NO_PAGE, CacheLayout, Chunk
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.kernels import DeviceBatch, Run
-from stoker.backends.torch.limits import GraphShape, graph_shapes
+from stoker.backends.torch.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
 from stoker.checkpoint.weight import Floats
+
+Ints = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Bounds:
     sequences: int
     context: int
     guesses: int = 0  # that may follow a decoding sequence's token
+    graphs_prompts: bool = False
 
     @property
     def graph_shapes(self) -> list[GraphShape]:
-        return graph_shapes(self.sequences, self.rows, self.guesses)
+        return graph_shapes(self.sequences, self.rows, self.guesses, self.graphs_prompts)
 
 
 @dataclass(frozen=True)
@@ -45,84 +48,102 @@ class Step:
 
 
 class Description:
-    """With `padded`, there are that many rows and runs, and every row is wanted."""
+    """Padded to a graph's `shape`, it has that many rows and runs, and every row is wanted."""
 
-    def __init__(self, chunks: Sequence[Chunk], wanted: Sequence[int], bounds: Bounds, padded: int = 0) -> None:
-        self.runs: list[Run] = []
-        self.snapshots: list[tuple[int, int]] = []
-        live = 0
-        for chunk in chunks:
-            self.runs.append(Run(live, len(chunk.tokens), chunk.position, chunk.state, chunk.adapter, chunk.causal))
-            for position, slot in chunk.snapshots:
-                _require(0 < position - chunk.position <= len(chunk.tokens), "a snapshot is outside its chunk")
-                self.snapshots.append((live + position - chunk.position - 1, slot))
-            live += len(chunk.tokens)
+    def __init__(
+        self, chunks: Sequence[Chunk], wanted: Sequence[int], bounds: Bounds, shape: GraphShape | None = None
+    ) -> None:
+        fields = [(0, len(c.tokens), c.position, c.state, c.adapter, c.causal, c.drawn) for c in chunks]
+        table = np.fromiter(chain.from_iterable(fields), np.int32).reshape(-1, len(Run._fields) + 1)
+        self._runs, (starts, counts, firsts, states, own_adapters, _, drawn) = table[:, :-1], table.T
+        starts[:] = counts.cumsum() - counts
+        live, self._shape = int(counts.sum()), shape
         _require(live <= bounds.rows, "the batch is too large")
-        _require(all(0 <= row < live for row in wanted), "a wanted row is outside the batch")
-        rows = padded or live
+        _require(counts.all(), "a chunk is empty")
+        _require(not wanted or (min(wanted) >= 0 and max(wanted) < live), "a wanted row is outside the batch")
+        rows, run_count = (shape.rows, min(shape.rows, bounds.sequences)) if shape else (live, len(chunks))
 
-        runs = np.zeros((padded or len(chunks), len(Run._fields)), np.int32)
-        runs[: len(chunks)], runs[len(chunks) :, 3] = np.reshape(self.runs, (-1, len(Run._fields))), -1
-        starts, counts, firsts, states, own_adapters, _ = runs[: len(chunks)].T
+        runs = np.zeros((run_count, len(Run._fields)), np.int32)
+        runs[: len(chunks)], runs[len(chunks) :, 3] = self._runs, -1
         tokens, positions = np.zeros((2, rows), np.int32)
         owners, snapshots, adapters = np.full((3, rows), -1, np.int32)
-        tokens[:live] = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32, live)
+        tokens[:live] = np.fromiter(chain.from_iterable([chunk.tokens for chunk in chunks]), np.int32, live)
         owners[:live], adapters[:live] = np.arange(len(chunks)).repeat(counts), own_adapters.repeat(counts)
         positions[:live] = np.arange(live) + (firsts - starts).repeat(counts)
-        for row, slot in self.snapshots:
-            snapshots[row] = slot
         _require(tokens.max() < bounds.vocabulary, "a token is outside the vocabulary")
-        _require(counts.all(), "a chunk is empty")
         _require(positions.min() >= 0 and positions.max() < bounds.context, "a position is outside the context")
-        if bounds.layout.state_bytes:
-            used = [*states.tolist(), *(slot for _, slot in self.snapshots)]
-            _require(all(0 <= slot < bounds.slots[-1] for slot in used), "a state is outside the cache")
 
+        self._snapshots: list[tuple[int, int]] = []
         rope_positions = np.tile(positions, (3, 1))
-        for run, chunk in zip(self.runs, chunks, strict=True):
+        for row, chunk in zip(starts.tolist(), chunks, strict=True):
+            for position, slot in chunk.snapshots:
+                _require(0 < position - chunk.position <= len(chunk.tokens), "a snapshot is outside its chunk")
+                self._snapshots.append((row + position - chunk.position - 1, slot))
+                snapshots[row + position - chunk.position - 1] = slot
             if chunk.rope_positions is not None:
-                rope_positions[:, run.row : run.row + run.tokens] = chunk.rope_positions
+                rope_positions[:, row : row + len(chunk.tokens)] = chunk.rope_positions
+        if bounds.layout.state_bytes and chunks:
+            used = np.append(states, [slot for _, slot in self._snapshots])
+            _require(used.min() >= 0 and used.max() < bounds.slots[-1], "a state is outside the cache")
+
         self.embeddings = _embeddings(chunks, tokens, bounds.width)
-        self._padded, self._adapted = bool(padded), bool(padded) or adapters.max() >= 0
+        self.fed = Parcel([starts[drawn >= 0], drawn[drawn >= 0]]) if drawn.max(initial=-1) >= 0 else None
+        self._adapted = bool(shape) or adapters.max() >= 0
         # No kernel is given zero rows.
-        selected = np.arange(rows, dtype=np.int32) if padded else np.array(wanted or [0], np.int32)
-        padding = np.minimum(owners, 0)[:, None]
-        tables = _tables(chunks, len(runs), bounds)
-        self.parcel = Parcel(
-            [tokens, positions, rope_positions, owners, snapshots, runs, selected, adapters, padding, tables]
-        )
+        selected = np.arange(rows, dtype=np.int32) if shape else np.array(wanted or [0], np.int32)
+        stops, blocks = delta_blocks(self._runs if bounds.layout.state_bytes else self._runs[:0], snapshots)
+        by_row = tokens, positions, rope_positions, owners, snapshots, stops, blocks
+        tables = _tables(chunks, firsts, firsts + counts, run_count, bounds)
+        self.parcel = Parcel([*by_row, runs, selected, adapters, np.minimum(owners, 0)[:, None], tables])
 
     def send(self, device: Device) -> Step:
         embeddings = None if self.embeddings is None else device.send(Parcel([self.embeddings]))[0]
         *fields, tables = device.send(self.parcel)
-        return self.step(fields, tables, embeddings, max(run.tokens for run in self.runs))
+        return self.step(fields, tables, embeddings)
 
-    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None, most: int) -> Step:
-        """`fields` are the parcel's tensors, but for the last. No run has over `most` tokens."""
-        tokens, positions, rope_positions, owners, snapshots, runs, wanted, adapters, padding = fields
-        batch = DeviceBatch(
-            tokens, positions, rope_positions, owners, snapshots, runs, tables, most, self.runs, self.snapshots
-        )
-        return Step(batch, wanted, adapters if self._adapted else None, padding if self._padded else None, embeddings)
+    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None) -> Step:
+        """`fields` and `tables` are the parcel's tensors."""
+        tokens, positions, turns, owners, snapshots, stops, blocks, runs, wanted, adapters, padding = fields
+        most = self._shape.run_tokens if self._shape else int(self._runs[:, 1].max())
+        on_host = list(map(Run._make, self._runs.tolist())), self._snapshots
+        by_row = tokens, positions, turns, owners, snapshots, stops, blocks
+        batch = DeviceBatch(*by_row, runs, tables.permute(1, 2, 0), most, *on_host)
+        return Step(batch, wanted, adapters if self._adapted else None, padding if self._shape else None, embeddings)
 
 
-def _tables(chunks: Sequence[Chunk], runs: int, bounds: Bounds) -> NDArray[np.int32]:
+def delta_blocks(runs: Ints, snapshots: Ints) -> tuple[Ints, Ints]:
+    """`DeviceBatch.stops` and `DeviceBatch.blocks`."""
+    stops, blocks = np.zeros((2, len(snapshots)), np.int32)
+    firsts: list[int] = []
+    for start, tokens in runs[runs[:, 1] > SHORT_RUN, :2].tolist():
+        saved = start + 1 + np.flatnonzero(snapshots[start : start + tokens - 1] >= 0)
+        for first, stop in pairwise([start, *saved.tolist(), start + tokens]):
+            stops[first:stop] = stop
+            firsts += range(first, stop, DELTA_TOKENS)
+    blocks[: len(firsts)] = firsts
+    return stops, np.append(np.int32(len(firsts)), blocks)
+
+
+def _tables(chunks: Sequence[Chunk], starts: Ints, ends: Ints, runs: int, bounds: Bounds) -> Ints:
+    """[page, group, run], so that a narrow table is the start of a wide one."""
     layout = bounds.layout
-    ends = [layout.pages(chunk.position + len(chunk.tokens)) for chunk in chunks]
-    tables = np.full((len(layout.reaches), runs, max(ends, default=1)), NO_PAGE, np.int32)
+    stops = -(-ends // layout.page_tokens)
+    tables = np.full((stops.max(initial=1), len(layout.reaches), runs), NO_PAGE, np.int32)
+    pages, lengths = np.arange(len(tables)), stops.tolist()
     for group, reach in enumerate(layout.reaches):
-        needed = 0
-        for index, (chunk, end) in enumerate(zip(chunks, ends, strict=True)):
-            first, table = reach.first_key(chunk.position) // layout.page_tokens, chunk.tables[group]
-            _require(len(table) >= end, "a page table is too short")
-            tables[group, index, first:end] = table[first:end]
-            needed += end - first
-        inside = np.count_nonzero((tables[group] >= 0) & (tables[group] < bounds.slots[group]))
-        _require(inside == needed, "a page is outside the cache")
+        rows = [chunk.tables[group][:length] for chunk, length in zip(chunks, lengths, strict=True)]
+        listed, held = np.fromiter(chain.from_iterable(rows), np.int32), pages < stops[:, None]
+        _require(len(listed) == stops.sum(), "a page table is too short")
+        own = tables[:, group, : len(chunks)].T
+        own[held] = listed
+        if reach.window:
+            held &= pages >= np.array([*map(reach.first_key, starts.tolist())], int)[:, None] // layout.page_tokens
+            own[~held], listed = NO_PAGE, own[held]
+        _require(((listed >= 0) & (listed < bounds.slots[group])).all(), "a page is outside the cache")
     return tables
 
 
-def _embeddings(chunks: Sequence[Chunk], tokens: NDArray[np.int32], width: int) -> Floats | None:
+def _embeddings(chunks: Sequence[Chunk], tokens: Ints, width: int) -> Floats | None:
     if tokens.min() >= 0:
         return None
     given = [chunk.embeddings for chunk in chunks if chunk.embeddings is not None]

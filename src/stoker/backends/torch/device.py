@@ -21,6 +21,7 @@ log = logging.getLogger("stoker")
 Words = NDArray[np.int32] | NDArray[np.float32]
 
 _OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+_MOST_PINNED_WORDS = 1 << 22  # torch never gives pinned memory back
 _ALIGNED_WORDS = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
 
 
@@ -64,12 +65,39 @@ class Device:
     def constant(self, array: NDArray[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(dtype).to(self.place)
 
-    def send(self, parcel: Parcel, into: Tensor | None = None) -> list[Tensor]:
+    def send(self, parcel: Parcel) -> list[Tensor]:
+        words = self.empty([parcel.size], torch.int32)
+        self.write(parcel, words)
+        return parcel.open(words)
+
+    def write(self, parcel: Parcel, words: Tensor) -> None:
         """Does not wait. Torch hands out the same pinned buffer again once the copy from it is done."""
         staging = self._staging(parcel.size)
         parcel.write(staging.numpy())
-        words = self.empty([parcel.size], torch.int32) if into is None else into[: parcel.size]
-        return parcel.open(words.copy_(staging, non_blocking=self._pins))
+        words[: parcel.size].copy_(staging, non_blocking=self._pins)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Starts a copy of four-byte numbers, and returns what waits for it, but not for any later work."""
+        if not self._pins or tensor.numel() > _MOST_PINNED_WORDS:
+            array = self.fetch(tensor)
+            return lambda: array
+        host = self._staging(tensor.numel()).view(tensor.dtype).view(tensor.shape)
+        host.copy_(tensor, non_blocking=self._pins)
+        arrived = self.mark()
+
+        def wait() -> NDArray[Any]:
+            arrived()
+            return host.numpy().copy()
+
+        return wait
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what waits for all that the device has been given so far."""
+        if not self.is_cuda:
+            return self.synchronize
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
 
     def fetch(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.cpu().numpy()

@@ -1,6 +1,6 @@
-"""Decoding steps as CUDA graphs: one chain of them for each size of batch, cut where the host must take part."""
+"""Short steps as CUDA graphs: one chain of them for each size of batch, cut where the host must take part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -26,35 +26,38 @@ class Graphs:
         self._body, self._result, self._bounds, self._device, self._record = body, result, bounds, device, record
         self._suppliers = [each.supplier for each in body if each.supplier]
         self._pages, self._most_rows = bounds.layout.pages(bounds.context), bounds.graph_shapes[-1].rows
-        table_words = len(bounds.layout.reaches) * self._most_rows * self._pages
-        words = Description([], [], bounds, self._most_rows).parcel.size + table_words + 4
-        self._words, self._tables = (device.empty([size], torch.int32).zero_() for size in (words, table_words))
+        table_words = len(bounds.layout.reaches) * bounds.sequences * self._pages
+        words = Description([], [], bounds, bounds.graph_shapes[-1]).parcel.size + table_words
+        self._words = device.empty([words], torch.int32).zero_()
         self._embeddings = device.empty([self._most_rows, bounds.width], torch.float32).zero_()
         self._buffers: dict[tuple[int, int, torch.dtype], Tensor] = {}
         self._chains: dict[tuple[int, ...], tuple[list[Work], Step, Tensor]] = {}
+
+    def __contains__(self, shape: GraphShape) -> bool:
+        return self._key(shape) in self._chains
 
     def prepare(self, shape: GraphShape) -> bool:
         """Captures the graphs for this step, on padding alone. Returns false if they were there already."""
         if (key := self._key(shape)) in self._chains:
             return False
-        rows, groups = shape.rows, len(self._bounds.layout.reaches)
-        nothing = Description([], [], self._bounds, rows)
-        tables = self._tables[: groups * rows * self._pages].view(groups, rows, self._pages)
-        fields = self._device.send(nothing.parcel, self._words)[:-1]
-        step = nothing.step(fields, tables, self._embeddings[:rows], shape.run_tokens)
+        nothing = Description([], [], self._bounds, shape)
+        self._device.write(nothing.parcel, self._words)
+        *fields, tables = nothing.parcel.open(self._words)
+        # Tables cross only as wide as they are in use, and no kernel reads further.
+        tables = tables.as_strided((self._pages, *tables.shape[1:]), tables.stride())
+        step = nothing.step(fields, tables, self._embeddings[: shape.rows])
         self._chain(step, _rehearse)  # kernels are compiled and buffers made outside any capture
         chain, result = self._chain(step, self._record)
         self._chains[key] = chain, step, result
         return True
 
-    def run(self, described: Description, shape: GraphShape) -> tuple[Step, Tensor]:
-        """The result lasts until the next run."""
+    def run(self, described: Description, shape: GraphShape, feed: Callable[[Step], None]) -> tuple[Step, Tensor]:
+        """`feed` may change the step's tokens. The result lasts until the next run."""
         chain, step, result = self._chains[self._key(shape)]
-        # Tables cross only as wide as they are in use.
-        tables = self._device.send(described.parcel, self._words)[-1]
-        step.batch.tables[:, :, : tables.shape[2]].copy_(tables)
+        self._device.write(described.parcel, self._words)
+        feed(step)
         if described.embeddings is not None:
-            self._device.send(Parcel([described.embeddings]), self._embeddings.view(torch.int32).view(-1))
+            self._device.write(Parcel([described.embeddings]), self._embeddings.view(torch.int32).view(-1))
         for work in chain:
             work()
         return step, result

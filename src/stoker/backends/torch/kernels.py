@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.backends.matrix import Packed
 from stoker.backends.program import Gating, Reach, Routing
+from stoker.checkpoint.weight import Floats
 
 
 class Run(NamedTuple):
@@ -33,6 +34,8 @@ class DeviceBatch:
     rope_positions: Tensor  # [3, row]
     owners: Tensor  # [row]: its run, or -1
     snapshots: Tensor  # [row]: the slot that gets the recurrent state after it, or -1
+    stops: Tensor  # [row]: the row after the next snapshot of its run, or else after its run
+    blocks: Tensor  # how many blocks the delta rule has in runs that are not short, then the first row of each
     runs: Tensor  # [run, the fields of Run]
     tables: Tensor  # [group, run, page]; -1 for a page that has left its window
     most_tokens: int  # of any run
@@ -43,6 +46,18 @@ class DeviceBatch:
 class Weights(NamedTuple):
     packed: Packed
     memory: Tensor  # uint8
+
+
+class Dense(NamedTuple):
+    """16-bit weights, row-major and in the activations' type, as cuBLAS reads them."""
+
+    matrix: Tensor  # [output, column]
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
 
 
 class ExpertWeights(NamedTuple):
@@ -61,8 +76,29 @@ class Pages(NamedTuple):
     group: int
 
 
+class Edits(NamedTuple):
+    """What to change in rows of logits: first the repetition penalty, then the others, then the mask."""
+
+    counts: Tensor  # int32 [slot, token]: twice its uses in the reply, plus one if the prompt has it
+    slots: Tensor  # [row]; -1 for no penalties
+    penalties: Tensor  # [row, (presence, frequency, repetition)]
+    masks: Tensor  # int32 [mask, word]
+    masked: Tensor  # [row]: its mask, or -1
+
+
+class Draws(NamedTuple):
+    """A greedy row's scale is 0, and so is a top k that cuts nothing."""
+
+    settings: Tensor  # [row, (scale, top k, top p, min p, uniform)]
+    host_settings: Floats
+
+    @property
+    def filtered(self) -> bool:
+        return bool((self.host_settings[:, 1:4] != (0, 1, 0)).any())
+
+
 class Kernels(Protocol):
-    """Activations are contiguous [row, width], all of one float type. Sums and small weights are fp32.
+    """Activations are [row, width] of one float type, maybe as columns of a wider tensor. Small weights are fp32.
 
     Recurrent `states` are fp32 [slot, float], with rows that need not be adjacent. A run at position 0 starts from
     zeros, whatever its slot holds. What a padding row gives is unspecified but finite, and it writes to no cache.
@@ -70,10 +106,10 @@ class Kernels(Protocol):
 
     capturable: bool
 
-    def embed(self, batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
+    def embed(self, batch: DeviceBatch, table: Weights | Dense, scale: float, out: Tensor) -> None:
         """Leaves the rows of negative tokens as they are. `out` is fp32."""
 
-    def linear(self, x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
+    def linear(self, x: Tensor, weights: Weights | Dense, fp32: bool = False) -> Tensor:
         """With `fp32`, the result is not rounded to the type of `x`."""
 
     def gated_linear(self, x: Tensor, gate: Weights, up: Weights, gating: Gating) -> Tensor: ...
@@ -94,8 +130,11 @@ class Kernels(Protocol):
 
     def gate(self, gates: Tensor, x: Tensor, gating: Gating) -> Tensor: ...
 
-    def rope(self, x: Tensor, angles: Tensor, head_size: int, interleaved: bool) -> Tensor:
-        """`angles` are fp32."""
+    def gated_norm(self, gates: Tensor, x: Tensor, norm: Norm, gating: Gating) -> Tensor:
+        """The gate of the norm of `x`, for a gating that is linear in it."""
+
+    def rope(self, x: Tensor, angles: Tensor, head_size: int, interleaved: bool, norm: Norm | None = None) -> Tensor:
+        """`angles` are fp32. The `norm` of each head comes first."""
 
     def attention(
         self,
@@ -109,13 +148,23 @@ class Kernels(Protocol):
         sinks: Tensor | None,
     ) -> Tensor: ...
 
-    def causal_conv(self, batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
-        """A state is [tap - 1, channel], oldest first."""
+    def causal_conv(
+        self, batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor, norm: Norm | None = None, head_size: int = 0
+    ) -> Tensor:
+        """A state is [tap - 1, channel], oldest first.
+
+        `norm` follows, for each head of the first channels. It has a weight for each of those channels.
+        """
 
     def delta_rule(
         self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
     ) -> Tensor:
         """`inputs` are q, k, v, a and b. A state is [value head, key dimension, value dimension]."""
+
+    def adjust(self, logits: Tensor, edits: Edits) -> None: ...
+
+    def draw(self, logits: Tensor, draws: Draws) -> Tensor:
+        """An int32 token for each row, or -1 if its largest logit is not finite."""
 
 
 class RoutedExperts(Protocol):

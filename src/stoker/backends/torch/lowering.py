@@ -10,11 +10,12 @@ from torch import Tensor
 
 from stoker.backends import program
 from stoker.backends.program import Op, Projection, Value
-from stoker.backends.torch import encoder
+from stoker.backends.torch import encoder, fusion
 from stoker.backends.torch.batches import Step
 from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.kernels import Handler, Kernels, Pages, RoutedExperts
+from stoker.backends.torch.joining import is_dense, joinable, joined
+from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
 from stoker.backends.torch.schedule import Task, schedule
 from stoker.backends.torch.weights import DeviceExperts, Uploader
 from stoker.errors import ConfigError
@@ -86,8 +87,10 @@ class Lowering:
         match op:
             case program.Embed():
                 return self._embed(op)
-            case program.Linear() | program.GatedLinear():
+            case program.Linear():
                 return self._linear(op)
+            case program.GatedLinear():
+                return self._gated_linear(op)
             case program.LowRank():
                 return self._low_rank(op)
             case program.Route(routing=routing):
@@ -98,6 +101,15 @@ class Lowering:
             case program.Spread():
                 places, width = constant(op.places, torch.int64), op.outputs[0].width
                 return lambda _, x: (x.new_zeros(len(x), width).index_copy_(1, places, x),)
+            case fusion.AddNorm(scale=scale, epsilon=epsilon):
+                weight = constant(op.weight)
+                return lambda _, a, b: kernels.add_rms_norm(a.float(), b, scale, weight, epsilon)
+            case fusion.GatedNorm(gating=gating):
+                norm = Norm(constant(op.weight), op.epsilon)
+                return lambda _, gates, x: (kernels.gated_norm(gates, x, norm, gating),)
+            case fusion.RopeNorm(interleaved=interleaved):
+                norm, size = Norm(constant(op.weight), op.epsilon), len(op.weight)
+                return lambda _, x, angles: (kernels.rope(x, angles, size, interleaved, norm),)
             case program.RmsNorm(epsilon=epsilon):
                 weight = constant(op.weight)
                 return lambda _, x: (kernels.rms_norm(x, weight, epsilon),)
@@ -111,9 +123,6 @@ class Lowering:
                 return lambda step, x: (encoder.add_positions(x, table, step.batch.rope_positions[axis]),)
             case program.EncoderAttention(head_size=size, scale=scale):
                 return lambda step, q, k, v: (encoder.attention(step.batch, q, k, v, size, scale),)
-            case program.Add(scale=scale) if task.norm:
-                weight, epsilon = constant(task.norm.weight), task.norm.epsilon
-                return lambda _, a, b: kernels.add_rms_norm(a.float(), b, scale, weight, epsilon)
             case program.Add(scale=scale):
                 return lambda _, a, b: (torch.add(a.float(), b, alpha=scale),)
             case program.Gate(gating=gating):
@@ -130,9 +139,8 @@ class Lowering:
             case program.Attention(scale=scale, reach=reach):
                 pages, sinks = self._pages(op), None if op.sinks is None else constant(op.sinks)
                 return lambda step, q, k, v: (kernels.attention(step.batch, q, k, v, pages, scale, reach, sinks),)
-            case program.CausalConv():
-                taps, states = constant(op.taps), self._cached(op, op.state_floats, torch.float32)
-                return lambda step, x: (kernels.causal_conv(step.batch, x, taps, states),)
+            case fusion.Convolutions():
+                return self._convolutions(op)
             case program.DeltaRule(key_size=size):
                 rates, biases = constant(op.decay_rates), constant(op.decay_biases)
                 states = self._cached(op, op.state_floats, torch.float32)
@@ -148,26 +156,64 @@ class Lowering:
         def embed(step: Step) -> Sequence[Tensor]:
             out = step.embeddings
             if out is None:
-                out = device.empty((len(step.batch.tokens), table.packed.columns), torch.float32)
+                out = device.empty((len(step.batch.tokens), op.outputs[0].width), torch.float32)
             kernels.embed(step.batch, table, scale, out)
             return (out,)
 
         return embed
 
-    def _linear(self, op: program.Linear | program.GatedLinear) -> Compute:
-        kernels, dtype, order = self._resources.kernels, self._resources.dtype, op.projections[0].weight.column_order
-        weights = [self._resources.uploader.place(each) for each in op.projections]
-        columns = None if order is None else self._resources.device.constant(order, torch.int32)
-        gating = op.gating if isinstance(op, program.GatedLinear) else None
-        wide = [value in self._wide for value in op.outputs]
+    def _linear(self, op: program.Linear) -> Compute:
+        kernels, take, wide = self._resources.kernels, self._input(op), [value in self._wide for value in op.outputs]
+        products = [
+            (self._resources.uploader.place(joined([op.projections[i] for i in group])), wide[group[0]], group)
+            for group in joinable(op.projections, wide)
+        ]
+        widths = [value.width for value in op.outputs]
 
         def linear(_: Step, x: Tensor) -> Sequence[Tensor]:
-            x = (x if columns is None else x.index_select(1, columns)).to(dtype)
-            if gating:
-                return (kernels.gated_linear(x, weights[0], weights[1], gating),)
-            return [kernels.linear(x, each, fp32) for each, fp32 in zip(weights, wide, strict=True)]
+            x, outputs = take(x), dict[int, Tensor]()
+            for weights, fp32, group in products:
+                out = kernels.linear(x, weights, fp32)
+                parts = out.split_with_sizes([widths[index] for index in group], 1) if len(group) > 1 else [out]
+                outputs.update(zip(group, parts, strict=True))
+            return [outputs[index] for index in range(len(widths))]
 
         return linear
+
+    def _gated_linear(self, op: program.GatedLinear) -> Compute:
+        own, take, gating = self._resources, self._input(op), op.gating
+        if any(is_dense(each.weight, own.dtype.itemsize) for each in op.projections):
+            linear = self._linear(op.unfused()[0])
+
+            def gated(step: Step, x: Tensor) -> Sequence[Tensor]:
+                gates, ups = linear(step, x)
+                return (own.kernels.gate(gates, ups, gating),)
+
+            return gated
+        gate, up = map(own.uploader.place_packed, op.projections)
+        return lambda _, x: (own.kernels.gated_linear(take(x), gate, up, gating),)
+
+    def _input(self, op: program.Weighted) -> Callable[[Tensor], Tensor]:
+        """Puts activations in the weights' type and order of columns."""
+        dtype, order = self._resources.dtype, op.projections[0].weight.column_order
+        if order is None:
+            return lambda x: x if x.dtype == dtype else x.to(dtype)
+        columns = self._resources.device.constant(order, torch.int32)
+        return lambda x: x.index_select(1, columns).to(dtype)
+
+    def _convolutions(self, op: fusion.Convolutions) -> Compute:
+        kernels, constant = self._resources.kernels, self._resources.device.constant
+        taps, states = constant(op.taps), self._cached(op.parts[0], op.state_floats, torch.float32)
+        widths, norm, head_size = [value.width for value in op.outputs], None, 0
+        if op.norms:
+            weights = [np.resize(each.weight, each.inputs[0].width) for each in op.norms]
+            norm, head_size = Norm(constant(np.concatenate(weights)), op.norms[0].epsilon), len(op.norms[0].weight)
+
+        def convolutions(step: Step, *parts: Tensor) -> Sequence[Tensor]:
+            out = kernels.causal_conv(step.batch, _side_by_side(parts), taps, states, norm, head_size)
+            return out.split_with_sizes(widths, 1)
+
+        return convolutions
 
     def _low_rank(self, op: program.LowRank) -> Compute:
         """All the adapters as one pair of matrices. A row keeps only its own adapter's ranks."""
@@ -180,7 +226,7 @@ class Lowering:
         def low_rank(step: Step, x: Tensor, out: Tensor) -> Sequence[Tensor]:
             if step.adapters is not None:
                 adapters = step.adapters.index_select(0, step.wanted) if wanted else step.adapters
-                out += (x @ downs).masked_fill_(adapters[:, None] != owners, 0) @ ups
+                out += (x.to(dtype) @ downs).masked_fill_(adapters[:, None] != owners, 0) @ ups
             return (out,)
 
         return low_rank
@@ -195,6 +241,17 @@ class Lowering:
         both = self._cached(op, 2 * tokens * width, torch.float32 if cache.fp32 else torch.float16)
         keys, values = both.unflatten(1, (2, width // op.head_size, tokens, op.head_size)).unbind(1)
         return Pages(keys, values, cache.places[op][0])
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """With no copy if they are neighbouring columns of one tensor, as the results of a joined product are."""
+    first, width = parts[0], 0
+    for part in parts:
+        adjacent = part._base is first._base and part.storage_offset() == first.storage_offset() + width
+        if part._base is None or not adjacent:
+            return torch.cat(list(parts), 1)
+        width += part.shape[1]
+    return first.as_strided((len(first), width), first.stride())
 
 
 def _without_padding(step: Step, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,8 @@ class TorchRows:
         self._output, self._device, cache = program.hidden, device, DeviceCacheMap(program, "f16")
         self._bounds = Bounds(cache.layout, (), 1, 0, rows, 1, rows)
         with device.at_work():
-            resources = DeviceResources(device, kernels, getattr(torch, dtype), Uploader(device), cache, ())
+            kind = getattr(torch, dtype)
+            resources = DeviceResources(device, kernels, kind, Uploader(device, kind), cache, ())
             self._instructions = Lowering(resources, wide_values(program, dtype)).lower(program.body, self._output)
             resources.uploader.fill(threads)
 

@@ -7,10 +7,11 @@ from stoker._native import PAGE_TOKENS
 from stoker.backends import program
 from stoker.backends.program import Op, Program, Value
 from stoker.backends.torch import limits
+from stoker.backends.torch.joining import is_dense
 from stoker.backends.torch.schedule import Task, schedule, wide_values
 from stoker.backends.torch.twins_scratch import twins_scratch_bytes
 
-_BATCH_WORDS = 12  # that describe a row
+_BATCH_WORDS = 14  # that describe a row
 
 
 def activation_bytes(
@@ -20,6 +21,7 @@ def activation_bytes(
     dtype: str,
     kernels: Literal["triton", "twins"] = "triton",
     tensor_cores: bool = True,
+    graphs_prompts: bool = True,
 ) -> int:
     """For steps of up to `tokens` rows and `sequences` sequences. `tensor_cores` is true from sm_80.
 
@@ -35,20 +37,22 @@ def activation_bytes(
             return twins_scratch_bytes(op, rows, min(rows, sequences), itemsize) + _own_scratch(op, rows, itemsize)
         from stoker.backends.torch.triton.scratch import scratch_bytes
 
-        return scratch_bytes(op, rows, min(rows, sequences), itemsize, tensor_cores) + _own_scratch(op, rows, itemsize)
+        return scratch_bytes(op, rows, itemsize, tensor_cores) + _own_scratch(op, rows, itemsize)
 
     body = schedule(traced.body, traced.hidden)
     peak = _peak(body, tokens, size, scratch)
     if traced.head:
         rows, vocabulary = limits.head_rows(traced.logits.width, sequences), traced.logits.width
         head = _peak(schedule(traced.head, traced.logits), rows, size, scratch)
-        peak = max(peak, (tokens + rows) * size(traced.hidden) + max(head, _sampler(rows, vocabulary)))
+        peak = max(peak, (tokens + rows) * size(traced.hidden) + max(head, _sampler(rows, vocabulary, kernels)))
+        peak += 4 * vocabulary * limits.counted_replies(vocabulary, sequences)
     groups = len({op.reach for op in traced.body if isinstance(op, program.Attention)})
     tables = 4 * groups * sequences * -(-traced.context // PAGE_TOKENS)
     peak += tables + 4 * _BATCH_WORDS * tokens
     if kernels == "triton":  # graphs have a pool of their own, and the buffers that lead into them
-        pool = max(_peak(body, rows, size, scratch) for rows in limits.graph_rows(sequences))
-        peak += pool + 2 * tables + 16 * sequences * traced.hidden.width
+        shapes = limits.graph_shapes(sequences, tokens, 0, graphs_prompts)
+        pool = max(_peak(body, rows, size, scratch) for rows in {shape.rows for shape in shapes})
+        peak += pool + tables + (4 + itemsize if graphs_prompts else 16) * shapes[-1].rows * traced.hidden.width
     return peak
 
 
@@ -58,15 +62,17 @@ def _peak(tasks: Sequence[Task], rows: int, size: Callable[[Value], int], scratc
     peak = 0
     for task in tasks:
         live.update((value, rows * size(value)) for value in task.outputs)
-        peak = max(peak, sum(live.values()) + scratch(task.norm or task.op, rows))
+        peak = max(peak, sum(live.values()) + scratch(task.op, rows))
         for value in task.frees:
             live.pop(value, None)
     return peak
 
 
-def _sampler(rows: int, vocabulary: int) -> int:
+def _sampler(rows: int, vocabulary: int, kernels: str) -> int:
     """Logits, adjusted logits and weights; beside them a sort, or a mask, or the weights padded for the draw."""
     logits = rows * vocabulary
+    if kernels == "triton":  # its candidates take the place of all but the first two
+        return 16 * logits
     padded = 4 * logits if vocabulary % limits.DRAWN_TOKENS else 0
     return 12 * logits + max(16 * min(logits, limits.SORTED_LOGITS), logits, padded)
 
@@ -75,6 +81,8 @@ def _own_scratch(op: Op, rows: int, itemsize: int) -> int:
     """What `lowering.py` takes, whatever the kernels."""
     if isinstance(op, program.Linear | program.GatedLinear) and op.projections[0].weight.column_order is not None:
         return rows * op.inputs[0].width * itemsize
+    if isinstance(op, program.GatedLinear) and is_dense(op.projections[0].weight, itemsize):
+        return 2 * rows * op.outputs[0].width * itemsize
     if isinstance(op, program.EncoderAttention):  # padded up to twice: q, k and v, and the result in two orders
         return 10 * rows * op.outputs[0].width * itemsize
     if isinstance(op, program.LowRank):

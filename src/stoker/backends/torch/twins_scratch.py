@@ -3,6 +3,8 @@
 from stoker.backends import program
 from stoker.backends.program import Op
 from stoker.backends.torch import limits
+from stoker.backends.torch.fusion import Convolutions, GatedNorm, RopeNorm
+from stoker.backends.torch.joining import is_dense
 from stoker.checkpoint.weight import Weight
 
 
@@ -14,6 +16,8 @@ def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int
             return 9 * min(16 * values, limits.UNPACKED_WEIGHTS)
         case program.Linear():
             return max(_product(each.weight, rows) for each in op.projections)
+        case program.GatedLinear() if is_dense(op.projections[0].weight, itemsize):
+            return (8 - itemsize) * values
         case program.GatedLinear():
             return _gated(op.projections[0].weight, rows, itemsize)
         case program.Experts():  # every row may go to one expert
@@ -22,14 +26,16 @@ def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int
             return (itemsize + 8) * values + inner + max(_gated(gate, rows, itemsize), _product(down, rows))
         case program.Route():
             return 24 * rows * op.inputs[0].width
+        case GatedNorm() | RopeNorm():
+            return 12 * values
         case program.RmsNorm() | program.Gate():
             return (8 - itemsize) * values if itemsize < 4 else 4 * values
         case program.Rope():
             return 4 * values
         case program.Attention():
             return _attention(op, rows, sequences)
-        case program.CausalConv():
-            return 8 * values + 12 * sequences * op.state_floats
+        case Convolutions():
+            return 8 * rows * sum(each.width for each in op.outputs) + 12 * sequences * op.state_floats
         case program.DeltaRule():
             states = min(sequences * op.state_floats, max(op.state_floats, limits.DELTA_STATE_FLOATS))
             return 8 * states + 48 * limits.DELTA_TOKENS * op.outputs[0].width

@@ -1,25 +1,32 @@
 """Steps before the first request: every kernel is compiled, every graph captured, and the largest step tried."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stoker.backends.runner import Adjustments, Batch, Chunk, Readout, Sampling
+from stoker.backends.runner import Batch, Chunk, History, Penalties, Readout, Sampling
 from stoker.backends.torch.batches import Bounds
+from stoker.backends.torch.first_start import BeginStep
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton.sizes import WARM_UP_ROWS
 
 
-def warm_up(runner: TorchRunner, compiles: bool, begin_step: Callable[[int, bool], None]) -> None:
+def run_each_size(runner: TorchRunner, compiles: bool, begin_step: BeginStep) -> None:
     """It writes over the first slot of each pool."""
     bounds = runner.bounds
     for rows in _sizes(bounds.rows, compiles):
         counts = [min(bounds.context, rows - start) for start in range(0, rows, bounds.context)]
         begin_step(rows, max(counts) <= 1 + bounds.guesses)
-        runner.run_body(_chunks(counts, bounds), range(rows))
+        runner.run_body(_chunks(counts, bounds))
+
+
+def capture_graphs(runner: TorchRunner, begin_step: BeginStep) -> None:
     for shape in runner.graph_shapes[::-1]:  # the others fit in the largest's memory
-        begin_step(shape.rows, True)
+        begin_step(shape.rows, shape.run_tokens <= 1 + runner.bounds.guesses)
         runner.capture(shape)
+
+
+def run_sampler(runner: TorchRunner, compiles: bool, begin_step: BeginStep) -> None:
     for batch in _sampling(runner, compiles) if runner.has_head else ():
         begin_step(1, True)
         runner.step(batch)
@@ -27,12 +34,15 @@ def warm_up(runner: TorchRunner, compiles: bool, begin_step: Callable[[int, bool
 
 def _sampling(runner: TorchRunner, compiles: bool) -> Iterator[Batch]:
     """With every option, as CUDA loads even a kernel of torch's only when it is first used."""
-    allowed, adjustments = np.full(-(-runner.vocab_size // 32), -1, np.int32), Adjustments({0: 1}, 1.1, [0], {0: 1})
+    allowed = np.full(-(-runner.vocab_size // 32), -1, np.int32)
+    penalties = Penalties(1, 1, 1.1, History(np.zeros(1, np.int32), [0]))
     for top_k, count in ((0, runner.head_rows), (20, 1)):
-        readout = Readout(0, Sampling(1, top_k, 0.9, 0.01, 0.5), 1, adjustments, allowed)
+        readout = Readout(0, Sampling(1, top_k, 0.9, 0.01, 0.5), 1, {0: 1}, penalties, allowed)
         yield Batch(_chunks([1], runner.bounds), [readout] * count)
     for count in _sizes(runner.head_rows, compiles):
-        yield Batch(_chunks([1], runner.bounds), [Readout(0, Sampling(0, 0, 1, 0, 0))] * count)
+        chunks = _chunks([1], runner.bounds)
+        chunks[0].drawn = 0
+        yield Batch(chunks, [Readout(0, Sampling(0, 0, 1, 0, 0))] * count)
 
 
 def _sizes(most: int, compiles: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""Weights on a device, packed as on the CPU. They are read, repacked and copied a piece at a time."""
+"""Weights on a device: 16-bit ones row-major, and others packed as on the CPU. They cross a piece at a time."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from stoker.backends.matrix import Packed
 from stoker.backends.native.packing import PackedExperts, matrix_of
 from stoker.backends.program import Experts, Projection
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.kernels import ExpertWeights, Kernels, Weights
+from stoker.backends.torch.joining import is_dense
+from stoker.backends.torch.kernels import Dense, ExpertWeights, Kernels, Weights
 from stoker.backends.torch.limits import rows_within
 from stoker.checkpoint.weight import Bytes, Weight
 from stoker.progress import Advance
@@ -26,17 +27,30 @@ _WAITING_BYTES = 256 << 20
 class Uploader:
     """Memory is taken at once, and holds its weights after `fill`."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self.nbytes = 0
-        self._device = device
-        self._placed: dict[tuple[Weight, int], Weights] = {}
+        self._device, self._dtype = device, dtype
+        self._placed: dict[tuple[Weight, int], Weights | Dense] = {}
         self._pieces: list[tuple[Tensor, int, int, Callable[[], Bytes]]] = []  # memory, start, size, contents
 
-    def place(self, projection: Projection) -> Weights:
-        weight, key = projection.weight, (projection.weight, id(projection.bias))
-        if key in self._placed:
-            return self._placed[key]
-        matrix = matrix_of(projection)
+    def place(self, projection: Projection) -> Weights | Dense:
+        if (key := (projection.weight, id(projection.bias))) not in self._placed:
+            dense = is_dense(projection.weight, self._dtype.itemsize)
+            self._placed[key] = self._place_dense(projection) if dense else self.place_packed(projection)
+        return self._placed[key]
+
+    def _place_dense(self, projection: Projection) -> Dense:
+        weight, row_bytes = projection.weight, 2 * projection.weight.columns
+        memory, run = self._take(weight.nbytes), rows_within(_PIECE_BYTES, row_bytes)
+        for start in range(0, weight.rows, run):
+            stop = min(start + run, weight.rows)
+            contents = partial(_dense_rows, weight, start, stop, self._dtype)
+            self._pieces.append((memory, start * row_bytes, (stop - start) * row_bytes, contents))
+        bias = None if projection.bias is None else self._device.constant(projection.bias, self._dtype)
+        return Dense(memory.view(self._dtype).view(weight.rows, weight.columns), bias)
+
+    def place_packed(self, projection: Projection) -> Weights:
+        weight, matrix = projection.weight, matrix_of(projection)
         packed, memory = Packed.of(matrix, weight.rows, weight.columns), self._take(matrix.nbytes)
         panels, run = -(-weight.rows // _native.PANEL_ROWS), rows_within(_PIECE_BYTES, packed.panel_bytes)
         for first in range(0, panels, run):
@@ -45,8 +59,7 @@ class Uploader:
             self._pieces.append((memory, first * packed.panel_bytes, size, partial(_pack_panels, weight, first, count)))
         tail = panels * packed.panel_bytes
         self._pieces.append((memory, tail, matrix.nbytes - tail, partial(_pack_terms, projection, matrix, tail)))
-        self._placed[key] = Weights(packed, memory)
-        return self._placed[key]
+        return Weights(packed, memory)
 
     def place_experts(self, op: Experts) -> ExpertWeights:
         experts = PackedExperts(op.projections)
@@ -77,6 +90,12 @@ class Uploader:
     def _take(self, size: int) -> Tensor:
         self.nbytes += size
         return self._device.empty([size], torch.uint8)
+
+
+def _dense_rows(weight: Weight, start: int, stop: int, dtype: torch.dtype) -> Bytes:
+    stored = torch.from_numpy(np.require(weight.read(start, stop), requirements="CW")).flatten()
+    values = stored.view(torch.bfloat16 if weight.format.name == "BF16" else torch.float16)
+    return values.to(dtype).view(torch.uint8).numpy()
 
 
 def _pack_panels(weight: Weight, first: int, count: int) -> Bytes:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.backends.runner import Adjustments, Batch, Chunk, Readout, Runner
+from stoker.backends.runner import Batch, Chunk, Readout, Runner
 from stoker.engine.cache import Cache
 from stoker.engine.choice import Choice
 from stoker.engine.speculation.costs import Median
@@ -131,10 +131,8 @@ class DraftModel:
 
     def _fit(self, readout: Readout) -> Readout:
         """The same draw, over a vocabulary with other padding."""
-        size, given, allowed = self.runner.vocab_size, readout.adjustments, readout.allowed
-        if given:
-            bias, penalties = ({t: v for t, v in terms.items() if t < size} for terms in (given.bias, given.penalties))
-            given = Adjustments(bias, given.repetition_penalty, [t for t in given.seen if t < size], penalties)
+        size, allowed = self.runner.vocab_size, readout.allowed
+        bias = readout.bias and {token: term for token, term in readout.bias.items() if token < size}
         if allowed is not None and len(allowed) != (words := -(-size // 32)):
             allowed = np.pad(allowed[:words], (0, max(0, words - len(allowed))))
-        return replace(readout, top=None, adjustments=given, allowed=allowed)
+        return replace(readout, top=None, bias=bias, allowed=allowed)

@@ -99,7 +99,7 @@ def _load(
 
         identity = terms.identity(config, program, placement)
         config, placement = terms.on_own_device(config, placement, 0)
-        identity |= kernel_identity(placement)
+        identity |= kernel_identity(config, placement)
         for rank, hello in followers.gather().items():
             if isinstance(hello, messages.Hello) and (reason := terms.difference(identity, hello.identity, rank)):
                 raise ConfigError(f"the ranks must be alike, and {reason}")

@@ -18,11 +18,13 @@ from stoker.placement.plan import Placement
 from stoker.progress import Progress, no_progress
 
 
-def kernel_identity(placement: Placement) -> dict[str, str]:
+def kernel_identity(config: Config, placement: Placement) -> dict[str, str]:
     """Ranks with different kernels would warm up and capture different steps."""
+    kernels = staged.kernel_set(placement.stages[0].device, placement.dtype) if config.triton else "twins"
     return {
         "PyTorch's version": torch.__version__.partition("+")[0],
-        "the set of kernels": staged.kernel_set(placement.stages[0].device, placement.dtype),
+        "the set of kernels": kernels,
+        "--cuda-graphs": str(config.cuda_graphs),
     }
 
 

@@ -66,7 +66,7 @@ class _Worker:
 
         identity = terms.identity(config, program, placement)
         config, placement = terms.on_own_device(config, placement, rank)
-        hello = messages.Hello(identity | kernel_identity(placement), rank, terms.terms_of(placement))
+        hello = messages.Hello(identity | kernel_identity(config, placement), rank, terms.terms_of(placement))
         if self._leader is None:
             self._leader = network.dial(config.master_addr, config.master_port or 0)
             threading.Thread(target=self._listen, args=(self._leader,), daemon=True).start()

@@ -7,6 +7,7 @@ from stoker.backends.native.memory import PAGE, untouched
 from stoker.placement.experts import lookup
 from stoker.placement.experts.link import Link
 
+REFUSED = "the system refused to pin memory"
 _LAYERS, _EXPERTS, _SLOTS, _ROUTED = 3, 11, 19, 3
 _BLOB_BYTES = 133 * PAGE  # more than one pass of the gather's programs, and not a whole number of them
 
@@ -18,7 +19,7 @@ def check_cache_kernels(link: Link, steps: int = 8) -> str | None:
     memory[:] = rng.integers(0, 256, memory.shape, np.uint8)
     with link.selected():
         if not link.pin(memory):
-            return "the system refused to pin memory"
+            return REFUSED
         try:
             return _compare(link, torch.from_numpy(memory), rng, steps)
         finally:

@@ -9,6 +9,8 @@ from stoker import _native
 from stoker.backends.native.packing import PackedExperts, Packer
 from stoker.backends.program import Experts
 from stoker.backends.torch.kernels import Kernels, RoutedExperts
+from stoker.placement.experts import lookup
+from stoker.placement.experts.check import REFUSED, check_cache_kernels
 from stoker.placement.experts.choice import Choice
 from stoker.placement.experts.cpu import CpuExperts
 from stoker.placement.experts.device import DeviceTier
@@ -76,15 +78,32 @@ class ExpertTiers:
             count = sum(layer.count for layer in tier.layers)
             log.info("Experts  %d of %d cached on %s; strategy %s", tier.cache.slots, count, device, strategy)
 
-    def begin_step(self, rows: int, decoding: bool) -> None:
-        strategy, self._timing = self._plan.strategy, None
-        if decoding and self._plan.adaptive and strategy != "cpu" and self.devices:
+    @property
+    def strategies(self) -> tuple[Strategy, ...]:
+        """Those that a decoding step may take, the planned one first."""
+        planned = self._plan.strategy
+        if not self._plan.adaptive or planned == "cpu" or not self.devices:
+            return (planned,)
+        return planned, "hybrid" if planned == "offload" else "offload"
+
+    def lookup_is_right(self, device: str) -> bool:
+        tier = self.devices.get(device)
+        # A link that may pin nothing cannot be tried, and gathers nothing either.
+        return not (tier and tier.cache.slots) or check_cache_kernels(tier.link) in (None, REFUSED)
+
+    def use_reference_lookup(self, device: str) -> None:
+        link = self.devices[device].link
+        link.gathers, link.look_up = False, lookup.look_up
+
+    def begin_step(self, rows: int, decoding: bool, strategy: Strategy | None = None) -> None:
+        """A step with a given `strategy` is not timed."""
+        self._timing = None
+        if strategy is None and decoding and len(self.strategies) > 1:
             if (size := rows.bit_length()) not in self._choices:
-                rival: Strategy = "hybrid" if strategy == "offload" else "offload"
-                self._choices[size] = Choice(strategy, rival)
+                self._choices[size] = Choice(*self.strategies)
             strategy, self._timing = self._choices[size].current, (self._choices[size], self._now())
         for tier in self.devices.values():
-            tier.begin_step(strategy if decoding else None)
+            tier.begin_step((strategy or self._plan.strategy) if decoding else None)
 
     def end_step(self) -> None:
         """Once the step's results are on the host. A step that does not end is not learnt from."""

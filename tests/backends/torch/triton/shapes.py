@@ -1,12 +1,14 @@
 """Calls to the kernels at real models' shapes, on tensors that have no memory."""
 
+import numpy as np
 import torch
 
 from stoker import _native
 from stoker.backends.matrix import Packed
 from stoker.backends.program import Gating, Reach
-from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Pages, Weights
+from stoker.backends.torch.kernels import DeviceBatch, Draws, Edits, ExpertWeights, Norm, Pages, Weights
 from stoker.backends.torch.triton.kernels import TritonKernels
+from stoker.backends.torch.triton.sizes import Card
 
 
 def empty(*shape, dtype=torch.float32):
@@ -28,8 +30,8 @@ class Step:
 
     def __init__(self, arch, rows, runs=1, context=65536):
         self.dtype, self.rows = torch.bfloat16 if arch >= 80 else torch.float16, rows
-        self.kernels = TritonKernels(self.dtype, arch >= 80)
-        shapes = (rows,), (rows,), (3, rows), (rows,), (rows,), (runs, 6), (2, runs, context // 32)
+        self.kernels = TritonKernels(self.dtype, Card.of(divmod(arch, 10)))
+        shapes = (rows,), (rows,), (3, rows), *[(rows,)] * 3, (rows + 1,), (runs, 6), (2, runs, context // 32)
         self.batch = DeviceBatch(*(empty(*shape, dtype=torch.int32) for shape in shapes), rows - runs + 1, [], [])
 
     def x(self, width):
@@ -61,11 +63,19 @@ class Step:
     def recurrent(self, key_heads, heads, size):
         widths = [count * size for count in (key_heads, key_heads, heads)]
         states = empty(300, 1 << 24)
-        self.kernels.causal_conv(self.batch, self.x(sum(widths)), empty(4, sum(widths)), states[:, : 3 * sum(widths)])
+        taps, norm = empty(4, sum(widths)), Norm(empty(2 * widths[0]), 1e-6)
+        self.kernels.causal_conv(self.batch, self.x(sum(widths)), taps, states[:, : 3 * sum(widths)], norm, size)
         inputs = [self.x(width) for width in (*widths, heads, heads)]
         self.kernels.delta_rule(self.batch, inputs, size, empty(heads), empty(heads), states[:, : heads * size * size])
 
     def rowwise(self, hidden, rotated, size=256):
         self.kernels.add_rms_norm(empty(self.rows, hidden), self.x(hidden), 1.0, empty(hidden), 1e-6)
         self.kernels.gate(self.x(hidden), self.x(hidden), Gating("sigmoid"))
-        self.kernels.rope(self.x(hidden), empty(self.rows, rotated), size, False)
+        self.kernels.rope(self.x(hidden), empty(self.rows, rotated), size, False, Norm(empty(size), 1e-6))
+        self.kernels.gated_norm(self.x(hidden), self.x(hidden), Norm(empty(128), 1e-6), Gating())
+
+    def sampling(self, vocabulary):
+        logits, each = empty(self.rows, vocabulary), empty(self.rows, dtype=torch.int32)
+        counts, masks = (empty(4, width, dtype=torch.int32) for width in (vocabulary, vocabulary // 32))
+        self.kernels.adjust(logits, Edits(counts, each, empty(self.rows, 3), masks, each))
+        self.kernels.draw(logits, Draws(empty(self.rows, 5), np.ones((self.rows, 5), np.float32)))

@@ -132,6 +132,13 @@ def _call(original, self, *arguments, **named):
     return original(self, *arguments, **named)
 
 
+@_replaces(interpreter, "_patch_lang_tensor")
+def _patch_tensor(original, tensor, scope):
+    """Triton 3.6 takes `int` of an array of one element, which NumPy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 # It would look for overflow, slowly, and drop the finding. A wrapped offset is out of bounds anyway.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 # It would copy each storage onto itself.

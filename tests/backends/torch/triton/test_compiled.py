@@ -25,6 +25,8 @@ def every_kernel(arch):
     decode.rowwise(2048, 64)
     decode.recurrent(16, 32, 128)
     decode.attention(16, 2, 256)
+    decode.sampling(248320)
+    prefill.recurrent(16, 32, 128)
     prefill.attention(16, 2, 256)
     prefill.linear("F8_E4M3", 8192, 2048)
     prefill.experts("NVFP4_PAIRS", 256, 8, 2048, 512, slots=5000)
@@ -53,7 +55,7 @@ def test_every_kernel(arch):
         ptx = kernel.asm["ptx"]
         assert "mul.ftz" not in ptx  # FP8 and FP4 values pass through subnormals
         assert kernel.stack <= 64, f"{kernel.name} spills {kernel.stack} bytes"
-        if kernel.name in ("_by_tile", "_attend") and arch >= 80:
+        if kernel.name in ("_by_tile", "_attend", "_solve_blocks", "_by_block") and arch >= 80:
             assert "mma" in ptx
         if kernel.name in ("_by_row", "_attend"):
             assert "ld.global.v4" in ptx

@@ -10,6 +10,7 @@ from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Pages, Run
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
+from stoker.backends.torch.triton.sizes import Card
 
 CPU = torch.device("cpu")
 
@@ -26,19 +27,19 @@ def experts(draw, place):
     weights = weights._replace(blobs=place(weights.blobs))
     for rows, tensor_cores in (1, True), (9, True), (65, False):
         inputs = draw.activations(rows, 32), draw.integers(2, 3, rows, 1), draw.floats(rows, 1)
-        yield TritonKernels(draw.dtype, tensor_cores).experts(*inputs, weights, Gating(), False)
+        yield TritonKernels(draw.dtype, Card(tensor_cores)).experts(*inputs, weights, Gating(), False)
 
 
 def attention(draw, place):
     pool = place(draw.activations(3, 2, 1, 32, 16))
     inputs = [draw.activations(40, 16) for _ in range(3)]
     batch = replace(draw.batch([(50, 40)]), tables=torch.tensor([[[0, 2, 1]]], dtype=torch.int32))
-    yield TritonKernels(draw.dtype, True).attention(batch, *inputs, Pages(*pool.unbind(1), 0), 0.2, Reach(), None)
+    yield TritonKernels(draw.dtype, Card(True)).attention(batch, *inputs, Pages(*pool.unbind(1), 0), 0.2, Reach(), None)
     yield pool.contiguous()
 
 
 def recurrent(draw, place):
-    kernels, states = TritonKernels(draw.dtype, True), place(draw.floats(3, 48 + 256))
+    kernels, states = TritonKernels(draw.dtype, Card(True)), place(draw.floats(3, 48 + 256))
     for own, snapshot in (2, 0), (0, 2):
         runs = torch.tensor([Run(0, 2, 5, own, -1, True)], dtype=torch.int32)
         batch = replace(draw.batch([(5, 2)], snapshots=[(0, snapshot)]), runs=runs)
@@ -59,7 +60,7 @@ def test_results_do_not_depend_on_how_far_a_slot_lies(interpreted, case):
 
 
 def last_row_of_a_large_table():
-    draw, kernels = Samples(CPU, torch.float32), TritonKernels(torch.float32, False)
+    draw, kernels = Samples(CPU, torch.float32), TritonKernels(torch.float32, Card(False))
     small = draw.weights("F8_E4M3", 16, 8192, scaled=False)
     skipped = 1 << 18
     memory = Device("cpu").reserve([(skipped + 16) * 8192])

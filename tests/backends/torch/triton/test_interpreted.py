@@ -9,6 +9,7 @@ from stoker.backends.program import Reach
 from stoker.backends.torch.triton import check, load_kernels, sizes
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
+from stoker.backends.torch.triton.sizes import Card
 from stoker.backends.torch.twins import Twins
 
 CPU = torch.device("cpu")
@@ -16,7 +17,7 @@ slow = pytest.mark.slow
 
 
 def errors(dtype, tensor_cores, prefix):
-    return check.check_kernels(TritonKernels(dtype, tensor_cores), CPU, dtype, prefix)
+    return check.check_kernels(TritonKernels(dtype, Card(tensor_cores)), CPU, dtype, prefix)
 
 
 def assert_within(found, dtype):
@@ -24,7 +25,7 @@ def assert_within(found, dtype):
     assert not {name: error for name, error in found.items() if not error <= check.TOLERANCES[dtype]}
 
 
-QUICK = "embed", "linear NVFP4_PAIRS", "linear Q4_K, 1", "experts, 1 ", "route", "rope"
+QUICK = "embed", "linear NVFP4_PAIRS", "linear Q4_K, 1", "experts, 1 ", "route", "rope", "dense", "sampling"
 # A row's own product is the same on every card.
 UNPACKED = *(name for name in check.case_names() if "13 rows" in name or "long" in name), "gated", "experts, 258"
 

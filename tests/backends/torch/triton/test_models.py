@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from stoker.backends.torch.triton.kernels import TritonKernels
+from stoker.backends.torch.triton.sizes import Card
 from stoker.backends.torch.twins import Twins
-from stoker.loader import staged
+from stoker.loader import readying, staged
 from tests.backends.torch.staging import Traffic, open_staged
 from tests.backends.torch.triton.launches import recorded_launches
 from tests.models.families import SMALL
@@ -23,7 +24,7 @@ def save(folder, family, **settings):
 
 
 def logits(folder, kernels, dtype):
-    with mock.patch.object(staged, "kernels_for", lambda *_: kernels), mock.patch.object(staged, "warm_up"):
+    with mock.patch.object(staged, "kernels_for", lambda *_: kernels), mock.patch.object(staged, "make_ready"):
         run = Traffic(open_staged(folder, dtype=dtype))
     return np.concatenate([run({0: 42, 1: 2}), run({0: 1, 1: 1})])
 
@@ -31,7 +32,7 @@ def logits(folder, kernels, dtype):
 @pytest.mark.slow
 def test_a_model_with_windows_and_sinks_gives_the_twins_logits(interpreted, tmp_path):
     save(tmp_path, "gpt_oss", num_experts_per_tok=2, vocab_size=258)
-    kernels = TritonKernels(torch.float32, False)
+    kernels = TritonKernels(torch.float32, Card(False))
     kernels.tensor_cores = True  # the interpreter's `tl.dot` is exact in fp32
     expected = logits(tmp_path, Twins(torch.float32), "float32")
     np.testing.assert_allclose(interpreted(logits, tmp_path, kernels, "float32"), expected, atol=1e-4)
@@ -41,7 +42,9 @@ def test_a_model_with_windows_and_sinks_gives_the_twins_logits(interpreted, tmp_
 @pytest.mark.parametrize(("family", "step_tokens"), [(HYBRID, 400), ("gpt_oss", 100)])
 def test_no_kernel_is_new_after_the_warm_up(tmp_path, monkeypatch, arch, dtype, family, step_tokens):
     save(tmp_path, family, hidden_size=1024)  # wide enough for products to be split
-    monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: TritonKernels(dtype, arch >= 80))
+    monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: TritonKernels(dtype, Card(arch >= 80)))
+    monkeypatch.setattr(readying, "Verdict", lambda *_: mock.Mock(recall=set))  # there are no results to compare
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # so that tokens never drawn are valid
     random = np.random.default_rng(0)
     with recorded_launches(arch) as launches:
         settings = {"kv_cache_dtype": "f16"}

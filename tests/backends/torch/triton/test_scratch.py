@@ -53,4 +53,4 @@ def test_products(arch, rows):
 @pytest.mark.parametrize(("rows", "runs"), [(1, 1), (16, 16), (64, 1), (256, 256), (2048, 4)])
 def test_attention(arch, rows, runs):
     found = traced(arch, rows, runs, "attention", 16, 2, 256) - 2 * rows * 16 * 256
-    assert found - 4096 <= scratch.attention_scratch(rows, runs, 16, 2, 256) <= 40 << 20
+    assert found - 4096 <= scratch.attention_scratch(rows, 16, 2, 256) <= 40 << 20

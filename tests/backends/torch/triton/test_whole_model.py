@@ -29,7 +29,7 @@ def traffic_as_graphs():
         work()
         return work
 
-    with mock.patch.multiple(staged, warm_up=mock.Mock(), recorders_for=lambda _, kernels: lambda: record):
+    with mock.patch.multiple(staged, make_ready=mock.Mock(), recorders_for=lambda _, kernels: lambda: record):
         assert staged.kernel_set("cpu", "float32") == "triton"
         return traffic()
 

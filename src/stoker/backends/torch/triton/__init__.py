@@ -9,12 +9,14 @@ import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stoker.backends.torch.triton.sizes import Card
+
 if TYPE_CHECKING:
     import torch
 
     from stoker.backends.torch.kernels import Kernels
 
-_OLDEST_CARD, _TENSOR_CORES_FROM = (7, 0), (8, 0)
+_OLDEST_CARD = (7, 0)
 _OLDEST_TRITON = (3, 5)
 
 
@@ -29,7 +31,7 @@ def load_kernels(device: "torch.device", dtype: "torch.dtype") -> "Kernels":
         return Twins(dtype)
     from stoker.backends.torch.triton.kernels import TritonKernels
 
-    return TritonKernels(dtype, device.type == "cpu" or _capability(device) >= _TENSOR_CORES_FROM)
+    return TritonKernels(dtype, Card(tensor_cores=True) if device.type == "cpu" else Card.of(_capability(device)))
 
 
 @functools.cache
@@ -65,7 +67,8 @@ def _try_launch(device: "torch.device") -> None:
     from stoker.backends.torch.triton.check import TOLERANCES, check_kernels
     from stoker.backends.torch.triton.kernels import TritonKernels
 
-    (error,) = check_kernels(TritonKernels(torch.float16, False), device, torch.float16, "linear Q4_0, 1 ").values()
+    kernels = TritonKernels(torch.float16, Card())
+    (error,) = check_kernels(kernels, device, torch.float16, "linear Q4_0, 1 ").values()
     if not error <= TOLERANCES[torch.float16]:
         raise RuntimeError("a trial kernel gave a wrong result")
 

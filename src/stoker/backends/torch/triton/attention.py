@@ -14,9 +14,9 @@ from torch import Tensor
 
 from stoker.backends.program import Reach
 from stoker.backends.torch.kernels import DeviceBatch, Pages
-from stoker.backends.torch.triton.launch import aligned, launch
-from stoker.backends.torch.triton.runs import read_run
-from stoker.backends.torch.triton.sizes import LEAST_SPAN, MOST_SPANS, ceil_div, query_tile, span_count
+from stoker.backends.torch.triton.launch import launch
+from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
+from stoker.backends.torch.triton.sizes import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(float("-inf"))
@@ -31,17 +31,18 @@ def _cached(cache, page, head, position, dimension):
     return memory + (page.to(tl.int64) * page_stride + (head * head_stride + position * token_stride)) + dimension
 
 
-@triton.jit(do_not_specialize=["owners", "positions", "tables", "table_stride"])
+@triton.jit(do_not_specialize=["owners", "positions", "tables", "run_stride", "page_stride"])
 def _store(
+    out,
     k,
     v,
     keys,
     values,
-    out,
     owners,
     positions,
     tables,
-    table_stride,
+    run_stride,
+    page_stride,
     KV_WIDTH: tl.constexpr,
     EACH: tl.constexpr,
     HEAD: tl.constexpr,
@@ -57,11 +58,11 @@ def _store(
             tl.store(out + (row * EACH + part) * KV_WIDTH + column, 0.0, column < KV_WIDTH)
     else:
         position = tl.load(positions + row)
-        page = tl.load(tables + run * table_stride + position // PAGE)
+        page = tl.load(tables + run * run_stride + position // PAGE * page_stride)
         mask = column < tl.where(page >= 0, KV_WIDTH, 0)
-        key, value = tl.load(k + row * KV_WIDTH + column, mask), tl.load(v + row * KV_WIDTH + column, mask)
-        tl.store(_cached(keys, page, column // HEAD, position % PAGE, column % HEAD), key.to(tl.float32), mask)
-        tl.store(_cached(values, page, column // HEAD, position % PAGE, column % HEAD), value.to(tl.float32), mask)
+        key, value = read_rows(k, row, column, mask), read_rows(v, row, column, mask)
+        tl.store(_cached(keys, page, column // HEAD, position % PAGE, column % HEAD), key, mask)
+        tl.store(_cached(values, page, column // HEAD, position % PAGE, column % HEAD), value, mask)
 
 
 @triton.jit
@@ -87,20 +88,23 @@ def _find_tile(owners, runs, run_count, EACH: tl.constexpr, ROWS: tl.constexpr):
     return run, first
 
 
-@triton.jit(do_not_specialize=["owners", "runs", "run_count", "tables", "table_stride", "window", "chunked"])
+@triton.jit(
+    do_not_specialize=["owners", "runs", "run_count", "tables", "run_stride", "page_stride", "window", "chunked"]
+)
 def _attend(
+    out,
     q,
     keys,
     values,
     sinks,
-    out,
     partials,
     log_sums,
     owners,
     runs,
     run_count,
     tables,
-    table_stride,
+    run_stride,
+    page_stride,
     scale,
     window,
     chunked,
@@ -134,7 +138,7 @@ def _attend(
     dimension = tl.arange(0, WIDTH)[None, :]
     mask = present[:, None] & (dimension < HEAD)
     TYPE: tl.constexpr = keys[0].dtype.element_ty
-    queries = tl.load(q + index[:, None] * HEAD + dimension, mask, other=0).to(tl.float32).to(TYPE)
+    queries = read_rows(q, (row + token)[:, None], head[:, None] * HEAD + dimension, mask).to(TYPE)
     # Logits are in units of log 2. The largest starts finite, as a query may see nothing in a pass.
     largest, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
@@ -145,7 +149,7 @@ def _attend(
         key = first_key + tl.arange(0, KEYS)
         # Other places may hold anything, NaN included.
         written = (key >= first) & (key < end)
-        page = tl.load(tables + run * table_stride + key // PAGE, written, other=-1)[:, None]
+        page = tl.load(tables + run * run_stride + key // PAGE * page_stride, written, other=-1)[:, None]
         readable = (page >= 0) & (dimension < HEAD)
         k = tl.load(_cached(keys, page, kv_head, (key % PAGE)[:, None], dimension), readable, other=0)
         v = tl.load(_cached(values, page, kv_head, (key % PAGE)[:, None], dimension), readable, other=0)
@@ -191,26 +195,29 @@ def attention(
     scale: float,
     reach: Reach,
     sinks: Tensor | None,
-    tensor_cores: bool,
+    card: Card,
 ) -> Tensor:
-    q, k, v = map(aligned, inputs)
+    q, k, v = inputs
     _, kv_heads, page, size = pages.keys.shape
     rows, heads, run_count = len(q), q.shape[1] // size, len(batch.runs)
-    each, out = heads // kv_heads, torch.empty_like(q)
+    each, out = heads // kv_heads, q.new_empty(q.shape)
     cache = [(part, *part.stride()[:3]) for part in (pages.keys, pages.values)]
-    tables = batch.tables[pages.group], batch.tables.stride(1)
-    arguments = k, v, *cache, out, batch.owners, batch.positions, *tables
+    tables = batch.tables[pages.group], *batch.tables.stride()[1:]
+    arguments = out, Rows.of(k), Rows.of(v), *cache, batch.owners, batch.positions, *tables
     launch(_store, (rows, ceil_div(k.shape[1], _BLOCK)), *arguments, k.shape[1], each, size, page, _BLOCK)
 
-    tile = query_tile(batch.most_tokens, each, size, tensor_cores and pages.keys.element_size() == 2)
+    tile = query_tile(batch.most_tokens, each, size, card if pages.keys.element_size() == 2 else Card())
     later_tiles = (rows * each - 1) // tile.rows if batch.most_tokens * each > tile.rows else 0
     most_keys = reach.window + batch.most_tokens if reach.window else batch.tables.shape[2] * page
-    spans = span_count(max(run_count, ceil_div(rows * each, tile.rows)) * kv_heads, most_keys)
+    # A mixed step in a graph has many more runs than are in use.
+    tiles = ceil_div(rows * each, tile.rows) if later_tiles else run_count
+    spans = span_count(tiles * kv_heads, most_keys)
     count = rows * heads * spans if spans > 1 else 1
     partials, log_sums = (q.new_empty((count, width), dtype=torch.float32) for width in (size, 1))
-    operands = q, *cache, sinks, out, partials, log_sums, batch.owners, batch.runs.contiguous(), run_count, *tables
+    operands = out, Rows.of(q), *cache, sinks, partials, log_sums, batch.owners, batch.runs.contiguous(), run_count
     settings = float(scale), reach.window, int(reach.chunked), each, size, page, tile.rows, tile.outputs, tile.columns
-    launch(_attend, (run_count + later_tiles, kv_heads, spans), *operands, *settings, num_warps=tile.warps)
+    grid = run_count + later_tiles, kv_heads, spans
+    launch(_attend, grid, *operands, *tables, *settings, num_warps=tile.warps, num_stages=tile.stages)
     if spans > 1:
         launch(_fold, (rows, heads), out, partials, log_sums, batch.owners, spans, size, MOST_SPANS, _FOLDED)
     return out

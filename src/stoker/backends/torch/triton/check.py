@@ -1,6 +1,7 @@
 """Every kernel against its twin in fp32, on a real card or in Triton's interpreter.
 
-The shapes are small and awkward: they end in part of a tile, and reach each choice in `sizes.py`.
+Most shapes are small and awkward: they end in part of a tile, and reach each choice in `sizes.py`. The large ones are
+real models', and too slow to interpret.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from stoker import _native
 from stoker.backends.matrix import Layout
 from stoker.backends.program import Gating, Reach, Routing
-from stoker.backends.torch.kernels import Kernels, Pages
+from stoker.backends.torch.kernels import Kernels, Norm, Pages
 from stoker.backends.torch.triton.samples import PAGE_TOKENS, Samples
 from stoker.backends.torch.twins import Twins
 from stoker.checkpoint.formats import FORMATS
@@ -31,9 +32,9 @@ _DECODING, _DRAFTED, _MIXED = [(300, 1), (0, 1), (63, 1)], [(270, 5), (2, 2)], [
 Case = Callable[[Kernels, Samples, torch.dtype], Sequence[Tensor]]
 
 
-def case_names() -> list[str]:
+def case_names(large: bool = False) -> list[str]:
     """None starts with another, so each is a prefix that picks one case."""
-    return [name for name, _ in _cases()]
+    return [name for name, _ in (_large_cases() if large else _cases())]
 
 
 def check_kernels(
@@ -41,10 +42,10 @@ def check_kernels(
 ) -> dict[str, float]:
     """Each case's worst error, as a share of its largest result. It passes if that is within `TOLERANCES[dtype]`.
 
-    `prefix` keeps only the cases whose names start with it.
+    `prefix` keeps only the cases whose names start with it. A large case runs only if that is its whole name.
     """
     errors = {}
-    for name, case in _cases():
+    for name, case in (*_cases(), *(each for each in _large_cases() if each[0] == prefix)):
         if name.startswith(prefix):
             results = case(kernels, Samples(device, dtype), dtype)
             expected = case(Twins(torch.float32), Samples(device, dtype), torch.float32)
@@ -79,6 +80,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
         yield f"route {routing}", partial(_route, routing)
     for rows, weigh_inputs in [(1, False), (2, True), (67, True), (258, False)]:
         yield f"experts, {rows} rows", partial(_experts, rows, weigh_inputs)
+    yield "dense", partial(_dense, 5, 48, 72)
+    yield "sampling", partial(_sampling, 5003)
     yield "rms_norm", _norms
     yield "rope", _rope
     for name, spans, heads, size, reach, sinks, causal in [
@@ -93,7 +96,31 @@ def _cases() -> Iterator[tuple[str, Case]]:
     for name, spans, saved in [("decode", _DECODING, [0]), ("mixed", [(9, 1), (4, 7), (0, 2), (0, 5)], [1, 5, 9, 14])]:
         snapshots = [(row, len(spans) + index) for index, row in enumerate(saved)]
         yield f"causal_conv {name}", partial(_causal_conv, spans, snapshots)
-        yield f"delta_rule {name}", partial(_delta_rule, spans, snapshots)
+        yield f"delta_rule {name}", partial(_delta_rule, spans, snapshots, (2, 4, 96, 24))
+    spans, snapshots = [(7, 150), (3, 1), (0, 17)], [(69, 3), (70, 4), (167, 5)]
+    yield "causal_conv prompts", partial(_causal_conv, spans, snapshots)
+    yield "delta_rule prompts", partial(_delta_rule, spans, snapshots, (1, 2, 48, 40))
+
+
+def _large_cases() -> Iterator[tuple[str, Case]]:
+    """At the shapes of Qwen3.5-2B, of Qwen3.6-35B-A3B and of a Llama."""
+    prompts, decoding = [(1500, 2000), (900, 1), (0, 47)], [(7 * index, 1) for index in range(256)]
+    for rows in (1, 16, 200, 2048):
+        yield f"large dense, {rows} rows", partial(_dense, rows, 8224, 2048)
+        for format in ("NVFP4_PAIRS", "F8_E4M3", "Q4_K"):
+            yield f"large linear {format}, {rows} rows", partial(_linear, format, rows, 4096, 4096, False)
+        yield f"large experts, {rows} rows", partial(_large_experts, rows)
+    yield "large sampling", partial(_sampling, 248320)
+    for name, spans in (("prompts", prompts), ("decode", decoding), ("one long", [(30000, 1)])):
+        for heads, size in ((8, 256), (16, 256), (8, 128), (6, 64)):
+            case = partial(_attention, spans, heads, size, Reach(), False, True)
+            yield f"large attention {name}, {heads} heads of {size}", case
+    for name, spans, saved in (("prompts", prompts, [35, 547, 1998]), ("decode", decoding, [5])):
+        snapshots = [(row, len(spans) + index) for index, row in enumerate(saved)]
+        yield f"large causal_conv {name}", partial(_causal_conv, spans, snapshots, widths=(6144, 8192))
+        for heads in (16, 32):
+            case = partial(_delta_rule, spans, snapshots, (16, heads, 128, 128))
+            yield f"large delta_rule {name}, {heads} heads", case
 
 
 def _embed(format: str, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
@@ -111,13 +138,28 @@ def _linear(
     return [kernels.linear(draw.activations(rows, columns).to(dtype), weights, fp32=plain)]
 
 
+def _dense(
+    rows: int, outputs: int, columns: int, kernels: Kernels, draw: Samples, dtype: torch.dtype
+) -> Sequence[Tensor]:
+    weights, x = draw.dense(outputs, columns, biased=True), draw.activations(rows, columns).to(dtype)
+    batch, out = draw.batch([(0, rows)]), draw.floats(rows, columns)
+    kernels.embed(replace(batch, tokens=draw.integers(-1, outputs, rows)), weights, 3.0, out)
+    return [kernels.linear(x, weights), kernels.linear(x, weights._replace(bias=None), fp32=True), out]
+
+
+def _sampling(vocabulary: int, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    logits, edits, draws = draw.sampling(vocabulary)
+    kernels.adjust(logits, edits)
+    return [logits, torch.nn.functional.one_hot(kernels.draw(logits, draws).long(), vocabulary)]
+
+
 def _gated_linear(rows: int, gating: Gating, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
     gate, up = draw.weights("Q4_0", 70, 160, biased=True), draw.weights("Q8_0", 70, 160, biased=True)
     return [kernels.gated_linear(draw.activations(rows, 160).to(dtype), gate, up, gating)]
 
 
 def _gate(gating: Gating, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
-    x = draw.activations(2, 1100).to(dtype)
+    x = draw.activations(2, 1120).to(dtype)[:, 16:1116]
     return [kernels.gate(4 * draw.activations(2, width).to(dtype), x, gating) for width in (1, 1100)]
 
 
@@ -135,15 +177,28 @@ def _experts(rows: int, weigh_inputs: bool, kernels: Kernels, draw: Samples, dty
     return [kernels.experts(x, slots, shares, weights, _GATINGS[3 * weigh_inputs], weigh_inputs)]
 
 
+def _large_experts(rows: int, kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
+    weights = draw.experts(["NVFP4_PAIRS"] * 3, 24, 2048, 512, biased=False)
+    slots, shares = draw.floats(rows, 24).argsort(1)[:, :8].int().contiguous(), draw.floats(rows, 8).sigmoid()
+    return [kernels.experts(draw.activations(rows, 2048).to(dtype), slots, shares, weights, _GATINGS[0], False)]
+
+
 def _norms(kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
     x, residual = draw.activations(3, 1200).to(dtype), 1e5 * draw.floats(3, 1200)
     fused = kernels.add_rms_norm(draw.floats(3, 1200), x, 0.25, draw.floats(1200), 1e-6)
-    return [kernels.rms_norm(x, draw.floats(80), 0.1), kernels.rms_norm(residual, draw.floats(1200), 1e-6), *fused]
+    gated = kernels.gated_norm(x[:, 16:176], x[:, 800:960], Norm(draw.floats(80), 0.1), _GATINGS[0])
+    return [
+        gated,
+        kernels.rms_norm(x, draw.floats(80), 0.1),
+        kernels.rms_norm(residual, draw.floats(1200), 1e-6),
+        *fused,
+    ]
 
 
 def _rope(kernels: Kernels, draw: Samples, dtype: torch.dtype) -> Sequence[Tensor]:
     x = draw.activations(2, 14 * 80).to(dtype)
-    return [kernels.rope(x, draw.floats(2, width), 80, mixed) for width in (20, 80) for mixed in (False, True)]
+    normed = kernels.rope(x[:, 80:], draw.floats(2, 20), 80, False, Norm(draw.floats(80), 0.1))
+    return [normed, *(kernels.rope(x, draw.floats(2, size), 80, mixed) for size in (20, 80) for mixed in (False, True))]
 
 
 def _attention(
@@ -164,7 +219,8 @@ def _attention(
         seen = torch.arange(reach.first_key(position), position, device=draw.device)
         pool[table[seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS] = draw.floats(len(seen), 3, 2, size).to(stored)
         table[: reach.first_key(position) // PAGE_TOKENS] = -1
-    q, k, v = (draw.activations(len(batch.owners), count * size).to(dtype) for count in (heads, 2, 2))
+    widths = [count * size for count in (heads, 2, 2)]
+    q, k, v = draw.activations(len(batch.owners), sum(widths)).to(dtype).split(widths, 1)
     logits = 4 + draw.floats(heads) if sinks else None
     out = kernels.attention(batch, q, k, v, Pages(pool[:, 2], pool[:, 0], 0), 2 * size**-0.5, reach, logits)
     return [out[:-2], out[-2:].isfinite(), pool]
@@ -183,12 +239,14 @@ def _causal_conv(
     kernels: Kernels,
     draw: Samples,
     dtype: torch.dtype,
+    widths: tuple[int, int] = (160, 40),
 ) -> Sequence[Tensor]:
     batch, results = draw.batch(spans, 1, snapshots), list[Tensor]()
-    for taps, width in [(4, 528), (3, 40)]:
+    for taps, width, head in zip((4, 3), widths, (32 if widths[0] < 1024 else 128, 0), strict=True):
         pool, states = _states(spans, (taps - 1) * width, draw)
         x = draw.activations(len(batch.owners), width).to(dtype)
-        out = kernels.causal_conv(batch, x, draw.floats(taps, width), states)
+        norm = Norm(draw.floats(width // 3 * 2 // head * head), 0.01) if head else None
+        out = kernels.causal_conv(batch, x, draw.floats(taps, width), states, norm, head)
         results += out[:-1], out[-1:].isfinite(), pool
     return results
 
@@ -196,14 +254,15 @@ def _causal_conv(
 def _delta_rule(
     spans: Sequence[tuple[int, int]],
     snapshots: Sequence[tuple[int, int]],
+    shape: tuple[int, int, int, int],
     kernels: Kernels,
     draw: Samples,
     dtype: torch.dtype,
 ) -> Sequence[Tensor]:
-    batch, heads, key_size, value_size = draw.batch(spans, 1, snapshots), 4, 96, 24
+    batch, (key_heads, heads, key_size, value_size) = draw.batch(spans, 1, snapshots), shape
     pool, states = _states(spans, heads * key_size * value_size, draw)
-    widths = 2 * key_size, 2 * key_size, heads * value_size, heads, heads
+    widths = key_heads * key_size, key_heads * key_size, heads * value_size, heads, heads
     q, k, v, a, b = (draw.activations(len(batch.owners), width).to(dtype) for width in widths)
     rates, biases = -draw.floats(heads).exp(), 2 * draw.floats(heads) - 3
-    out = kernels.delta_rule(batch, [q / 8, k / 8, v, a, b], key_size, rates, biases, states)
+    out = kernels.delta_rule(batch, [q / 8, k / (8 if key_size < 64 else 16), v, a, b], key_size, rates, biases, states)
     return [out[:-1], out[-1:].isfinite(), pool]

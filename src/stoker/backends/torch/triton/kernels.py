@@ -1,36 +1,42 @@
 """`Kernels`, in Triton. A CUDA graph can hold any of them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from stoker.backends.program import Gating, Reach
-from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Pages, Weights
-from stoker.backends.torch.triton import attention, recurrent, routing, rowwise, sizes
+from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Norm, Pages, Weights
+from stoker.backends.torch.triton import attention, convolution, delta_rule, routing, rowwise, sampling, sizes
 from stoker.backends.torch.triton.fused import add_parts, multiply_by_row, multiply_by_tile
 from stoker.backends.torch.triton.launch import aligned
 from stoker.backends.torch.triton.product import Product
 from stoker.backends.torch.triton.unpacked import multiply_unpacked
+from stoker.backends.torch.twins.products import dense_linear
 
 
 class TritonKernels:
-    """For activations of type `dtype`. `tensor_cores` is whether `tl.dot` has them, as it does from sm_80."""
+    """For activations of type `dtype`."""
 
     capturable = True
 
     route = staticmethod(routing.route)
     gate = staticmethod(rowwise.gate)
     rope = staticmethod(rowwise.rope)
-    causal_conv = staticmethod(recurrent.causal_conv)
-    delta_rule = staticmethod(recurrent.delta_rule)
+    causal_conv = staticmethod(convolution.causal_conv)
+    adjust = staticmethod(sampling.adjust)
+    draw = staticmethod(sampling.draw)
 
-    def __init__(self, dtype: torch.dtype, tensor_cores: bool) -> None:
-        self.dtype = dtype
-        self.tensor_cores = tensor_cores and dtype.itemsize == 2
+    def __init__(self, dtype: torch.dtype, card: sizes.Card) -> None:
+        self.dtype, self.card = dtype, card if dtype.itemsize == 2 else sizes.Card()
+        self.tensor_cores = self.card.tensor_cores
 
-    def embed(self, batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
+    def embed(self, batch: DeviceBatch, table: Weights | Dense, scale: float, out: Tensor) -> None:
         rowwise.embed(batch.tokens, table, scale, out)
 
-    def linear(self, x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
+    def linear(self, x: Tensor, weights: Weights | Dense, fp32: bool = False) -> Tensor:
+        if isinstance(weights, Dense):
+            return dense_linear(x, weights, fp32)
         return self._multiply(Product(aligned(x), weights), torch.float32 if fp32 else x.dtype)
 
     def gated_linear(self, x: Tensor, gate: Weights, up: Weights, gating: Gating) -> Tensor:
@@ -82,7 +88,10 @@ class TritonKernels:
 
     def add_rms_norm(self, a: Tensor, b: Tensor, scale: float, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         total, out = a.new_empty(a.shape), a.new_empty(a.shape, dtype=self.dtype)
-        return total, rowwise.norm(a, weight, epsilon, out, (aligned(b), scale, total))
+        return total, rowwise.norm(a, weight, epsilon, out, (b, scale, total))
+
+    def gated_norm(self, gates: Tensor, x: Tensor, norm: Norm, gating: Gating) -> Tensor:
+        return rowwise.norm(x, *norm, x.new_empty(x.shape, dtype=self.dtype), gates=(gates, gating))
 
     def attention(
         self,
@@ -95,4 +104,9 @@ class TritonKernels:
         reach: Reach,
         sinks: Tensor | None,
     ) -> Tensor:
-        return attention.attention(batch, (q, k, v), pages, scale, reach, sinks, self.tensor_cores)
+        return attention.attention(batch, (q, k, v), pages, scale, reach, sinks, self.card)
+
+    def delta_rule(
+        self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
+    ) -> Tensor:
+        return delta_rule.delta_rule(batch, inputs, key_size, rates, biases, states, self.card)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stoker import _native
 from stoker.backends.matrix import Packed
-from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Run, Weights
+from stoker.backends.torch.batches import delta_blocks
+from stoker.backends.torch.kernels import Dense, DeviceBatch, Draws, Edits, ExpertWeights, Run, Weights
 from stoker.backends.torch.twins.unpack import unpack
 
 PAGE_TOKENS = 32
@@ -34,6 +36,10 @@ class Samples:
         """Any codes, with finite scales. If `scaled`, a product's results are about as large as its inputs."""
         packed, memory = self._matrix(format, rows, columns, scaled, biased, 0)
         return Weights(packed, memory.to(self.device))
+
+    def dense(self, rows: int, columns: int, biased: bool = False) -> Dense:
+        matrix = (self.floats(rows, columns) * columns**-0.5).to(self.dtype)
+        return Dense(matrix, self.activations(rows) if biased else None)
 
     def experts(self, formats: Sequence[str], slots: int, hidden: int, inner: int, biased: bool) -> ExpertWeights:
         """`formats` are those of the gate, up and down."""
@@ -63,9 +69,25 @@ class Samples:
         tables = torch.randperm(shape[1] * shape[2], generator=self._generator).view(shape)
         slots = [dict(snapshots).get(row, -1) for row in range(len(owners))]
         padded = [*runs, *[Run(0, 0, 0, -1, 0, False)] * padding]
-        fields = [0] * len(owners), positions, [positions] * 3, owners, slots, padded, tables.tolist()
-        a, b, c, d, e, f, g = (torch.tensor(each, dtype=torch.int32, device=self.device) for each in fields)
-        return DeviceBatch(a, b, c, d, e, f, g, max(run.tokens for run in runs), runs, snapshots)
+        stops, blocks = delta_blocks(np.array(runs, np.int32), np.array(slots, np.int32))
+        fields = [0] * len(owners), positions, [positions] * 3, owners, slots, stops, blocks, padded, tables.tolist()
+        a, b, c, d, e, f, g, h, i = (torch.tensor(each, dtype=torch.int32, device=self.device) for each in fields)
+        return DeviceBatch(a, b, c, d, e, f, g, h, i, max(run.tokens for run in runs), runs, snapshots)
+
+    def sampling(self, vocabulary: int) -> tuple[Tensor, Edits, Draws]:
+        """A row for each way to draw. A few tokens stand out, so that rounding does not decide between them."""
+        filters = [(0, 0, 1, 0), (1, 0, 1, 0), (1.4, 20, 1, 0), (1, 0, 0.8, 0), (0.8, 0, 1, 0.05), (1, 40, 0.9, 0.01)]
+        filters += [(1, vocabulary // 2, 0.95, 0), (1, 0, 0.7, 0.2)]
+        rows, words = len(filters), -(-vocabulary // 32)
+        logits = self.floats(rows, vocabulary)
+        peaks = self.integers(0, vocabulary, rows, 60).long()
+        logits.scatter_(1, peaks, 22 + self.floats(rows, vocabulary).gather(1, peaks))
+        settings = np.array([(*each, (0.37 * (row + 1)) % 1) for row, each in enumerate(filters)], np.float32)
+        counts, masks = self.integers(-6, 5, 2, vocabulary).clamp(min=0), self.integers(-(2**31), 2**31, 2, words)
+        slots, masked = (torch.arange(rows, dtype=torch.int32, device=self.device) % n - 1 for n in (3, 2))
+        penalties = torch.tensor([[0.5, 0.25, 1.05]] * rows, device=self.device)
+        draws = Draws(torch.from_numpy(settings).to(self.device), settings)
+        return logits, Edits(counts, slots, penalties, masks, masked), draws
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)

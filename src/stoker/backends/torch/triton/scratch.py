@@ -1,10 +1,12 @@
 """The memory that the kernels take while they run. It imports neither PyTorch nor Triton."""
 
-from stoker.backends.program import Attention, Experts, GatedLinear, Linear, LowRank, Op
+from stoker.backends.program import Attention, DeltaRule, Experts, GatedLinear, Linear, LowRank, Op
+from stoker.backends.torch.joining import is_dense
+from stoker.backends.torch.limits import DELTA_TOKENS
 from stoker.backends.torch.triton import sizes
 
 
-def scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int, tensor_cores: bool = True) -> int:
+def scratch_bytes(op: Op, rows: int, itemsize: int, tensor_cores: bool = True) -> int:
     """The peak of an operation's temporaries, beyond its inputs and outputs.
 
     `tensor_cores` is whether the card is sm_80 or later. Activations of four bytes never use them.
@@ -12,12 +14,15 @@ def scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int, tensor_cores
     tensor_cores &= itemsize == 2
     if isinstance(op, Attention):
         heads, kv_heads = (each.width // op.head_size for each in op.inputs[:2])
-        return attention_scratch(rows, sequences, heads, kv_heads, op.head_size)
+        return attention_scratch(rows, heads, kv_heads, op.head_size)
+    if isinstance(op, DeltaRule):
+        in_blocks = sizes.delta_in_blocks(rows, op.key_size, sizes.Card(tensor_cores))
+        return in_blocks * rows * len(op.decay_rates) * (2 * DELTA_TOKENS * itemsize + 4)
     if isinstance(op, Experts):
         gate, count = op.projections[0].weight, op.inputs[1].width // 2
         return experts_scratch(rows, count, len(op.projections) // 3, gate.columns, gate.rows, itemsize, tensor_cores)
     if isinstance(op, Linear | GatedLinear):
-        weights = [each.weight for each in op.projections]
+        weights = [each.weight for each in op.projections if not is_dense(each.weight, itemsize)]
     else:
         weights = [each.weight for pair in op.adapters if pair for each in pair] if isinstance(op, LowRank) else []
     gated = isinstance(op, GatedLinear)
@@ -53,9 +58,9 @@ def experts_scratch(
     return order + activated + max(unpacking(inner, hidden, 2), parts + unpacking(hidden, inner, 1))
 
 
-def attention_scratch(rows: int, sequences: int, heads: int, kv_heads: int, head_size: int) -> int:
+def attention_scratch(rows: int, heads: int, kv_heads: int, head_size: int) -> int:
     """The most for any contexts."""
-    tile = sizes.query_tile(rows - sequences + 1, heads // kv_heads, head_size, tensor_cores=True)
-    programs = max(sequences, sizes.ceil_div(rows * heads // kv_heads, tile.rows)) * kv_heads
+    tile = sizes.query_tile(rows, heads // kv_heads, head_size, sizes.Card(True, True))
+    programs = sizes.ceil_div(rows * heads // kv_heads, tile.rows) * kv_heads
     spans = sizes.span_count(programs, sizes.MOST_SPANS * sizes.LEAST_SPAN)
     return 4 * rows * heads * spans * (head_size + 1) if spans > 1 else 0

@@ -5,6 +5,8 @@ What changes from step to step may choose among a few tiles, and nothing else th
 
 from typing import NamedTuple
 
+from stoker.backends.torch.limits import SHORT_RUN
+
 # One sequence of each of these lengths meets every choice below.
 WARM_UP_ROWS = (1, 16, 256, 257)
 _FEW_ROWS, SOME_ROWS = WARM_UP_ROWS[1:3]
@@ -24,6 +26,18 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     splits: int = 1
+    stages: int = 3
+
+
+class Card(NamedTuple):
+    """What tiles may count on: `tl.dot` on tensor cores, from sm_80; and Hopper's 227 KiB of shared memory."""
+
+    tensor_cores: bool = False
+    roomy: bool = False
+
+    @classmethod
+    def of(cls, capability: tuple[int, int]) -> "Card":
+        return cls(capability >= (8, 0), capability[0] == 9)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -72,12 +86,12 @@ def unpacked_run(groups: int, rows: int, outputs: int, columns: int) -> tuple[in
     return (min(groups, most // outputs), outputs) if outputs <= most else (1, most // 16 * 16)
 
 
-def query_tile(most_tokens: int, heads_each: int, head_size: int, tensor_cores: bool) -> Tile:
+def query_tile(most_tokens: int, heads_each: int, head_size: int, card: Card) -> Tile:
     """Its rows are the queries of one KV head, and its outputs are the keys of a pass."""
     width = max(power_of_two(head_size), 16)
     keys = 64 if width <= 128 else 32 if width <= 256 else 16
     decoding = most_tokens <= 8
-    if not tensor_cores:
+    if not card.tensor_cores:
         return Tile(min(power_of_two(heads_each), 16) if decoding else 16, max(keys // 2, 16), width, 8)
     if decoding or width > 256:
         return Tile(16, keys, width, 4)
@@ -90,3 +104,15 @@ def span_count(programs: int, most_keys: int) -> int:
     Short contexts get two, as with one a warm-up would not meet the kernel that folds them.
     """
     return min(max(2 * _PROGRAMS // programs, 1), max(ceil_div(most_keys, LEAST_SPAN), 2), MOST_SPANS)
+
+
+DELTA_TOKEN_TILE = 16, 1
+
+
+def delta_in_blocks(most_tokens: int, key_size: int, card: Card) -> bool:
+    return card.tensor_cores and most_tokens > SHORT_RUN and 16 <= key_size <= 128
+
+
+def delta_block_tile(card: Card) -> tuple[int, int, int]:
+    """The columns of a state that a program carries, its warps, and the blocks that it has in flight."""
+    return (16, 4, 3) if card.roomy else (32, 4, 1)

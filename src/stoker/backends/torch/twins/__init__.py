@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from stoker.backends.program import Gating
-from stoker.backends.torch.kernels import Weights
+from stoker.backends.torch.kernels import Norm, Weights
 from stoker.backends.torch.twins import attention as _attention
-from stoker.backends.torch.twins import products, recurrent, rowwise
+from stoker.backends.torch.twins import products, recurrent, rowwise, sampling
 
 
 class Twins:
@@ -23,6 +23,8 @@ class Twins:
     attention = staticmethod(_attention.attention)
     causal_conv = staticmethod(recurrent.causal_conv)
     delta_rule = staticmethod(recurrent.delta_rule)
+    adjust = staticmethod(sampling.adjust)
+    draw = staticmethod(sampling.draw)
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
@@ -36,3 +38,6 @@ class Twins:
     def add_rms_norm(self, a: Tensor, b: Tensor, scale: float, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         total = torch.add(a, b, alpha=scale)
         return total, self.rms_norm(total, weight, epsilon)
+
+    def gated_norm(self, gates: Tensor, x: Tensor, norm: Norm, gating: Gating) -> Tensor:
+        return rowwise.gate(gates, self.rms_norm(x, *norm), gating)

@@ -3,22 +3,41 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stoker._native import PANEL_ROWS
 from stoker.backends.program import Gating, Routing
-from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Weights
+from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Weights
 from stoker.backends.torch.limits import UNPACKED_WEIGHTS, rows_within
 from stoker.backends.torch.twins.rowwise import gate
 from stoker.backends.torch.twins.unpack import panel_runs, row_terms, take_rows, unpack
 
 
-def embed(batch: DeviceBatch, table: Weights, scale: float, out: Tensor) -> None:
-    run = rows_within(UNPACKED_WEIGHTS, PANEL_ROWS * table.packed.columns)
+def embed(batch: DeviceBatch, table: Weights | Dense, scale: float, out: Tensor) -> None:
+    run = rows_within(UNPACKED_WEIGHTS, PANEL_ROWS * out.shape[1])
     for tokens, rows in zip(batch.tokens.split(run), out.split(run), strict=True):
-        rows.copy_(torch.where(tokens[:, None] < 0, rows, take_rows(table, tokens.clamp(min=0)) * scale))
+        known = tokens.clamp(min=0)
+        taken = table.matrix.index_select(0, known).float() if isinstance(table, Dense) else take_rows(table, known)
+        rows.copy_(torch.where(tokens[:, None] < 0, rows, taken * scale))
 
 
-def linear(x: Tensor, weights: Weights, fp32: bool = False) -> Tensor:
+def dense_linear(x: Tensor, weights: Dense, fp32: bool) -> Tensor:
+    matrix, bias = weights
+    if not fp32 and x.dtype == matrix.dtype:
+        return functional.linear(x, matrix, bias)
+    if x.is_cuda and x.dtype == matrix.dtype:  # only cuBLAS gives fp32 sums of narrower inputs
+        out = torch.mm(x, matrix.T, out_dtype=torch.float32)
+    else:
+        out, x = x.new_empty((len(x), len(matrix)), dtype=torch.float32), x.float()
+        run = rows_within(UNPACKED_WEIGHTS, matrix.shape[1])
+        for part, rows in zip(out.split(run, 1), matrix.split(run), strict=True):
+            part.copy_(x @ rows.float().T)
+    return out if bias is None else out.add_(bias)
+
+
+def linear(x: Tensor, weights: Weights | Dense, fp32: bool = False) -> Tensor:
+    if isinstance(weights, Dense):
+        return dense_linear(x, weights, fp32)
     out = x.new_empty((len(x), weights.packed.rows), dtype=torch.float32 if fp32 else x.dtype)
     if not x.is_cuda:  # only cuBLAS gives fp32 sums of narrower inputs
         x = x.to(out.dtype)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.torch.kernels import DeviceBatch, Run
+from stoker.backends.torch.kernels import DeviceBatch, Norm, Run
 from stoker.backends.torch.limits import DELTA_STATE_FLOATS, DELTA_TOKENS, rows_within
+from stoker.backends.torch.twins.rowwise import rms_norm
 
 
 class _Decoding:
@@ -43,7 +44,9 @@ def _prompts(batch: DeviceBatch, states: Tensor) -> Iterator[tuple[Run, Tensor, 
             yield run, state.clone() if run.position else torch.zeros_like(state), [*saves, (last, run.state)]
 
 
-def causal_conv(batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor) -> Tensor:
+def causal_conv(
+    batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor, norm: Norm | None = None, head_size: int = 0
+) -> Tensor:
     out, kept, width = torch.zeros_like(x), len(taps) - 1, x.shape[1]
     for group in _decoding(batch, states):
         earlier = group.load(states).view(len(group.rows), kept, width)
@@ -58,6 +61,9 @@ def causal_conv(batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor) -> 
         out[run.row : run.row + run.tokens].copy_(functional.silu(total, inplace=True))
         for row, slot in saves:
             states[slot].copy_(inputs[row + 1 - run.row :][:kept].flatten())
+    if norm:
+        heads = out[:, : len(norm.weight)]
+        heads.copy_(rms_norm(heads, norm.weight.new_ones(head_size), norm.epsilon).mul_(norm.weight))
     return out
 
 

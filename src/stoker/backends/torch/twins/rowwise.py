@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.program import Gating
+from stoker.backends.torch.kernels import Norm
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -31,7 +32,9 @@ def gate(gates: Tensor, x: Tensor, gating: Gating) -> Tensor:
     return active.to(x.dtype)
 
 
-def rope(x: Tensor, angles: Tensor, head_size: int, interleaved: bool) -> Tensor:
+def rope(x: Tensor, angles: Tensor, head_size: int, interleaved: bool, norm: Norm | None = None) -> Tensor:
+    if norm:
+        return rope(rms_norm(x, *norm), angles, head_size, interleaved).to(x.dtype)
     pairs = angles.shape[1] // 2
     cosines, sines = angles[:, None, :pairs], angles[:, None, pairs:]
     halves = (

@@ -1,0 +1,45 @@
+"""Which matrices a device holds row-major, and which as one. It does not import torch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from stoker._native import PANEL_ROWS
+from stoker.backends.program import Projection
+from stoker.checkpoint.weight import Bytes, Floats, Weight
+
+
+def is_dense(weight: Weight, itemsize: int) -> bool:
+    """Whether cuBLAS can multiply it as it is stored, with activations of that size."""
+    return itemsize == 2 and weight.format.name in ("F16", "BF16") and weight.row_scales is None
+
+
+def joinable(projections: Sequence[Projection], wide: Sequence[bool]) -> list[list[int]]:
+    """The indexes of those that can be one product. Only whole panels join, which keeps each result aligned."""
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for index, (each, fp32) in enumerate(zip(projections, wide, strict=True)):
+        kind = each.weight.format, each.weight.row_scales is None, fp32
+        groups[index if each.weight.rows % PANEL_ROWS else kind].append(index)
+    return list(groups.values())
+
+
+def joined(parts: Sequence[Projection]) -> Projection:
+    """Their rows, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    weights = [part.weight for part in parts]
+    spans = list(pairwise(accumulate((each.rows for each in weights), initial=0)))
+
+    def read(start: int, stop: int) -> Bytes:
+        within = ((max(start, first) - first, min(stop, end) - first) for first, end in spans)
+        return np.concatenate([each.read(a, b) for each, (a, b) in zip(weights, within, strict=True) if a < b])
+
+    def terms(given: Sequence[Floats | None]) -> Floats | None:
+        filled = [np.zeros(w.rows, np.float32) if own is None else own for w, own in zip(weights, given, strict=True)]
+        return None if all(own is None for own in given) else np.concatenate(filled)
+
+    first, scales = weights[0], terms([each.row_scales for each in weights])
+    weight = Weight(first.name, first.format, (spans[-1][1], first.columns), read, scales, first.column_order)
+    return Projection(parts[0].name, weight, terms([part.bias for part in parts]))
