@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
-.PHONY: run install test test-slow test-release soak lint format
+.PHONY: run install test test-slow test-gpu test-release soak lint format
 
 run: install
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -16,6 +16,10 @@ test: .venv/.dev
 
 test-slow: .venv/.dev-slow
 	$(BIN)/pytest -m slow $(ARGS)
+
+# A host with no network names its own Python, which has the packages: make test-gpu GPU_PYTHON=python3
+test-gpu: $(if $(GPU_PYTHON),,.venv/.dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu.run $(ARGS)
 
 test-release: .venv/.dev-slow
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(ARGS)

@@ -1,8 +1,28 @@
+import json
+import os
+import time
+
 import pytest
 import torch
 
 import stoker
 from tests.support import GRANITE, SMOL
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker("gpu")
+
+
+def pytest_runtest_logreport(report):
+    """A line for each result, in the file that `make test-gpu` names."""
+    if (path := os.environ.get("GPU_RESULTS")) and (report.when == "call" or not report.passed):
+        result = {"name": report.nodeid, "outcome": report.outcome, "seconds": round(report.duration, 1)}
+        result |= {"time": round(time.time()), **dict(report.user_properties)}
+        with open(path, "a") as results:
+            print(json.dumps(result | ({} if report.passed else {"why": report.longreprtext[-2500:]})), file=results)
 
 
 @pytest.fixture(autouse=True)

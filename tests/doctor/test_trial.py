@@ -43,7 +43,7 @@ def test_a_wrong_or_crashing_kernel_is_named(monkeypatch):
             raise RuntimeError("out of resource: shared memory")
 
     monkeypatch.setattr(kernels, "kernels_for", lambda _, dtype: Faulty(dtype))
-    monkeypatch.setattr(kernels, "case_names", lambda: ["rope", "route sigmoid", "rms_norm"])
+    monkeypatch.setattr(kernels, "case_names", lambda large=False: ["rope", "route sigmoid", "rms_norm"])
     found = list(kernels.check_share(TRIAL, 0, 1))
     assert failed(found) == ["Kernels rope", "Kernels route sigmoid"]
     assert "1 of 3 cases pass" in found[2].text
@@ -54,7 +54,7 @@ def test_a_graph_that_is_not_replayed_is_told_from_a_wrong_model(monkeypatch):
         def __call__(self):
             pass
 
-    monkeypatch.setattr("stoker.loader.staged.warm_up", lambda *_: None)
+    monkeypatch.setattr("stoker.loader.staged.make_ready", lambda *_: None)
     use_tapes(monkeypatch)
     assert [(each.topic, each.status) for each in models.check_model(TRIAL, "dense")] == [
         ("Graphs", Status.OK),

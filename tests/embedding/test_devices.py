@@ -1,6 +1,7 @@
 """An encoder where the planner may put it: in half precision, cut into stages, and on simulated GPUs."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from stoker.loader.opening import open_adapted
 from stoker.loader.staged import load_staged
 from tests.backends.torch.fake_gpus import fake_gpus
 from tests.backends.torch.staging import NATIVE, TORCH, placed
-from tests.encoders import CONTEXT, TEXTS, save_embedder
+from tests.encoders import CONTEXT, TEXTS, Oracle, save_embedder
+from tests.lora import save_adapter
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,23 @@ def test_other_ways_to_compute(bert, settings):
         cosines = (llm.embed(TEXTS) * expected).sum(1) / np.linalg.norm(expected, axis=1)
         assert pickle.loads(pickle.dumps(llm._model.heads)).embedder.normalizes  # as from a GPU's process
     assert cosines.min() > 0.9999
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_adapter_in_half_precision(device, bert, tmp_path, dtype):
+    """An encoder's products read the residual stream, which is fp32."""
+    folder, oracle = bert
+    adapted = Oracle(
+        save_adapter(tmp_path, oracle.model, target_modules=["query", "intermediate.dense"], lora_alpha=40),
+        oracle.tokenizer,
+    )
+    config = Config(model=str(folder), threads=1, lora=(f"a={tmp_path}",))
+    program, inputs = open_adapted(config)[1], oracle.inputs(TEXTS[0])
+    runner = load_staged(config, program, placed(program, [(device, "torch", 2)], context=CONTEXT, dtype=dtype))
+    own = replace(chunk(inputs.input_ids[0].tolist(), inputs.token_type_ids[0].tolist()), adapter=0)
+    runner.step(batch := Batch([own], [], range(len(own.tokens))))
+    errors = [np.linalg.norm(batch.states - each.states(TEXTS[0])) for each in (adapted, oracle)]
+    assert errors[0] < errors[1] / 20
 
 
 @pytest.mark.parametrize("order", [(TORCH, NATIVE), (NATIVE, TORCH)])

@@ -1,10 +1,14 @@
 """A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from stoker.backends.runner import Reading
 from stoker.engine.cache import Cache
 from stoker.engine.core import Core
+from stoker.engine.overlap import OverlappedCore
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
@@ -26,8 +30,10 @@ class Letters:
         return ""
 
 
-def _reading(prefix, choice):
-    token = choice if isinstance(choice, int) else hash((prefix, choice.uniform)) % VOCAB
+def _reading(prefix, readout):
+    choice, penalties = readout.choice, readout.penalties
+    counted = (*penalties.history.reply, *penalties.guesses) if penalties else ()
+    token = choice if isinstance(choice, int) else hash((prefix, choice.uniform, *counted)) % VOCAB
     return Reading(token, float(hash(prefix) % 1000))
 
 
@@ -50,10 +56,18 @@ class FakeRunner:
         self.pools[pool].pop(slot, None)
 
     def step(self, batch):
-        self.batches.append([len(chunk.tokens) for chunk in batch.chunks])
-        prefixes = [self._run(chunk, offset) for chunk in batch.chunks for offset in range(len(chunk.tokens))]
+        return self.start(batch.chunks, batch.rows)(batch)()
+
+    def start(self, chunks, rows):
+        self.batches.append([len(chunk.tokens) for chunk in chunks])
+        fed = [replace(each, tokens=[self._readings[each.drawn].token]) if each.drawn >= 0 else each for each in chunks]
+        prefixes = [self._run(chunk, offset) for chunk in fed for offset in range(len(chunk.tokens))]
+        return partial(self._read, {row: prefixes[row] for row in rows})
+
+    def _read(self, prefixes, batch):
         batch.states = np.array([[hash(prefixes[row]) % 1000] for row in batch.probed], np.float32)
-        return [_reading(prefixes[readout.row], readout.choice) for readout in batch.readouts]
+        self._readings = readings = [_reading(prefixes[readout.row], readout) for readout in batch.readouts]
+        return lambda: readings
 
     def _entry(self, pool, slot):
         assert 0 <= slot < self.capacities[pool]
@@ -90,14 +104,24 @@ class FlakyRunner(FakeRunner):
         super().__init__(layout, budget)
         self.rng, self.failing, self.wrong = rng, failing, wrong
 
-    def step(self, batch):
-        readings = super().step(batch)
+    def start(self, chunks, rows):
+        read = super().start(chunks, rows)
         if sum(self.batches[-1]) > 1 and self.rng.random() < self.failing:
-            for chunk in batch.chunks if self.layout.state_bytes else ():
+            if self.rng.random() < 0.3:
+                return _run_out_of_memory  # in the head
+            for chunk in chunks if self.layout.state_bytes else ():
                 for slot in (chunk.state, *(slot for _, slot in chunk.snapshots)):
                     self._entry(-1, slot)["state"] = "half updated"
             raise MemoryError
+        return read
+
+    def step(self, batch):
+        readings = super().step(batch)
         return [Reading(self.rng.randrange(VOCAB)) if self.rng.random() < self.wrong else each for each in readings]
+
+
+def _run_out_of_memory(batch):
+    raise MemoryError
 
 
 class Eager(Speculator):
@@ -123,9 +147,10 @@ class Eager(Speculator):
         pass
 
 
-def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, **options):
+def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, overlap=False, **options):
     runner = runner or FakeRunner(layout, budget)
-    return Core(runner, Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens), **options)
+    scheduler = Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens)
+    return (OverlappedCore if overlap else Core)(runner, scheduler, **options)
 
 
 def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, salt=b"", turn=0, **params):
@@ -139,7 +164,7 @@ def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, salt=b
 
 def finish(core):
     for _ in range(20_000):
-        if not core.scheduler:
+        if not core.busy:
             return
         core.step()
     raise AssertionError("the scheduler makes no progress")

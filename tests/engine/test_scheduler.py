@@ -41,6 +41,7 @@ def random_request(rng, earlier):
         0
     ]
     params = {"n": rng.choice([1, 1, 2, 5]), "max_tokens": rng.randint(0, 16), "seed": rng.randrange(9), "logprobs": 0}
+    params["presence_penalty"] = len(prompt) % 2
     return prompt, params | {"prompt_logprobs": rng.choice([None, None, None, 0]), "stop": rng.choice([(), "aba"])}
 
 
@@ -78,14 +79,15 @@ def random_draft_model(rng):
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 48))])
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(kind, seed, caplog):
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(overlap, kind, seed, caplog):
     rng, layout = random.Random(f"{kind} {seed}"), LAYOUTS[kind]
     max_tokens, max_sequences = rng.choice([1, 3, 8, 32, 32]), rng.choice([1, 3, 16])
     budget, draft = random_budget(rng, layout, max_tokens), random_draft_model(rng)
     runner = FlakyRunner(layout, budget, rng, failing=0.05 * (seed % 3 == 0))
-    speculator = Eager([Lookup(), draft], 6, rng) if seed % 2 else None
+    speculator = Eager([Lookup(), draft], 6, rng) if seed % 2 and not overlap else None
     options = {"speculator": speculator, "clock": itertools.count().__next__}
-    core = new_core(layout, budget, max_sequences, max_tokens, runner, **options)
+    core = new_core(layout, budget, max_sequences, max_tokens, runner, overlap, **options)
     cache, requests, earlier = core.scheduler.cache, {}, [[]]
     for turn in range(250):
         if rng.random() < 0.12:

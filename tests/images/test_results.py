@@ -53,8 +53,9 @@ def test_logprobs_match(request, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen", "smol"])
-def test_logprobs_match_on_the_torch_back_end(request, family):
-    assert_matches(request.getfixturevalue(family), backend="torch", device="cpu")
+def test_logprobs_match_on_the_torch_back_end(device, request, family):
+    settings = {"backend": "torch", "device": device, "dtype": "float32", "vision_device": device}
+    assert_matches(request.getfixturevalue(family), **settings)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ _END_OF_TURN = frozenset(
     )
 )
 _MARKER_STARTS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
+_KNOWN_TOKENS = 1 << 15  # whose bytes are kept
 _LONG_TEXT = 1000  # characters: about half a millisecond of holding the GIL
 
 
@@ -50,8 +51,8 @@ class Tokenizer:
         self._special_ids = frozenset(self.special_ids.values())
         # DeepSeek, for one, does not mark its role tokens as special.
         self.marker_tokens = frozenset(text for text in self.added_tokens if text.startswith(_MARKER_STARTS))
-        self._added_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
-        self._added_bytes.update(dict.fromkeys(unused_ids, b""))
+        self._known_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
+        self._known_bytes.update(dict.fromkeys(unused_ids, b""))
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         self.chat_template = chat_template
         self.special_tokens: Mapping[str, str] = dict(special_tokens or {})
@@ -110,10 +111,13 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for an id outside the vocabulary, since embedding tables are often padded."""
-        if token_id in self._added_bytes:
-            return self._added_bytes[token_id]
+        if (known := self._known_bytes.get(token_id)) is not None:
+            return known
         piece = self.backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
-        return self._spelling.piece_bytes(piece) if piece else b""
+        spelt = self._spelling.piece_bytes(piece) if piece else b""
+        if piece and len(self._known_bytes) < _KNOWN_TOKENS:
+            self._known_bytes[token_id] = spelt
+        return spelt
 
     def stream(self, prompt: Sequence[int], *, skip_special_tokens: bool, shown: Collection[int] = ()) -> TextStream:
         """The text that follows `prompt`: its first space is dropped only if the prompt has no text.

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -23,16 +24,25 @@ def doctor(
 
     if device and not gpu:
         raise typer.BadParameter("it goes with --gpu", param_hint="--device")
-    findings = []
-    for finding in examine((device or "cuda") if gpu else None):
-        findings.append(finding)
-        if not as_json:
-            _print(finding)
-    if as_json:
-        print(json.dumps({"version": _JSON_VERSION, "findings": list(map(dataclasses.asdict, findings))}))
-    raise typer.Exit(any(finding.status == Status.FAILED for finding in findings))
+    failed = False
+    for finding in (_as_json if as_json else _as_lines)(examine((device or "cuda") if gpu else None)):
+        failed |= finding.status == Status.FAILED
+    raise typer.Exit(failed)
 
 
-def _print(finding: Finding) -> None:
-    cure = f"\n{'':<22}{finding.cure}" if finding.cure else ""
-    print(f"{finding.status:<9}{finding.topic:<13}{finding.text}{cure}", flush=True)
+def _as_lines(findings: Iterable[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        cure = f"\n{'':<22}{finding.cure}" if finding.cure else ""
+        print(f"{finding.status:<9}{finding.topic:<13}{finding.text}{cure}", flush=True)
+        yield finding
+
+
+def _as_json(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """One object, printed a finding to a line as they come, so that a run that is cut short leaves what it found."""
+    print(f'{{"version": {_JSON_VERSION}, "findings": [', end="")
+    try:
+        for index, finding in enumerate(findings):
+            print("," * bool(index), json.dumps(dataclasses.asdict(finding)), sep="\n", end="", flush=True)
+            yield finding
+    finally:
+        print("\n]}")

@@ -169,10 +169,28 @@ class Core:
             self.scheduler.advance(part.choice, part.count, len(part.guesses))
 
     def _deliver(self, step: Step, readings: list[Reading], now: float) -> None:
-        for part, own in step.share_out(readings):
+        end = 0
+        for part in step.parts:
+            choice, task = part.choice, part.choice.task
+            start, end = end, end + len(part.scored) + len(part.drawing) + len(part.guesses)
             if part.probed:
-                self._gather(part.choice, cast(Floats, step.batch.states)[part.probed])
-            self._apply(part, own, now)
+                self._gather(choice, cast(Floats, step.batch.states)[part.probed])
+            if self.tasks.get(task.id) is not task:
+                continue
+            if task.prefilled and end == start + 1 and readings[start].token >= 0:  # nearly always
+                event = choice.accept(readings[start], now)
+                self._generated_tokens += 1
+                if event.finish_reason:
+                    self._finish(choice)
+                self._emit(task, event)
+            else:
+                self._apply(part, readings[start:end], now)
+
+    def _finish(self, choice: Choice) -> None:
+        self.scheduler.remove(choice)
+        choice.task.choices.remove(choice)
+        if not choice.task.choices:
+            del self.tasks[choice.task.id]
 
     def _abandon(self, step: Step) -> None:
         for part in reversed(step.parts):
@@ -203,15 +221,12 @@ class Core:
 
     def _apply(self, part: Part, readings: list[Reading], now: float) -> None:
         choice, task = part.choice, part.choice.task
-        if self.tasks.get(task.id) is not task:
-            return
         if part.guesses:  # only the readings up to the first wrong guess count
             right = next((i for i, guess in enumerate(part.guesses) if guess != readings[i].token), len(part.guesses))
             del readings[right + 1 :]
-        for reading in readings:
-            if reading.token < 0:
-                self.fail(task, _why_no_token(part.drawing))
-                return
+        if any(reading.token < 0 for reading in readings):
+            self.fail(task, _why_no_token(part.drawing))
+            return
         if part.scored:
             task.prompt_logprobs += (Logprob(*reading) for reading in readings[: len(part.scored)])
             choice.logits_from = len(task.prompt_logprobs)
@@ -225,11 +240,8 @@ class Core:
             steps = self._accept_each(part, readings[len(part.scored) :], now)
             own = steps[0]
         if own.finish_reason:
-            self.scheduler.remove(choice)
-            task.choices.remove(choice)
-            if not task.choices:
-                del self.tasks[task.id]
-        for event in events + steps:
+            self._finish(choice)
+        for event in (*events, *steps):
             self._emit(task, event)
 
     def _prefilled(self, choice: Choice, now: float) -> Prefilled:
@@ -245,9 +257,6 @@ class Core:
     def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
         """One token for the choice, and the first of each that forks from it."""
         task = part.choice.task
-        if len(readings) == 1:
-            self._generated_tokens += 1
-            return [part.choice.accept(readings[0], now)]
         steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings, strict=True)]
         self._generated_tokens += len(steps)
         for sibling, step in zip(part.drawing[1:], steps[1:], strict=True):

@@ -1,5 +1,6 @@
 """The child's side of `ProcessEngine`."""
 
+import gc
 import logging
 import os
 import pickle
@@ -109,6 +110,7 @@ def main() -> None:
     except Exception as error:
         reporter.end(_for_the_user(error, "the model failed to load"))
         threading.Event().wait()
+    gc.freeze()  # a full collection would visit all of PyTorch, in the middle of a step
     reporter.engine = engine
     reporter.note(messages.Ready({name: getattr(engine, name) for name in _ATTRIBUTES}, engine.checker, extras))
     while message := pickle.loads(inbox.get()):

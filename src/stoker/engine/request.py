@@ -138,7 +138,7 @@ class Prefilled:
     hidden: Floats | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make, and each token makes one
 class Generated:
     """One step of one choice. Its last has a `finish_reason`; with `max_tokens=0` that one has no token.
 

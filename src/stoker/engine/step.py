@@ -1,12 +1,12 @@
 """A step's batch, and what each of its readings is for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stoker.backends.program import TOKEN_TYPE_AXIS
-from stoker.backends.runner import Batch, Chunk, Reading, Readout
+from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.engine.cache import Cache
 from stoker.engine.choice import Choice
 
@@ -56,7 +56,7 @@ class Step:
         if part.last and task.max_tokens:
             self.wanted.append(self._rows + count - 1)
         tokens = choice.tokens[start:end] or [0]  # which stands for one that is still being drawn
-        chunk = Chunk(tokens, start, holding.tables, holding.state, [*holding.snapshots], choice.adapter, self._causal)
+        chunk = Chunk(tokens, start, holding.tables, holding.state, holding.snapshots, choice.adapter, self._causal)
         if task.media:
             task.media.fill(chunk)
         if not self._causal:
@@ -74,9 +74,11 @@ class Step:
             readouts.append(Readout(part.shift + at, task.prompt[at + 1], task.params.prompt_logprobs))
         if part.last and task.max_tokens:
             row = part.shift + len(choice.tokens) - 1
-            part.drawing = [choice] if task.prefilled else [choice, *(Choice(task, i) for i in range(1, task.params.n))]
-            for each in part.drawing:
-                readouts.append(each.readout(row, self._vocab_size))
+            part.drawing = (choice,)
+            readouts.append(choice.readout(row, self._vocab_size))
+            if not task.prefilled:
+                part.drawing = choice, *(Choice(task, index) for index in range(1, task.params.n))
+                readouts += (each.readout(row, self._vocab_size) for each in part.drawing[1:])
 
     def guess(self, draft: list[int]) -> None:
         """Adds guesses to the newest part, which has been asked."""
@@ -89,12 +91,6 @@ class Step:
             choice.task.media.fill(chunk)
         self._rows += len(part.guesses)
         self.guesses += len(part.guesses)
-
-    def share_out(self, readings: list[Reading]) -> Iterator[tuple[Part, list[Reading]]]:
-        end = 0
-        for part in self.parts:
-            start, end = end, end + len(part.scored) + len(part.drawing) + len(part.guesses)
-            yield part, readings[start:end]
 
     def _add_guesses(self, choice: Choice, draft: list[int]) -> list[int]:
         """As many as could be drawn, and as the cache has room for without preempting anything."""

@@ -105,6 +105,7 @@ class StagedRunner(Pipeline):
                 stage.may_capture = True
                 capture_graphs(stage, self.tiers)
         self.tiers.begin_step(sum(counts), decoding)
+        self._drop_stale_graphs()
 
     def _drop_stale_graphs(self) -> None:
         if self._generation != self.tiers.generation:

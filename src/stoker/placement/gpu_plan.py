@@ -54,6 +54,9 @@ def _plan(chosen: Arrangement) -> Plan:
         device_bytes=device_bytes,
         pinned_bytes=min(pinnable, held) if device_bytes else 0,
         host_bytes=held if held < in_ram.total_bytes else None,
+        lent_bytes={
+            gpu.device: ledger.prefill_reserve(demand, gpu) for gpu in chosen.gpus if gpu.device in device_bytes
+        },
     )
     stages = tuple(
         Stage(device, ledger.cpu_backend if device == "cpu" else "torch", run) for device, run in runs.items()

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from stoker.config import Config
@@ -103,6 +103,13 @@ class Ledger:
         if (taken := self.config.gpu_memory_utilization) is not None:
             least, share = 0, 1 - taken
         return Budget(gpu.device, gpu.free, items, max(least, int(gpu.free * share)))
+
+    def prefill_reserve(self, demand: Demand, gpu: Gpu) -> int:
+        """The activations that only steps with prompts in them need, where experts are in tiers."""
+        rows = demand.sequences * (1 + (self.config.draft_tokens if self.config.draft else 0))
+        decoding = replace(demand, step_tokens=min(rows, demand.step_tokens))
+        most, least = (self._stage(each, gpu, "torch", self.model.layers)["activations"] for each in (demand, decoding))
+        return most - least
 
     def host_experts(self, demand: Demand, runs: Runs) -> ExpertSizes:
         return self.model.experts(runs.get("cpu", ()) if demand.strategy == "resident" else self.model.layers)

@@ -28,6 +28,7 @@ class ExpertPlan:
     device_bytes: Mapping[str, int] = field(default_factory=dict)  # each device's slots and staging buffers
     pinned_bytes: int = 0
     host_bytes: int | None = None  # if set, the other experts are read from disk
+    lent_bytes: Mapping[str, int] = field(default_factory=dict)  # of each device's activations, to slots in decoding
 
 
 @dataclass(frozen=True)

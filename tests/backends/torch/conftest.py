@@ -2,7 +2,9 @@ import functools
 
 import pytest
 
+from stoker.backends.torch import verdicts
 from tests.backends.torch.staging import mixed_traffic, open_native
+from tests.backends.torch.tape import use_tapes
 from tests.models.families import SMALL
 from tests.tiny import save_tiny
 
@@ -18,3 +20,13 @@ def small(tmp_path_factory):
         return folder, mixed_traffic(open_native(folder))
 
     return build
+
+
+@pytest.fixture
+def card(device, monkeypatch, tmp_path):
+    """A device with graphs, on which no model has started yet. On the CPU, tapes and the twins stand for a card's."""
+    monkeypatch.setattr(verdicts, "verdicts_folder", lambda: tmp_path / "verdicts")
+    if device == "cpu":
+        use_tapes(monkeypatch)
+        monkeypatch.setattr(verdicts, "describe_card", lambda _: "a stand-in")
+    return device

@@ -34,6 +34,12 @@ def open_staged(folder, stages=None, *, settings=(), handlers=None, change=lambd
     return load_staged(config, program, placed(program, stages, **fields), handlers=handlers)
 
 
+def open_on(device, folder, **options):
+    """With every layer on that device."""
+    layers = open_program(Config(model=str(folder)))[1].layers()
+    return open_staged(folder, [(device, "torch", len(layers))], **options)
+
+
 def open_native(folder, change=lambda program: program, **settings):
     config = Config(
         model=str(folder), **{"kv_cache_dtype": "f32", "kv_cache_memory": 64 << 20, "threads": 1} | settings

@@ -93,5 +93,5 @@ def use_tapes(monkeypatch, recorder=Tape):
 
     monkeypatch.setattr(lookup, "gather", one_launch(lookup.gather))
     monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: Blind(dtype))
-    monkeypatch.setattr(staged, "recorders_for", lambda *_: lambda: record)
+    monkeypatch.setattr(staged, "recorders_for", lambda _, kernels: (lambda: record) if kernels.capturable else None)
     return replays

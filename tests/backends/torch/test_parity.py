@@ -6,7 +6,7 @@ import torch
 
 import stoker
 from tests.adapters.test_results import EXACT, PROMPT, SAMPLING, worst_error
-from tests.backends.torch.staging import open_staged, with_adapters
+from tests.backends.torch.staging import open_on, with_adapters
 from tests.checkpoint.quantized.schemes import SCHEMES
 from tests.checkpoint.quantized.test_models import save_in_scheme
 from tests.models.families import SMALL
@@ -20,24 +20,27 @@ def slow_unless(quick, cases):
 
 
 @pytest.mark.parametrize("case", slow_unless(SMALL, CASES))
-def test_a_family_matches_transformers(tmp_path, case):
+def test_a_family_matches_transformers(device, tmp_path, case):
     model_type, changes = CASES[case]
     model = save_tiny(tmp_path, model_type, **SMALL[model_type] | changes)
-    assert_matches_transformers(tmp_path, model, backend="torch")
+    if "swiglu_limit" in changes and model.model.layers[0].mlp.experts.limit != changes["swiglu_limit"]:
+        pytest.skip("this version of transformers ignores swiglu_limit")
+    assert_matches_transformers(tmp_path, model, backend="torch", device=device, dtype="float32")
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-def test_a_quantised_model_matches_its_decoded_weights(tmp_path, name):
+def test_a_quantised_model_matches_its_decoded_weights(device, tmp_path, name):
     """Activations are not rounded to int8, so the tolerance is that of floats."""
     model, tokens = save_in_scheme(tmp_path, SCHEMES[name]), random_tokens(40)
-    logits = torch.from_numpy(run_alone(open_staged(tmp_path), tokens))
+    logits = torch.from_numpy(run_alone(open_on(device, tmp_path), tokens))
     np.testing.assert_allclose(logits.log_softmax(-1), oracle_logprobs(model, tokens), atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_adapters_match_peft(tmp_path):
+def test_adapters_match_peft(device, tmp_path):
     oracles = with_adapters(tmp_path)[0]
-    with stoker.LLM(tmp_path, lora={name: tmp_path / name for name in oracles}, backend="torch", **EXACT) as llm:
+    settings = EXACT | {"backend": "torch", "device": device, "dtype": "float32"}
+    with stoker.LLM(tmp_path, lora={name: tmp_path / name for name in oracles}, **settings) as llm:
         for name, other in ("ab", "ba"):
             result = llm.generate(PROMPT, adapter=name, prompt_logprobs=0, n=2, **SAMPLING)
             assert worst_error(result, oracles[name]) < 1e-4

@@ -5,6 +5,7 @@ import torch
 from stoker.errors import ConfigError
 from stoker.placement.experts import ExpertSizes
 from stoker.placement.experts.link import Link
+from stoker.placement.experts.loan import Loan
 from tests.placement.experts.rig import WIDTH, SimulatedLink, Simulation, open_tiers, random_layers, routes
 
 OPS = random_layers(3, 12, 4, inners=(32, 72))
@@ -112,7 +113,7 @@ def test_memory_that_cannot_be_regained_is_done_without(monkeypatch):
     zeros, generation = torch.zeros, tiers.generation
 
     def scarce(shape, **options):
-        if shape[0] > 24:
+        if shape[0] > 24 * SIZES.slot_bytes:
             raise torch.OutOfMemoryError
         return zeros(shape, **options)
 
@@ -121,6 +122,30 @@ def test_memory_that_cannot_be_regained_is_done_without(monkeypatch):
         assert tiers.regain_memory() == 0
     assert tiers.generation != generation
     check_steps(tiers, layers)
+
+
+LENT = {"lent_bytes": {"cpu": 8 * SIZES.slot_bytes}}
+
+
+@pytest.mark.parametrize("strategy", ["offload", "hybrid"])
+def test_the_prefill_reserve_holds_experts_only_while_decoding(strategy):
+    """The stand-in spoils the lent memory in each prefill, so a slot that outlived one would give a wrong result."""
+    tiers, layers = open_tiers(OPS, strategy, 12, **LENT)
+    cache, cached = tiers.devices["cpu"].cache, []
+    for steps in ([(9, True)] * 6, [(4, False)], [(9, True)] * 6):
+        check_steps(tiers, layers, steps)
+        cached.append(int((cache.state.slots >= 0).sum()))
+    assert cached == [12 + 2 * SIZES.wave_slots + 8, 12, 12 + 2 * SIZES.wave_slots + 8]
+    assert tiers.generation == 0
+
+
+def test_a_reserve_that_is_not_free_again_is_done_without(monkeypatch, caplog):
+    tiers, layers = open_tiers(OPS, "offload", 12, **LENT)
+    check_steps(tiers, layers, [(9, True), (4, False)])
+    monkeypatch.setattr(Loan, "take", lambda _: False)
+    check_steps(tiers, layers)
+    assert (tiers.devices["cpu"].cache.state.slots.max(), tiers.generation) == (11, 1)
+    assert caplog.text.count("cannot be lent") == 1
 
 
 def test_a_failed_copy_leaves_no_false_hit():

@@ -1,6 +1,6 @@
 """A batch as arrays: built and checked on the host, then sent to the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
@@ -54,7 +54,7 @@ class Description:
         self, chunks: Sequence[Chunk], wanted: Sequence[int], bounds: Bounds, shape: GraphShape | None = None
     ) -> None:
         fields = [(0, len(c.tokens), c.position, c.state, c.adapter, c.causal, c.drawn) for c in chunks]
-        table = np.fromiter(chain.from_iterable(fields), np.int32).reshape(-1, len(Run._fields) + 1)
+        table = _joined(fields).reshape(-1, len(Run._fields) + 1)
         self._runs, (starts, counts, firsts, states, own_adapters, _, drawn) = table[:, :-1], table.T
         starts[:] = counts.cumsum() - counts
         live, self._shape = int(counts.sum()), shape
@@ -67,7 +67,7 @@ class Description:
         runs[: len(chunks)], runs[len(chunks) :, 3] = self._runs, -1
         tokens, positions = np.zeros((2, rows), np.int32)
         owners, snapshots, adapters = np.full((3, rows), -1, np.int32)
-        tokens[:live] = np.fromiter(chain.from_iterable([chunk.tokens for chunk in chunks]), np.int32, live)
+        tokens[:live] = _joined([chunk.tokens for chunk in chunks])
         owners[:live], adapters[:live] = np.arange(len(chunks)).repeat(counts), own_adapters.repeat(counts)
         positions[:live] = np.arange(live) + (firsts - starts).repeat(counts)
         _require(tokens.max() < bounds.vocabulary, "a token is outside the vocabulary")
@@ -131,8 +131,10 @@ def _tables(chunks: Sequence[Chunk], starts: Ints, ends: Ints, runs: int, bounds
     tables = np.full((stops.max(initial=1), len(layout.reaches), runs), NO_PAGE, np.int32)
     pages, lengths = np.arange(len(tables)), stops.tolist()
     for group, reach in enumerate(layout.reaches):
-        rows = [chunk.tables[group][:length] for chunk, length in zip(chunks, lengths, strict=True)]
-        listed, held = np.fromiter(chain.from_iterable(rows), np.int32), pages < stops[:, None]
+        rows = [chunk.tables[group] for chunk in chunks]
+        if list(map(len, rows)) != lengths:
+            rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
+        listed, held = _joined(rows), pages < stops[:, None]
         _require(len(listed) == stops.sum(), "a page table is too short")
         own = tables[:, group, : len(chunks)].T
         own[held] = listed
@@ -141,6 +143,10 @@ def _tables(chunks: Sequence[Chunk], starts: Ints, ends: Ints, runs: int, bounds
             own[~held], listed = NO_PAGE, own[held]
         _require(((listed >= 0) & (listed < bounds.slots[group])).all(), "a page is outside the cache")
     return tables
+
+
+def _joined(rows: Iterable[Iterable[int]]) -> Ints:
+    return np.fromiter(chain.from_iterable(rows), np.int32)
 
 
 def _embeddings(chunks: Sequence[Chunk], tokens: Ints, width: int) -> Floats | None:

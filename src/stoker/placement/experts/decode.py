@@ -33,7 +33,7 @@ class Decode:
             return self._with_host(layer, strategy == "hybrid", x, chosen, shares)
         cache = self._cache
         with self._filling():
-            slots = self._link.look_up(cache.state, layer.index, chosen, cache.slots, self._every_miss, 0.0)
+            slots = self._link.look_up(cache.state, layer.index, chosen, cache.decoding_slots, self._every_miss, 0.0)
             self._gather(layer, chosen)
         return layer.on_device(x, slots, shares, cache.blobs)
 
@@ -44,7 +44,7 @@ class Decode:
     def warm_up(self, layer: Layer) -> None:
         """Compiles the kernels. A padding row changes nothing."""
         cache, padding = self._cache, torch.full((1, 1), -1, dtype=torch.int32, device=self._link.device)
-        self._link.look_up(cache.state, layer.index, padding, cache.slots, self._every_miss, 0.0)
+        self._link.look_up(cache.state, layer.index, padding, cache.decoding_slots, self._every_miss, 0.0)
         if self._gathers(layer):
             self._gather(layer, padding)
 
@@ -60,7 +60,7 @@ class Decode:
         split = self._split(layer, len(x)) if hybrid else None
         quotas, margin = (self._quotas_of(split), split.margin) if split else (self._every_miss, 0.0)
         with self._filling():
-            slots = link.look_up(cache.state, layer.index, chosen, cache.slots, quotas, margin)
+            slots = link.look_up(cache.state, layer.index, chosen, cache.decoding_slots, quotas, margin)
             arrived, on_host = exchange.download(chosen, slots, cache.state.moves, *((x, shares) if hybrid else ()))
             routed, found, (experts, targets) = (each.numpy() for each in on_host[:3])
             if self._gathers(layer):

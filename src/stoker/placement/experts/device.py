@@ -16,7 +16,8 @@ from stoker.placement.plan import ExpertPlan, Strategy
 
 
 class DeviceTier:
-    def __init__(self, link: Link, layers: list[Layer], plan: ExpertPlan, budget: int, rows: int) -> None:
+    def __init__(self, link: Link, layers: list[Layer], plan: ExpertPlan, device: str, rows: int) -> None:
+        budget = plan.device_bytes[device]
         sizes = ExpertSizes.of(layer.op for layer in layers)
         least = sizes.staging_bytes if plan.strategy == "cpu" else sizes.least_device_bytes
         if budget < least:
@@ -28,7 +29,9 @@ class DeviceTier:
         self._strategy: Strategy | None = None  # for decoding
         self._serving = False
         width, routed = layers[0].op.inputs[0].width, max(layer.op.inputs[1].width // 2 for layer in layers)
-        self.cache = DeviceCache(link, sizes, 0 if plan.strategy == "cpu" else sizes.cache_slots(budget))
+        slots = 0 if plan.strategy == "cpu" else sizes.cache_slots(budget)
+        lent = min(plan.lent_bytes.get(device, 0) // sizes.slot_bytes, sum(sizes.counts) - slots) if slots else 0
+        self.cache = DeviceCache(link, sizes, slots, lent)
         self._exchange = Exchange(link, rows, width, routed, sizes.least_slots)
         self._decode = Decode(self.cache, self._exchange, sizes)
         self._prefill = Prefill(self.cache, self._exchange, sizes, layers)
@@ -40,6 +43,8 @@ class DeviceTier:
     def begin_step(self, strategy: Strategy | None) -> None:
         """None for a step with prompts in it."""
         self._strategy = strategy
+        with self.link.selected():
+            self.cache.begin_step(decoding=strategy is not None)
         self._exchange.begin_step()
         self._prefill.begin_step()
 

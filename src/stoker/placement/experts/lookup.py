@@ -30,8 +30,11 @@ class CacheState(NamedTuple):
         return cls(places, owners, recent, steady, used, moves)
 
     def clear(self) -> None:
-        self.slots.fill_(-1)
-        self.owners.fill_(-1)
+        self.evict_from(0)
+
+    def evict_from(self, first: int) -> None:
+        self.slots.masked_fill_(self.slots >= first, -1)
+        self.owners[first:].fill_(-1)
 
 
 def look_up(state: CacheState, layer: int, chosen: Tensor, slots: int, quotas: Tensor, margin: float) -> Tensor:

@@ -42,7 +42,6 @@ class ExpertTiers:
         self.host = HostExperts(ops, plan.host_bytes, pool.threads)
         self.place_experts = self.host.place
         self.devices: dict[str, DeviceTier] = {}
-        self.generation = 0
         self._plan, self._threads, self._rows, self._open_link = plan, pool.threads, step_tokens, links
         self._packer = Packer()
         self._cpu = CpuExperts(pool, isa, ops[0].inputs[0].width if ops else 1)
@@ -58,6 +57,10 @@ class ExpertTiers:
         return _Routed(self.devices, device, layers[-1])
 
     @property
+    def generation(self) -> int:
+        return sum(tier.cache.allocations - 1 for tier in self.devices.values())
+
+    @property
     def nbytes(self) -> int:
         """What `load` reads."""
         return self._packer.arena.nbytes
@@ -66,7 +69,7 @@ class ExpertTiers:
         self._packer.fill(self._threads, advance)
         for device, (link, layers) in self._layers.items():
             with link.selected():
-                self.devices[device] = DeviceTier(link, layers, self._plan, self._plan.device_bytes[device], self._rows)
+                self.devices[device] = DeviceTier(link, layers, self._plan, device, self._rows)
         # Slots over a disk are refilled at any time, which is safe only if a copy has read them when it returns.
         if self.host.disk is None:
             layers_of = self._layers.values()
@@ -76,7 +79,8 @@ class ExpertTiers:
                 tier.warm_up()
             strategy = f"{self._plan.strategy}{' at first' * self._plan.adaptive}"
             count = sum(layer.count for layer in tier.layers)
-            log.info("Experts  %d of %d cached on %s; strategy %s", tier.cache.slots, count, device, strategy)
+            slots = min(count, tier.cache.decoding_slots)
+            log.info("Experts  %d of %d cached on %s while decoding; strategy %s", slots, count, device, strategy)
 
     @property
     def strategies(self) -> tuple[Strategy, ...]:
@@ -126,10 +130,8 @@ class ExpertTiers:
     def _resize(self, change: Callable[[DeviceTier], int]) -> int:
         total = 0
         for tier in self.devices.values():
-            allocations = tier.cache.allocations
             with tier.link.selected():
                 total += change(tier)
-            self.generation += tier.cache.allocations - allocations
         return total
 
     def _now(self) -> float:

@@ -25,7 +25,7 @@ def dense_linear(x: Tensor, weights: Dense, fp32: bool) -> Tensor:
     matrix, bias = weights
     if not fp32 and x.dtype == matrix.dtype:
         return functional.linear(x, matrix, bias)
-    if x.is_cuda and x.dtype == matrix.dtype:  # only cuBLAS gives fp32 sums of narrower inputs
+    if not (x.is_cpu or x.is_mps) and x.dtype == matrix.dtype:  # only cuBLAS gives fp32 sums of narrower inputs
         out = torch.mm(x, matrix.T, out_dtype=torch.float32)
     else:
         out, x = x.new_empty((len(x), len(matrix)), dtype=torch.float32), x.float()
