@@ -52,7 +52,7 @@ class Stub(TorchDispatchMode):
     """Counts launches. An operation on the device gives what it gave before, and its own time is kept apart."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.launches, self.seconds = 0, 0.0
         self._results: dict[object, Any] = {}
 
@@ -112,7 +112,11 @@ def measure() -> dict[str, float]:
             core.step()
 
     [warm_up] = {"warm_up", "make_ready"} & dict(inspect.getmembers(staged)).keys()  # by commit
-    hooks = {"kernels_for": lambda *_: kernels, "recorders_for": lambda *_: lambda: stub.record, warm_up: mock.Mock()}
+    hooks: dict[str, Any] = {
+        "kernels_for": lambda *_: kernels,
+        "recorders_for": lambda *_: lambda: stub.record,
+        warm_up: mock.Mock(),
+    }
     figures = {}
     with (
         mock.patch.multiple(staged, **hooks),

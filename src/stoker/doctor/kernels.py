@@ -62,7 +62,7 @@ def _sampling_error(device: Device, kernels: Kernels) -> float:
     random = np.random.default_rng(0)
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1, 0, 0.8, 0), (1.2, 0, 1, 0.05), (1, 40, 0.9, 0.01)]
     allowed = random.integers(-(2**31), 2**31, -(-_VOCABULARY // 32), np.int32)
-    penalties = Penalties(0.5, 0.25, 1.3, History(np.arange(0, 900, 2, np.int32), [5, 7, 5]))
+    penalties = Penalties(0.5, 0.25, 1.3, History(np.arange(0, 900, 2, dtype=np.int32), [5, 7, 5]))
     extras = [(None, None, None), ({3: 9.0}, penalties, allowed)]
     readouts = [Readout(0, Sampling(*each, random.random()), 3, *extra) for each in filters for extra in extras]
     logits = 4 * random.standard_normal((len(readouts), _VOCABULARY), np.float32)

@@ -127,10 +127,12 @@ def test_the_predicted_activation_peak(no_warm_up, model, tokens, sequences, arc
     sizes = {"context": program.context, "pool_slots": (4, 4), "step_tokens": tokens, "sequences": sequences}
     with fake_gpus(arch, kernels == "triton", experts_used=8) as gpus:
         runner = load(program, arch=arch, **sizes)
-        loaded = gpus.held
+        loaded = gpus.held - runner.stages[0]._sampler._counts._table.nbytes
         if kernels == "triton":
             runner.stages[0].capture(runner.stages[0].graph_shapes[-1])
-        runner.step(batch(runner, [tokens], position=1024, wanted=runner.stages[0].head_rows))
+        runner.step(
+            batch(runner, [tokens], position=20480 if kernels == "triton" else 1024, wanted=runner.stages[0].head_rows)
+        )
     traced = gpus.peak - loaded + gpus.pool_peak
     predicted = activation_bytes(
         program, tokens, sequences, "bfloat16" if arch >= 80 else "float16", kernels, arch >= 80

@@ -105,9 +105,9 @@ class Description:
         """`fields` and `tables` are the parcel's tensors."""
         tokens, positions, turns, owners, snapshots, stops, blocks, runs, wanted, adapters, padding = fields
         most = self._shape.run_tokens if self._shape else int(self._runs[:, 1].max())
-        on_host = list(map(Run._make, self._runs.tolist())), self._snapshots
+        runs_on_host = [] if self._shape else list(map(Run._make, self._runs.tolist()))
         by_row = tokens, positions, turns, owners, snapshots, stops, blocks
-        batch = DeviceBatch(*by_row, runs, tables.permute(1, 2, 0), most, *on_host)
+        batch = DeviceBatch(*by_row, runs, tables.permute(1, 2, 0), most, runs_on_host, self._snapshots)
         return Step(batch, wanted, adapters if self._adapted else None, padding if self._shape else None, embeddings)
 
 

@@ -8,7 +8,7 @@ import torch
 from stoker.backends.runner import Chunk
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.guard import TOLERANCES, GuardedKernels, row_error
-from stoker.backends.torch.limits import GraphShape
+from stoker.backends.torch.limits import LONG_RUN, GraphShape
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton.samples import Samples
 from stoker.backends.torch.triton.sizes import WARM_UP_ROWS
@@ -22,7 +22,7 @@ _SEQUENCES = 3
 def check_kernels(runner: TorchRunner, guard: GuardedKernels, begin_step: BeginStep) -> None:
     """Runs a step of each size that has kernels of its own, each going on from the last. The guard does the rest."""
     bounds = runner.bounds
-    steps = [[rows] for rows in WARM_UP_ROWS[::-1]] + [[1] * _SEQUENCES, [1, 40, 2]]
+    steps = [[rows] for rows in WARM_UP_ROWS[::-1]] + [[1] * _SEQUENCES, [1, 40, 2], [LONG_RUN, 1]]
     traffic = _Traffic(bounds, sum(map(max, steps)))
     with guard.comparing(traffic.pages, traffic.sequences):
         for counts in steps:
@@ -61,7 +61,7 @@ class _Traffic:
     def chunks(self, counts: Sequence[int], rows: int | None = None) -> list[Chunk]:
         chunks, left = [], rows or self._bounds.rows
         for sequence, wanted in enumerate(counts[: self.sequences]):
-            if count := min(wanted, self._room, max(left - 2 * (not sequence and len(counts) > 1), min(left, 1))):
+            if count := min(wanted, self._room, max(left - len(counts[sequence + 1 :]), min(left, 1))):
                 start = self._lengths[sequence] if self._lengths[sequence] + count <= self._room else 0
                 tokens = self._random.integers(self._bounds.vocabulary, size=count).tolist()
                 tables = [range(sequence, self.pages, self.sequences)] * len(self._bounds.layout.reaches)

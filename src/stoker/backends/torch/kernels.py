@@ -26,7 +26,7 @@ class Run(NamedTuple):
 class DeviceBatch:
     """Its tensors are int32. A batch for a CUDA graph is padded with rows of no run, and with runs of no tokens.
 
-    Kernels that can be captured read only the tensors, and `most_tokens`.
+    It has no `host_runs`, so kernels that can be captured need only the tensors, and `most_tokens`.
     """
 
     tokens: Tensor  # [row]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 UNPACKED_WEIGHTS = 1 << 22  # at a time
 ATTENTION_FLOATS = 1 << 23  # of scores, or of gathered keys
 ATTENTION_QUERIES = 512  # tokens of one sequence at a time
+LONG_RUN = 512  # the fewest that FlashAttention takes
+GATHERED_KEYS = 1 << 23  # numbers, for it
 DELTA_TOKENS = 64  # in a block of the delta rule
 SHORT_RUN = 16  # the most tokens that it takes one at a time instead
 DELTA_STATE_FLOATS = 1 << 23  # of decoding sequences' states at a time

@@ -93,7 +93,7 @@ class Uploader:
 
 
 def _dense_rows(weight: Weight, start: int, stop: int, dtype: torch.dtype) -> Bytes:
-    stored = torch.from_numpy(np.require(weight.read(start, stop), requirements="CW")).flatten()
+    stored = torch.from_numpy(np.require(weight.read(start, stop), requirements=["C", "W"])).flatten()
     values = stored.view(torch.bfloat16 if weight.format.name == "BF16" else torch.float16)
     return values.to(dtype).view(torch.uint8).numpy()
 

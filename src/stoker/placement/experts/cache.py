@@ -21,6 +21,10 @@ class DeviceCache:
     Then come `lent` rows in the memory that only prompts need. With any, every row is a slot while decoding.
     """
 
+    blobs: Tensor
+    slots: int
+    _borrowing: bool
+
     def __init__(self, link: Link, sizes: ExpertSizes, slots: int, lent: int = 0) -> None:
         self._link, self._sizes, self._planned, self._lent = link, sizes, slots, lent
         self.allocations = 0
@@ -79,6 +83,6 @@ class DeviceCache:
     def _allocate(self, slots: int) -> None:
         size = self._sizes.slot_bytes
         self._loan = open_loan(self._link.device, (slots + 2 * self._sizes.wave_slots) * size, self._lent * size)
-        self.blobs: Tensor = self._loan.memory.view(-1, size)
+        self.blobs = self._loan.memory.view(-1, size)
         self._borrowing = False
         self.slots, self.allocations = slots, self.allocations + 1

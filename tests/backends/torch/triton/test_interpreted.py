@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from stoker.backends.program import Reach
+from stoker.backends.torch import flash
 from stoker.backends.torch.triton import check, load_kernels, sizes
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
@@ -51,6 +52,17 @@ def errors_in_short_runs():
 
 def test_weights_are_unpacked_a_run_at_a_time(interpreted):
     assert_within(interpreted(errors_in_short_runs), torch.float32)
+
+
+def errors_in_short_spans():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flash, "GATHERED_KEYS", 1)
+        return errors(torch.float16, True, "attention long")
+
+
+@slow
+def test_flash_attention_joins_the_cache_a_span_at_a_time(interpreted):
+    assert_within(interpreted(errors_in_short_spans), torch.float16)
 
 
 class Blind(Twins):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stoker.backends.torch.kernels import Kernels
 
 _OLDEST_CARD = (7, 0)
-_OLDEST_TRITON = (3, 5)
+_OLDEST_TRITON = (3, 6)
 
 
 def load_kernels(device: "torch.device", dtype: "torch.dtype") -> "Kernels":

@@ -2,7 +2,7 @@
 """Paged attention. One kernel serves prefill and decode, on a grid that does not depend on the contexts' lengths.
 
 A program takes a tile of one run's queries for one KV head, over one span of the keys that they see. Where there are
-several spans, a second kernel folds their results.
+several spans, a second kernel folds their results. Long runs go to FlashAttention instead, where it can take them.
 """
 
 import math
@@ -13,10 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.program import Reach
+from stoker.backends.torch import flash
 from stoker.backends.torch.kernels import DeviceBatch, Pages
+from stoker.backends.torch.limits import LONG_RUN
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
-from stoker.backends.torch.triton.sizes import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count
+from stoker.backends.torch.triton.sizes import (
+    LEAST_SPAN,
+    MOST_SPANS,
+    Card,
+    ceil_div,
+    query_tile,
+    span_count,
+    suits_flash,
+)
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(float("-inf"))
@@ -89,7 +99,17 @@ def _find_tile(owners, runs, run_count, EACH: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["owners", "runs", "run_count", "tables", "run_stride", "page_stride", "window", "chunked"]
+    do_not_specialize=[
+        "owners",
+        "runs",
+        "run_count",
+        "tables",
+        "run_stride",
+        "page_stride",
+        "window",
+        "chunked",
+        "long",
+    ]
 )
 def _attend(
     out,
@@ -108,6 +128,7 @@ def _attend(
     scale,
     window,
     chunked,
+    long,
     EACH: tl.constexpr,
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
@@ -119,7 +140,7 @@ def _attend(
     if run < 0:
         return
     row, tokens, position, _, causal = read_run(runs, run)
-    if first_query >= tokens * EACH:
+    if (first_query >= tokens * EACH) | (tokens >= long):
         return
     kv_head, span, spans = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     query = first_query + tl.arange(0, ROWS)
@@ -202,22 +223,28 @@ def attention(
     rows, heads, run_count = len(q), q.shape[1] // size, len(batch.runs)
     each, out = heads // kv_heads, q.new_empty(q.shape)
     cache = [(part, *part.stride()[:3]) for part in (pages.keys, pages.values)]
-    tables = batch.tables[pages.group], *batch.tables.stride()[1:]
-    arguments = out, Rows.of(k), Rows.of(v), *cache, batch.owners, batch.positions, *tables
+    table = batch.tables[pages.group]
+    arguments = out, Rows.of(k), Rows.of(v), *cache, batch.owners, batch.positions, table, *table.stride()
     launch(_store, (rows, ceil_div(k.shape[1], _BLOCK)), *arguments, k.shape[1], each, size, page, _BLOCK)
 
-    tile = query_tile(batch.most_tokens, each, size, card if pages.keys.element_size() == 2 else Card())
-    later_tiles = (rows * each - 1) // tile.rows if batch.most_tokens * each > tile.rows else 0
-    most_keys = reach.window + batch.most_tokens if reach.window else batch.tables.shape[2] * page
-    # A mixed step in a graph has many more runs than are in use.
-    tiles = ceil_div(rows * each, tile.rows) if later_tiles else run_count
-    spans = span_count(tiles * kv_heads, most_keys)
-    count = rows * heads * spans if spans > 1 else 1
-    partials, log_sums = (q.new_empty((count, width), dtype=torch.float32) for width in (size, 1))
-    operands = out, Rows.of(q), *cache, sinks, partials, log_sums, batch.owners, batch.runs.contiguous(), run_count
-    settings = float(scale), reach.window, int(reach.chunked), each, size, page, tile.rows, tile.outputs, tile.columns
-    grid = run_count + later_tiles, kv_heads, spans
-    launch(_attend, grid, *operands, *tables, *settings, num_warps=tile.warps, num_stages=tile.stages)
-    if spans > 1:
-        launch(_fold, (rows, heads), out, partials, log_sums, batch.owners, spans, size, MOST_SPANS, _FOLDED)
+    card = card if pages.keys.element_size() == 2 else Card()
+    flashes = batch.most_tokens >= LONG_RUN and suits_flash(size, reach, sinks is not None, card)
+    long = [(index, run) for index, run in enumerate(batch.host_runs) if run.tokens >= LONG_RUN] if flashes else []
+    if len(long) < run_count:
+        most = max(run.tokens for run in batch.host_runs if run.tokens < LONG_RUN) if long else batch.most_tokens
+        tile = query_tile(most, each, size, card)
+        later_tiles = (rows * each - 1) // tile.rows if most * each > tile.rows else 0
+        # A mixed step in a graph has many more runs than are in use.
+        tiles = ceil_div(rows * each, tile.rows) if later_tiles or long else run_count
+        spans = span_count(tiles * kv_heads, reach.window + most if reach.window else table.shape[1] * page)
+        count = rows * heads * spans if spans > 1 else 1
+        partials, log_sums = (q.new_empty((count, width), dtype=torch.float32) for width in (size, 1))
+        operands = out, Rows.of(q), *cache, sinks, partials, log_sums, batch.owners, batch.runs.contiguous(), run_count
+        settings = table, *table.stride(), float(scale), reach.window, int(reach.chunked), most + 1
+        shape, grid = (each, size, page, *tile[:3]), (run_count + later_tiles, kv_heads, spans)
+        launch(_attend, grid, *operands, *settings, *shape, num_warps=tile.warps, num_stages=tile.stages)
+        if spans > 1:
+            launch(_fold, (rows, heads), out, partials, log_sums, batch.owners, spans, size, MOST_SPANS, _FOLDED)
+    for index, run in long:
+        flash.attend(out, inputs, run, table[index], pages, scale)
     return out

@@ -90,6 +90,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
         ("drafts, chunked", _DRAFTED, 14, 64, Reach(272, chunked=True), False, True),
         ("mixed, sinks", _MIXED, 6, 96, Reach(), True, True),
         ("mixed, window", _MIXED, 2, 256, Reach(7), False, True),
+        ("long", [(3, 2), (70, 512), (40, 1)], 4, 16, Reach(), False, True),
         ("mixed, not causal", _MIXED, 2, 128, Reach(), False, False),
     ]:
         yield f"attention {name}", partial(_attention, spans, heads, size, reach, sinks, causal)

@@ -2,7 +2,7 @@
 
 from stoker.backends.program import Attention, DeltaRule, Experts, GatedLinear, Linear, LowRank, Op
 from stoker.backends.torch.joining import is_dense
-from stoker.backends.torch.limits import DELTA_TOKENS
+from stoker.backends.torch.limits import DELTA_TOKENS, GATHERED_KEYS, LONG_RUN
 from stoker.backends.torch.triton import sizes
 
 
@@ -14,7 +14,9 @@ def scratch_bytes(op: Op, rows: int, itemsize: int, tensor_cores: bool = True) -
     tensor_cores &= itemsize == 2
     if isinstance(op, Attention):
         heads, kv_heads = (each.width // op.head_size for each in op.inputs[:2])
-        return attention_scratch(rows, heads, kv_heads, op.head_size)
+        flashes = sizes.suits_flash(op.head_size, op.reach, op.sinks is not None, sizes.Card(tensor_cores))
+        flashing = flash_scratch(rows, op.outputs[0].width) if flashes and rows >= LONG_RUN else 0
+        return attention_scratch(rows, heads, kv_heads, op.head_size) + flashing
     if isinstance(op, DeltaRule):
         in_blocks = sizes.delta_in_blocks(rows, op.key_size, sizes.Card(tensor_cores))
         return in_blocks * rows * len(op.decay_rates) * (2 * DELTA_TOKENS * itemsize + 4)
@@ -64,3 +66,8 @@ def attention_scratch(rows: int, heads: int, kv_heads: int, head_size: int) -> i
     programs = sizes.ceil_div(rows * heads // kv_heads, tile.rows) * kv_heads
     spans = sizes.span_count(programs, sizes.MOST_SPANS * sizes.LEAST_SPAN)
     return 4 * rows * heads * spans * (head_size + 1) if spans > 1 else 0
+
+
+def flash_scratch(rows: int, width: int) -> int:
+    """A span's keys, values and result, beside the fp32 sum so far."""
+    return 4 * GATHERED_KEYS + 6 * rows * width

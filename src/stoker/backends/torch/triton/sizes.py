@@ -5,6 +5,7 @@ What changes from step to step may choose among a few tiles, and nothing else th
 
 from typing import NamedTuple
 
+from stoker.backends.program import Reach
 from stoker.backends.torch.limits import SHORT_RUN
 
 # One sequence of each of these lengths meets every choice below.
@@ -96,6 +97,10 @@ def query_tile(most_tokens: int, heads_each: int, head_size: int, card: Card) ->
     if decoding or width > 256:
         return Tile(16, keys, width, 4)
     return Tile(64 if width <= 128 else 32, keys, width, 4)  # 64 rows of 256 spill registers on sm_90
+
+
+def suits_flash(head_size: int, reach: Reach, sinks: bool, card: Card) -> bool:
+    return card.tensor_cores and head_size <= 256 and head_size % 8 == 0 and not reach.window and not sinks
 
 
 def span_count(programs: int, most_keys: int) -> int:

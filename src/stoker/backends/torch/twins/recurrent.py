@@ -61,6 +61,7 @@ def causal_conv(
         out[run.row : run.row + run.tokens].copy_(functional.silu(total, inplace=True))
         for row, slot in saves:
             states[slot].copy_(inputs[row + 1 - run.row :][:kept].flatten())
+        del inputs, total
     if norm:
         heads = out[:, : len(norm.weight)]
         heads.copy_(rms_norm(heads, norm.weight.new_ones(head_size), norm.epsilon).mul_(norm.weight))
