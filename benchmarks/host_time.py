@@ -3,10 +3,12 @@
     python benchmarks/host_time.py [--against COMMIT]
 
 Qwen3.5-2B's shapes run through the scheduler, the torch back end and the detokeniser, on tensors that have no data. A
-launch is counted and returns at once. With `--against`, that commit's Python takes turns with this tree's.
+launch is counted and returns at once. With `--against`, that commit's Python takes turns with this tree's, a few steps
+at a time, since a shared machine's speed drifts.
 """
 
 import argparse
+import gc
 import inspect
 import json
 import os
@@ -16,8 +18,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 from unittest import mock
 
@@ -42,7 +47,8 @@ from stoker.placement.memory_plan import MemoryPlan
 from stoker.placement.plan import Placement, Stage
 
 ROOT = Path(__file__).parent.parent
-SEQUENCES, PROMPT, REPLY, TIMED_STEPS, CONTEXT = 256, 256, 200, 60, 8192
+SEQUENCES, PROMPT, REPLY, CONTEXT = 256, 256, 200, 8192
+TURNS, STEPS_A_TURN = 20, 5
 VOCABULARY = QWEN_2B.settings["vocab_size"]
 SAMPLING: dict[str, dict[str, Any]] = {"plain": {}, "presence_penalty, top_p": {"presence_penalty": 1.5, "top_p": 0.95}}
 RANDOM = np.random.default_rng(0)
@@ -87,7 +93,8 @@ def _flat(arguments: Any) -> list[Any]:
     return [part for each in arguments for part in (each if isinstance(each, list | tuple) else [each])]
 
 
-def measure() -> dict[str, float]:
+def measure() -> Iterator[tuple[str, float, int]]:
+    """For each turn: the work, its milliseconds and its launches."""
     stub, program = Stub(), QWEN_2B.program()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{index:x}": index for index in range(VOCABULARY)}, []))
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -117,7 +124,6 @@ def measure() -> dict[str, float]:
         "recorders_for": lambda *_: lambda: stub.record,
         warm_up: mock.Mock(),
     }
-    figures = {}
     with (
         mock.patch.multiple(staged, **hooks),
         mock.patch.object(Uploader, "fill"),
@@ -126,24 +132,24 @@ def measure() -> dict[str, float]:
         stub,
     ):
         runner = staged.load_staged(config, program, Placement((stage,), memory, 8192, "bfloat16", sequences=SEQUENCES))
+        gc.freeze()  # or a collection of PyTorch's own objects would fall in some turns
         for name, sampling in SAMPLING.items():
             core = new_core(config, runner, memory)
             for index in range(SEQUENCES):
                 submit(core, str(index), PROMPT, **sampling)
             while core.scheduler and core.stats().generated_tokens < SEQUENCES * REPLY:
                 core.step()
-            steps = [timed(core.step) for _ in range(TIMED_STEPS)]
+            for _ in range(TURNS):
+                times, launches = zip(*(timed(core.step) for _ in range(STEPS_A_TURN)), strict=True)
+                yield f"decode, {name}", statistics.mean(times), max(launches)
             assert core.stats().running == SEQUENCES, "requests failed"
-            figures[f"decode, {name}: ms"] = statistics.mean(ms for ms, _ in steps)
-            figures[f"decode, {name}: launches"] = max(launches for _, launches in steps)
 
-            core, prefills = new_core(config, runner, memory), []
-            for index in range(9):
-                submit(core, str(index), 64, max_tokens=1, **sampling)
-                prefills.append(timed(lambda core=core: finish(core)))  # type: ignore[misc]
-            figures[f"prefill of 64, {name}: ms"] = statistics.median(ms for ms, _ in prefills[1:])
-            figures[f"prefill of 64, {name}: launches"] = max(launches for _, launches in prefills[1:])
-    return figures
+            core = new_core(config, runner, memory)
+            for turn in range(1 + TURNS):
+                submit(core, str(turn), 64, max_tokens=1, **sampling)
+                figures = timed(partial(finish, core))
+                if turn:  # the first captures a graph
+                    yield f"prefill of 64, {name}", *figures
 
 
 def source_at(commit: str, folder: Path) -> Path:
@@ -154,32 +160,41 @@ def source_at(commit: str, folder: Path) -> Path:
     return folder / "src"
 
 
-def measure_apart(source: Path | None) -> dict[str, float]:
+def measure_apart(source: Path | None) -> Iterator[list[Any]]:
     """Another commit runs without `site`, whose hook for an editable install would import this tree."""
     flags, path = (["-S"], [str(source), *sys.path]) if source else ([], sys.path)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
-    output = subprocess.check_output([sys.executable, *flags, __file__, "--once"], env=environment)
-    return dict(json.loads(output))
+    command, environment = [sys.executable, *flags, __file__, "--turns"], {"PYTHONPATH": os.pathsep.join(path)}
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | environment) as child:
+        assert child.stdin and child.stdout
+        for line in child.stdout:
+            yield json.loads(line)
+            print(file=child.stdin, flush=True)
+    if child.returncode:
+        sys.exit(child.returncode)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", metavar="COMMIT")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--once", action="store_true", help="measure in this process, and print JSON")
+    parser.add_argument("--turns", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.once:
-        print(json.dumps(measure()))
+    if arguments.turns:
+        for turn in measure():
+            input(json.dumps(turn) + "\n")
+        gc.unfreeze()
         return
+    turns = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         sources: dict[str, Path | None] = {"this tree": None}
         if arguments.against:
             sources[arguments.against] = source_at(arguments.against, Path(folder))
-        rounds = [{name: measure_apart(source) for name, source in sources.items()} for _ in range(arguments.rounds)]
-    print(f"{'':52}" + "".join(f"{name:>12}" for name in sources) + f"{'ratio':>8}" * (len(sources) > 1))
-    for figure in rounds[0]["this tree"]:
-        ours, *theirs = (statistics.median(each[name][figure] for each in rounds) for name in sources)
-        print(f"{figure:52}{ours:12.4g}" + "".join(f"{other:12.4g}{ours / other:8.2f}" for other in theirs))
+        for each in zip(*map(measure_apart, sources.values()), strict=True):
+            turns[each[0][0]].append([figures[1:] for figures in each])
+    print(f"{'ms (launches)':40}" + "".join(f"{name:>16}" for name in sources) + f"{'ratio':>8}" * (len(sources) > 1))
+    for work, figures in turns.items():
+        times, launches = np.mean(figures, 0)[:, 0], np.max(figures, 0)[:, 1]
+        cells = (f"{ms:.2f} ({count:.0f})".rjust(16) for ms, count in zip(times, launches, strict=True))
+        print(f"{work:40}", *cells, *(f"{times[0] / other:8.2f}" for other in times[1:]), sep="")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """An encoder where the planner may put it: in half precision, cut into stages, and on simulated GPUs."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import stoker
 from stoker.backends.runner import Batch, Chunk

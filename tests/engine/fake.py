@@ -1,9 +1,9 @@
 """A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from stoker.backends.runner import Reading
 from stoker.engine.cache import Cache

@@ -1,6 +1,7 @@
 """A model cut between layers. Each part is a program with a runner and a cache of its own, on any back end."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import accumulate
 from typing import Protocol
@@ -96,7 +97,7 @@ class Pipeline:
         if len(self.stages) == 1:
             return list(chunks)
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
-        own = [replace(chunk) for chunk in chunks]
+        own = [copy(chunk) for chunk in chunks]
         for stage, pools in zip(self.stages, self._pools, strict=True):
             for chunk, given in zip(own, chunks, strict=True):
                 chunk.tables = [given.tables[group] for group in pools[: len(stage.layout.reaches)]]

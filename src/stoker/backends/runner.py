@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from stoker.backends.program import Reach
@@ -43,8 +44,8 @@ class CacheLayout:
         return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)
 
 
-@dataclass(slots=True)
-class Chunk:
+# A step makes one for each sequence, and these take a third of a dataclass's time.
+class Chunk(Struct, gc=False):
     """One sequence's tokens in a batch, from `position` on. `tables` has its pages for each group.
 
     `snapshots` are `(position, slot)`, in order: the recurrent state before that position is copied to that slot.
@@ -93,8 +94,7 @@ class Penalties(NamedTuple):
     guesses: Sequence[int] = ()
 
 
-@dataclass(slots=True)
-class Readout:
+class Readout(Struct, gc=False):
     """What to make of one row's logits: sample a token, or score the given one. `top` asks for logprobs.
 
     Before sampling, `bias` is added and then `penalties` apply.

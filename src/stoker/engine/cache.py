@@ -47,7 +47,7 @@ class Cache:
         self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
         self._pools = self._all[: len(layout.reaches)]
         self._states = self._all[-1] if self._all else SlotPool(0, 1, memory, 0)  # an encoder has no pools
-        self._windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach.window]
+        self.windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach.window]
         self._tree = PrefixTree(layout, self._all or [self._states])
 
     @property
@@ -161,7 +161,7 @@ class Cache:
 
     def slide(self, holding: Holding) -> None:
         """Lets go of pages that no later token will see."""
-        for group, reach in self._windows:
+        for group, reach in self.windows:
             pool, table = self._pools[group], holding.tables[group]
             index = reach.first_key(holding.computed) // self.layout.page_tokens - 1
             while index >= 0 and table[index] != NO_PAGE:

@@ -41,10 +41,10 @@ class Choice(Sequence):
     def readout(self, row: int, vocab_size: int) -> Readout:
         """How to draw the token that follows `tokens` and `guesses`."""
         task, guesses, bias, penalties = self.task, self.guesses, self.task.bias, self._penalties
-        generated, (temperature, top_k, top_p, min_p) = len(self.tokens) - len(task.prompt) + len(guesses), task.filters
+        generated = len(self.tokens) - len(task.prompt) + len(guesses)
         # The draw depends on nothing but these, so batching, preemption and speculation cannot change it.
         digest = hashlib.blake2b(b"%b%d" % (self._seed, generated), digest_size=8).digest()
-        sampling = Sampling(temperature, top_k, top_p, min_p, (int.from_bytes(digest) >> 11) * 2**-53)
+        sampling = tuple.__new__(Sampling, (*task.filters, (int.from_bytes(digest) >> 11) * 2**-53))  # skips a call
         if generated < task.params.min_tokens:
             bias = bias | {token: -math.inf for token in task.ending_ids if token < vocab_size}
         if penalties and guesses:

@@ -122,6 +122,7 @@ def main() -> None:
             threading.Thread(target=_answer, args=(engine, message, reporter), daemon=True).start()
     reporter.closing = True
     engine.close()
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 def _listen(link: Link, inbox: SimpleQueue[bytearray]) -> None:

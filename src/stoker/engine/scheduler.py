@@ -137,7 +137,7 @@ class Scheduler:
         holding.computed += count + guesses
         if count > 1 or holding.snapshots:
             self.cache.publish(sequence.root, sequence.tokens, holding)
-        if not guesses:
+        if not guesses and self.cache.windows:
             self.cache.slide(holding)
 
     def settle(self, sequence: Sequence) -> None:

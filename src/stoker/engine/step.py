@@ -1,9 +1,9 @@
 """A step's batch, and what each of its readings is for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from stoker.backends.program import TOKEN_TYPE_AXIS
 from stoker.backends.runner import Batch, Chunk, Readout
@@ -11,8 +11,7 @@ from stoker.engine.cache import Cache
 from stoker.engine.choice import Choice
 
 
-@dataclass(slots=True)
-class Part:
+class Part(Struct, gc=False):
     """A choice's share of a step: `count` tokens, which are its `last` if they leave none to compute.
 
     A position plus `shift` is a row of the batch. Its readings are of the prompt's tokens after the `scored` positions,

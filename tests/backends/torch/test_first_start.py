@@ -93,6 +93,7 @@ def test_a_wrong_lookup_of_experts_gives_way_too(card, small, monkeypatch, caplo
     assert "the expert cache's lookup differed" in line
 
 
+@pytest.mark.slow
 def test_a_verdict_is_remembered_for_one_card_and_one_set_of_shapes(card, small, monkeypatch, caplog):
     monkeypatch.setattr(first_start, "check_kernels", checks := mock.Mock(wraps=first_start.check_kernels))
 

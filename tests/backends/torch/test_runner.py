@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
 from stoker.backends.program import Op, RmsNorm, RopeAngles, Tally
 from stoker.backends.runner import Batch, Chunk, Readout
@@ -71,7 +72,7 @@ def test_a_state_is_copied_on_every_stage(small):
     run({0: 20})
     runner.copy_slot(1, 0, 1)
     chunk = run.chunk(0, 2)
-    first, second = (next(runner.logits([replace(chunk, state=state)], [1])) for state in (0, 1))
+    first, second = (next(runner.logits([structs.replace(chunk, state=state)], [1])) for state in (0, 1))
     np.testing.assert_array_equal(first, second)
 
 

@@ -1,6 +1,7 @@
 """From rows of logits to readings, on the device. Only `collect` waits for it."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from stoker.backends.torch.twins import sampling as twin
 from stoker.checkpoint.weight import Floats
 
 _GREEDY = Sampling(0, 0, 1, 0, 0)
+_bare_reading = lru_cache(1 << 15)(Reading)
 _FLOAT = np.finfo(np.float32)
 
 
@@ -68,7 +70,7 @@ class DeviceSampler:
         """Starts the copies to the host, and returns what waits for them."""
         tokens = self._device.download(drawn.tokens)
         if drawn.scores is None:
-            return lambda: list(map(Reading, tokens().tolist()))
+            return lambda: list(map(_bare_reading, tokens().tolist()))
         scores = self._device.download(drawn.scores)
         return lambda: list(map(_scored, readouts, tokens().tolist(), scores().tolist()))
 

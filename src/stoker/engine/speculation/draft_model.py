@@ -4,9 +4,9 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from stoker.backends.runner import Batch, Chunk, Readout, Runner
 from stoker.engine.cache import Cache

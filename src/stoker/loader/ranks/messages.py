@@ -1,7 +1,5 @@
 """What ranks say to each other, beside their collectives. It may cross the network, so it is plain msgpack."""
 
-from dataclasses import fields
-from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
@@ -10,7 +8,6 @@ import numpy as np
 from stoker.backends.runner import Batch, Chunk, Readout
 
 _ARRAY_TYPES = np.dtype("<f4"), np.dtype("<i4"), np.dtype("<i8")
-_chunk_values = attrgetter(*(field.name for field in fields(Chunk)))
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -57,7 +54,7 @@ class Step(Message):
 
     @classmethod
     def of(cls, moves: list[tuple[int, int, int | None]], batch: Batch) -> "Step":
-        return cls(moves, [list(_chunk_values(chunk)) for chunk in batch.chunks], batch.rows)
+        return cls(moves, [list(msgspec.structs.astuple(chunk)) for chunk in batch.chunks], batch.rows)
 
     def batch(self) -> Batch:
         """With rank 0's rows, which decide the shapes of the last layer, and the cheapest readout of each."""
