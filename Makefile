@@ -1,10 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
-.PHONY: run install test test-slow test-gpu test-release soak lint format
+.PHONY: run install test test-slow test-gpu test-oldest test-release soak lint format
 
 run: install
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -20,6 +21,10 @@ test-slow: .venv/.dev-slow
 # A host with no network names its own Python, which has the packages: make test-gpu GPU_PYTHON=python3
 test-gpu: $(if $(GPU_PYTHON),,.venv/.dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m tests.gpu.run $(ARGS)
+
+# Triton's kernels, interpreted and compiled, on the oldest PyTorch and Triton that the gpu extra admits.
+test-oldest: build/oldest/.dev
+	build/oldest/bin/pytest -m "" $(addprefix tests/backends/torch/triton/test_,interpreted.py compiled.py) $(ARGS)
 
 test-release: .venv/.dev-slow
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -m release $(ARGS)
@@ -54,4 +59,11 @@ $(BIN)/pip:
 
 .venv/.dev-slow: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[dev,dev-slow]'
+	@touch $@
+
+# Its C++ kernels are hardly used, so they are built for a short compile.
+build/oldest/.dev: $(INPUTS)
+	$(OLDEST_PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet --editable . --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-Og \
+		--config-settings=build-dir=build/oldest/native torch==2.11.0 triton==3.6.0 transformers==5.17.0 peft pytest
 	@touch $@

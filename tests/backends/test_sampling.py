@@ -12,8 +12,8 @@ FILTERS = [(1, 0, 1, 0), (0.3, 0, 1, 0), (0.7, 5, 1, 0), (1, 400, 1, 0), (1, 0, 
 FILTERS += [(1, 0, 1, 0.05), (1.5, 60, 0.95, 0.05), (1, 0, 0.8, 0.2), (1, 0, 0, 0), (1, 0, 1, 1), (2, 10**6, 1, 0)]
 
 
-def penalties(presence, frequency, repetition, prompt, reply, guesses=()):
-    return Penalties(presence, frequency, repetition, History(np.array(prompt, np.int32), list(reply)), guesses)
+def penalties(presence, frequency, repetition, prompt, reply, guesses=(), window=0):
+    return Penalties(presence, frequency, repetition, History(np.array(prompt, np.int32), list(reply), window), guesses)
 
 
 def sampler(processed=False):
@@ -70,6 +70,15 @@ def test_presence_and_frequency_count_the_reply_and_its_guesses_but_not_the_prom
     expected[0, [4, 6]] -= [1.25, 0.75]
     (reading,) = sampler(processed=True).read(random_logits(), [readout])
     np.testing.assert_allclose(dense(reading), torch.tensor(expected).log_softmax(-1)[0], atol=1e-5)
+
+
+def test_only_a_windows_tokens_are_counted():
+    def logprobs(counted):
+        readout = Readout(0, Sampling(1, 0, 1, 0, 0.5), VOCAB, None, counted)
+        return dense(sampler(processed=True).read(random_logits(), [readout])[0])
+
+    windowed = penalties(0.5, 0.25, 1.3, [], [1, 2, 3, 4, 3], [5], window=4)
+    np.testing.assert_array_equal(logprobs(windowed), logprobs(penalties(0.5, 0.25, 1.3, [], [3, 4, 3, 5])))
 
 
 def test_repetition_penalty_matches_transformers():

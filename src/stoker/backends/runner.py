@@ -78,10 +78,16 @@ class History:
     """The tokens that one reply's penalties count. `reply` only grows, so a device may keep counts from step to step.
 
     `prompt` has distinct tokens, and counts only for the repetition penalty. Those past the vocabulary are ignored.
+    With a `window`, only that many of the latest count, and `reply` starts with the end of the prompt.
     """
 
     prompt: NDArray[np.int32]
     reply: list[int]
+    window: int = 0
+
+    def first_counted(self, length: int) -> int:
+        """Of a reply of that length."""
+        return max(0, length - self.window) if self.window else 0
 
 
 class Penalties(NamedTuple):

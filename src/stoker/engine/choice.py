@@ -126,6 +126,8 @@ class Choice(Sequence):
 def _penalties_of(task: Task) -> Penalties | None:
     params = task.params
     terms = params.presence_penalty, params.frequency_penalty, params.repetition_penalty or 1
-    if terms == (0, 0, 1):
+    if terms == (0, 0, 1) or params.penalty_window == 0:
         return None
+    if window := int(params.penalty_window or 0):
+        return Penalties(*terms, History(np.empty(0, np.int32), task.prompt[-window:], window))
     return Penalties(*terms, History(np.unique(np.array(task.prompt if terms[2] != 1 else [], np.int32)), []))

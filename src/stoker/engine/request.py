@@ -16,6 +16,7 @@ class SamplingParams:
 
     At most one of `json_schema`, `regex`, `choices` and `grammar` (Lark or GBNF) constrains the answer.
     With `best_of` over `n`, that many replies are sampled and the `n` best are kept.
+    With a `penalty_window`, all three penalties count only that many of the latest tokens, of prompt and reply alike.
     """
 
     max_tokens: int | None = None
@@ -43,6 +44,7 @@ class SamplingParams:
     thinking_budget: int | None = None
     stop_on_loop: bool = False
     best_of: int | None = None
+    penalty_window: int | None = None
 
 
 @dataclass(frozen=True)

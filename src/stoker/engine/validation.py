@@ -29,6 +29,7 @@ _RANGES: Mapping[str, tuple[type, float, float, bool]] = {
     "presence_penalty": (Real, -2, 2, False),
     "frequency_penalty": (Real, -2, 2, False),
     "repetition_penalty": (Real, 0, 1000, True),
+    "penalty_window": (Integral, 0, _LARGEST, False),
     "thinking_budget": (Integral, 0, _LARGEST, False),
     "seed": (Integral, -(2**63), 2**64 - 1, False),
 }

@@ -18,7 +18,7 @@ from tests.tiny import VOCAB, random_tokens
 
 CONTEXT, PAGES = 128, 7
 KINDS = [
-    {"temperature": 0},
+    {"temperature": 0, "frequency_penalty": 3, "penalty_window": 9},
     {"stop": list("aeiouAEIOU0123456789")},
     {"stop_token_ids": range(0, 256, 12), "min_tokens": 3},
     {"regex": "[a-f]{2,20};[0-9]{3}"},

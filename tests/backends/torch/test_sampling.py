@@ -37,7 +37,9 @@ def random_readout(rng, filters):
         return Readout(0, tokens(1)[0], top)
     bias = dict(zip(tokens(300), rng.normal(0, 3, 300).tolist(), strict=True)) | {tokens(1)[0]: -np.inf}
     reply = rng.integers(VOCAB + 9, size=900).tolist()
-    counted = penalties(*rng.normal(0, 1, 2), 1.3, tokens(900), reply, reply[: rng.integers(3)])
+    counted = penalties(
+        *rng.normal(0, 1, 2), 1.3, tokens(900), reply, reply[: rng.integers(3)], rng.choice([0, 1, 600])
+    )
     allowed = rng.integers(-(2**31), 2**31, rng.choice([60, 94]), np.int32)  # a mask may end before the vocabulary
     choice = Sampling(*filters[rng.integers(len(filters))], rng.random())
     return Readout(0, choice, top, *(each if rng.random() < 0.5 else None for each in (bias, counted, allowed)))
@@ -93,7 +95,7 @@ def test_a_broken_row_spoils_no_other(read, choice):
 def test_counts_follow_replies_that_grow_leave_and_come_back(device):
     """There are more replies than the device keeps counts for."""
     rng, read = np.random.default_rng(0), reader(device, replies=4)
-    replies = [penalties(2, 1, 1.5, rng.choice(VOCAB, 500, replace=False), []) for _ in range(6)]
+    replies = [penalties(2, 1, 1.5, rng.choice(VOCAB, 500, replace=False), [], window=n % 2 * 5) for n in range(6)]
     for step in range(40):
         running = [replies[index] for index in rng.permutation(4 if step % 10 < 7 else 6)[:4]]
         readouts = [Readout(0, Sampling(0, 0, 1, 0, 0), None, None, each) for each in running]

@@ -56,6 +56,7 @@ class Sampler:
 def _penalise(logits: Floats, penalties: Penalties) -> None:
     history = penalties.history
     reply = np.array([*history.reply, *penalties.guesses], np.int32)
+    reply = reply[history.first_counted(len(reply)) :]
     used, counts = np.unique(reply[reply < len(logits)], return_counts=True)
     if (penalty := penalties.repetition) != 1:
         seen = np.concatenate([history.prompt[history.prompt < len(logits)], used])

@@ -29,11 +29,14 @@ class TokenCounts:
         except BaseException:
             self._known.clear()
             raise
-        guesses = [(row, token) for row, each in enumerate(rows) if each for token in each.guesses]
-        if not guesses:
+        guessing = [(row, each.history, each.guesses) for row, each in enumerate(rows) if each and each.guesses]
+        if not guessing:
             return self._table, slots
+        terms: list[int] = []
+        for row, history, guesses in guessing:
+            _count(terms, row, history, [*history.reply, *guesses], len(history.reply))
         table = self._table.index_select(0, self._device.send(Parcel([slots.clip(0)]))[0])
-        self._add(table, np.array([(row, token, _IN_REPLY) for row, token in guesses], np.int32))
+        self._add(table, np.array(terms, np.int32).reshape(-1, 3))
         return table, np.where(slots < 0, -1, np.arange(len(rows), dtype=np.int32))
 
     def _catch_up(self, rows: Sequence[Penalties | None]) -> list[int]:
@@ -53,8 +56,7 @@ class TokenCounts:
                 fresh.append(slot)
                 prompts.append(np.stack(np.broadcast_arrays(slot, history.prompt, _IN_PROMPT), 1, dtype=np.int32))
             slot, counted = entry
-            for token in history.reply[counted:]:
-                news += slot, token, _IN_REPLY
+            _count(news, slot, history, history.reply, counted)
             entry[1] = len(history.reply)
             slots.append(slot)
         for slot in fresh:
@@ -67,3 +69,12 @@ class TokenCounts:
         slots, tokens, amounts = terms[terms[:, 1] < self._vocabulary].T
         if len(slots):
             table.view(-1).index_add_(0, *self._device.send(Parcel([slots * self._vocabulary + tokens, amounts])))
+
+
+def _count(terms: list[int], slot: int, history: History, reply: list[int], counted: int) -> None:
+    """Adds the terms for the tokens after the first `counted`, and for those that have left the window since."""
+    for token in reply[counted:]:
+        terms += slot, token, _IN_REPLY
+    if history.window:
+        for token in reply[history.first_counted(counted) : history.first_counted(len(reply))]:
+            terms += slot, token, -_IN_REPLY

@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 from stoker.backends.program import Reach
 from stoker.backends.torch import triton as package
 from stoker.backends.torch.triton.check import LAYOUTS
+from stoker.doctor.timings import compilations
 from tests.backends.torch.triton.launches import SHARED_BYTES, compile_all, recorded_launches
 from tests.backends.torch.triton.shapes import Step
 
@@ -59,6 +60,15 @@ def test_every_kernel(arch):
             assert "mma" in ptx
         if kernel.name in ("_by_row", "_attend"):
             assert "ld.global.v4" in ptx
+
+
+@pytest.mark.slow
+def test_the_doctor_learns_what_is_compiled():
+    with recorded_launches(86) as launches:
+        Step(86, 1).linear("Q4_0", 64, 64)
+    with compilations(uses_triton=True) as names:
+        compile_all(launches, 86)
+    assert names == ["_by_row"]
 
 
 @pytest.mark.slow
