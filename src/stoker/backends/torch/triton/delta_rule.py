@@ -99,8 +99,9 @@ def _by_token(
 def _inverse(lower, i, j):
     """Of the identity plus `lower`, which is strictly lower triangular: of its 2×2 diagonal blocks, then of 4×4..."""
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where(i >> 1 == j >> 1, lower, 0.0)
-    for level in tl.static_range(1, _DOUBLINGS):
-        corner, known = tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16), inverse.to(tl.float16)
+    lower = lower.to(tl.float16)
+    for level in range(1, _DOUBLINGS):  # unrolled, its masks would spill registers
+        corner, known = tl.where(i >> level == (j >> level ^ 1), lower, 0.0), inverse.to(tl.float16)
         inverse -= tl.dot(tl.dot(known, corner).to(tl.float16), known)
     return inverse
 
@@ -123,25 +124,28 @@ def _solve_blocks(
     `decays` are logarithms, from the block's start.
     """
     q, k, _, a, b = inputs
-    head, index = tl.program_id(1), tl.program_id(0)
-    token, keys = tl.arange(0, _BLOCK), tl.arange(0, triton.next_power_of_2(KEY))[None, :]
+    head = tl.program_id(1)
+    token = tl.arange(0, _BLOCK)
     i, j, key_start = token[:, None], token[None, :], head // (HEADS // KEY_HEADS) * KEY
-    while index < tl.load(blocks):
+    for index in tl.range(tl.program_id(0), tl.load(blocks), tl.num_programs(0), disable_licm=True):
         first = tl.load(blocks + 1 + index)
         row = first + token
         present = row < tl.load(stops + first)
-        queries = read_stored(q, row[:, None], key_start + keys, present[:, None] & (keys < KEY))
-        own_keys = read_stored(k, row[:, None], key_start + keys, present[:, None] & (keys < KEY))
+        by_query, by_key = tl.zeros((_BLOCK, _BLOCK), tl.float32), tl.zeros((_BLOCK, _BLOCK), tl.float32)
+        for first_key in range(0, KEY, 64):  # whole heads would spill registers
+            keys = first_key + tl.arange(0, 64)[None, :]
+            queries = read_stored(q, row[:, None], key_start + keys, present[:, None] & (keys < KEY))
+            own_keys = read_stored(k, row[:, None], key_start + keys, present[:, None] & (keys < KEY))
+            by_query, by_key = tl.dot(queries, own_keys.T, by_query), tl.dot(own_keys, own_keys.T, by_key)
         each = tl.load(rates + head) * _softplus(read_rows(a, row, head, present) + tl.load(biases + head))
         decay, beta = tl.cumsum(tl.where(present, each, 0.0), 0), tl.sigmoid(read_rows(b, row, head, present))
         between = tl.where(i >= j, tl.exp(decay[:, None] - decay[None, :]), 0.0)
         at = row.to(tl.int64) * HEADS + head
         tl.store(decays + at, decay, present)
         target = solved + at[:, None] * (2 * _BLOCK) + j
-        tl.store(target + _BLOCK, tl.dot(queries, own_keys.T) * between, present[:, None])
-        lower = tl.where(i > j, tl.dot(own_keys, own_keys.T) * between * beta[:, None], 0.0)
+        tl.store(target + _BLOCK, by_query * between, present[:, None])
+        lower = tl.where(i > j, by_key * between * beta[:, None], 0.0)
         tl.store(target, _inverse(lower, i, j) * beta[None, :], present[:, None])
-        index += tl.num_programs(0)
 
 
 @triton.jit(do_not_specialize=["snapshots", "runs", "stops"])
