@@ -1,12 +1,16 @@
 """The routes that embed and score, through the official SDKs, on a server with four kinds of model."""
 
 import json
+import logging
 from contextlib import closing
 
 import numpy as np
 import ollama
 import openai
 import pytest
+import tiktoken
+from langchain_ollama import OllamaEmbeddings
+from langchain_openai import OpenAIEmbeddings
 from typer.testing import CliRunner
 
 from stoker.cli import app
@@ -80,8 +84,35 @@ def test_a_long_text_is_cut_only_on_request_and_the_answer_says_so(served):
     answer = served.client.embeddings.create(model="embedder", input=["a", LONG], extra_body={"truncate": True})
     assert ([each.truncated for each in answer.data], answer.usage.prompt_tokens) == ([False, True], 3 + CONTEXT)
     with pytest.raises(ollama.ResponseError, match="too long"):
-        served.ollama.embed("embedder", LONG)
-    assert served.ollama.embed("embedder", LONG, truncate=True).prompt_eval_count == CONTEXT
+        served.ollama.embed("embedder", LONG, truncate=False)
+
+
+def test_ollamas_routes_cut_a_long_text_and_the_log_says_so(served, caplog):
+    cut = served.client.embeddings.create(model="embedder", input=LONG, extra_body={"truncate": True}).data[0].embedding
+    expected = np.array([served.means[0], cut])
+    with caplog.at_level(logging.WARNING, "stoker"):
+        found = OllamaEmbeddings(model="embedder", base_url=served.url).embed_documents([TEXTS[0], LONG])
+    close(found, expected / np.linalg.norm(expected, axis=1, keepdims=True))
+    assert f"truncated 1 of 2 inputs to the {CONTEXT} tokens" in caplog.text
+    close(served.ollama.embeddings("embedder", LONG).embedding, cut)
+
+
+def test_langchain_is_told_to_send_text(served, monkeypatch):
+    # tiktoken would download its vocabulary. These ids are as foreign, and all lie within the model's range.
+    ranks = {bytes([each]): each for each in range(256)}
+    foreign = tiktoken.Encoding("bytes", pat_str=r"[\s\S]", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: foreign)
+    settings = {"base_url": f"{served.url}/v1", "api_key": "none"}
+    for name in ("embedder", "chat"):
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            OpenAIEmbeddings(model=name, **settings).embed_documents(TEXTS)
+    cured = OpenAIEmbeddings(model="embedder", check_embedding_ctx_length=False, **settings)
+    close(cured.embed_documents(TEXTS), served.means)
+
+
+def test_token_ids_are_taken_as_they_are_on_request(served):
+    answer = served.client.embeddings.create(model="chat", input=[5, 6, 7], extra_body={"own_token_ids": True})
+    assert answer.usage.prompt_tokens == 3
 
 
 def test_rerank(served):
@@ -118,11 +149,11 @@ def test_classify(served):
         ("/v1/embeddings", {"input": [[]]}, "input[0] is empty"),
         ("/v1/embeddings", {"input": [1.5]}, "input must be"),
         ("/v1/embeddings", {"input": [["a", "b"]]}, "input must be"),
-        ("/v1/embeddings", {"input": [[1, 300]]}, "input has the token id 300"),
+        ("/v1/embeddings", {"input": [[1, 300]], "own_token_ids": True}, "input has the token id 300"),
         ("/v1/embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "from 1 to 64"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "set truncate to true"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "use truncate"),
         ("/v1/embeddings", {"model": "scorer", "input": "a"}, "it is a classifier"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "no sequence-classification head"),
         ("/v1/rerank", {"model": "scorer", "query": "a", "documents": [1]}, "documents[0]"),

@@ -15,7 +15,7 @@ VALID = {CHAT: {"model": NAME, "messages": HELLO}, TEXT: {"prompt": "Hello"}}
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": -1}, "temperature"),
-        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": -2}, "max_completion_tokens"),
         (CHAT, {"logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
@@ -63,8 +63,8 @@ def test_bad_token_requests(http, path, body, param):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 100_000],
-    ids=["empty", "cut", "array", "latin-1", "surrogate", "nan", "deep"],
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"top_p": NaN}', b"[" * 100_000],
+    ids=["empty", "cut", "array", "latin-1", "nan", "deep"],
 )
 def test_a_body_that_is_not_a_json_object(http, body):
     assert error_of(http.post(TEXT, content=body), 400)["code"] == "invalid_json"

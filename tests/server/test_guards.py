@@ -22,6 +22,33 @@ def test_other_origins_are_refused(http, origin):
     assert "access-control-allow-origin" not in response.headers
 
 
+@pytest.mark.parametrize(
+    "origin", ["http://localhost:5173", "https://127.0.0.1", "app://obsidian.md", "vscode-webview://a"]
+)
+def test_local_apps_may_call_ollamas_routes_only(http, origin):
+    headers = {"origin": origin}
+    for response in (http.options("/api/chat", headers=PREFLIGHT | headers), http.get("/api/version", headers=headers)):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
+    body = {"model": NAME, "prompt": "Hi", "options": {"num_predict": 1}}
+    assert http.post("/api/generate", json=body, headers=headers).status_code == 200
+    assert http.post("/api/generate", json={"model": NAME, "keep_alive": 0}, headers=headers).status_code == 403
+    assert http.get("/v1/stats", headers=headers).status_code == 403
+
+
+@pytest.mark.parametrize("origin", [SITE, "null", "http://localhost.site.example", "http://localhost:80@site.example"])
+def test_web_origins_may_not_call_ollamas_routes(http, origin):
+    assert http.get("/api/version", headers={"origin": origin}).status_code == 403
+
+
+def test_a_container_may_call_ollamas_routes_only(http):
+    def status(path, host):
+        return http.get(path, headers={"host": host}).status_code
+
+    docker = "host.docker.internal:11434"
+    assert [status("/api/version", docker), status("/v1/stats", docker)] == [200, 403]
+    assert status("/api/version", "site.example") == 403
+
+
 def test_its_own_origin_is_allowed(served):
     assert served.http.get("/health", headers={"origin": served.url}).status_code == 200
 

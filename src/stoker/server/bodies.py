@@ -19,6 +19,8 @@ MAX_DEPTH = 256
 
 _LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*?)(?:\[\.\.\.\])?`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+# An escaped backslash or a whole pair is passed over, and what is left is half of a pair.
+_SURROGATES = re.compile(rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 
 
 class _Naming(msgspec.Struct):
@@ -30,6 +32,9 @@ class _Salting(msgspec.Struct):
 
 
 def parse_object(data: bytes, what: str = "the body") -> Json:
+    if b"\\ud" in data or b"\\uD" in data:
+        # JavaScript cuts strings inside emoji, and a client resends the half with every later turn.
+        data = _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data)
     try:
         value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except UnicodeDecodeError:

@@ -17,19 +17,45 @@ from stoker.server.transport import error_response
 
 _Check = Callable[[Scope, Headers], None]
 
+# The origins that Ollama allows by default. No site on the web can have one of them.
+_LOCAL_ORIGINS = (
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
+)
+_LOCAL_HOSTS = ("host.docker.internal",)
+
 
 def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:
     """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
     app = _checked(app, partial(_check_access, config))
     if config.api_key:
         app = _checked(app, partial(_check_key, config.api_key.encode()))
+    closed = _for_callers(app, config, on_loopback)
+    opened = _for_callers(app, config, on_loopback, _LOCAL_ORIGINS, _LOCAL_HOSTS)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["type"] == "http" and destination_of(scope).protocol.open_to_local_apps
+        await (opened if is_open else closed)(scope, receive, send)
+
+    return guarded
+
+
+def _for_callers(
+    app: ASGIApp,
+    config: ServerConfig | FleetConfig,
+    on_loopback: bool,
+    pattern: str | None = None,
+    hosts: tuple[str, ...] = (),
+) -> ASGIApp:
+    """Lets in those that `config` names, the origins that match `pattern`, and `hosts`."""
     origins = tuple(each.lower() for each in config.cors)  # as browsers send them
-    if origins:
-        app = CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    if origins or pattern:
+        app = CORSMiddleware(
+            app, allow_origins=origins, allow_origin_regex=pattern, allow_methods=["*"], allow_headers=["*"]
+        )
     if "*" not in origins:
-        app = _checked(app, partial(_check_origin, origins))
+        app = _checked(app, partial(_check_origin, origins, pattern))
     if on_loopback or config.allowed_host:
-        app = _checked(app, lambda _, headers: check_host(config, headers))
+        app = _checked(app, lambda _, headers: check_host(config, headers, hosts))
     return app
 
 
@@ -59,9 +85,13 @@ def check_key(key: bytes, headers: Headers) -> None:
         raise HttpError(401, message, code="invalid_api_key")
 
 
-def _check_origin(allowed: tuple[str, ...], scope: Scope, headers: Headers) -> None:
+def _check_origin(allowed: tuple[str, ...], pattern: str | None, scope: Scope, headers: Headers) -> None:
     # CORS alone only hides the answer: a form on any site could still make the server work.
-    if (origin := foreign_origin(headers)) and origin not in allowed:
+    if (
+        (origin := foreign_origin(headers))
+        and origin not in allowed
+        and not (pattern and re.fullmatch(pattern, origin))
+    ):
         raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
 
 
@@ -84,8 +114,8 @@ def foreign_origin(headers: Headers) -> str | None:
     return None if origin in (f"http://{host}", f"https://{host}") else origin
 
 
-def check_host(config: ServerConfig | FleetConfig, headers: Headers) -> None:
-    allowed = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host)}
+def check_host(config: ServerConfig | FleetConfig, headers: Headers, also: tuple[str, ...] = ()) -> None:
+    allowed = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host, *also)}
     # DNS rebinding needs a name, so any address passes.
     name = _host_name(headers.get("host", "localhost"))
     if name not in allowed and "*" not in allowed and not _is_address(name):

@@ -63,3 +63,4 @@ class Protocol:
     header: str | None = None
     refusal: Callable[[Exception], tuple[int, Json]] | None = None  # in place of `error_body`, to choose the status too
     request_id_header: str | None = None  # every response has it: as the request had it, or new
+    open_to_local_apps: bool = False  # pages, desktop apps and containers on this machine need no flag

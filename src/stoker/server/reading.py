@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sized
 
+import msgspec
+
 from stoker.errors import RequestError
 from stoker.runtime.reading import ReadingJob
 from stoker.server.bodies import Json
 from stoker.server.exchange import Exchange
+from stoker.server.known import Fields
 
 MAX_INPUTS = 4096
 
@@ -33,12 +36,19 @@ class ReadingExchange(Exchange):
     last_frames = heartbeat = frames
 
 
-def check_inputs(body: Json, inputs: Sized, name: str) -> None:
+def reading_fields(request: type[msgspec.Struct], harmless: str = "") -> Fields:
+    return Fields(
+        request,
+        honoured="model",
+        harmless=f"{harmless} user priority",
+        refused=dict.fromkeys(_OTHER_TRUNCATIONS, ()),
+        instead=dict.fromkeys(_OTHER_TRUNCATIONS, "truncate"),
+    )
+
+
+def check_inputs(inputs: Sized, name: str) -> None:
     if not 1 <= len(inputs) <= MAX_INPUTS:
         raise RequestError(f"{name} must have from 1 to {MAX_INPUTS} items, not {len(inputs)}", name)
-    for other in _OTHER_TRUNCATIONS:
-        if body.get(other) is not None:
-            raise RequestError(f"{other} is not supported; set truncate to true", other, "unsupported_parameter")
 
 
 def usage(job: ReadingJob) -> Json:

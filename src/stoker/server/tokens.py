@@ -5,9 +5,10 @@ import msgspec
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, convert
+from stoker.server.known import Fields
+from stoker.server.openai.chat import FIELDS as CHAT_FIELDS
 from stoker.server.openai.chat import conversation_of
 from stoker.server.openai.logprobs import token_name
-from stoker.server.openai.unsupported import refuse_unsupported
 from stoker.server.protocol import ModelRoute, Protocol
 
 
@@ -27,9 +28,10 @@ def tokenize(model: Model, body: Json) -> Json:
     if (request.prompt is None) == (body.get("messages") is None):
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is not None:
+        Fields(_TokenizeRequest, honoured="model").check(body)
         ids = model.tokenize(request.prompt, add_special_tokens=request.add_special_tokens is not False)
     else:
-        refuse_unsupported(body)
+        CHAT_FIELDS.check({name: body[name] for name in body if name not in _TokenizeRequest.__struct_fields__})
         text = model.render(conversation_of(body))
         ids = model.tokenize(text, add_special_tokens=bool(request.add_special_tokens))
     names = [token_name(model.tokenizer, each) for each in ids] if request.return_token_strs else None
@@ -38,6 +40,7 @@ def tokenize(model: Model, body: Json) -> Json:
 
 def detokenize(model: Model, body: Json) -> Json:
     request = convert(body, _DetokenizeRequest)
+    Fields(_DetokenizeRequest, honoured="model").check(body)
     return {"prompt": model.detokenize(request.tokens, skip_special_tokens=request.skip_special_tokens)}
 
 

@@ -158,7 +158,7 @@ def test_the_store_drops_the_least_recently_used(bot):
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nothing"}}}}, "text.format"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),

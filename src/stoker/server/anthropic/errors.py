@@ -3,6 +3,7 @@
 from stoker.server.bodies import Json
 from stoker.server.errors import Problem
 
+NO_THREADS = "thread_unsupported_request"  # on which Anthropic's SDKs send the whole conversation
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -14,4 +15,5 @@ _TYPES = {
 
 def anthropic_error(problem: Problem) -> Json:
     kind = _TYPES.get(problem.status, "api_error" if problem.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": problem.message}, "request_id": None}
+    details = {"details": {"error_code": problem.code}} if problem.code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": problem.message, **details}, "request_id": None}

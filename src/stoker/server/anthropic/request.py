@@ -1,20 +1,19 @@
 """A Messages request, and the conversation that it holds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
-from stoker.chat.conversation import Conversation, Effort, Tool
-from stoker.chat.formats.writing import to_json
-from stoker.chat.reading import read_tool
+from stoker.chat.conversation import Conversation, Effort
 from stoker.errors import RequestError
-from stoker.server.anthropic.history import Content, Turn, read_history
-from stoker.server.blocks.fields import CHAT_ONLY, ReplyRequest, placed, skip_tool
+from stoker.server.anthropic.errors import NO_THREADS
+from stoker.server.anthropic.history import BLOCKS, TURNS, Content, Turn, read_history
+from stoker.server.anthropic.tools import TOOLS, read_tools
+from stoker.server.blocks.fields import CHAT_ONLY, NO_EDITS, ReplyRequest
 from stoker.server.bodies import Json, convert
+from stoker.server.known import Fields, warn_once
 from stoker.server.openai.constraints import Constraint
-from stoker.server.openai.unsupported import refuse_unsupported
+from stoker.server.openai.fields import generation_fields
 
 
 class _Thinking(msgspec.Struct):
@@ -56,17 +55,19 @@ class MessagesRequest(ReplyRequest, kw_only=True):
     def conversation(self) -> Conversation:
         if not self.messages:
             raise RequestError("messages must be a list of at least one message", "messages")
-        messages, choice, effort = read_history(self.system, self.messages), self.tool_choice, self.output_config.effort
+        messages, choice = read_history(self.system, self.messages), self.tool_choice
+        configs = (*(turn.output_config for turn in reversed(self.messages)), self.output_config)
+        effort = next((each.effort for each in configs if each and each.effort), None)
         if choice.type == "tool" and not choice.name:
             raise RequestError("tool_choice.name is required", "tool_choice.name")
-        prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         if prefilled and not messages[-1].content:
             messages, prefilled = messages[:-1], False
         return Conversation(
             messages,
             "continue" if prefilled else "new_turn",
             self.chat_template_kwargs,
-            tools=tuple(_tools(self.tools)),
+            tools=read_tools(self.tools, self.messages, choice.name),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=(choice.name,) if choice.type == "tool" and choice.name else None,
             parallel_calls=not choice.disable_parallel_tool_use,
@@ -76,21 +77,33 @@ class MessagesRequest(ReplyRequest, kw_only=True):
         )
 
 
+_FORMAT = Fields(_Format)
+FIELDS = generation_fields(
+    MessagesRequest,
+    honoured="thread",
+    # The server never edits a conversation, declines a request or bills for one.
+    harmless="context_management fallbacks fallback_credit_token diagnostics billing_policy inference_geo speed"
+    " server_timeout_minutes cache_control betas user_profile_id workspace_id",
+    refused=(*CHAT_ONLY, "top_logprobs", "mcp_servers", "container", "compaction"),
+    inner={
+        "messages": TURNS,
+        "system": BLOCKS,
+        "tools": TOOLS,
+        "tool_choice": Fields(_ToolChoice),
+        "thinking": Fields(_Thinking, harmless="block_binding"),
+        "output_config": Fields(_OutputConfig, refused={"task_budget": ()}, format=_FORMAT),
+        "output_format": _FORMAT,
+        "resumption": Fields(harmless="type", refused={"token": ()}),
+    },
+)
+
+
 def read_request(body: Json) -> MessagesRequest:
+    if body.get("thread") is not None:
+        raise RequestError("thread is not supported; send the whole conversation without it", "thread", NO_THREADS)
     request = convert(body, MessagesRequest)
     request.check()
-    refuse_unsupported(body, *CHAT_ONLY, "top_logprobs", "mcp_servers", "container")
+    FIELDS.check(body)
+    if body.get("context_management"):
+        warn_once(NO_EDITS)
     return request
-
-
-def _tools(tools: Sequence[Json]) -> Iterator[Tool]:
-    for given, where in placed(tools, "tools"):
-        if given.get("type") not in (None, "custom"):
-            if "function" in given:
-                raise RequestError(f"{where} is in OpenAI's form; give its name and input_schema", where)
-            skip_tool(given["type"])
-            continue
-        tool = read_tool(given, where, "input_schema")
-        if examples := given.get("input_examples"):
-            tool = replace(tool, description=f"{tool.description}\n\nExamples of its input: {to_json(examples)}")
-        yield tool

@@ -1,10 +1,8 @@
 """Reading the parts of a request that both protocols have."""
 
 import base64
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import ClassVar
 
 import msgspec
@@ -13,13 +11,13 @@ from stoker.chat.conversation import Conversation
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, T, convert
+from stoker.server.known import warn_once
 from stoker.server.openai.constraints import Constraint
 from stoker.server.openai.fields import GenerationRequest
 
-logger = logging.getLogger("stoker")
-
 # Chat Completions has these, and one reply in blocks has no place for what they ask.
 CHAT_ONLY = ("echo", "enable_thinking", "logprobs", "prompt_logprobs", "reasoning_effort", "continue_final_message")
+NO_EDITS = "context_management has no effect: a conversation is never edited, and one that is too long is refused"
 _SEAL = "stoker1:"
 
 
@@ -65,14 +63,16 @@ def unsupported(where: str, value: object, hint: str) -> RequestError:
     return RequestError(f"{where} {value!r:.60} is not supported: {hint}", where, "unsupported_value")
 
 
-@lru_cache(maxsize=64)
-def warn_once(message: str) -> None:
-    """For what an agent sends with every request, so that to refuse it would shut the agent out."""
-    logger.warning("%s", message)
-
-
 def skip_tool(kind: object) -> None:
     warn_once(f"tools of type {kind!r:.60} are left out of the prompt: they need the vendor's own servers or models")
+
+
+def is_called_directly(tool: Json) -> bool:
+    callers = tool.get("allowed_callers")
+    if isinstance(callers, list) and callers and "direct" not in callers:
+        warn_once(f"the tool {tool.get('name')!r:.60} is left out of the prompt: its allowed_callers lack direct")
+        return False
+    return True
 
 
 def seal(reasoning: str) -> str:

@@ -37,4 +37,5 @@ PROTOCOL = Protocol(
     stream_type=NDJSON,
     model_name=model_name,
     prefix="/api/",
+    open_to_local_apps=True,
 )

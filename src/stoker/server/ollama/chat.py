@@ -1,19 +1,22 @@
 """`/api/chat`."""
 
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from stoker.chat.reading import read_conversation
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, convert, wire_names
-from stoker.server.ollama.fields import WIRE_NAMES, OllamaRequest
+from stoker.server.known import Fields
+from stoker.server.ollama.fields import HARMLESS, OPTIONS, WIRE_NAMES, OllamaRequest
 from stoker.server.ollama.replies import OllamaExchange, chat_text, finished
+from stoker.server.openai.chat import TOOLS
+from stoker.server.openai.history import CALLS, in_standard_form
 
 
 class _Message(msgspec.Struct):
     role: str
-    content: str | None = None
+    content: Any = None
     thinking: str | None = None
     images: list[Any] | None = None
     tool_calls: list[Any] | None = None
@@ -22,8 +25,12 @@ class _Message(msgspec.Struct):
     name: str | None = None  # where clients put a tool's name before there was `tool_name`
 
     def in_openai_form(self) -> Json:
-        changed = {"role": self.role.lower(), "content": self.content or "", "name": self.tool_name or self.name}
-        return msgspec.structs.asdict(self) | changed | {"reasoning": self.thinking}
+        changed = {
+            "role": self.role.lower(),
+            "content": "" if self.content is None else self.content,
+            "name": self.tool_name or self.name,
+        }
+        return cast(Json, in_standard_form(msgspec.structs.asdict(self) | changed))
 
 
 class _ChatRequest(OllamaRequest):
@@ -31,8 +38,19 @@ class _ChatRequest(OllamaRequest):
     tools: list[Any] = msgspec.field(default_factory=list)
 
 
+FIELDS = Fields(
+    _ChatRequest,
+    honoured="model name",
+    harmless=HARMLESS,
+    options=OPTIONS,
+    messages=Fields(_Message, tool_calls=CALLS),
+    tools=TOOLS,
+)
+
+
 def prepare(model: Model, body: Json) -> OllamaExchange | Json:
     request = convert(body, _ChatRequest)
+    FIELDS.check(body)
     if not request.messages:
         return finished(model.name, chat_text(), "load")
     messages = [each.in_openai_form() for each in request.messages]

@@ -1,5 +1,6 @@
 """`/api/embed`, and the older `/api/embeddings`. A request with nothing to embed only loads the model."""
 
+import logging
 import time
 from typing import Any
 
@@ -10,30 +11,38 @@ from stoker.runtime.embedding import EmbeddingJob
 from stoker.runtime.model import Model
 from stoker.runtime.texts import read_inputs
 from stoker.server.bodies import Json, convert
-from stoker.server.reading import ReadingExchange, check_inputs
+from stoker.server.reading import ReadingExchange, check_inputs, reading_fields
+
+logger = logging.getLogger("stoker")
 
 
 class _EmbedRequest(msgspec.Struct):
     input: Any = ""
     dimensions: int | None = None
     prompt_name: str | None = None
-    truncate: bool = False
+    truncate: bool = True
 
 
 class _LegacyRequest(msgspec.Struct):
     prompt: str = ""
-    truncate: bool = False
+    truncate: bool = True
+
+
+FIELDS = reading_fields(_EmbedRequest, harmless="options keep_alive")
+LEGACY_FIELDS = reading_fields(_LegacyRequest, harmless="options keep_alive")
 
 
 def embed(model: Model, body: Json) -> ReadingExchange | Json:
     request, began = convert(body, _EmbedRequest), time.monotonic()
+    FIELDS.check(body)
     if request.input in ("", []):
         return {"model": model.name, "embeddings": []}
     inputs, _ = read_inputs(request.input, "input")
-    check_inputs(body, inputs, "input")
+    check_inputs(inputs, "input")
     job = EmbeddingJob(
         model, inputs, dimensions=request.dimensions, prompt_name=request.prompt_name, truncate=request.truncate
     )
+    _log_cuts(model, job)
 
     def answer() -> Json:
         return {
@@ -51,7 +60,15 @@ def embed(model: Model, body: Json) -> ReadingExchange | Json:
 
 def embed_one(model: Model, body: Json) -> ReadingExchange | Json:
     request = convert(body, _LegacyRequest)
+    LEGACY_FIELDS.check(body)
     if not request.prompt:
         return {"embedding": []}
     job = EmbeddingJob(model, [request.prompt], truncate=request.truncate, name="prompt")
+    _log_cuts(model, job)
     return ReadingExchange(job, lambda: {"embedding": job.vectors()[0].tolist(), "truncated": job.texts[0].truncated})
+
+
+def _log_cuts(model: Model, job: EmbeddingJob) -> None:
+    if cut := [text for text in job.texts if text.truncated]:
+        message = "truncated %d of %d inputs to the %d tokens that %s reads; send truncate: false to have them refused"
+        logger.warning(message, len(cut), len(job.texts), len(cut[0].tokens), model.name)

@@ -8,7 +8,8 @@ from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, convert, model_named_in, whole
-from stoker.server.openai.unsupported import refuse_unsupported
+from stoker.server.known import Fields
+from stoker.server.openai.unsupported import UNSUPPORTED
 
 # By the engine's name.
 _OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"} | {
@@ -23,6 +24,16 @@ WIRE_NAMES = {name: f"options.{option}" for name, option in _OPTIONS.items()} | 
     "logprobs": "top_logprobs",
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # where each does nothing
+
+
+OPTIONS = Fields(
+    honoured=" ".join((*_OPTIONS.values(), "repeat_last_n")),
+    # The server's flags decide how a model is loaded, and Ollama itself no longer reads penalize_newline.
+    harmless="numa num_ctx num_batch num_gpu main_gpu low_vram f16_kv logits_all vocab_only use_mmap use_mlock"
+    " embedding_only num_thread num_keep mirostat_tau mirostat_eta penalize_newline",
+    refused={name: neutral for name, neutral in UNSUPPORTED.items() if name != "repeat_penalty"},
+)
+HARMLESS = "keep_alive truncate shift"  # a prompt that is too long is refused
 
 
 def model_name(body: Json) -> str | None:
@@ -44,7 +55,6 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
     top_logprobs: int = 0
 
     def sampling(self, model: Model) -> SamplingParams:
-        refuse_unsupported(self.options | {"repeat_penalty": None})
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         given = ((name, self.options.get(option)) for name, option in _OPTIONS.items())

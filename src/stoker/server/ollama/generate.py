@@ -11,7 +11,8 @@ from stoker.errors import RequestError
 from stoker.runtime.job import Prompt
 from stoker.runtime.model import Model
 from stoker.server.bodies import Json, convert, wire_names
-from stoker.server.ollama.fields import WIRE_NAMES, OllamaRequest
+from stoker.server.known import Fields
+from stoker.server.ollama.fields import HARMLESS, OPTIONS, WIRE_NAMES, OllamaRequest
 from stoker.server.ollama.replies import OllamaExchange, finished, generate_text
 
 
@@ -23,11 +24,18 @@ class _GenerateRequest(OllamaRequest):
     images: list[str] = msgspec.field(default_factory=list)
 
 
+FIELDS = Fields(
+    _GenerateRequest,
+    honoured="model name",
+    harmless=HARMLESS,
+    refused=dict.fromkeys(("suffix", "template", "width", "height", "steps"), ()),
+    options=OPTIONS,
+)
+
+
 def prepare(model: Model, body: Json) -> OllamaExchange | Json:
     request = convert(body, _GenerateRequest)
-    for name in ("suffix", "template"):
-        if body.get(name):
-            raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
+    FIELDS.check(body)
     if not request.prompt and not request.images:
         return finished(model.name, generate_text(), "load")
     plain = request.raw or not model.template.source

@@ -14,10 +14,11 @@ from stoker.runtime.job import Job
 from stoker.runtime.model import Model
 from stoker.runtime.results import Choice, Completion, Delta, call_data
 from stoker.server.bodies import Json, choose_model, convert, wire_names
+from stoker.server.known import Fields
 from stoker.server.openai.envelope import OpenAIExchange, ending
-from stoker.server.openai.fields import GenerationRequest
+from stoker.server.openai.fields import GenerationRequest, generation_fields
+from stoker.server.openai.history import MESSAGES, in_standard_form
 from stoker.server.openai.logprobs import chat_logprobs, prompt_logprobs_field
-from stoker.server.openai.unsupported import refuse_unsupported
 
 T = TypeVar("T")
 
@@ -66,12 +67,42 @@ class _ChatRequest(GenerationRequest):
         return _first(self.thinking_budget, self.thinking_token_budget, self.reasoning.max_tokens, nested)
 
 
+TOOLS = Fields(
+    honoured="type",
+    harmless="cache_control",
+    whole="custom",
+    function=Fields(honoured="name description parameters strict"),
+)
+FIELDS = generation_fields(
+    _ChatRequest,
+    _ConversationFields,
+    harmless="prediction",
+    refused=("echo",),
+    inner={
+        "messages": MESSAGES,
+        "tools": TOOLS,
+        "tool_choice": Fields(
+            honoured="type",
+            whole="custom",
+            function=Fields(honoured="name"),
+            allowed_tools=Fields(honoured="mode tools"),
+        ),
+        "reasoning": Fields(_Reasoning),
+        "thinking": Fields(_Thinking),
+    },
+)
+
+
 def conversation_of(body: Json) -> Conversation:
     fields = msgspec.structs.asdict(convert(body, _ConversationFields))
     reasoning, thinking = fields.pop("reasoning"), fields["thinking"]
     switch = thinking.type != "disabled" if isinstance(thinking, _Thinking) else thinking
     fields["thinking"] = _first(switch, fields.pop("enable_thinking"), reasoning.enabled)
     fields["reasoning_effort"] = _first(fields["reasoning_effort"], reasoning.effort)
+    fields["messages"] = list(map(in_standard_form, fields["messages"]))
+    match fields["messages"][-1:]:
+        case [{"role": "assistant", "prefix": True} | {"role": "assistant", "partial": True}]:  # DeepSeek, Kimi
+            fields["continue_final_message"] = True
     return read_conversation(**fields, images=True)
 
 
@@ -82,7 +113,7 @@ def _first(*values: T | None) -> T | None:
 def prepare(model: Model, body: Json, reasoning_field: str = "reasoning_content") -> "_ChatExchange":
     request = convert(body, _ChatRequest)
     model = choose_model(model, request.model)
-    refuse_unsupported(body, "echo")
+    FIELDS.check(body)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     params = request.sampling(

@@ -10,10 +10,9 @@ from stoker.runtime.model import Model
 from stoker.runtime.results import Choice, Completion, Delta
 from stoker.server.bodies import Json, choose_model, convert, wire_names
 from stoker.server.openai.envelope import OpenAIExchange, ending
-from stoker.server.openai.fields import GenerationRequest
+from stoker.server.openai.fields import GenerationRequest, generation_fields
 from stoker.server.openai.logprobs import PlacedToken, legacy_logprobs, prompt_logprobs_field
 from stoker.server.openai.offsets import Cursor, place_prompt
-from stoker.server.openai.unsupported import refuse_unsupported
 
 MAX_CHOICES = 4096
 
@@ -26,10 +25,15 @@ class _CompletionRequest(GenerationRequest, kw_only=True):
     add_special_tokens: bool = True
 
 
+FIELDS = generation_fields(
+    _CompletionRequest, refused=("top_logprobs", "tools", "tool_choice", "reasoning_effort", "thinking_budget")
+)
+
+
 def prepare(model: Model, body: Json) -> "_CompletionExchange":
     request = convert(body, _CompletionRequest)
     model = choose_model(model, request.model)
-    refuse_unsupported(body, "top_logprobs", "tools", "tool_choice", "reasoning_effort", "thinking_budget")
+    FIELDS.check(body)
     prompts = _prompts(request)
     names, for_prompt = request.renamed(), request.prompt_logprobs
     if request.echo and request.logprobs is not None and (for_prompt is None or 0 <= for_prompt < request.logprobs):

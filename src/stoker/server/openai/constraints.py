@@ -6,6 +6,7 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.server.bodies import Json, parse_object
+from stoker.server.known import Fields
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -35,6 +36,9 @@ class _ResponseFormat(msgspec.Struct):
             field = "response_format.json_schema.schema"
             raise RequestError(f"{field} is required, and must hold the schema", field)
         return None if self.type == "text" else _ANY_OBJECT if schema is None else schema
+
+
+RESPONSE_FORMAT = Fields(_ResponseFormat, json_schema=Fields(_NamedSchema, harmless="name description strict"))
 
 
 class _StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):

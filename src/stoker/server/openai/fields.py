@@ -1,12 +1,15 @@
 """The request fields that chat and text completions share."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from stoker.engine.request import CONSTRAINTS, SamplingParams
-from stoker.server.openai.constraints import ConstraintFields
+from stoker.server.known import Fields
+from stoker.server.openai.constraints import RESPONSE_FORMAT, ConstraintFields
+from stoker.server.openai.unsupported import INSTEAD, UNSUPPORTED
 
 
 class StreamOptions(msgspec.Struct):
@@ -48,9 +51,35 @@ class GenerationRequest(ConstraintFields, kw_only=True):
         values |= {each.name: each.value for each in self.constraints()}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
+        for name in ("max_tokens", "seed"):
+            if values[name] == -1:  # no limit, and a random seed, as in llama.cpp and Ollama
+                del values[name]
         return SamplingParams(**{name: value for name, value in values.items() if value is not None})
 
     def renamed(self) -> dict[str, str]:
         """The fields that this request sent under another name than the engine's."""
         names = {each.name: each.sent_as for each in self.constraints()}
         return names if self.max_completion_tokens is None else names | {"max_tokens": "max_completion_tokens"}
+
+
+def generation_fields(
+    *structs: type[msgspec.Struct],
+    honoured: str = "",
+    harmless: str = "",
+    refused: Sequence[str] = (),
+    inner: Mapping[str, Fields] | None = None,
+) -> Fields:
+    """A route's own fields, with those that all of these routes share."""
+    return Fields(
+        *structs,
+        honoured=honoured,
+        harmless=f"{harmless} user metadata store service_tier safety_identifier prompt_cache_key"
+        " prompt_cache_retention priority request_id cache_prompt id_slot timings_per_token keep_alive",
+        refused=dict.fromkeys(refused, ("none", "auto")) | UNSUPPORTED,
+        instead=INSTEAD,
+        whole=None,
+        response_format=RESPONSE_FORMAT,
+        stream_options=Fields(StreamOptions, harmless="include_obfuscation"),
+        prompt_cache_options=Fields(harmless="mode ttl comparison_response_id", refused={"prewarm": ()}),
+        **inner or {},
+    )

@@ -9,7 +9,7 @@ from stoker.errors import RequestError
 from stoker.runtime.model import Model
 from stoker.runtime.scoring import ClassifyingJob, RerankingJob, read_scored
 from stoker.server.bodies import Json, choose_model, convert
-from stoker.server.reading import ReadingExchange, check_inputs, usage
+from stoker.server.reading import ReadingExchange, check_inputs, reading_fields, usage
 
 
 class _Document(msgspec.Struct):
@@ -34,9 +34,10 @@ class _ClassifyRequest(msgspec.Struct):
 
 def rerank(model: Model, body: Json) -> ReadingExchange:
     request = convert(body, _RerankRequest)
+    reading_fields(_RerankRequest).check(body)
     model = choose_model(model, request.model)
     documents = [each if isinstance(each, str) else each.text for each in request.documents]
-    check_inputs(body, documents, "documents")
+    check_inputs(documents, "documents")
     job = RerankingJob(model, request.query, documents, top_n=request.top_n, truncate=request.truncate)
 
     def answer() -> Json:
@@ -53,12 +54,13 @@ def rerank(model: Model, body: Json) -> ReadingExchange:
 
 def classify(model: Model, body: Json) -> ReadingExchange:
     request = convert(body, _ClassifyRequest)
+    reading_fields(_ClassifyRequest).check(body)
     model = choose_model(model, request.model)
     if (request.input is None) == (request.messages is None):
         raise RequestError("give either input or messages", "input")
     name = "input" if request.messages is None else "messages"
     inputs = read_scored(request.input, name)[0] if name == "input" else [read_conversation(request.messages)]
-    check_inputs(body, inputs, name)
+    check_inputs(inputs, name)
     job = ClassifyingJob(model, inputs, truncate=request.truncate, name=name)
 
     def answer() -> Json:

@@ -1,15 +1,13 @@
 """Parameters of other servers that would change the output, and so must not be ignored."""
 
-from stoker.errors import RequestError
-from stoker.server.bodies import Json
-
 # Each with the values, beyond null, false and the empty ones, at which it changes nothing.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # OpenAI
     "audio": (),
     "function_call": ("none", "auto"),
     "functions": (),
     "modalities": (["text"],),
+    "moderation": (),
     "suffix": (),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -47,7 +45,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "xtc_probability": (),
 }
-_INSTEAD = {
+INSTEAD = {
     "chat_template": "--chat-template",
     "documents": "chat_template_kwargs",
     "function_call": "tool_choice",
@@ -57,11 +55,3 @@ _INSTEAD = {
     "n_probs": "logprobs",
     "repeat_penalty": "repetition_penalty",
 }
-
-
-def refuse_unsupported(body: Json, *also: str) -> None:
-    """`also` names parameters that another route supports and this one does not."""
-    for name in (*_NEUTRAL_VALUES, *also):
-        if body.get(name) and body[name] not in _NEUTRAL_VALUES.get(name, ("none", "auto")):
-            hint = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
-            raise RequestError(f"{name} is not supported{hint}", name, "unsupported_parameter")

@@ -23,7 +23,8 @@ _AS_SENT = (
 
 def echo(turn: Turn, params: SamplingParams, defaults: Mapping[str, float]) -> Json:
     """What was done, where that differs from what was asked: nothing is truncated, and hosted tools are left out."""
-    request, summary = turn.request, turn.request.reasoning.summary
+    request = turn.request
+    summary = request.reasoning.summary or request.reasoning.generate_summary
     return {name: getattr(request, name) for name in _AS_SENT} | {
         "temperature": defaults.get("temperature", 1.0) if params.temperature is None else params.temperature,
         "top_p": defaults.get("top_p", 1.0) if params.top_p is None else params.top_p,

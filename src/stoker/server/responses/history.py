@@ -11,14 +11,17 @@ from stoker.chat.formats.writing import to_json
 from stoker.chat.images import image_of_part, unreadable
 from stoker.server.blocks.fields import placed, read, unseal, unsupported
 from stoker.server.bodies import Json
-from stoker.server.responses.tools import custom_arguments, flat_name
+from stoker.server.known import Fields
+from stoker.server.openai.history import result_content
+from stoker.server.responses.client_tools import CLIENT_TOOLS, call_arguments
+from stoker.server.responses.tools import TOOLS, custom_arguments, flat_name
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Json]
+    content: str | list[Json] = ""
 
 
 class _Reasoning(msgspec.Struct):
@@ -31,18 +34,54 @@ class _Call(msgspec.Struct):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str = "{}"
+    arguments: str | Json = "{}"
     input: str = ""
 
 
 class _Output(msgspec.Struct):
     call_id: str | None = None
     name: str | None = None
-    output: str | list[Json] = ""
+    output: object = ""
 
 
 class _Text(msgspec.Struct):
     text: str
+
+
+class _ClientItem(msgspec.Struct):
+    """A call of one of `CLIENT_TOOLS`, or its output."""
+
+    call_id: str | None = None
+    id: str = ""
+    action: Json = {}
+    operation: Json = {}
+    arguments: Json = {}
+    output: object = ""
+    tools: list[Json] = []
+    status: str = ""
+
+
+_CALLS = {f"{name}_call": name for name in CLIENT_TOOLS}
+_OUTPUTS = ("shell_call_output", "local_shell_call_output", "apply_patch_call_output", "tool_search_output")
+_PARTS = Fields(
+    honoured="type text refusal image_url file_id detail",
+    harmless="annotations logprobs parsed prompt_cache_breakpoint",
+    whole="input_(file|audio|video_reference)",
+)
+ITEMS = Fields(
+    _Message,
+    _Reasoning,
+    _Call,
+    _Output,
+    _ClientItem,
+    honoured="type current_time",
+    harmless="phase async caller created_by execution environment max_output_length parsed_arguments",
+    whole=r"(?!(function|custom_tool|shell|local_shell|apply_patch|tool_search)_)\w+_(call|output)"
+    "|mcp_.*|program|reasoning_deadline|configuration_update|compaction.*",
+    content=_PARTS,
+    summary=_PARTS,
+    tools=TOOLS,
+)
 
 
 def read_history(items: Iterable[tuple[Json, str]]) -> list[Message]:
@@ -81,15 +120,37 @@ def _message(item: Json, where: str) -> Message:
         case "function_call" | "custom_tool_call":
             call = read(item, _Call, where)
             arguments = call.arguments if kind == "function_call" else custom_arguments(call.input)
+            arguments = arguments if isinstance(arguments, str) else to_json(arguments)
             name = flat_name(call.name, call.namespace)
             return Message("assistant", "", tool_calls=(ToolCall(name, arguments, call.call_id),))
         case "function_call_output" | "custom_tool_call_output":
             result = read(item, _Output, where)
-            text = _text(result.output, f"{where}.output", images, in_result=True)
+            text = _text(result_content(result.output), f"{where}.output", images, in_result=True)
             return Message("tool", text, result.name, tool_call_id=result.call_id, images=tuple(images))
-        case str() if kind.endswith(("_call", "_output")):  # a hosted tool's, from a session that began elsewhere
-            return Message("assistant" if kind.endswith("_call") else "user", to_json(item))
+        case str() if kind in _CALLS:
+            own, name = read(item, _ClientItem, where), _CALLS[kind]
+            arguments = to_json(call_arguments(name, getattr(own, CLIENT_TOOLS[name].field)))
+            return Message("assistant", "", tool_calls=(ToolCall(name, arguments, own.call_id or own.id),))
+        case str() if kind in _OUTPUTS:
+            own = read(item, _ClientItem, where)
+            return Message("tool", _client_output(own), tool_call_id=own.call_id or own.id)
+        case "current_time_reminder":
+            return Message("system", f"The time is {item.get('current_time')}.")
+        case "mcp_list_tools" | "reasoning_deadline":  # the vendor's notes to itself
+            return Message("assistant", "")
+        # A hosted tool's, from a session that began elsewhere
+        case str() if kind.endswith("_call") or kind in ("program", "mcp_approval_request"):
+            return Message("assistant", to_json(item))
+        case str() if kind.endswith("_output") or kind == "mcp_approval_response":
+            return Message("user", to_json(item))
     raise unsupported(f"{where}.type", kind, "send messages, reasoning, calls and their outputs")
+
+
+def _client_output(item: _ClientItem) -> str:
+    if item.tools:
+        return f"These tools are now available: {', '.join(str(tool.get('name')) for tool in item.tools)}"
+    text = item.output if isinstance(item.output, str) else to_json(item.output)
+    return f"Error: {text}" if item.status == "failed" else text or item.status
 
 
 def _text(

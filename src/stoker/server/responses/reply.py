@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
+import msgspec
+
 from stoker.engine.request import LOOP, Logprob
 from stoker.runtime.events import ChatJob
 from stoker.runtime.model import Model
@@ -13,6 +15,7 @@ from stoker.server.blocks.fields import seal
 from stoker.server.bodies import Json
 from stoker.server.errors import Problem
 from stoker.server.openai.logprobs import chat_logprobs
+from stoker.server.responses.client_tools import CLIENT_TOOLS, call_fields
 from stoker.server.responses.echo import echo
 from stoker.server.responses.request import Turn
 from stoker.server.responses.store import Record, Store, item_id
@@ -77,6 +80,8 @@ class ResponseExchange(BlockExchange):
         """The stream opened before the prompt was read."""
 
     def on_open(self, block: Block) -> None:
+        if self._client_tool(block):
+            return
         shape = self._shape = self._shape_of(block)
         self._place = {"item_id": item_id(shape.id_prefix, self._response["id"], block.index)}
         self._place |= {"output_index": block.index} | ({f"{shape.holder}_index": 0} if shape.holder else {})
@@ -85,11 +90,14 @@ class ResponseExchange(BlockExchange):
             self._emit(f"{shape.part_event}.added", **self._place, part=self._part(block))
 
     def on_text(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> None:
-        if self.streamed:
+        if self.streamed and not self._client_tool(block):
             delta = custom_input(text) if self._shape is _CUSTOM else text
             self._emit(f"{self._shape.text_event}.delta", **self._place, delta=delta, **self._scores(logprobs))
 
     def on_close(self, block: Block) -> None:
+        if name := self._client_tool(block):
+            self._add_client_call(block, name)
+            return
         shape, cut = self._shape, self.end and self.end.reason == "length"
         item = self._item(block, "incomplete" if cut else "completed")
         if shape.holder:
@@ -129,9 +137,22 @@ class ResponseExchange(BlockExchange):
     def _emit(self, kind: str, /, **fields: object) -> None:
         self.emit(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
+    def _client_tool(self, block: Block) -> str | None:
+        kind = self._turn.toolbox.origin(block.name).kind
+        return kind if block.kind == "call" and kind in CLIENT_TOOLS else None
+
+    def _add_client_call(self, block: Block, name: str) -> None:
+        """Its item holds the arguments as an object, so it is announced only once they have come."""
+        item = call_fields(name, msgspec.json.decode(block.text or "{}", type=Json))
+        item["id"] = item_id(CLIENT_TOOLS[name].id_prefix, self._response["id"], block.index)
+        item |= {"call_id": block.call_id, "status": "completed"}
+        self._emit("output_item.added", output_index=block.index, item=item | {"status": "in_progress"})
+        self._response["output"].append(item)
+        self._emit("output_item.done", output_index=block.index, item=item)
+
     def _shape_of(self, block: Block) -> _Shape:
         if block.kind == "call":
-            return _CUSTOM if self._turn.toolbox.origin(block.name).custom else _FUNCTION
+            return _CUSTOM if self._turn.toolbox.origin(block.name).kind == "custom" else _FUNCTION
         if block.kind == "thought":
             # A client that asks for a summary shows nothing else, so it gets the reasoning there.
             return _SUMMARY if self._response["reasoning"]["summary"] else _REASONING

@@ -1,5 +1,6 @@
 """A Responses request, and the conversation that it holds or continues."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -8,14 +9,15 @@ from stoker.chat.conversation import Conversation, Message
 from stoker.chat.reading import read_effort
 from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
-from stoker.server.blocks.fields import CHAT_ONLY, ReplyRequest, placed, read, warn_once
+from stoker.server.blocks.fields import CHAT_ONLY, NO_EDITS, ReplyRequest, placed, read
 from stoker.server.bodies import Json, convert
 from stoker.server.errors import HttpError
+from stoker.server.known import Fields, warn_once
 from stoker.server.openai.constraints import Constraint
-from stoker.server.openai.unsupported import refuse_unsupported
-from stoker.server.responses.history import read_history
+from stoker.server.openai.fields import generation_fields
+from stoker.server.responses.history import ITEMS, read_history
 from stoker.server.responses.store import Store
-from stoker.server.responses.tools import Toolbox
+from stoker.server.responses.tools import TOOL_CHOICE, TOOLS, Toolbox
 
 _WHY_MISSING = "it was not stored, or has been dropped (see --response-store-size)"
 
@@ -23,6 +25,8 @@ _WHY_MISSING = "it was not stored, or has been dropped (see --response-store-siz
 class _Reasoning(msgspec.Struct):
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its earlier name
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class _Format(msgspec.Struct):
@@ -75,6 +79,21 @@ class ResponsesRequest(ReplyRequest, kw_only=True):
         return self.sampling(max_tokens=limit, logprobs=self.top_logprobs if scored else None)
 
 
+FIELDS = generation_fields(
+    ResponsesRequest,
+    # The server never edits a conversation: one that is too long is refused.
+    harmless="truncation context_management access_programs background_options image storage_routing client_metadata",
+    refused=(*CHAT_ONLY, "background", "conversation", "prompt", "personality"),
+    inner={
+        "input": ITEMS,
+        "tools": TOOLS,
+        "tool_choice": TOOL_CHOICE,
+        "reasoning": Fields(_Reasoning, refused={"mode": ("standard",), "experimental": ()}),
+        "text": Fields(_Text, format=Fields(_Format)),
+    },
+)
+
+
 class Turn(NamedTuple):
     """`inputs` are all the items before the reply, with those of earlier responses."""
 
@@ -87,19 +106,27 @@ class Turn(NamedTuple):
 def read_turn(body: Json, store: Store) -> Turn:
     request = convert(body, ResponsesRequest)
     request.check()
-    refuse_unsupported(body, *CHAT_ONLY, "background", "conversation", "prompt")
+    FIELDS.check(body)
+    if body.get("context_management"):
+        warn_once(NO_EDITS)
     if request.text.verbosity not in (None, "medium"):  # Codex sends it to any model with one of OpenAI's names
         warn_once("text.verbosity is ignored: no open model has such a setting")
     items = [*_earlier_items(request.previous_response_id, store), *_new_items(request, store)]
     tools, spoken = list(placed(request.tools, "tools")), []
+    found: list[tuple[Json, str]] = []
     for item, where in items:
+        if item.get("type") == "tool_search_output":
+            found += placed(read(item, _AdditionalTools, where).tools, f"{where}.tools")
         if item.get("type") == "additional_tools":
             tools += placed(read(item, _AdditionalTools, where).tools, f"{where}.tools")
         else:
             spoken.append((item, where))
     if not (messages := read_history(spoken)):
         raise RequestError("input is required, and must hold a message", "input")
-    toolbox = Toolbox(tools)
+    if request.reasoning.context == "current_turn":
+        start = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
+        messages[:start] = [replace(each, reasoning=None) for each in messages[:start]]
+    toolbox = Toolbox(tools, found)
     choice, allowed = toolbox.choice(request.tool_choice)
     thinking, effort = read_effort(request.reasoning.effort, "reasoning.effort")
     conversation = Conversation(

@@ -10,8 +10,10 @@ from stoker.chat.conversation import Tool
 from stoker.chat.formats.writing import to_json
 from stoker.chat.reading import read_tool
 from stoker.errors import RequestError
-from stoker.server.blocks.fields import placed, read, skip_tool, warn_once
+from stoker.server.blocks.fields import is_called_directly, placed, read, skip_tool, unsupported
 from stoker.server.bodies import Json
+from stoker.server.known import Fields, warn_once
+from stoker.server.responses.client_tools import CLIENT_TOOLS, runs_on_client
 
 _INPUT = "input"
 
@@ -21,7 +23,7 @@ class Origin(NamedTuple):
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    kind: str = "function"
 
 
 class _Format(msgspec.Struct):
@@ -52,13 +54,34 @@ class _Allowed(msgspec.Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
+TOOLS = Fields(
+    _Custom,
+    honoured="type parameters strict allowed_callers execution",
+    harmless="async defer_loading output_schema",  # with no search to find it, a deferred tool is offered at once
+    whole="(web_search|computer).*|file_search|mcp|code_interpreter|image_generation|programmatic_tool_calling|clock",
+    format=Fields(_Format),
+    environment=Fields(honoured="type", whole="container_.*", skills=Fields(honoured="name description path")),
+)
+TOOLS.inner["tools"] = TOOLS
+TOOL_CHOICE = Fields(_Named, _Allowed, honoured="type", whole="mcp")
+
+
 class Toolbox:
     """`tools` are for the model. `echo` has those of the client's that were kept, for the response."""
 
-    def __init__(self, given: Sequence[tuple[Json, str]]) -> None:
+    def __init__(self, given: Sequence[tuple[Json, str]], found: Sequence[tuple[Json, str]] = ()) -> None:
+        """`found` are the tools that searches gave, which may repeat each other and those that are `given`."""
         self.tools: list[Tool] = []
         self.echo: list[Json] = []
         self._origins: dict[str, Origin] = {}
+        self._add_all(given)
+        declared, echoed = len(self.tools), len(self.echo)
+        self._add_all(found)
+        names = {tool.name for tool in self.tools[:declared]}
+        self.tools[declared:] = {tool.name: tool for tool in self.tools[declared:] if tool.name not in names}.values()
+        del self.echo[echoed:]
+
+    def _add_all(self, given: Sequence[tuple[Json, str]]) -> None:
         for tool, where in given:
             match tool.get("type"):
                 case "function":
@@ -69,6 +92,11 @@ class Toolbox:
                     self.echo.append(tool)
                 case "namespace":
                     self._add_namespace(read(tool, _Namespace, where), where)
+                    self.echo.append(tool)
+                case str(kind) if runs_on_client(tool):
+                    if kind not in CLIENT_TOOLS:
+                        raise unsupported(f"{where}.type", kind, "offer its actions as functions")
+                    self._add(tool, where)
                     self.echo.append(tool)
                 case str(kind):
                     skip_tool(kind)
@@ -89,6 +117,8 @@ class Toolbox:
                 return choice, None
             case dict({"type": "function" | "custom"}):
                 return "required", self._names(choice, "tool_choice")
+            case dict({"type": str(kind)}) if kind in CLIENT_TOOLS:
+                return "required", (kind,)
             case dict({"type": "allowed_tools"}):
                 allowed = read(choice, _Allowed, "tool_choice")
                 listed = placed(allowed.tools, "tool_choice.tools")
@@ -97,7 +127,9 @@ class Toolbox:
         raise RequestError(message, "tool_choice")
 
     def _names(self, reference: Json, where: str) -> tuple[str, ...]:
-        if reference.get("type") not in ("function", "custom", "namespace"):
+        if (kind := str(reference.get("type"))) in CLIENT_TOOLS:
+            return (kind,) if kind in self._origins else ()
+        if kind not in ("function", "custom", "namespace"):
             return ()
         named = read(reference, _Named, where)
         if reference["type"] == "namespace":
@@ -109,15 +141,19 @@ class Toolbox:
         first = len(self.tools)
         for tool, place in placed(namespace.tools, f"{where}.tools"):
             self._add(tool, place, namespace.name)
-        if namespace.description and namespace.tools:  # said once, not with each of its tools
+        if namespace.description and self.tools[first:]:  # said once, not with each of its tools
             about = f"About the {namespace.name} tools: {namespace.description}"
             self.tools[first] = replace(self.tools[first], description=f"{self.tools[first].description}\n\n{about}")
 
     def _add(self, given: Json, where: str, namespace: str | None = None) -> None:
-        custom = given.get("type") == "custom"
-        tool = _as_function(read(given, _Custom, where)) if custom else read_tool(given, where)
+        if not is_called_directly(given):
+            return
+        if (kind := str(given.get("type"))) in CLIENT_TOOLS:
+            tool = CLIENT_TOOLS[kind].function(given, where)
+        else:
+            tool = _as_function(read(given, _Custom, where)) if kind == "custom" else read_tool(given, where)
         name = flat_name(tool.name, namespace)
-        self._origins[name] = Origin(tool.name, namespace, custom)
+        self._origins[name] = Origin(tool.name, namespace, kind)
         self.tools.append(replace(tool, name=name))
 
 

@@ -1,0 +1,74 @@
+"""Every field of a request is honoured, harmless or refused. One that no list knows gets a line in the log."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+import msgspec
+
+from stoker.errors import RequestError
+from stoker.server.bodies import Json
+
+logger = logging.getLogger("stoker")
+
+_MOST_LINES = 16  # for one request
+
+
+class Fields:
+    """The fields of an object in a request, or of each object in a list. Names are separated by spaces.
+
+    The fields of `structs` are honoured, and so are those in `inner`, whose own fields are listed in turn. Each of
+    `refused` comes with the values, beyond null, false and the empty ones, at which it changes nothing, and `instead`
+    may say what to use. An object whose `type` matches `whole` is its reader's to refuse, leave out or show as it is.
+    """
+
+    def __init__(
+        self,
+        *structs: type[msgspec.Struct],
+        honoured: str = "",
+        harmless: str = "",
+        refused: Mapping[str, tuple[object, ...]] | None = None,
+        instead: Mapping[str, str] | None = None,
+        whole: str | None = None,
+        **inner: "Fields",
+    ) -> None:
+        self.honoured = {*honoured.split(), *inner, *(name for each in structs for name in each.__struct_fields__)}
+        self.harmless = set(harmless.split())
+        self.refused, self.inner = dict(refused or {}), inner
+        self._instead, self._whole = instead or {}, whole
+
+    def takes_whole(self, kind: object) -> bool:
+        return bool(self._whole and isinstance(kind, str) and re.fullmatch(self._whole, kind))
+
+    def check(self, body: Json) -> None:
+        unknown = dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in self._unknown(body, ""))
+        for path in list(unknown)[:_MOST_LINES]:
+            warn_once(f"the request field {path!r:.100} is unknown, and is ignored")
+
+    def _unknown(self, given: Json, prefix: str) -> Iterator[str]:
+        """Raises at a refused field."""
+        if self.takes_whole(given.get("type")):
+            return
+        for name, value in given.items():
+            if name in self.refused:
+                if value and value not in self.refused[name]:
+                    hint = f"; use {self._instead[name]}" if name in self._instead else ""
+                    raise RequestError(f"{prefix}{name} is not supported{hint}", prefix + name, "unsupported_parameter")
+            elif name in self.inner:
+                for place, each in _objects(value):
+                    yield from self.inner[name]._unknown(each, f"{prefix}{name}{place}.")
+            elif value is not None and name not in self.honoured and name not in self.harmless:
+                yield prefix + name
+
+
+def _objects(value: object) -> list[tuple[str, Json]]:
+    if isinstance(value, list):
+        return [(f"[{index}]", each) for index, each in enumerate(value) if isinstance(each, dict)]
+    return [("", value)] if isinstance(value, dict) else []
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For what an agent sends with every request, so that to refuse it would shut the agent out."""
+    logger.warning("%s", message)
