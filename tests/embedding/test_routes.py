@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 from stoker.cli import app
 from stoker.config import ServerConfig
-from stoker.errors import StokerError
+from stoker.errors import RequestError, StokerError
+from stoker.server.openai import embeddings, token_ids
 from stoker.server.pool import Pool
 from tests.encoders import CONTEXT, TEXTS, declare, save_classifier, save_embedder
 from tests.server.harness import HELLO, PATIENCE, error_of, serving_pool
@@ -40,6 +41,17 @@ def served(tmp_path_factory):
         running.oracles, running.root = oracles, root
         running.means = np.array([oracles["embedder"].states(text).mean(0) for text in TEXTS])
         yield running
+
+
+@pytest.fixture(autouse=True)
+def foreign_vocabulary(monkeypatch):
+    """tiktoken would download its own. These ids are as foreign, and all lie within the models' range."""
+    ranks = {bytes([each]): each for each in range(256)}
+    foreign = tiktoken.Encoding("bytes", pat_str=r"[\s\S]", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "get_encoding", {"cl100k_base": foreign}.__getitem__)
+    token_ids._load_encoding.cache_clear()
+    yield
+    token_ids._load_encoding.cache_clear()
 
 
 def close(found, expected):
@@ -97,22 +109,39 @@ def test_ollamas_routes_cut_a_long_text_and_the_log_says_so(served, caplog):
     close(served.ollama.embeddings("embedder", LONG).embedding, cut)
 
 
-def test_langchain_is_told_to_send_text(served, monkeypatch):
-    # tiktoken would download its vocabulary. These ids are as foreign, and all lie within the model's range.
-    ranks = {bytes([each]): each for each in range(256)}
-    foreign = tiktoken.Encoding("bytes", pat_str=r"[\s\S]", mergeable_ranks=ranks, special_tokens={})
-    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: foreign)
-    settings = {"base_url": f"{served.url}/v1", "api_key": "none"}
-    for name in ("embedder", "chat"):
-        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-            OpenAIEmbeddings(model=name, **settings).embed_documents(TEXTS)
-    cured = OpenAIEmbeddings(model="embedder", check_embedding_ctx_length=False, **settings)
-    close(cured.embed_documents(TEXTS), served.means)
+def langchain(served, name="embedder", **settings):
+    return OpenAIEmbeddings(model=name, base_url=f"{served.url}/v1", api_key="none", **settings)
 
 
-def test_token_ids_are_taken_as_they_are_on_request(served):
-    answer = served.client.embeddings.create(model="chat", input=[5, 6, 7], extra_body={"own_token_ids": True})
-    assert answer.usage.prompt_tokens == 3
+def test_langchains_token_ids_give_the_vectors_of_their_texts(served):
+    close(langchain(served).embed_documents(TEXTS), served.means)
+    close(langchain(served).embed_query(TEXTS[0]), served.means[0])
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_without_tiktokens_vocabulary_the_error_names_the_cure(served, monkeypatch, offline):
+    def unreachable(name):
+        assert not offline
+        raise ConnectionError(name)
+
+    ids = tiktoken.get_encoding("cl100k_base").encode(TEXTS[0])
+    monkeypatch.setattr(tiktoken, "get_encoding", unreachable)
+    with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+        embeddings.prepare(served.pool.entries[0].model, {"input": ids}, offline)
+    close(langchain(served, check_embedding_ctx_length=False).embed_documents(TEXTS), served.means)
+
+
+def test_ids_are_the_models_own_if_they_cannot_be_tiktokens_or_on_request(served):
+    def vector(given, **fields):
+        return served.client.embeddings.create(model="chat", input=given, extra_body=fields).data[0].embedding
+
+    def ids(text):
+        return served.http.post("/tokenize", json={"model": "chat", "prompt": text}).json()["tokens"]
+
+    close(vector(ids("a cat")), vector("a cat"))
+    with pytest.raises(openai.BadRequestError, match="own_token_ids"):
+        vector(ids("a"))
+    close(vector(ids("a"), own_token_ids=True), vector("a"))
 
 
 def test_rerank(served):

@@ -16,8 +16,9 @@ from openai.types.responses import input_token_count_params, response_create_par
 from typing_extensions import get_type_hints, is_typeddict
 
 from stoker.errors import RequestError
+from stoker.server import known
 from stoker.server.anthropic import request as messages
-from stoker.server.known import Fields, warn_once
+from stoker.server.known import MOST_LINES, Fields
 from stoker.server.ollama import chat as ollama_chat
 from stoker.server.ollama import embed, generate
 from stoker.server.openai import chat, completions, embeddings
@@ -83,15 +84,34 @@ def test_the_walk_finds_a_nested_field_that_is_in_no_list():
     )
 
 
-def test_an_unknown_field_gets_one_line(caplog):
-    warn_once.cache_clear()
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(known, "_warned", set())
+    caplog.set_level(logging.WARNING, "stoker")
+    return caplog
+
+
+def test_an_unknown_field_gets_one_line(log):
     body = {"user": "a", "zest": 1, "messages": [{"role": "user", "content": "a", "zeal": 1}] * 2}
-    with caplog.at_level(logging.WARNING, "stoker"):
-        for _ in range(2):
-            chat.FIELDS.check(body)
-    assert caplog.messages == [
+    for _ in range(2):
+        chat.FIELDS.check(body)
+    assert log.messages == [
         f"the request field {each!r} is unknown, and is ignored" for each in ("zest", "messages[].zeal")
     ]
+
+
+def test_unknown_fields_cannot_fill_the_log(log):
+    for start in (0, 1000):
+        chat.FIELDS.check({f"{index}\n" + "a" * 1000: 1 for index in range(start, start + 1000)})
+    assert len(log.messages) == MOST_LINES
+    assert all(len(each) < 250 and "\n" not in each for each in log.messages)
+    assert log.messages[-1].endswith("there will be no more")
+
+
+def test_a_field_with_no_effect_gets_a_line(log):
+    document = {"type": "document", "citations": {"enabled": True}}
+    messages.FIELDS.check({"context_management": {"edits": []}, "messages": [{"content": [document] * 2}]})
+    assert [each.partition(" has no effect")[0] for each in log.messages] == ["context_management", "citations.enabled"]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +122,7 @@ def test_an_unknown_field_gets_one_line(caplog):
         (responses.FIELDS, {"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
         (messages.FIELDS, {"compaction": {"type": "summarize"}}, "compaction"),
         (messages.FIELDS, {"resumption": {"type": "enabled", "token": "a"}}, "resumption.token"),
-        (
-            messages.FIELDS,
-            {"messages": [{"content": [{"type": "document", "citations": {"enabled": True}}]}]},
-            "messages[0].content[0].citations.enabled",
-        ),
+        (chat.FIELDS, {"messages": [{}, {"audio": {"id": "a"}}]}, "messages[1].audio"),
         (generate.FIELDS, {"width": 512}, "width"),
     ],
 )

@@ -135,13 +135,20 @@ def test_format_binds_the_answer_and_not_the_thinking(bot, stream):
             {"temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1, "seed": 3, "repetition_penalty": 1.2},
         ),
         ({"num_predict": -1, "seed": -1, "top_k": None}, {"max_tokens": None, "seed": None, "top_k": None}),
-        ({"repeat_penalty": 1.2, "repeat_last_n": 0}, {"repetition_penalty": 1}),
+        ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1, "penalty_window": 64}),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 33}, {"repetition_penalty": 1.1, "penalty_window": 33}),
+        ({"repeat_penalty": 1.2, "repeat_last_n": 0}, {"penalty_window": 0}),
         ({"num_ctx": 8, "num_gpu": 1, "mirostat": 0, "tfs_z": 1, "repeat_last_n": 64}, {"repetition_penalty": None}),
     ],
 )
 def test_options_reach_the_engine(bot, options, expected):
     bot.client.generate(NAME, "Hello", options=options)
     assert {name: getattr(bot.requests[-1].params, name) for name in expected} == expected
+
+
+def test_a_window_of_minus_one_is_the_context(bot):
+    bot.client.generate(NAME, "Hello", options={"repeat_last_n": -1})
+    assert bot.requests[-1].params.penalty_window == bot.llm._model.engine.max_model_len
 
 
 @BOTH_WAYS
@@ -181,7 +188,7 @@ def test_a_raw_prompt_has_no_template(bot):
         ("chat", {"options": {"repeat_penalty": "high"}}, 400, "options.repeat_penalty must be"),
         ("chat", {"options": {"stop": {"a": 1}}}, 400, "options.stop must be"),
         ("chat", {"options": {"mirostat": 2}}, 400, "mirostat is not supported"),
-        ("chat", {"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}, 400, "repeat_last_n is not supported"),
+        ("chat", {"options": {"repeat_last_n": "all"}}, 400, "options.repeat_last_n must be"),
         ("generate", {"prompt": "x" * 3000}, 400, "prompt is too long"),
         ("generate", {"suffix": "x"}, 400, "suffix is not supported"),
         ("generate", {"template": "{{ .Prompt }}"}, 400, "template is not supported"),

@@ -21,7 +21,7 @@ _Check = Callable[[Scope, Headers], None]
 _LOCAL_ORIGINS = (
     r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
 )
-_LOCAL_HOSTS = ("host.docker.internal",)
+_LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal")  # Docker's and Podman's
 
 
 def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:

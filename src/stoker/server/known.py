@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 
 import msgspec
 
@@ -12,7 +11,8 @@ from stoker.server.bodies import Json
 
 logger = logging.getLogger("stoker")
 
-_MOST_LINES = 16  # for one request
+MOST_LINES = 256
+_warned: set[str] = set()
 
 
 class Fields:
@@ -20,7 +20,8 @@ class Fields:
 
     The fields of `structs` are honoured, and so are those in `inner`, whose own fields are listed in turn. Each of
     `refused` comes with the values, beyond null, false and the empty ones, at which it changes nothing, and `instead`
-    may say what to use. An object whose `type` matches `whole` is its reader's to refuse, leave out or show as it is.
+    may say what to use. `noted` ones are harmless, but a client may expect more of them, so each has a line for the
+    log. An object whose `type` matches `whole` is its reader's to refuse, leave out or show as it is.
     """
 
     def __init__(
@@ -30,11 +31,13 @@ class Fields:
         harmless: str = "",
         refused: Mapping[str, tuple[object, ...]] | None = None,
         instead: Mapping[str, str] | None = None,
+        noted: Mapping[str, str] | None = None,
         whole: str | None = None,
         **inner: "Fields",
     ) -> None:
         self.honoured = {*honoured.split(), *inner, *(name for each in structs for name in each.__struct_fields__)}
-        self.harmless = set(harmless.split())
+        self._noted = noted or {}
+        self.harmless = {*harmless.split(), *self._noted}
         self.refused, self.inner = dict(refused or {}), inner
         self._instead, self._whole = instead or {}, whole
 
@@ -42,8 +45,7 @@ class Fields:
         return bool(self._whole and isinstance(kind, str) and re.fullmatch(self._whole, kind))
 
     def check(self, body: Json) -> None:
-        unknown = dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in self._unknown(body, ""))
-        for path in list(unknown)[:_MOST_LINES]:
+        for path in dict.fromkeys(re.sub(r"\[\d+\]", "[]", each[:200]) for each in self._unknown(body, "")):
             warn_once(f"the request field {path!r:.100} is unknown, and is ignored")
 
     def _unknown(self, given: Json, prefix: str) -> Iterator[str]:
@@ -58,6 +60,8 @@ class Fields:
             elif name in self.inner:
                 for place, each in _objects(value):
                     yield from self.inner[name]._unknown(each, f"{prefix}{name}{place}.")
+            elif value and name in self._noted:
+                warn_once(self._noted[name])
             elif value is not None and name not in self.honoured and name not in self.harmless:
                 yield prefix + name
 
@@ -68,7 +72,9 @@ def _objects(value: object) -> list[tuple[str, Json]]:
     return [("", value)] if isinstance(value, dict) else []
 
 
-@lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
     """For what an agent sends with every request, so that to refuse it would shut the agent out."""
-    logger.warning("%s", message)
+    if message not in _warned and len(_warned) < MOST_LINES:
+        _warned.add(message)
+        last = f". After these {MOST_LINES} warnings of ignored input there will be no more"
+        logger.warning("%s%s", message, last if len(_warned) == MOST_LINES else "")

@@ -76,8 +76,8 @@ def test_history_in_another_shape_gives_the_same_prompt(bot, http, called, resul
     assert prompt_of(bot, http, CHAT, messages=[*ASKED, CALLED | called, RESULT | result]) == expected
 
 
-def test_a_result_that_is_not_text_is_shown_as_json(bot, http):
-    rows = [{"celsius": 3}]
+@pytest.mark.parametrize("rows", [[{"celsius": 3}], [{"type": "snow", "cm": 3}], [{"text": "Cold", "score": 3}]])
+def test_a_result_that_is_not_text_is_shown_as_json(bot, http, rows):
     call = {"type": "function_call", "call_id": "1", "name": "weather", "arguments": {"city": "Oslo"}}
     turns = [{"role": "assistant", "content": [USE]}]
     turns.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": rows}]})

@@ -16,8 +16,8 @@ from stoker.server.openai.history import result_content
 
 Content = str | list[Json]
 
-
 _TOOL_CHANGES = ("tool_addition", "tool_removal")  # read with the tools
+_HOSTED = ("_tool_use", "_tool_result", "_tool_listing")  # from a session that began on Anthropic's servers
 
 
 class _TurnConfig(msgspec.Struct):
@@ -84,7 +84,9 @@ BLOCKS = Fields(
     honoured="type tool_name tool tool_changes",
     harmless="cache_control caller toolset_name data encrypted_content parsed_output",
     whole=".+_tool_(use|result)|mcp_tool_listing|fallback|container_upload|browser_state",
-    citations=Fields(refused={"enabled": ()}, whole=".+_location"),
+    citations=Fields(
+        noted={"enabled": "citations.enabled has no effect: a reply has no citations"}, whole=".+_location"
+    ),
     transformations=Fields(refused={"oversized_image": ("downsize",)}),
 )
 BLOCKS.inner["content"] = BLOCKS
@@ -151,9 +153,7 @@ def _assistant(blocks: Sequence[Json], where: str) -> Message:
         elif kind == "tool_use":
             use = read(block, _ToolUse, place)
             calls.append(ToolCall(use.name, to_json(use.input), use.id))
-        elif kind.endswith(
-            ("_tool_use", "_tool_result", "_tool_listing")
-        ):  # a session that began on Anthropic's servers
+        elif kind.endswith(_HOSTED):
             texts.append(to_json(block))
         else:
             texts.append(_block_text(block, place, None, in_result=False))

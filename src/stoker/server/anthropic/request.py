@@ -11,7 +11,7 @@ from stoker.server.anthropic.history import BLOCKS, TURNS, Content, Turn, read_h
 from stoker.server.anthropic.tools import TOOLS, read_tools
 from stoker.server.blocks.fields import CHAT_ONLY, NO_EDITS, ReplyRequest
 from stoker.server.bodies import Json, convert
-from stoker.server.known import Fields, warn_once
+from stoker.server.known import Fields
 from stoker.server.openai.constraints import Constraint
 from stoker.server.openai.fields import generation_fields
 
@@ -81,10 +81,11 @@ _FORMAT = Fields(_Format)
 FIELDS = generation_fields(
     MessagesRequest,
     honoured="thread",
-    # The server never edits a conversation, declines a request or bills for one.
-    harmless="context_management fallbacks fallback_credit_token diagnostics billing_policy inference_geo speed"
+    # The server never declines a request or bills for one.
+    harmless="fallbacks fallback_credit_token diagnostics billing_policy inference_geo speed"
     " server_timeout_minutes cache_control betas user_profile_id workspace_id",
     refused=(*CHAT_ONLY, "top_logprobs", "mcp_servers", "container", "compaction"),
+    noted=NO_EDITS,
     inner={
         "messages": TURNS,
         "system": BLOCKS,
@@ -104,6 +105,4 @@ def read_request(body: Json) -> MessagesRequest:
     request = convert(body, MessagesRequest)
     request.check()
     FIELDS.check(body)
-    if body.get("context_management"):
-        warn_once(NO_EDITS)
     return request

@@ -17,7 +17,7 @@ from stoker.server.openai.fields import GenerationRequest
 
 # Chat Completions has these, and one reply in blocks has no place for what they ask.
 CHAT_ONLY = ("echo", "enable_thinking", "logprobs", "prompt_logprobs", "reasoning_effort", "continue_final_message")
-NO_EDITS = "context_management has no effect: a conversation is never edited, and one that is too long is refused"
+NO_EDITS = {"context_management": "context_management has no effect: a conversation that is too long is refused"}
 _SEAL = "stoker1:"
 
 

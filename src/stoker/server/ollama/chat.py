@@ -42,6 +42,7 @@ FIELDS = Fields(
     _ChatRequest,
     honoured="model name",
     harmless=HARMLESS,
+    refused={"_debug_render_only": ()},
     options=OPTIONS,
     messages=Fields(_Message, tool_calls=CALLS),
     tools=TOOLS,

@@ -40,7 +40,7 @@ def embed(model: Model, body: Json) -> ReadingExchange | Json:
     inputs, _ = read_inputs(request.input, "input")
     check_inputs(inputs, "input")
     job = EmbeddingJob(
-        model, inputs, dimensions=request.dimensions, prompt_name=request.prompt_name, truncate=request.truncate
+        model, inputs, dimensions=request.dimensions or None, prompt_name=request.prompt_name, truncate=request.truncate
     )
     _log_cuts(model, job)
 

@@ -7,12 +7,12 @@ from stoker.chat.reading import read_effort
 from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
 from stoker.runtime.model import Model
-from stoker.server.bodies import Json, convert, model_named_in, whole
+from stoker.server.bodies import Json, model_named_in, whole
 from stoker.server.known import Fields
 from stoker.server.openai.unsupported import UNSUPPORTED
 
 # By the engine's name.
-_OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"} | {
+_OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"} | {
     name: name
     for name in (
         *("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop"),
@@ -23,14 +23,13 @@ WIRE_NAMES = {name: f"options.{option}" for name, option in _OPTIONS.items()} | 
     "json_schema": "format",
     "logprobs": "top_logprobs",
 }
-_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # where each does nothing
-
+_WINDOW = 64  # Ollama's default
 
 OPTIONS = Fields(
-    honoured=" ".join((*_OPTIONS.values(), "repeat_last_n")),
+    honoured=" ".join(_OPTIONS.values()),
     # The server's flags decide how a model is loaded, and Ollama itself no longer reads penalize_newline.
     harmless="numa num_ctx num_batch num_gpu main_gpu low_vram f16_kv logits_all vocab_only use_mmap use_mlock"
-    " embedding_only num_thread num_keep mirostat_tau mirostat_eta penalize_newline",
+    " embedding_only num_thread draft_num_predict num_keep mirostat_tau mirostat_eta penalize_newline",
     refused={name: neutral for name, neutral in UNSUPPORTED.items() if name != "repeat_penalty"},
 )
 HARMLESS = "keep_alive truncate shift"  # a prompt that is too long is refused
@@ -38,10 +37,6 @@ HARMLESS = "keep_alive truncate shift"  # a prompt that is too long is refused
 
 def model_name(body: Json) -> str | None:
     return model_named_in({"model": body.get("model") or body.get("name")})
-
-
-class _Window(msgspec.Struct):
-    repeat_last_n: int = -1
 
 
 class OllamaRequest(msgspec.Struct, kw_only=True):
@@ -59,10 +54,10 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         given = ((name, self.options.get(option)) for name, option in _OPTIONS.items())
         values: Json = {name: whole(value) for name, value in given if value is not None}
-        for name, unset in (("max_tokens", (-1, -2)), ("seed", (-1,))):
-            if values.get(name) in unset:
-                del values[name]
-        values |= self._penalty_window(values, model.engine.max_model_len)
+        for name, negative in (("max_tokens", None), ("seed", None), ("penalty_window", model.engine.max_model_len)):
+            if isinstance(values.get(name), int) and values[name] < 0:
+                values[name] = negative
+        values.setdefault("penalty_window", _WINDOW)
         return SamplingParams(
             **values, json_schema=self._schema(), logprobs=self.top_logprobs if self.logprobs else None
         )
@@ -73,15 +68,6 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
         if thinks and not model.template.reasons:
             raise RequestError(f'"{model.name}" does not support thinking', "think")  # clients match this wording
         return thinks, effort
-
-    def _penalty_window(self, values: Json, context: int) -> Json:
-        window = convert(self.options, _Window).repeat_last_n
-        if 0 < window < context and any(values.get(name, idle) != idle for name, idle in _PENALTIES.items()):
-            message = (
-                "options.repeat_last_n is not supported beside a penalty, unless it is -1 (all tokens) or 0 (none)"
-            )
-            raise RequestError(message, "options.repeat_last_n", "unsupported_parameter")
-        return _PENALTIES if window == 0 else {}
 
     def _schema(self) -> Json | None:
         if not isinstance(self.format, str):

@@ -28,7 +28,7 @@ FIELDS = Fields(
     _GenerateRequest,
     honoured="model name",
     harmless=HARMLESS,
-    refused=dict.fromkeys(("suffix", "template", "width", "height", "steps"), ()),
+    refused=dict.fromkeys(("suffix", "template", "width", "height", "steps", "_debug_render_only"), ()),
     options=OPTIONS,
 )
 

@@ -69,7 +69,7 @@ class _ChatRequest(GenerationRequest):
 
 TOOLS = Fields(
     honoured="type",
-    harmless="cache_control",
+    harmless="cache_control items",
     whole="custom",
     function=Fields(honoured="name description parameters strict"),
 )

@@ -44,6 +44,7 @@ class GenerationRequest(ConstraintFields, kw_only=True):
     prompt_logprobs: int | None = None
     thinking_budget: int | None = None
     stop_on_loop: bool | None = None
+    penalty_window: int | None = None
 
     def sampling(self, **overrides: Any) -> SamplingParams:
         names = (field.name for field in dataclasses.fields(SamplingParams) if field.name not in CONSTRAINTS)
@@ -67,6 +68,7 @@ def generation_fields(
     honoured: str = "",
     harmless: str = "",
     refused: Sequence[str] = (),
+    noted: Mapping[str, str] | None = None,
     inner: Mapping[str, Fields] | None = None,
 ) -> Fields:
     """A route's own fields, with those that all of these routes share."""
@@ -77,6 +79,7 @@ def generation_fields(
         " prompt_cache_retention priority request_id cache_prompt id_slot timings_per_token keep_alive",
         refused=dict.fromkeys(refused, ("none", "auto")) | UNSUPPORTED,
         instead=INSTEAD,
+        noted=noted,
         whole=None,
         response_format=RESPONSE_FORMAT,
         stream_options=Fields(StreamOptions, harmless="include_obfuscation"),

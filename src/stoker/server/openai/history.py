@@ -3,6 +3,7 @@
 A client that has talked to several vendors keeps each one's shapes in its history.
 """
 
+import re
 from typing import Any
 
 from stoker.chat.formats.writing import to_json
@@ -19,6 +20,11 @@ _THOUGHT_FIELDS = (
     "thinking_blocks",
 )
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
+# Those of OpenAI, Anthropic and MCP. A tool's own rows may have a `type` too.
+_PART_TYPES = re.compile(
+    r"(input|output)_\w+|(image|audio|video)(_url)?|text|refusal|file|document|search_result|tool_reference"
+    r"|browser_state|resource(_link)?"
+)
 
 _FUNCTION = Fields(honoured="name arguments", harmless="parsed_arguments index")
 CALLS = Fields(
@@ -71,8 +77,10 @@ def result_content(value: object) -> str | list[Any]:
 
 def _is_part(value: object) -> bool:
     match value:
-        case {"type": str()} | {"text": str()}:
-            return True
+        case {"type": str(kind)}:
+            return bool(_PART_TYPES.fullmatch(kind))
+        case {"text": str(), **rest}:
+            return not rest
     return False
 
 

@@ -15,7 +15,7 @@ def openai_protocol(config: ServerConfig) -> Protocol:
         [
             ModelRoute("/v1/chat/completions", prepare_chat, model_name=required_model),
             ModelRoute("/v1/completions", completions.prepare),
-            ModelRoute("/v1/embeddings", embeddings.prepare),
+            ModelRoute("/v1/embeddings", partial(embeddings.prepare, offline=config.offline)),
             ModelRoute("/v1/rerank", scoring.rerank),
             ModelRoute("/v1/classify", scoring.classify),
             Route("GET", "/v1/models", _list_models),

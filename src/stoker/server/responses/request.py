@@ -82,8 +82,9 @@ class ResponsesRequest(ReplyRequest, kw_only=True):
 FIELDS = generation_fields(
     ResponsesRequest,
     # The server never edits a conversation: one that is too long is refused.
-    harmless="truncation context_management access_programs background_options image storage_routing client_metadata",
+    harmless="truncation access_programs background_options image storage_routing client_metadata",
     refused=(*CHAT_ONLY, "background", "conversation", "prompt", "personality"),
+    noted=NO_EDITS,
     inner={
         "input": ITEMS,
         "tools": TOOLS,
@@ -107,8 +108,6 @@ def read_turn(body: Json, store: Store) -> Turn:
     request = convert(body, ResponsesRequest)
     request.check()
     FIELDS.check(body)
-    if body.get("context_management"):
-        warn_once(NO_EDITS)
     if request.text.verbosity not in (None, "medium"):  # Codex sends it to any model with one of OpenAI's names
         warn_once("text.verbosity is ignored: no open model has such a setting")
     items = [*_earlier_items(request.previous_response_id, store), *_new_items(request, store)]
