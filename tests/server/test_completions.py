@@ -25,7 +25,7 @@ def test_every_sampling_field_reaches_the_engine(llm):
     }
     fields |= {"presence_penalty": 0.1, "frequency_penalty": 0.2, "repetition_penalty": 1.1, "logit_bias": {5: -1.0}}
     fields |= {"stop": ["x"], "stop_token_ids": [7], "ignore_eos": True, "skip_special_tokens": False}
-    fields |= {"logprobs": 1, "prompt_logprobs": 2, "best_of": 2}
+    fields |= {"logprobs": 1, "prompt_logprobs": 2, "best_of": 2, "penalty_window": 8}
     others = {"json_schema", "regex", "choices", "grammar", "thinking_budget", "stop_on_loop"}
     assert set(fields) | others == {field.name for field in dataclasses.fields(SamplingParams)}
     with serving(llm) as served:

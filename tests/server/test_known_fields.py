@@ -123,6 +123,7 @@ def test_a_field_with_no_effect_gets_a_line(log):
         (messages.FIELDS, {"compaction": {"type": "summarize"}}, "compaction"),
         (messages.FIELDS, {"resumption": {"type": "enabled", "token": "a"}}, "resumption.token"),
         (chat.FIELDS, {"messages": [{}, {"audio": {"id": "a"}}]}, "messages[1].audio"),
+        (responses.FIELDS, {"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls"),
         (generate.FIELDS, {"width": 512}, "width"),
     ],
 )

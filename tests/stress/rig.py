@@ -18,7 +18,7 @@ def tiny_server(folder, *flags):
     """Yields the address and the process."""
     save_adapter(folder / ADAPTER, save_tiny(folder / BASE, "qwen3_5_text", **HYBRID))
     names = f"--served-model-name={BASE}", f"--lora={ADAPTER}={folder / ADAPTER}"
-    with serving(folder / BASE, *names, "--threads=1", "--no-log-requests", *flags) as (url, process):
+    with serving(folder / BASE, *names, "--offline", "--threads=1", "--no-log-requests", *flags) as (url, process):
         yield url.removeprefix("http://"), process
 
 

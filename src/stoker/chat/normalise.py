@@ -50,8 +50,8 @@ def normalise(
 def arguments_of(call: ToolCall) -> dict[str, Any]:
     """Broken arguments must not fail every later turn, so they are shown as they came, under a key."""
     try:
-        value = json.loads(call.arguments or "{}")
-        to_json(value).encode()
+        text = to_json(json.loads(call.arguments or "{}"))
+        value = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))  # half an emoji
     except (ValueError, RecursionError):
         value = None
     return value if isinstance(value, dict) else {"invalid_arguments": call.arguments}

@@ -7,13 +7,14 @@ import openai
 import pydantic
 import pytest
 from anthropic.tools.memory import BetaLocalFilesystemMemoryTool
-from anthropic.types.beta import BetaToolUnionParam
+from anthropic.types.beta import BetaMemoryTool20250818Command, BetaToolUnionParam
 from openai.types.responses import ResponseOutputItem, ToolParam
 from typing_extensions import get_type_hints
 
+from stoker.server.anthropic.client_tools import CLIENT_TOOLS
 from tests.server.blocks.wire import ASKED, BODIES, CITY, QUESTION, respond
 from tests.server.harness import NAME
-from tests.server.test_known_fields import objects_in
+from tests.server.test_known_fields import hints_of, objects_in
 
 WEATHER = {"name": "weather", "input_schema": CITY}
 ANSWERED = {"role": "assistant", "content": "Cold."}
@@ -66,6 +67,13 @@ def test_only_the_vendors_own_tools_are_left_out(bot, http, path, union):
             else:
                 assert (response.status_code, bot.prompts[-1] == bare) == (200, kind.startswith(HOSTED)), kind
     assert refused <= {"browser", "computer"}
+
+
+def test_the_memory_tools_schema_has_the_sdks_commands_and_arguments():
+    commands = list(map(hints_of, objects_in(BetaMemoryTool20250818Command)))
+    properties = CLIENT_TOOLS["memory"]({}, "20250818").parameters["properties"]
+    assert set(properties) == {name for each in commands for name in each}
+    assert set(properties["command"]["enum"]) == {get_args(each["command"])[0] for each in commands}
 
 
 def test_a_system_message_is_cleared_or_only_sets_the_effort(bot, http):

@@ -42,6 +42,12 @@ def test_a_result_that_was_cut_inside_an_emoji(bot, http):
     assert "done \ufffd" in prompt_of(bot, http, CHAT, messages=[*ASKED, CALLED, RESULT | {"content": "done \ud83c"}])
 
 
+def test_arguments_that_were_cut_inside_an_emoji(bot, http):
+    call = {"id": "1", "function": FUNCTION | {"arguments": json.dumps({"city": "🎉\ud83c"})}}
+    prompt = prompt_of(bot, http, CHAT, messages=[*ASKED, CALLED | {"tool_calls": [call]}, RESULT])
+    assert '{"city": "🎉\ufffd"}' in prompt
+
+
 @pytest.mark.parametrize(
     ("path", "limit"),
     [
@@ -66,6 +72,12 @@ def test_minus_one_is_no_limit_and_no_seed(bot, http, path, limit):
         (UNTHINKING | {"content": [{"type": "thinking", "thinking": "Hm.", "signature": "a"}, USE]}, {}),
         ({"tool_calls": [], "content": [USE]}, {"content": [{"type": "input_text", "text": RESULT["content"]}]}),
         (UNTHINKING | {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]}, {}),
+        ({"role": "model", "content": [{"type": "text", "text": None}]}, {"role": "ipython"}),
+        ({"tool_calls": [{"type": "tool_call", "id": "1", "name": "weather", "args": USE["input"]}]}, {}),
+        (
+            {"tool_calls": None, "content": [USE]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": RESULT["content"]}]},
+        ),
         (UNTHINKING | {"reasoning_details": [{"type": "reasoning.text", "text": "Hm."}]}, {}),
         (UNTHINKING | {"reasoning": {"summary": [{"type": "summary_text", "text": "Hm."}]}}, {}),
     ],
@@ -87,6 +99,13 @@ def test_a_result_that_is_not_text_is_shown_as_json(bot, http, rows):
         "/v1/messages": {"messages": [*ASKED, *turns]},
     }.items():
         assert json.dumps(rows) in prompt_of(bot, http, path, **fields)
+
+
+def test_blanks_in_history_add_nothing(bot, http):
+    said = {"role": "assistant", "content": "Cold."}
+    expected = prompt_of(bot, http, CHAT, messages=[{"role": "system", "content": ""}, *ASKED, said, *ASKED])
+    blank = said | {"function_call": {"name": "", "arguments": ""}, "tool_calls": [], "audio": None}
+    assert prompt_of(bot, http, CHAT, messages=[{"role": "system", "content": None}, *ASKED, blank, *ASKED]) == expected
 
 
 def test_a_prefix_is_continued(bot, http):

@@ -1,6 +1,6 @@
 """`/api/chat`."""
 
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -30,7 +30,7 @@ class _Message(msgspec.Struct):
             "content": "" if self.content is None else self.content,
             "name": self.tool_name or self.name,
         }
-        return cast(Json, in_standard_form(msgspec.structs.asdict(self) | changed))
+        return msgspec.structs.asdict(self) | changed
 
 
 class _ChatRequest(OllamaRequest):
@@ -54,7 +54,7 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
     FIELDS.check(body)
     if not request.messages:
         return finished(model.name, chat_text(), "load")
-    messages = [each.in_openai_form() for each in request.messages]
+    messages = list(in_standard_form(each.in_openai_form() for each in request.messages))
     last, (thinking, effort) = messages[-1], request.thinking(model)
     conversation = read_conversation(
         messages,

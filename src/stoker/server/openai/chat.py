@@ -99,7 +99,7 @@ def conversation_of(body: Json) -> Conversation:
     switch = thinking.type != "disabled" if isinstance(thinking, _Thinking) else thinking
     fields["thinking"] = _first(switch, fields.pop("enable_thinking"), reasoning.enabled)
     fields["reasoning_effort"] = _first(fields["reasoning_effort"], reasoning.effort)
-    fields["messages"] = list(map(in_standard_form, fields["messages"]))
+    fields["messages"] = list(in_standard_form(fields["messages"]))
     match fields["messages"][-1:]:
         case [{"role": "assistant", "prefix": True} | {"role": "assistant", "partial": True}]:  # DeepSeek, Kimi
             fields["continue_final_message"] = True

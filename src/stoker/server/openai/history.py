@@ -4,6 +4,7 @@ A client that has talked to several vendors keeps each one's shapes in its histo
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker.chat.formats.writing import to_json
@@ -28,7 +29,10 @@ _PART_TYPES = re.compile(
 
 _FUNCTION = Fields(honoured="name arguments", harmless="parsed_arguments index")
 CALLS = Fields(
-    honoured="id type", harmless="index extra_content", function=_FUNCTION, custom=Fields(honoured="name input")
+    honoured="id type name args arguments call_id",
+    harmless="index extra_content",
+    function=_FUNCTION,
+    custom=Fields(honoured="name input"),
 )
 MESSAGES = Fields(
     honoured=f"role name refusal tool_call_id images prefix partial {' '.join(_THOUGHT_FIELDS)}",
@@ -39,29 +43,55 @@ MESSAGES = Fields(
     content=Fields(
         honoured="type text refusal image url",
         harmless="id index annotations logprobs cache_control prompt_cache_breakpoint",
-        whole="|".join(("input_audio", "file", *_THOUGHT_PARTS, *_CALL_PARTS)),
+        whole="|".join(("input_audio", "file", "tool_result", *_THOUGHT_PARTS, *_CALL_PARTS)),
         image_url=Fields(honoured="url detail"),
     ),
 )
 
 
-def in_standard_form(message: Any) -> Any:
+def in_standard_form(messages: Iterable[Any]) -> Iterator[Any]:
     """What is in no known shape stays as it is, for the reader to refuse."""
-    if not isinstance(message, dict):
-        return message
+    for message in messages:
+        match message:
+            case {"role": "assistant" | "model"}:
+                yield _assistant(message | {"role": "assistant", "content": _content(message)})
+            case {"role": "tool" | "function" | "ipython"}:
+                yield _result(message, message.get("tool_call_id"))
+            case {"role": "system" | "developer"}:
+                yield message | {"content": _content(message) or ""}
+            case {"role": "user"}:
+                yield from _user(message | {"content": _content(message)})
+            case _:
+                yield message
+
+
+def _content(message: Json) -> object:
     content = message.get("content")
-    if isinstance(content, list):
-        content = [
-            each | {"type": "text"} if _kind(each) in ("input_text", "output_text") else each for each in content
-        ]
-    message = message | {"content": content}
-    match message.get("role"):
-        case "assistant":
-            return _assistant(message)
-        case "tool" | "function":
-            result = {"content": content if content is None else result_content(content), "role": "tool"}
-            return message | result | {"tool_call_id": _id(message.get("tool_call_id"))}
-    return message
+    if _is_part(content):
+        content = [content]
+    if not isinstance(content, list):
+        return content
+    texts = ("text", "input_text", "output_text")
+    return [
+        each | {"type": "text", "text": each.get("text") or ""} if _kind(each) in texts else each for each in content
+    ]
+
+
+def _user(message: Json) -> Iterator[Json]:
+    parts = message["content"] if isinstance(message["content"], list) else []
+    results = [each for each in parts if _kind(each) == "tool_result"]
+    yield from (_result(each, each.get("tool_use_id")) for each in results)
+    if not results:
+        yield message
+    elif others := [each for each in parts if _kind(each) != "tool_result"]:
+        yield message | {"content": others}
+
+
+def _result(holder: Json, call_id: object) -> Json:
+    content = "" if holder.get("content") is None else _content({"content": result_content(holder["content"])})
+    if holder.get("is_error"):
+        content = ["Error:", *content] if isinstance(content, list) else f"Error: {content}"
+    return holder | {"role": "tool", "content": content, "tool_call_id": _id(call_id)}
 
 
 def result_content(value: object) -> str | list[Any]:
@@ -90,13 +120,22 @@ def _assistant(message: Json) -> Json:
     thoughts = (*map(message.get, _THOUGHT_FIELDS), [each for each in parts if _kind(each) in _THOUGHT_PARTS])
     if not calls:  # where there are both, they are the same calls
         legacy = message.get("function_call")
-        calls = [{"function": legacy}] if legacy else [_as_call(each) for each in parts if _kind(each) in _CALL_PARTS]
+        calls = (
+            [{"function": legacy}]
+            if _is_named(legacy)
+            else [_as_call(each) for each in parts if _kind(each) in _CALL_PARTS]
+        )
     return message | {
         "content": [each for each in parts if _kind(each) not in _THOUGHT_PARTS + _CALL_PARTS] if parts else content,
         "reasoning_content": next(filter(None, map(_thought, thoughts)), None),
         "tool_calls": list(map(_call, calls)) if isinstance(calls, list) else calls,
         **dict.fromkeys(("reasoning", "function_call")),
     }
+
+
+def _is_named(call: object) -> bool:
+    """Clients in Go write a call that is not there with blanks."""
+    return bool(call.get("name") if isinstance(call, dict) else call)
 
 
 def _thought(value: object) -> str:
@@ -117,6 +156,8 @@ def _call(call: Any) -> Any:
     match call:
         case {"type": "custom", "custom": {"name": name, "input": text}}:
             return {"id": _id(call.get("id")), "function": {"name": name, "arguments": {"input": text}}}
+        case {"name": str()} if "function" not in call:  # LangChain's own form, and that of Responses
+            return _call(_as_call(call))
         case dict():
             return call | {"id": _id(call.get("id"))}
     return call

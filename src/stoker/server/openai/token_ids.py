@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("stoker")
 
 _ENCODING = "cl100k_base"  # that of OpenAI's embedding models, and LangChain's for a name that it does not know
+_MOST_IDS = 300_000  # in one request to OpenAI, so its clients send no more
+_SAMPLED = 8  # lists, as all of a request's come from one tokenizer
 
 
 def read_token_ids(tokenizer: Tokenizer, inputs: list[Input], *, offline: bool) -> list[Input]:
@@ -23,10 +25,12 @@ def read_token_ids(tokenizer: Tokenizer, inputs: list[Input], *, offline: bool) 
     A short text's often are so for both. Then only special tokens at both ends prove them the model's.
     """
     lists = [each for each in inputs if isinstance(each, list) and each]
-    marks = [_special_marks(tokenizer, ids) for ids in lists]
+    if any(len(ids) > _MOST_IDS for ids in lists):
+        return inputs  # taken as the model's, and refused as too long without the cost of reading it
+    marks = [_special_marks(tokenizer, ids) for ids in lists[:_SAMPLED]]
     if all(each and each[0] and each[-1] for each in marks):
         return inputs
-    if encoding := None if offline else _load_encoding():
+    if not offline and sum(map(len, lists)) <= _MOST_IDS and (encoding := _load_encoding()):
         texts = [_text(encoding, each) if isinstance(each, list) and each else each for each in inputs]
         read = [each for each in texts if each is not None]
         own, tiktokens = all(marks), len(read) == len(inputs)
@@ -55,9 +59,9 @@ def _special_marks(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 def _text(encoding: "Encoding", ids: list[int]) -> str | None:
     try:
         text = encoding.decode(ids)
-    except (KeyError, OverflowError):
+        return text if encoding.encode(text, disallowed_special=()) == ids else None  # encode_ordinary can panic
+    except (KeyError, OverflowError, ValueError):
         return None
-    return text if encoding.encode_ordinary(text) == ids else None
 
 
 @cache

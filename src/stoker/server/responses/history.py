@@ -78,6 +78,8 @@ ITEMS = Fields(
     harmless="phase async caller created_by execution environment max_output_length parsed_arguments",
     whole=r"(?!(function|custom_tool|shell|local_shell|apply_patch|tool_search)_)\w+_(call|output)"
     "|mcp_.*|program|reasoning_deadline|configuration_update|compaction.*",
+    refused={"tool_calls": ()},
+    instead={"tool_calls": "function_call items"},
     content=_PARTS,
     summary=_PARTS,
     tools=TOOLS,
