@@ -109,6 +109,15 @@ def test_adapters_and_their_base_come_from_the_hub(hub, tiny, folder, answers): 
     assert "optimizer.pt" not in hub.downloads
 
 
+def test_an_adapter_brings_its_own_template_for_tools(tiny, folder):
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.description }}?")
+    tools = [{"function": {"name": "clock", "description": "The time"}}]
+    with stoker.LLM(tiny.base, lora={"a": folder}) as llm:
+        assert llm.detokenize(llm.chat(HELLO, adapter="a", tools=tools, max_tokens=0).prompt_token_ids) == "The time?"
+
+
 def test_an_adapter_brings_its_own_chat_template(tiny, folder, tmp_path):
     (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     (tmp_path / "forced.jinja").write_text("{{ messages[0].content }}?")

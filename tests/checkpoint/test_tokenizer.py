@@ -40,8 +40,12 @@ def test_chat_template_sources_in_rising_priority(tmp_path, load):
     for written, expected in (("plain", "plain"), (named, "named")):
         write_json(tmp_path / "tokenizer_config.json", {"chat_template": written})
         assert load().chat_template == expected
+    assert load().tool_template == "tools"
     (tmp_path / "chat_template.jinja").write_text("jinja")
-    assert load().chat_template == "jinja"
+    assert (load().chat_template, load().tool_template) == ("jinja", None)
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("file")
+    assert load().tool_template == "file"
 
 
 def test_tokens_listed_only_in_the_configuration_are_added(tmp_path, load):

@@ -53,6 +53,12 @@ def test_the_tokenizer_classes(tmp_path, model_type, declared, file, pre):
     assert tokenizer_keys(source, source.vocab_size)["tokenizer.ggml.pre"] == pre
 
 
+def test_the_template_for_tools_survives(tmp_path):
+    source = open_checkpoint(SMOL).load_tokenizer()
+    source.tool_template = "{{ tools }}"
+    assert rewritten(source, tmp_path).tool_template == "{{ tools }}"
+
+
 def test_a_real_tokenizer(tmp_path):
     source = open_checkpoint(SMOL).load_tokenizer()
     written, text = rewritten(source, tmp_path), "<|im_start|>user\n  It's 2024!<|im_end|>\n"

@@ -77,7 +77,7 @@ def test_a_round_trip_with_each_template(name):
         thoughts, channels = bot.model.template.abilities.reasoning, FORMATS[name] == "gpt-oss"
         ask((bot, served), "", reasoning_effort="high")
         opened = bot.requests[-1].reasoning
-        thought = "" if not opened else "Hm." + thoughts.end if opened.inside else f"{thoughts.start}Hm.{thoughts.end}"
+        thought = "" if not opened else "Hm." + opened.end if opened.inside else f"{opened.start}Hm.{opened.end}"
         options = {"tools": TOOLS, "reasoning_effort": "high"}
         for choice in ("auto", "required"):
             first = ask((bot, served), thought + bot.calls(OSLO), tool_choice=choice, **options)

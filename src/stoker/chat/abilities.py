@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from stoker.chat.conversation import EFFORTS, Effort
 from stoker.chat.formats.pattern import ReasoningFormat, ToolFormat
 from stoker.chat.formats.table import HERMES, reasoning_format_of, tool_format_of
 from stoker.errors import RequestError
@@ -35,26 +34,19 @@ class ToolAbilities:
 
 @dataclass(frozen=True)
 class Abilities:
-    """`efforts` are the values of `reasoning_effort` that the template knows."""
-
     reasoning: ReasoningFormat | None
-    efforts: tuple[Effort, ...]
     system: bool
     system_without_question: bool
     later_system: bool
     repeated_roles: bool
 
 
-def probe(source: str, render: Render) -> Abilities:
-    shows = _Prober(render).shows
+def probe(source: str, render: Render, *, with_tools: bool = False) -> Abilities:
+    shows = _prober(render, with_tools).shows
     system, user, assistant = _say("system", "Zsystem"), _say("user", "Zuser"), _say("assistant", "Zassistant")
     later, again = _say("system", "Zlater"), _say("user", "Zagain")
-    # A template may print whatever effort it is given, so the rarer ones must also be named in it.
-    named = [each for each in EFFORTS if each in ("low", "medium", "high") or f"'{each}'" in source.replace('"', "'")]
-    efforts = (each for each in named if "reasoning_effort" in source and shows([user], reasoning_effort=each))
     return Abilities(
         reasoning=reasoning_format_of(source),
-        efforts=tuple(efforts),
         system=shows([system, user]),
         system_without_question=shows([system]),
         later_system=shows([system, user, assistant, later, again]) and shows([system, user, later]),
@@ -62,11 +54,17 @@ def probe(source: str, render: Render) -> Abilities:
     )
 
 
-def probe_tools(source: str, render: Render) -> ToolAbilities:
+def prompt_of(render: Render, variables: Mapping[str, object], *, with_tools: bool) -> str:
+    """The prompt for one question. Empty if the template refuses."""
+    return _prober(render, with_tools).text([_say("user", "Zuser")], **variables)
+
+
+def probe_tools(source: str, render: Render, *, for_tools: bool = False) -> ToolAbilities:
+    """A template that exists only `for_tools` is given them even if its format of calls is unknown."""
+    prober, user = _Prober(render, tools=_TOOLS), _say("user", "Zuser")
     form = tool_format_of(source)
     if form is None:
-        return ToolAbilities()
-    prober, user = _Prober(render, tools=_TOOLS), _say("user", "Zuser")
+        return ToolAbilities(lists_tools=for_tools and "Zlisted" in prober.text([user]))
 
     def turn(*words: str, content: str | None = "", encode: bool = False, prefix: str = "") -> list[Data]:
         calls = [
@@ -82,34 +80,34 @@ def probe_tools(source: str, render: Render) -> ToolAbilities:
 
     def length(messages: list[Data]) -> float:
         text = prober.text(messages)
-        return len(text) if "Za" in text and "'Za'" not in text else inf
+        return len(text) if "Zqa" in text and "'Zqa'" not in text else inf
 
     lists = "Zlisted" in prober.text([user])
     # Only as a last resort: Gemma's template takes JSON text too, and then writes what the model never does.
-    encode = length([user, *turn("Za", encode=True)]) < length([user, *turn("Za")]) == inf
-    if "Za" not in prober.text([user, *turn("Za", encode=encode)]):
+    encode = length([user, *turn("Zqa", encode=True)]) < length([user, *turn("Zqa")]) == inf
+    if "Zqa" not in prober.text([user, *turn("Zqa", encode=encode)]):
         has_role = lists and prober.shows([user, _say("assistant", "Zassistant"), _say("tool", "Zresult")])
         return ToolAbilities(form if lists else HERMES, lists, has_role)
     # Some templates take an empty string for a second message, and others fail on None.
     empty = (
         None
-        if length([user, *turn("Za", content=None, encode=encode)]) < length([user, *turn("Za", encode=encode)])
+        if length([user, *turn("Zqa", content=None, encode=encode)]) < length([user, *turn("Zqa", encode=encode)])
         else ""
     )
-    once, twice = [user, *turn("Za", content=empty, encode=encode)], turn("Zb", content=empty, encode=encode)
+    once, twice = [user, *turn("Zqa", content=empty, encode=encode)], turn("Zqb", content=empty, encode=encode)
     counts = [prober.text(each).count(form.openers[0]) for each in ([user], once, [*once, *twice])]
     if counts[2] - counts[1] != counts[1] - counts[0]:
         return ToolAbilities()  # it can write the first turn of calls only
-    spoken = [user, *turn("Za", content="Ztext", encode=encode), _say("assistant", "Zanswer"), _say("user", "Zagain")]
+    spoken = [user, *turn("Zqa", content="Ztext", encode=encode), _say("assistant", "Zanswer"), _say("user", "Zagain")]
     return ToolAbilities(
         form,
         lists,
         has_tool_role=True,
         writes_calls=True,
-        parallel_calls="Zb" in prober.text([user, *turn("Za", "Zb", content=empty, encode=encode)]),
-        text_before_calls=_in_order(prober.text(spoken), ["Ztext", "Za", "Zagain"], once=False),
-        needs_question="Za" not in prober.text([*turn("Za", content=empty, encode=encode), user]),
-        any_id=bool(prober.text([user, *turn("Za", content=empty, encode=encode, prefix="call_")])),
+        parallel_calls="Zqb" in prober.text([user, *turn("Zqa", "Zqb", content=empty, encode=encode)]),
+        text_before_calls=_in_order(prober.text(spoken), ["Ztext", "Zqa", "Zagain"], once=False),
+        needs_question="Zqa" not in prober.text([*turn("Zqa", content=empty, encode=encode), user]),
+        any_id=bool(prober.text([user, *turn("Zqa", content=empty, encode=encode, prefix="call_")])),
         object_arguments=not encode,
         no_content=empty,
     )
@@ -129,6 +127,10 @@ class _Prober:
     def shows(self, messages: list[Data], **variables: object) -> bool:
         """Whether every message comes out, once and in its place."""
         return _in_order(self.text(messages, **variables), [each["content"] for each in messages], once=True)
+
+
+def _prober(render: Render, with_tools: bool) -> _Prober:
+    return _Prober(render, tools=_TOOLS) if with_tools else _Prober(render)
 
 
 def _in_order(text: str, words: list[str], *, once: bool) -> bool:

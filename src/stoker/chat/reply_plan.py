@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from stoker.chat.conversation import Conversation
 from stoker.chat.formats.grammar import call_grammar
 from stoker.chat.formats.pattern import ReasoningFormat, literals
-from stoker.chat.formats.table import HERMES
+from stoker.chat.formats.table import HERMES, REASONING_FORMATS, THINK
 from stoker.chat.parsing.reply import Layout, Start
 from stoker.chat.template import ChatTemplate, wants_thinking
 from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
@@ -31,9 +31,13 @@ def plan_reply(
     template: ChatTemplate, tokenizer: Tokenizer, conversation: Conversation, prompt: str, params: SamplingParams
 ) -> ReplyPlan:
     """`prompt` is the rendered conversation. Any constraint in `params` must have been checked."""
-    thoughts, tools = template.abilities.reasoning, conversation.callable_tools
+    template, tools = template.chosen_for(conversation), conversation.callable_tools
+    constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
+    declared = template.abilities.reasoning
+    thoughts = declared or (None if constrained else _undeclared_reasoning(tokenizer))
     form = template.tool_abilities.form if conversation.tools else HERMES
-    layout = Layout(form, tools, thoughts, start_of(thoughts, conversation, prompt), conversation.parallel_calls)
+    start = start_of(thoughts, conversation, prompt)
+    layout = Layout(form, tools, thoughts, start, conversation.parallel_calls, constrained)
     markers = _markers(layout)
     shown = {text: token for text, token in tokenizer.special_ids.items() if text in markers}
     if conversation.tools and not tools:  # they stay in the prompt, so that its cache does too
@@ -42,7 +46,6 @@ def plan_reply(
         params = replace(params, logit_bias={**banned, **(params.logit_bias or {})})
 
     required = conversation.tool_choice == "required"
-    constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
     narrowed = len(tools) < len(conversation.tools)
     binds_calls = bool(tools) and (required or constrained or narrowed or any(tool.strict for tool in tools))
     if binds_calls:
@@ -59,12 +62,30 @@ def plan_reply(
         params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
 
     reasoning = None
-    if thoughts and layout.start in ("before", "within"):
+    if (
+        thoughts
+        and start in ("before", "within")
+        and (declared or (not binds_calls and _tracks(thoughts, tokenizer, conversation, params)))
+    ):
         answer = "" if binds_calls else thoughts.answer
         reasoning = Reasoning(thoughts.start, thoughts.end, layout.start == "within", answer)
         if params.thinking_budget is None:
             params = replace(params, thinking_budget=_budget(template, conversation))
     return ReplyPlan(params, layout if thoughts or tools else None, reasoning, tuple(shown.values()))
+
+
+def _undeclared_reasoning(tokenizer: Tokenizer) -> ReasoningFormat:
+    """A fine-tune may reason though its template says nothing of it."""
+    known = (form for form in REASONING_FORMATS.values() if not form.channels and not form.wrappers)
+    return next((form for form in known if form.end in tokenizer.added_tokens), THINK)
+
+
+def _tracks(form: ReasoningFormat, tokenizer: Tokenizer, conversation: Conversation, params: SamplingParams) -> bool:
+    """Whether the engine is to follow undeclared reasoning. That costs time at each token, and it is rare."""
+    asked = wants_thinking(conversation) is not None or params.thinking_budget is not None
+    return bool(asked or params.stop or form.end in tokenizer.added_tokens) and all(
+        each in tokenizer.decode(tokenizer.encode(each, add_special_tokens=False)) for each in (form.start, form.end)
+    )
 
 
 def start_of(form: ReasoningFormat | None, conversation: Conversation, prompt: str) -> Start:
@@ -83,12 +104,19 @@ def start_of(form: ReasoningFormat | None, conversation: Conversation, prompt: s
 def _budget(template: ChatTemplate, conversation: Conversation) -> int | None:
     if wants_thinking(conversation) is False:
         return 0  # for a template that cannot turn it off
-    return None if template.abilities.efforts else _BUDGETS.get(conversation.effort or "")
+    return None if template.efforts.levels else _BUDGETS.get(conversation.effort or "")
 
 
 def _markers(layout: Layout) -> str:
     form, thoughts = layout.form, layout.reasoning
     found = [*literals(form.opening + form.call + form.closing)] if layout.tools else []
     if thoughts:
-        found += thoughts.start, thoughts.end, *thoughts.wrappers, "<|constrain|>" * thoughts.channels
+        found += (
+            thoughts.start,
+            thoughts.end,
+            THINK.start,
+            THINK.end,
+            *thoughts.wrappers,
+            "<|constrain|>" * thoughts.channels,
+        )
     return "\n".join(found)

@@ -4,12 +4,13 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
-from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools
-from stoker.chat.conversation import EFFORTS, MARKER, Conversation, Message
+from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools, prompt_of
+from stoker.chat.conversation import MARKER, Conversation, Message
+from stoker.chat.efforts import Efforts, probe_efforts
 from stoker.chat.formats.table import reasoning_format_of
 from stoker.chat.formats.writing import to_json
 from stoker.chat.images import as_parts, without_images
@@ -22,6 +23,7 @@ from stoker.textfile import read_text
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _THINKING_VARIABLES = ("enable_thinking", "thinking")
+_LONGEST_SETTING = 64  # characters: a longer variable is data, which would have every request probed anew
 _CALL_HEADER = 48  # characters: the most between a call's marker and its name
 
 
@@ -37,25 +39,63 @@ def read_template(path: Path) -> str:
 
 
 class ChatTemplate:
-    """`control_tokens` are those that only the template may write: in a client's text they stay text."""
+    """`control_tokens` are those that only the template may write: in a client's text they stay text.
+
+    `tool_source` is the template named tool_use, for conversations that offer tools.
+    """
 
     def __init__(
-        self, source: str | None, special_tokens: Mapping[str, str], control_tokens: frozenset[str] = frozenset()
+        self,
+        source: str | None,
+        special_tokens: Mapping[str, str],
+        control_tokens: frozenset[str] = frozenset(),
+        tool_source: str | None = None,
     ) -> None:
-        self.source = source or ""
+        self.source, self._tool_source = source or "", tool_source
         self._special_tokens = special_tokens
         self._control_tokens = control_tokens
+        self._settings: Mapping[str, object] = {}
+        self._with_tools = False
+        self._variant = lru_cache(32)(self._new_variant)
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, source: str | None = None) -> Self:
-        """The tokenizer's own template, unless `source` replaces it."""
-        source = source or tokenizer.chat_template or ""
-        roles = (text for text in tokenizer.marker_tokens if text in source)
+    def of(cls, tokenizer: Tokenizer, source: str | None = None, tool_source: str | None = None) -> Self:
+        """The tokenizer's own templates, unless `source` replaces them."""
+        if not source:
+            source, tool_source = tokenizer.chat_template or "", tokenizer.tool_template
+        sources = source + (tool_source or "")
+        roles = (text for text in tokenizer.marker_tokens if text in sources)
         special = dict(tokenizer.special_tokens)
-        if "added_bos_token" in source and (bos := special.get("bos_token")):  # for templates that suit any model
+        if "added_bos_token" in sources and (bos := special.get("bos_token")):  # for templates that suit any model
             added = tokenizer.encode("", add_special_tokens=True)[:1] == [tokenizer.added_tokens.get(bos)]
             special["added_bos_token"] = bos if added else ""
-        return cls(source, special, frozenset((*tokenizer.special_ids, *roles)))
+        return cls(source, special, frozenset((*tokenizer.special_ids, *roles)), tool_source)
+
+    def chosen_for(self, conversation: Conversation) -> "ChatTemplate":
+        """The template as this conversation meets it: its probes have tools if that has, and the same settings."""
+        given = dict(conversation.template_variables)
+        if (thinking := wants_thinking(conversation)) is not None:
+            given = dict.fromkeys(_THINKING_VARIABLES, thinking) | given
+        sources = self.source + (self._tool_source or "")
+        settings = frozenset(
+            (name, value)
+            for name, value in given.items()
+            if name in sources and name not in _RESERVED_VARIABLES and _is_setting(value)
+        )
+        for source in filter(None, (self._tool_source, self.source) if conversation.tools else ()):
+            if (variant := self._variant(source, settings, True)).tool_abilities.lists_tools:
+                return variant
+        return self._variant(self.source, settings, False) if settings else self
+
+    def _new_variant(self, source: str, settings: frozenset[tuple[str, object]], with_tools: bool) -> "ChatTemplate":
+        variant = ChatTemplate(source, self._special_tokens, self._control_tokens, self._tool_source)
+        variant._settings, variant._with_tools = dict(settings), with_tools
+        if source == self.source:
+            variant._quoter = self._quoter
+        if any(variant._settings.get(name) is False for name in _THINKING_VARIABLES) and not variant._prompt():
+            # It refuses to turn thinking off, so a budget of nothing must do that.
+            variant._settings = {name: value for name, value in settings if name not in _THINKING_VARIABLES}
+        return variant
 
     @property
     def reasons(self) -> bool:
@@ -64,11 +104,18 @@ class ChatTemplate:
     @cached_property
     def abilities(self) -> Abilities:
         _ = self._checked_source
-        return probe(self.source, self._run)
+        return probe(self.source, self._run, with_tools=self._with_tools)
 
     @cached_property
     def tool_abilities(self) -> ToolAbilities:
-        return probe_tools(self.source, self._run)
+        return probe_tools(self.source, self._run, for_tools=self.source == self._tool_source)
+
+    @cached_property
+    def efforts(self) -> Efforts:
+        return probe_efforts(self.source, lambda word: self._prompt(**{"reasoning_effort": word} if word else {}))
+
+    def _prompt(self, **variables: object) -> str:
+        return prompt_of(self._run, variables, with_tools=self._with_tools)
 
     def render(self, conversation: Conversation) -> str:
         """Text for `Tokenizer.encode`, which alone understands how a client's special-token text is quoted in it."""
@@ -81,19 +128,21 @@ class ChatTemplate:
         for name in _RESERVED_VARIABLES:
             if name in conversation.template_variables:
                 raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        chosen = self.chosen_for(conversation)
         uses_tools = conversation.tools or any(each.tool_calls or each.role == "tool" for each in conversation.messages)
-        can = self.tool_abilities if uses_tools else ToolAbilities()
-        conversation = self._quoter.conversation(without_images(conversation))
+        can = chosen.tool_abilities if uses_tools else ToolAbilities()
+        conversation = chosen._quoter.conversation(without_images(conversation))
         try:
-            return self._render(conversation, can)
+            return chosen._render(conversation, can)
         except RequestError:
             if not (conversation.tools and can.lists_tools):
                 raise
         # Templates that walk a schema fail on some valid ones: gpt-oss's takes every default for text.
         tools = tuple(replace(tool, parameters=with_text_defaults(tool.parameters)) for tool in conversation.tools)
         with suppress(RequestError):
-            return self._render(replace(conversation, tools=tools), can)
-        return self._render(conversation, replace(can, lists_tools=False))
+            return chosen._render(replace(conversation, tools=tools), can)
+        plain = self.chosen_for(replace(conversation, tools=()))
+        return plain._render(conversation, replace(plain.tool_abilities, form=can.form, lists_tools=False))
 
     def _render(self, conversation: Conversation, can: ToolAbilities) -> str:
         messages = list(conversation.messages)
@@ -118,12 +167,10 @@ class ChatTemplate:
         if conversation.tools and can.lists_tools:
             variables["tools"] = [tool_data(tool) for tool in conversation.tools]
         thinking = wants_thinking(conversation)
-        if thinking is not None:
-            variables |= dict.fromkeys(_THINKING_VARIABLES, thinking)
-        effort = "minimal" if thinking is False else conversation.effort
-        if effort and (known := self.abilities.efforts):
-            wanted = EFFORTS.index(effort)
-            variables["reasoning_effort"] = min(reversed(known), key=lambda each: abs(EFFORTS.index(each) - wanted))
+        if (thinking is not None or conversation.effort) and (
+            effort := self.efforts.choose(thinking, conversation.effort)
+        ):
+            variables["reasoning_effort"] = effort
         return variables | dict(conversation.template_variables)
 
     def _run_with_calls(self, messages: list[Message], variables: Data, can: ToolAbilities) -> str:
@@ -169,7 +216,14 @@ class ChatTemplate:
         return MARKER.search if shows("Zuser") else bool
 
     def _run_as_given(self, messages: list[Data], variables: Mapping[str, object]) -> str:
-        given = {**self._special_tokens, "tools": None, "documents": None, **variables, "messages": messages}
+        given = {
+            **self._special_tokens,
+            "tools": None,
+            "documents": None,
+            **self._settings,
+            **variables,
+            "messages": messages,
+        }
         rendered, text = render(self._checked_source, given)
         if not rendered:
             raise RequestError(f"the chat template cannot render these messages: {text}", "messages")
@@ -177,7 +231,7 @@ class ChatTemplate:
 
     @cached_property
     def _quoter(self) -> Quoter:
-        reasoning = self.abilities.reasoning
+        reasoning = reasoning_format_of(self.source)
         own = (reasoning.start, reasoning.end) if reasoning and not reasoning.channels else ()
         return Quoter(self._control_tokens, own)
 
@@ -197,6 +251,10 @@ def wants_thinking(conversation: Conversation) -> bool | None:
     """A variable that the client gave the template says so too, whichever name this template reads."""
     given = (conversation.template_variables.get(name) for name in _THINKING_VARIABLES)
     return next((each for each in given if isinstance(each, bool)), conversation.thinking)
+
+
+def _is_setting(value: object) -> bool:
+    return isinstance(value, bool | int | float) or (isinstance(value, str) and len(value) <= _LONGEST_SETTING)
 
 
 def _as_data(message: Message, can: ToolAbilities) -> Data:

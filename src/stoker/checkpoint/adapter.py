@@ -13,7 +13,7 @@ import numpy as np
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter_config import AdapterConfig
 from stoker.checkpoint.files import File
-from stoker.checkpoint.folder_tokenizer import read_chat_template
+from stoker.checkpoint.folder_tokenizer import read_chat_templates
 from stoker.checkpoint.safetensors import read_safetensors
 from stoker.checkpoint.weight import Weight
 
@@ -54,6 +54,7 @@ class Adapter:
     digest: str
     chat_template: str | None
     folder: Path = Path()
+    tool_template: str | None = None
 
     def targets(self, place: str) -> bool:
         """Whether the config promises an update for this module of a layer."""
@@ -88,7 +89,8 @@ def read_adapter(folder: Path, name: str) -> Adapter:
         if (place := place_of(module)) in updates:
             raise file.error(f"has tensors for both {updates[place].module} and {module}, which are one module")
         updates[place] = _update(file, config, module, pair)
-    return Adapter(name, config, updates, copies, _digest(file, updates), read_chat_template(folder), folder)
+    template, tool_template = read_chat_templates(folder)
+    return Adapter(name, config, updates, copies, _digest(file, updates), template, folder, tool_template)
 
 
 def _update(file: File, config: AdapterConfig, module: str, pair: Mapping[str, Weight]) -> Update:

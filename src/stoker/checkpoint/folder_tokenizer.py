@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from stoker.checkpoint.files import File, model_error, read_optional_json
+from stoker.checkpoint.selection import TOOL_TEMPLATE
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 from stoker.checkpoint.tokenizer_classes import follow_transformers
 from stoker.checkpoint.wordpiece import BERT_TOKENS, is_bert_tokenizer, read_wordpiece
@@ -33,9 +34,11 @@ def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenize
     with library_errors(config_path):
         follow_transformers(backend, model_config, config)
         _add_configured_tokens(backend, config, [*special_tokens.values(), *_extra_special_tokens(config)])
-    template = read_chat_template(folder)
+    template, tool_template = read_chat_templates(folder)
     with library_errors(path):
-        return Tokenizer(backend, eos_ids=eos_ids, chat_template=template, special_tokens=special_tokens)
+        return Tokenizer(
+            backend, eos_ids=eos_ids, chat_template=template, tool_template=tool_template, special_tokens=special_tokens
+        )
 
 
 def _special_tokens(path: Path) -> dict[str, str]:
@@ -72,18 +75,22 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
     backend.add_tokens([tokenizers.AddedToken(text, **flags) for text, flags in missing.items()])
 
 
-def read_chat_template(folder: Path) -> str | None:
+def read_chat_templates(folder: Path) -> tuple[str | None, str | None]:
+    """The default template, and the one named tool_use. As in transformers, files come before the configuration."""
+    for_tools = File(path).text() if os.path.lexists(path := folder / TOOL_TEMPLATE) else None
     if os.path.lexists(path := folder / "chat_template.jinja"):
-        return File(path).text()
+        return File(path).text(), for_tools
     path = folder / "tokenizer_config.json"
     template = read_optional_json(path).get("chat_template")
     if template is None:
         path = folder / "chat_template.json"
         template = read_optional_json(path).get("chat_template")
     if template is None or isinstance(template, str):
-        return template
-    for entry in template if isinstance(template, list) else ():
-        match entry:
-            case {"name": "default", "template": str(text)}:
-                return text
+        return template, for_tools
+    if isinstance(template, list):
+        template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
+    if isinstance(template, dict):
+        default, named = template.get("default"), template.get("tool_use")
+        if isinstance(default, str) and isinstance(named, str | None):
+            return default, for_tools or named
     raise model_error(path, "chat_template must be a string, or a list of named templates with one called default")

@@ -12,6 +12,7 @@ SHARD_INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 DECISION_SETTINGS = "decisions.json"
 POINTER_HEAD = "head.pt"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SIDE_FILES = (
     DECISION_SETTINGS,
     POINTER_HEAD,
@@ -26,6 +27,7 @@ SIDE_FILES = (
     *SENTENCE_FILES,
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "preprocessor_config.json",
     "processor_config.json",
 )
@@ -33,7 +35,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, DECISION_SETTINGS, POINTER_HEAD),
-    *("tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer_config.json", "chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
 )
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)

@@ -38,6 +38,7 @@ class Tokenizer:
         *,
         eos_ids: Iterable[int] = (),
         chat_template: str | None = None,
+        tool_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
         unused_ids: Iterable[int] = (),
     ) -> None:
@@ -54,7 +55,7 @@ class Tokenizer:
         self._known_bytes = {i: self._spelling.added_token_bytes(token.content) for i, token in added.items()}
         self._known_bytes.update(dict.fromkeys(unused_ids, b""))
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
-        self.chat_template = chat_template
+        self.chat_template, self.tool_template = chat_template, tool_template
         self.special_tokens: Mapping[str, str] = dict(special_tokens or {})
         stop_ids: set[int | None] = {*eos_ids, *_end_of_turn_ids(self.added_tokens)}
         if "eos_token" in self.special_tokens:

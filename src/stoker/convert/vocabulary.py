@@ -39,7 +39,10 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
     keys |= {"add_bos_token": marked[:1] != plain[:1], "add_eos_token": marked[-1:] != plain[-1:]}
     if keys["add_bos_token"]:
         keys["bos_token_id"] = marked[0]
-    template = {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+    template: Keys = {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+    if tokenizer.tool_template:
+        template["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
+        template["tokenizer.chat_templates"] = ["tool_use"]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
 
 

@@ -98,7 +98,8 @@ class Choice(Sequence):
         if task.stops and before is not None and before is not Phase.ANSWER:
             reasoning, text = self._split(text, before, bool(finish))
         if task.stops and generated > task.params.min_tokens:
-            text, stop = self._stops.push(text)
+            answering = task.unshown and (not guide or guide.place.phase is Phase.ANSWER)
+            text, stop = self._stops.push(text, task.unshown.get(token, "") if answering else "")
             if stop is not None:
                 finish, reason = "stop", stop
         if finish:

@@ -14,23 +14,36 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self._unshown: set[int] = set()  # places in the held text
 
-    def push(self, text: str) -> tuple[str, str | None]:
-        """The text that is safe to show, and the stop string that ends it, if any."""
+    def push(self, text: str, unshown: str = "") -> tuple[str, str | None]:
+        """The text that is safe to show, and the stop string that ends it, if any.
+
+        `unshown` is a special token's text after `text`: it can match, but is never given out.
+        """
         if not self._stops:
             return text, None
-        text, self._held = self._held + text, ""
+        text, self._held = self._held + text + unshown, ""
+        if unshown:
+            self._unshown.update(range(len(text) - len(unshown), len(text)))
         found = [(text.index(stop), len(stop), stop) for stop in self._stops if stop in text]
         if found:
             start, _, stop = min(found)
-            return text[:start], stop
+            return self._shown(text[:start]), stop
         start = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[start:]
-        return text[:start], None
+        return self._shown(text[:start]), None
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
+        return self._shown(held)
+
+    def _shown(self, text: str) -> str:
+        """`text` is leaving the start of the held text."""
+        if not (unshown := self._unshown):
+            return text
+        self._unshown = {at - len(text) for at in unshown if at >= len(text)}
+        return "".join(character for at, character in enumerate(text) if at not in unshown)
 
 
 def has_looped(tokens: Sequence[int], generated: int) -> bool:

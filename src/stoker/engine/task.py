@@ -40,6 +40,12 @@ class Task:
         self.stops = (params.stop,) if isinstance(params.stop, str) else tuple(params.stop)
         self.stop_ids = frozenset(map(int, params.stop_token_ids))
         self.ending_ids = self.stop_ids if params.ignore_eos else self.stop_ids | tokenizer.stop_ids
+        # Special tokens that a stop string spells, and whose text the reply would leave out.
+        self.unshown = {
+            token: text
+            for text, token in (tokenizer.special_ids.items() if self.stops and params.skip_special_tokens else ())
+            if any(text in stop for stop in self.stops) and token not in self.shown_ids and token not in self.ending_ids
+        }
         self.bias = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
         self.filters = (
             1.0 if params.temperature is None else float(params.temperature),

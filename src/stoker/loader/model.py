@@ -52,7 +52,7 @@ class LoadedModel:
     config: Config  # with the plan's choices
     engine: AnyEngine
     tokenizer: Tokenizer
-    adapters: Mapping[str, tuple[int, str | None]]  # by name: its index, and its own chat template
+    adapters: Mapping[str, tuple[int, str | None, str | None]]  # by name: its index, and its own chat templates
     readouts: Mapping[str, Readout] = field(default_factory=dict)  # by name, the model's own too
     heads: Heads = field(default_factory=Heads)
     tower: TowerOutline | str = READS_ONLY_TEXT  # or why images are refused
@@ -133,7 +133,7 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     may_page = hardware.pages_gpu_memory and any(stage.device != "cpu" for stage in plan.placement.stages)
     core = new_core(config, runner, memory, speculator, watch_paging=may_page, program=program)
     engine = Engine(core, tokenizer, checkpoint.generation, limits, config.seed)
-    named = {name: (indexes[adapter.digest], adapter.chat_template) for name, adapter in adapters.items()}
+    named = {name: (indexes[each.digest], each.chat_template, each.tool_template) for name, each in adapters.items()}
     return LoadedModel(config, engine, tokenizer, named, heads=heads, readouts=readouts, tower=tower)
 
 

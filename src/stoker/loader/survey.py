@@ -32,6 +32,7 @@ class Facts:
     generates: bool = True
     classifies: bool = False
     reads_images: bool = False
+    tool_template: str | None = None
 
     @property
     def parameters_text(self) -> str:
@@ -39,7 +40,7 @@ class Facts:
 
     @property
     def takes_tools(self) -> bool:
-        return tool_format_of(self.chat_template or "") is not None
+        return any(tool_format_of(each or "") for each in (self.tool_template, self.chat_template))
 
     @property
     def reasons(self) -> bool:
@@ -57,6 +58,7 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
     sizes, weights = program.weight_bytes(), {each.weight for each in program.projections()}
     tokenizer = tokenizer or checkpoint.load_tokenizer()
     given = read_template(Path(config.chat_template)) if config.chat_template else None
+    templates = adapter if adapter and adapter.chat_template else tokenizer
     return Facts(
         architecture=checkpoint.config["model_type"],
         container="safetensors" if checkpoint.path.is_dir() else "gguf",
@@ -66,7 +68,8 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         weight_bytes=sizes.total(),
         own_context=program.context,
         generation=dict(checkpoint.generation),
-        chat_template=given or (adapter.chat_template if adapter else None) or tokenizer.chat_template,
+        chat_template=given or templates.chat_template,
+        tool_template=None if given else templates.tool_template,
         special_tokens=dict(tokenizer.special_tokens),
         generates=bool(program.head),
         classifies=is_classifier(checkpoint.config),

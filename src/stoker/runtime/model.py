@@ -71,8 +71,8 @@ class Model:
         loaded = load_model(config, progress=progress, promised_ram=promised_ram)
         tokenizer = loaded.tokenizer
 
-        def variant(index: int = -1, own_template: str | None = None) -> tuple[int, ChatTemplate]:
-            return index, ChatTemplate.of(tokenizer, override or own_template)
+        def variant(index: int = -1, *own: str | None) -> tuple[int, ChatTemplate]:
+            return index, ChatTemplate.of(tokenizer, *((override,) if override else own))
 
         variants = {name: variant(*adapter) for name, adapter in loaded.adapters.items()}
         adapter, template = variants.pop(config.name, variant())

@@ -105,6 +105,12 @@ def first_literals(pattern: Pattern) -> tuple[str, ...]:
     return ()
 
 
+def has_tags(pattern: Pattern) -> bool:
+    """Whether values are written bare, so that nothing but a tag ends one."""
+    options = (option for item in pattern if isinstance(item, Either) for option in item.options)
+    return any(isinstance(item, Tags) for item in pattern) or any(map(has_tags, options))
+
+
 def literals(pattern: Pattern) -> Iterator[str]:
     for item in pattern:
         match item:

@@ -137,8 +137,11 @@ REASONING_FORMATS = {
     "<|open|>": ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>", _KIMI_ANSWER[0], _KIMI_ANSWER),
     "[THINK]": ReasoningFormat("[THINK]", "[/THINK]", kept_in_content=True),
     "<response></response>": ReasoningFormat("<think>", "</think>", wrappers=("<response>", "</response>")),
+    "seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
+    "mm:think>": ReasoningFormat("<mm:think>", "</mm:think>"),
     "think>": ReasoningFormat("<think>", "</think>"),
 }
+THINK = REASONING_FORMATS["think>"]  # fine-tunes write it whatever their template has
 
 
 def tool_format_of(template: str) -> ToolFormat | None:

@@ -18,14 +18,19 @@ _GEMMA_TOKEN = re.compile(
 )
 
 
-def bracketed(source: Source, opening: str, *quotes: str) -> Wait[str]:
-    """From `opening` to its partner. Brackets and markers within strings mean nothing."""
+def bracketed(source: Source, opening: str, *quotes: str, opened: bool = False, forgiving: bool = False) -> Wait[str]:
+    """From `opening`, unless that is already `opened`, to its partner. Brackets and markers in strings mean nothing.
+
+    If `forgiving`, the last brace may be missing between an inner object and a tag.
+    """
     yield from source.run()
-    if not (yield from source.accept(opening)):
+    if not opened and not (yield from source.accept(opening)):
         raise MalformedError
     pieces, depth = [opening], 1
     while depth:
         marker = yield from source.pass_on(pieces.append, *"{}[]()<`", *quotes)
+        if forgiving and marker == "<" and depth == 1 and (text := "".join(pieces).rstrip()).endswith("}"):
+            return text + "}"
         if marker is None or marker in ("<", "`"):
             raise MalformedError
         yield from source.accept(marker)

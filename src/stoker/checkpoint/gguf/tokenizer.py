@@ -41,6 +41,7 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
             backend,
             eos_ids=[ids[role] for role in ("eos", "eot", "eom") if role in ids],
             chat_template=metadata.get("tokenizer.chat_template", str),
+            tool_template=metadata.get("tokenizer.chat_template.tool_use", str),
             special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
