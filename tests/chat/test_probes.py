@@ -4,7 +4,10 @@ import pytest
 
 from stoker.chat.conversation import EFFORTS
 from stoker.chat.reading import read_conversation
+from stoker.chat.reply_plan import plan_reply
 from stoker.chat.template import ChatTemplate
+from stoker.engine.request import SamplingParams
+from tests.scripted import tokenizer_for
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}; {% endfor %}"
 HI = [{"role": "user", "content": "Hi"}]
@@ -34,6 +37,10 @@ def effort_of(source, **options):
         ("{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}", "low low high high max max"),
         ("{{ reasoning_effort }}", "low low medium high high high"),
         ("{{ {'high': 'A', 'max': 'B'}.get(reasoning_effort, '-') if thinking }}", "- - - A B B"),
+        (
+            only("low", "high", "max", default="max").replace("reasoning_effort", "thinking_effort"),
+            "low low high high max max",
+        ),
         (only("none", "high", default="none"), "high high high high high high"),
         (
             "{% if enable_thinking %}" + only("low", "medium", "xhigh", default="xhigh") + "{% endif %}",
@@ -60,9 +67,30 @@ def test_thinking_off_on_and_unsaid(source, expected):
     assert [effort_of(source, thinking=each) for each in (False, True, None)] == expected
 
 
-def test_probes_have_the_requests_variables():
+@pytest.mark.parametrize(
+    ("source", "budget"), [("{{ reasoning_effort }}", None), ("{{ 'Quick' if reasoning_effort == 'none' }}", 2048)]
+)
+def test_an_effort_is_a_budget_where_the_template_has_only_a_switch(source, budget):
+    tokenizer = tokenizer_for(f"{source}{TURNS}<think>", small=True)
+    template, conversation = ChatTemplate.of(tokenizer), read_conversation(HI, reasoning_effort="low")
+    plan = plan_reply(template, tokenizer, conversation, template.render(conversation), SamplingParams())
+    assert plan.params.thinking_budget == budget
+
+
+def test_arguments_are_given_as_text_if_an_object_would_be_escaped():
+    calls = (
+        "{% for m in messages %}{% for c in m.tool_calls or [] %}{% set a = c.function.arguments %}"
+        """{{ '[TOOL_CALLS][{"arguments": ' + (a if a is string else a | tojson | safe) + '}]' }}"""
+        "{% endfor %}{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": {"at": "Oslo"}}}]}
+    assert render(TURNS + calls, [*HI, call]).endswith('[{"arguments": {"at": "Oslo"}}]')
+
+
+@pytest.mark.parametrize("persona", ["Ada", ["Ada"], "Ada " * 2000], ids=["word", "list", "long"])
+def test_probes_have_the_requests_variables(persona):
     source = "{{ raise_exception('who?') if not persona }}" + TURNS
-    assert render(source, BRIEF, chat_template_kwargs={"persona": "Ada"}) == "system: Be brief; user: Hi; "
+    assert render(source, BRIEF, chat_template_kwargs={"persona": persona}) == "system: Be brief; user: Hi; "
 
 
 def test_probes_have_tools_if_the_request_has():

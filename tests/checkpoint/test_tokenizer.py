@@ -41,6 +41,9 @@ def test_chat_template_sources_in_rising_priority(tmp_path, load):
         write_json(tmp_path / "tokenizer_config.json", {"chat_template": written})
         assert load().chat_template == expected
     assert load().tool_template == "tools"
+    for written, default in (({"default": "named", "tool_use": "tools"}, "named"), (named[:1], None)):
+        write_json(tmp_path / "tokenizer_config.json", {"chat_template": written})
+        assert (load().chat_template, load().tool_template) == (default, "tools")
     (tmp_path / "chat_template.jinja").write_text("jinja")
     assert (load().chat_template, load().tool_template) == ("jinja", None)
     (tmp_path / "additional_chat_templates").mkdir()

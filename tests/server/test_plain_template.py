@@ -17,6 +17,10 @@ def test_think_tags_are_reasoning(running, options):
     assert outcome(running, "<think>\nAdd\nthem.\n</think>\n\n7", **options) == ("Add\nthem.", "7", [], "stop")
 
 
+def test_a_client_may_still_stop_at_a_think_tag(running):
+    assert outcome(running, "<think>Add.</think>7", stop="</think>") == ("Add.", None, [], "stop")
+
+
 def test_other_replies_are_left_alone(running):
     for text in (" <thing> <think>a</think>\n", "\n", "<thi"):
         assert outcome(running, text) == (None, text, [], "stop")

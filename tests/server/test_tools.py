@@ -76,8 +76,8 @@ def test_a_round_trip_with_each_template(name):
     with scripted(source_of(name), small=True) as bot, bot.serving() as served:
         thoughts, channels = bot.model.template.abilities.reasoning, FORMATS[name] == "gpt-oss"
         ask((bot, served), "", reasoning_effort="high")
-        opened = bot.requests[-1].reasoning
-        thought = "" if not opened else "Hm." + opened.end if opened.inside else f"{opened.start}Hm.{opened.end}"
+        opened = thoughts and bot.requests[-1].reasoning
+        thought = "" if not opened else "Hm." + thoughts.end if opened.inside else f"{thoughts.start}Hm.{thoughts.end}"
         options = {"tools": TOOLS, "reasoning_effort": "high"}
         for choice in ("auto", "required"):
             first = ask((bot, served), thought + bot.calls(OSLO), tool_choice=choice, **options)

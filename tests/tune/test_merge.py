@@ -4,6 +4,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from stoker.checkpoint.folder_tokenizer import read_chat_templates
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.tune.merge import merge
@@ -29,6 +30,20 @@ def test_a_sharded_model_with_a_tied_head_merges_to_what_peft_computes(tmp_path)
     loaded, tokens = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), random_tokens(20)
     np.testing.assert_allclose(oracle_logprobs(loaded, tokens), oracle_logprobs(adapted, tokens), atol=1e-4, rtol=0)
     assert_matches_transformers(tmp_path / "merged", adapted, length=40, threads=1)
+
+
+def test_the_templates_are_the_adapters_or_else_the_bases(tmp_path):
+    config, _ = adapter_for(save_tiny(tmp_path / "base"), tmp_path)
+    for name, text, expected in (
+        ("base/chat_template.jinja", "a", ("a", None)),
+        ("base/additional_chat_templates/tool_use.jinja", "b", ("a", "b")),
+        ("adapter/chat_template.jinja", "c", ("c", None)),
+        ("adapter/additional_chat_templates/tool_use.jinja", "d", ("c", "d")),
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        merge(config, tmp_path / "merged", overwrite=True)
+        assert read_chat_templates(tmp_path / "merged") == expected
 
 
 def test_the_type_is_chosen_and_nothing_is_replaced_by_accident(tmp_path):

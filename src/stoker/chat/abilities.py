@@ -54,9 +54,9 @@ def probe(source: str, render: Render, *, with_tools: bool = False) -> Abilities
     )
 
 
-def prompt_of(render: Render, variables: Mapping[str, object], *, with_tools: bool) -> str:
+def prompt_of(render: Render, variables: Mapping[str, object], *, with_tools: bool, content: object = "Zuser") -> str:
     """The prompt for one question. Empty if the template refuses."""
-    return _prober(render, with_tools).text([_say("user", "Zuser")], **variables)
+    return _prober(render, with_tools).text([{"role": "user", "content": content}], **variables)
 
 
 def probe_tools(source: str, render: Render, *, for_tools: bool = False) -> ToolAbilities:
@@ -80,7 +80,8 @@ def probe_tools(source: str, render: Render, *, for_tools: bool = False) -> Tool
 
     def length(messages: list[Data]) -> float:
         text = prober.text(messages)
-        return len(text) if "Zqa" in text and "'Zqa'" not in text else inf
+        # Mistral's mark an object's JSON as safe, which makes Jinja escape the quotes that they add to it.
+        return len(text) if "Zqa" in text and "'Zqa'" not in text and "&#34;" not in text else inf
 
     lists = "Zlisted" in prober.text([user])
     # Only as a last resort: Gemma's template takes JSON text too, and then writes what the model never does.

@@ -62,11 +62,8 @@ def plan_reply(
         params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
 
     reasoning = None
-    if (
-        thoughts
-        and start in ("before", "within")
-        and (declared or (not binds_calls and _tracks(thoughts, tokenizer, conversation, params)))
-    ):
+    tracked = declared or (thoughts and not binds_calls and _tracks(thoughts, tokenizer, conversation, params))
+    if thoughts and tracked and start in ("before", "within"):
         answer = "" if binds_calls else thoughts.answer
         reasoning = Reasoning(thoughts.start, thoughts.end, layout.start == "within", answer)
         if params.thinking_budget is None:
@@ -82,9 +79,12 @@ def _undeclared_reasoning(tokenizer: Tokenizer) -> ReasoningFormat:
 
 def _tracks(form: ReasoningFormat, tokenizer: Tokenizer, conversation: Conversation, params: SamplingParams) -> bool:
     """Whether the engine is to follow undeclared reasoning. That costs time at each token, and it is rare."""
+    markers = form.start, form.end
+    if any(marker in str(params.stop) for marker in markers):  # the client wants to stop at one
+        return False
     asked = wants_thinking(conversation) is not None or params.thinking_budget is not None
     return bool(asked or params.stop or form.end in tokenizer.added_tokens) and all(
-        each in tokenizer.decode(tokenizer.encode(each, add_special_tokens=False)) for each in (form.start, form.end)
+        each in tokenizer.decode(tokenizer.encode(each, add_special_tokens=False)) for each in markers
     )
 
 
@@ -104,19 +104,13 @@ def start_of(form: ReasoningFormat | None, conversation: Conversation, prompt: s
 def _budget(template: ChatTemplate, conversation: Conversation) -> int | None:
     if wants_thinking(conversation) is False:
         return 0  # for a template that cannot turn it off
-    return None if template.efforts.levels else _BUDGETS.get(conversation.effort or "")
+    return None if template.efforts.graded else _BUDGETS.get(conversation.effort or "")
 
 
 def _markers(layout: Layout) -> str:
     form, thoughts = layout.form, layout.reasoning
     found = [*literals(form.opening + form.call + form.closing)] if layout.tools else []
     if thoughts:
-        found += (
-            thoughts.start,
-            thoughts.end,
-            THINK.start,
-            THINK.end,
-            *thoughts.wrappers,
-            "<|constrain|>" * thoughts.channels,
-        )
+        found += thoughts.start, thoughts.end, *thoughts.wrappers, "<|constrain|>" * thoughts.channels
+        found += THINK.start, THINK.end
     return "\n".join(found)

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
@@ -22,9 +22,18 @@ from stoker.errors import ConfigError, RequestError
 from stoker.textfile import read_text
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_UNPROBED_VARIABLES = (*_RESERVED_VARIABLES, "documents")  # data, which differs in each request
 _THINKING_VARIABLES = ("enable_thinking", "thinking")
-_LONGEST_SETTING = 64  # characters: a longer variable is data, which would have every request probed anew
+_MOST_KEPT = 4096  # characters of settings: longer ones are probed anew each time
 _CALL_HEADER = 48  # characters: the most between a call's marker and its name
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The request's variables that a template reads. Their text is the key, since they may be lists."""
+
+    text: str
+    values: Mapping[str, object] = field(compare=False)
 
 
 def read_template(path: Path) -> str:
@@ -62,7 +71,7 @@ class ChatTemplate:
     def of(cls, tokenizer: Tokenizer, source: str | None = None, tool_source: str | None = None) -> Self:
         """The tokenizer's own templates, unless `source` replaces them."""
         if not source:
-            source, tool_source = tokenizer.chat_template or "", tokenizer.tool_template
+            source, tool_source = tokenizer.chat_template or "", tool_source or tokenizer.tool_template
         sources = source + (tool_source or "")
         roles = (text for text in tokenizer.marker_tokens if text in sources)
         special = dict(tokenizer.special_tokens)
@@ -77,24 +86,27 @@ class ChatTemplate:
         if (thinking := wants_thinking(conversation)) is not None:
             given = dict.fromkeys(_THINKING_VARIABLES, thinking) | given
         sources = self.source + (self._tool_source or "")
-        settings = frozenset(
-            (name, value)
-            for name, value in given.items()
-            if name in sources and name not in _RESERVED_VARIABLES and _is_setting(value)
-        )
+        read = {name: value for name, value in given.items() if name in sources and name not in _UNPROBED_VARIABLES}
+        try:
+            settings = _Settings(repr(read), read)
+        except RecursionError:
+            raise RequestError("chat_template_kwargs is nested too deeply", "chat_template_kwargs") from None
+        variant_of = self._variant if len(settings.text) <= _MOST_KEPT else self._new_variant
         for source in filter(None, (self._tool_source, self.source) if conversation.tools else ()):
-            if (variant := self._variant(source, settings, True)).tool_abilities.lists_tools:
+            if (variant := variant_of(source, settings, True)).tool_abilities.lists_tools:
                 return variant
-        return self._variant(self.source, settings, False) if settings else self
+        return variant_of(self.source, settings, False) if read else self
 
-    def _new_variant(self, source: str, settings: frozenset[tuple[str, object]], with_tools: bool) -> "ChatTemplate":
+    def _new_variant(self, source: str, settings: _Settings, with_tools: bool) -> "ChatTemplate":
         variant = ChatTemplate(source, self._special_tokens, self._control_tokens, self._tool_source)
-        variant._settings, variant._with_tools = dict(settings), with_tools
+        variant._settings, variant._with_tools = settings.values, with_tools
         if source == self.source:
             variant._quoter = self._quoter
-        if any(variant._settings.get(name) is False for name in _THINKING_VARIABLES) and not variant._prompt():
+        if any(settings.values.get(name) is False for name in _THINKING_VARIABLES) and not variant._prompt():
             # It refuses to turn thinking off, so a budget of nothing must do that.
-            variant._settings = {name: value for name, value in settings if name not in _THINKING_VARIABLES}
+            variant._settings = {
+                name: each for name, each in settings.values.items() if name not in _THINKING_VARIABLES
+            }
         return variant
 
     @property
@@ -112,7 +124,7 @@ class ChatTemplate:
 
     @cached_property
     def efforts(self) -> Efforts:
-        return probe_efforts(self.source, lambda word: self._prompt(**{"reasoning_effort": word} if word else {}))
+        return probe_efforts(self.source, self._prompt)
 
     def _prompt(self, **variables: object) -> str:
         return prompt_of(self._run, variables, with_tools=self._with_tools)
@@ -167,10 +179,8 @@ class ChatTemplate:
         if conversation.tools and can.lists_tools:
             variables["tools"] = [tool_data(tool) for tool in conversation.tools]
         thinking = wants_thinking(conversation)
-        if (thinking is not None or conversation.effort) and (
-            effort := self.efforts.choose(thinking, conversation.effort)
-        ):
-            variables["reasoning_effort"] = effort
+        if thinking is not None or conversation.effort:
+            variables |= self.efforts.variables(thinking, conversation.effort)
         return variables | dict(conversation.template_variables)
 
     def _run_with_calls(self, messages: list[Message], variables: Data, can: ToolAbilities) -> str:
@@ -206,10 +216,8 @@ class ChatTemplate:
         """Which texts it is to get as lists of parts: those with images or, if it would drop plain text, all."""
 
         def shows(content: object) -> bool:
-            with suppress(RequestError):
-                text = self._run_as_given([{"role": "user", "content": content}], {"add_generation_prompt": True})
-                return "Zuser" in text and "'Zuser'" not in text
-            return False
+            text = prompt_of(self._run_as_given, {}, with_tools=self._with_tools, content=content)
+            return "Zuser" in text and "'Zuser'" not in text
 
         if "image" not in self.source or not shows([{"type": "image"}, {"type": "text", "text": "Zuser"}]):
             return None
@@ -251,10 +259,6 @@ def wants_thinking(conversation: Conversation) -> bool | None:
     """A variable that the client gave the template says so too, whichever name this template reads."""
     given = (conversation.template_variables.get(name) for name in _THINKING_VARIABLES)
     return next((each for each in given if isinstance(each, bool)), conversation.thinking)
-
-
-def _is_setting(value: object) -> bool:
-    return isinstance(value, bool | int | float) or (isinstance(value, str) and len(value) <= _LONGEST_SETTING)
 
 
 def _as_data(message: Message, can: ToolAbilities) -> Data:

@@ -91,6 +91,6 @@ def read_chat_templates(folder: Path) -> tuple[str | None, str | None]:
         template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
     if isinstance(template, dict):
         default, named = template.get("default"), template.get("tool_use")
-        if isinstance(default, str) and isinstance(named, str | None):
+        if (default or named) and isinstance(default, str | None) and isinstance(named, str | None):
             return default, for_tools or named
     raise model_error(path, "chat_template must be a string, or a list of named templates with one called default")

@@ -41,10 +41,11 @@ class Task:
         self.stop_ids = frozenset(map(int, params.stop_token_ids))
         self.ending_ids = self.stop_ids if params.ignore_eos else self.stop_ids | tokenizer.stop_ids
         # Special tokens that a stop string spells, and whose text the reply would leave out.
+        spelt = "\0".join(self.stops) if params.skip_special_tokens else ""
         self.unshown = {
             token: text
-            for text, token in (tokenizer.special_ids.items() if self.stops and params.skip_special_tokens else ())
-            if any(text in stop for stop in self.stops) and token not in self.shown_ids and token not in self.ending_ids
+            for text, token in (tokenizer.special_ids.items() if spelt else ())
+            if text in spelt and token not in self.shown_ids and token not in self.ending_ids
         }
         self.bias = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
         self.filters = (

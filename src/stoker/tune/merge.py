@@ -135,10 +135,10 @@ def _write_readout(folder: Path, source: Path, adapter: Adapter) -> None:
     _copy(source, folder, (selection.DECISION_SETTINGS,))
     if adapter.chat_template:
         (folder / "chat_template.jinja").write_text(adapter.chat_template, "utf-8")
-        (for_tools := folder / selection.TOOL_TEMPLATE).unlink(missing_ok=True)
-        if adapter.tool_template:
-            for_tools.parent.mkdir(exist_ok=True)
-            for_tools.write_text(adapter.tool_template, "utf-8")
+        (folder / selection.TOOL_TEMPLATE).unlink(missing_ok=True)
+    if adapter.tool_template:
+        (folder / selection.TOOL_TEMPLATE).parent.mkdir(exist_ok=True)
+        (folder / selection.TOOL_TEMPLATE).write_text(adapter.tool_template, "utf-8")
     if (source / selection.POINTER_HEAD).exists():
         head = torch.load(source / selection.POINTER_HEAD, "cpu", weights_only=True)
         torch.save(head | {"weights": "full", "lora": 0}, folder / selection.POINTER_HEAD)
@@ -161,7 +161,7 @@ def _replacing(output: Path) -> Iterator[Path]:
 def _copy(source: Path, folder: Path, names: tuple[str, ...]) -> None:
     for name in names:
         if os.path.exists(source / name):
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
 
 

@@ -9,9 +9,11 @@ from stoker.chat.conversation import Tool, ToolCall
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat, first_literals
 from stoker.chat.formats.writing import to_json, write
 from stoker.chat.parsing.source import MalformedError, Source, Wait
-from stoker.chat.parsing.values import bracketed, from_gemma, from_json, from_python_call, typed
+from stoker.chat.parsing.values import bracketed, from_gemma, from_json, from_loose_json, from_python_call, typed
 from stoker.chat.schema import properties_of, types_of
 
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LABELS = ("id", "type")
 _WORD = re.compile(r"[\w./-]*")
 
 
@@ -19,6 +21,7 @@ _WORD = re.compile(r"[\w./-]*")
 class _Found:
     slots: dict[Slot, str] = field(default_factory=dict)
     arguments: Any = None
+    rest: dict[str, Any] = field(default_factory=dict)  # of an object that has no key for arguments
 
 
 class CallReader:
@@ -62,8 +65,14 @@ class CallReader:
         found = _Found()
         yield from self._match(self._form.call, found)
         name = found.slots[Slot.NAME]
+        if name not in self._tools and name.removeprefix("functions.") in self._tools:
+            name = name.removeprefix("functions.")
         if bare and (name not in self._tools or found.arguments is None):
             raise MalformedError
+        if found.arguments is None:
+            # Beside the name is the only other place for arguments. A call without them would run on its defaults.
+            known = properties_of(self._tools[name].parameters) if name in self._tools else {}
+            found.arguments = {key: each for key, each in found.rest.items() if key in known or key not in _LABELS}
         return as_call(name, found.arguments)
 
     def _match(self, pattern: Pattern, found: _Found) -> Wait[None]:
@@ -90,11 +99,12 @@ class CallReader:
                 case Slot.KEY | Slot.KIND:
                     found.slots[item] = (yield from source.until(*first_literals(pattern[index + 1 :]), "\n")).strip()
                 case Slot.OBJECT:
-                    call = from_json((yield from bracketed(source, "{", '"')))
-                    found.slots[Slot.NAME] = name if isinstance(name := call.get("name"), str) else ""
-                    found.arguments = call.get("arguments", call.get("parameters"))
+                    call = from_loose_json((yield from bracketed(source, "{", '"')))
+                    found.slots[Slot.NAME] = name if isinstance(name := call.pop("name", ""), str) else ""
+                    key = next((each for each in ARGUMENT_KEYS if each in call), None)
+                    found.arguments, found.rest = call.pop(key, None), {} if key else call
                 case Slot.JSON:
-                    found.arguments = from_json((yield from bracketed(source, "{", '"')))
+                    found.arguments = from_loose_json((yield from bracketed(source, "{", '"')))
                 case Slot.GEMMA:
                     found.arguments = from_gemma((yield from bracketed(source, "{", GEMMA_QUOTE, '"')))
                 case Slot.PYTHON:

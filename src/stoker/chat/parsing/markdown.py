@@ -2,7 +2,8 @@
 
 import re
 
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})([^`]*)")
+# Models also open a fence at the end of a line of prose.
+_FENCE = re.compile(r"\s*+(~{3,}+).*|[^`]*+(?:``?[^`]++)*+(`{3,}+)[^`]*")
 _TICKS = re.compile("`+")
 
 
@@ -26,9 +27,9 @@ class CodeTracker:
                 self._line.append(piece)
 
     def _end_line(self) -> None:
-        match = _FENCE.fullmatch("".join(self._line))
+        line = "".join(self._line)
         self._line, self._in_span = [], False
-        if match and not self._fence:
-            self._fence = match[1]
-        elif match and match[1].startswith(self._fence) and not match[2].strip():
-            self._fence = ""
+        if self._fence:
+            self._fence = "" if line.rstrip().endswith(self._fence) else self._fence
+        elif match := _FENCE.fullmatch(line):
+            self._fence = match[1] or match[2]

@@ -4,70 +4,142 @@ No JSON repair library is used: those guess at broken values, and a client would
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from stoker.chat.conversation import ToolCall
-from stoker.chat.parsing.calls import as_call
+from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.formats.pattern import ToolFormat
+from stoker.chat.formats.table import TOOL_FORMATS
+from stoker.chat.parsing.calls import ARGUMENT_KEYS, CallReader, as_call
 from stoker.chat.parsing.source import MalformedError, Source, Wait
-from stoker.chat.parsing.values import bracketed, from_json
+from stoker.chat.parsing.values import bracketed, from_loose_json
 
 _TAGS = ("tool_call", "tool_calls", "tools", "function_call", "function")
-_CLOSING_TAGS = tuple(f"</{tag}>" for tag in _TAGS)
-OPENING_TAGS = tuple(f"<{tag}>" for tag in _TAGS)
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
-_KEYS = frozenset(("name", "type", "id", "function", *_ARGUMENTS))
+_OPENING_TAGS, _CLOSING_TAGS = (tuple(f"<{slash}{tag}>" for tag in _TAGS) for slash in ("", "/"))
+_NAME_KEYS = ("name", "function", "tool", "tool_name")
+_HOLDERS = ("function", "function_call", "tool_call", "tool_calls")
+_KEYS = frozenset(("type", "id", *_NAME_KEYS, *_HOLDERS, *ARGUMENT_KEYS))
 _QUOTED_KEYS = tuple(quote + key + quote for key in _KEYS for quote in "\"'")
+_FENCE = "```"
 _WORD = re.compile(r"\w*")
 _BETWEEN = re.compile(r"[\s,;]*")
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?P<single>(?:[^'\\]|\\.)*)'|,(?=\s*[}\]])|True|False|None""", re.DOTALL)
-_AS_JSON = {",": "", "True": "true", "False": "false", "None": "null", "\\'": "'", '"': '\\"'}
-_QUOTE_OR_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
+# They open with Hermes's marker, and a model may keep to them whatever its prompt asks for.
+_RELATIVES = TOOL_FORMATS["qwen-xml"], TOOL_FORMATS["glm-4.7"]
+
+Read = Callable[[list[str]], Wait[list[ToolCall]]]
 
 
-def json_calls(source: Source, names: Collection[str], markers: Collection[str] = ()) -> Wait[list[ToolCall]]:
-    """Calls of `names` as JSON objects, perhaps in a list, in a code fence, or after tags or `markers`."""
-    yield from _skip(source, *OPENING_TAGS, *markers)
-    if fenced := (yield from source.accept("```")):
+class Slips:
+    """Only calls of `tools` are found. Where there are none, the source is left as it was."""
+
+    def __init__(self, source: Source, form: ToolFormat, tools: Sequence[Tool]) -> None:
+        self._source, self._form, self._tools = source, form, tools
+        self._names = {tool.name for tool in tools}
+
+    def unmarked(self, *ends: str) -> Wait[list[ToolCall]]:
+        """An answer that is nothing but calls, as JSON or in a code fence, up to one of `ends`."""
+        return (yield from self._first_of((self._json_series, self._fenced), ends))
+
+    def marked(self, malformed: str) -> Wait[list[ToolCall]]:
+        """A second reading of the `malformed` call that has just been read."""
+        if not self._source.may_reread:
+            return []
+        self._source.unread(malformed)
+        others = [partial(self._formatted, form) for form in _RELATIVES if form is not self._form]
+        calls = yield from self._first_of((self._json, *others), self._form.openers)
+        if not calls:
+            yield from self._source.accept(malformed)
+        return calls
+
+    def _first_of(self, readings: Sequence[Read], ends: Sequence[str]) -> Wait[list[ToolCall]]:
+        source = self._source
+        source.take_read()
+        for read in readings if self._names else ():
+            spent: list[str] = []
+            with suppress(MalformedError):
+                calls = yield from read(spent)
+                if all(call.name in self._names for call in calls) and (
+                    source.finished or (yield from source.peek(*ends))
+                ):
+                    return calls
+            source.unread("".join(spent) + source.take_read())
+        return []
+
+    def _formatted(self, form: ToolFormat, spent: list[str]) -> Wait[list[ToolCall]]:
+        calls: list[ToolCall] = []
+        if (yield from self._source.peek(*form.openers)):
+            yield from CallReader(self._source, form, self._tools).read(calls, spent, bare=False)
+            yield from self._source.run()
+        if not calls:
+            raise MalformedError
+        return calls
+
+    def _fenced(self, spent: list[str]) -> Wait[list[ToolCall]]:
+        source = self._source
+        if not (yield from source.accept(_FENCE)):
+            raise MalformedError
         yield from source.run(_WORD)
-    yield from _skip(source, *OPENING_TAGS, *markers)
-    listed = yield from source.accept("[")
-    yield from source.run()
-    calls = [(yield from _call(source, names))]
-    while (yield from source.peek("{")):
-        calls.append((yield from _call(source, names)))
-    if listed and not (yield from source.accept("]")):
-        raise MalformedError
-    yield from _skip(source, "}", *_CLOSING_TAGS)
-    if fenced:
-        yield from source.accept("```")
-        yield from _skip(source, *_CLOSING_TAGS)
-    return calls
-
-
-def _skip(source: Source, *markers: str) -> Wait[None]:
-    yield from source.run()
-    while (yield from source.accept(*markers)):
         yield from source.run()
+        calls = yield from self._formatted(self._form, spent)
+        while (yield from source.peek(*self._form.openers)):
+            calls += yield from self._formatted(self._form, spent)
+        yield from self._skip(_FENCE)
+        return calls
 
+    def _json_series(self, spent: list[str]) -> Wait[list[ToolCall]]:
+        calls = yield from self._json(spent)
+        while (yield from self._source.peek("{", _FENCE, *_OPENING_TAGS)):
+            calls += yield from self._json(spent)
+        return calls
 
-def _call(source: Source, names: Collection[str]) -> Wait[ToolCall]:
-    if not (yield from source.accept("{")):
+    def _json(self, _: list[str]) -> Wait[list[ToolCall]]:
+        """Objects, perhaps in a list, in a code fence, or after tags."""
+        source, tags = self._source, (*_OPENING_TAGS, *self._form.openers)
+        yield from self._skip(*tags)
+        if fenced := (yield from source.accept(_FENCE)):
+            yield from source.run(_WORD)
+            yield from self._skip(*tags)
+        listed = yield from source.accept("[")
+        yield from source.run()
+        calls = yield from self._object()
+        while (yield from source.peek("{")):
+            calls += yield from self._object()
+        if listed and not (yield from source.accept("]")):
+            raise MalformedError
+        yield from self._skip("}", *_CLOSING_TAGS)
+        if fenced:
+            yield from source.accept(_FENCE)
+            yield from self._skip(*_CLOSING_TAGS)
+        return calls
+
+    def _object(self) -> Wait[list[ToolCall]]:
+        source = self._source
+        if not (yield from source.accept("{")):
+            raise MalformedError
+        yield from source.run()
+        if not (yield from source.peek(*_QUOTED_KEYS)):  # at once, so that an answer in JSON still streams
+            raise MalformedError
+        found = from_loose_json((yield from bracketed(source, "{", '"', "'", opened=True, forgiving=True)))
+        calls = self._calls_in(found)
+        yield from source.run(_BETWEEN)
+        return calls
+
+    def _calls_in(self, found: Any, depth: int = 2) -> list[ToolCall]:
+        """Any key that no call has, such as a description, shows that it is data about a tool."""
+        if not (isinstance(found, dict) and found.keys() <= _KEYS):
+            raise MalformedError
+        match [found[key] for key in _HOLDERS if isinstance(found.get(key), dict | list)]:
+            case [held] if held and depth:
+                items = held if isinstance(held, list) else [held]
+                return [call for item in items for call in self._calls_in(item, depth - 1)]
+        match [found[key] for key in (*_NAME_KEYS, *ARGUMENT_KEYS) if key in found]:
+            case [str(name), arguments] if name in self._names and not found.keys().isdisjoint(ARGUMENT_KEYS):
+                return [as_call(name, arguments)]
         raise MalformedError
-    yield from source.run()
-    if not (yield from source.peek(*_QUOTED_KEYS)):  # at once, so that an answer in JSON still streams
-        raise MalformedError
-    found = from_json(_TOKEN.sub(_as_json, (yield from bracketed(source, "{", '"', "'", opened=True, forgiving=True))))
-    yield from source.run(_BETWEEN)
-    call = found["function"] if isinstance(found.get("function"), dict) else found
-    name, given = call.get("name", call.get("function")), [call[key] for key in _ARGUMENTS if key in call]
-    # Any other key, such as a description, shows that it is data about a tool.
-    if not (isinstance(name, str) and name in names and len(given) == 1 and {*found, *call} <= _KEYS):
-        raise MalformedError
-    return as_call(name, given[0])
 
-
-def _as_json(token: re.Match[str]) -> str:
-    """Python's quotes and constants, and a comma before a closing bracket."""
-    if token["single"] is None:
-        return _AS_JSON.get(token[0], token[0])
-    return '"' + _QUOTE_OR_ESCAPE.sub(lambda each: _AS_JSON.get(each[0], each[0]), token["single"]) + '"'
+    def _skip(self, *markers: str) -> Wait[None]:
+        yield from self._source.run()
+        while (yield from self._source.accept(*markers)):
+            yield from self._source.run()

@@ -1,6 +1,7 @@
 """Text that arrives in pieces, read by generators that pause when they need more.
 
-Nothing is decided until the text settles it, so the way it was cut cannot matter. Nothing is read twice.
+Nothing is decided until the text settles it, so the way it was cut cannot matter. Text is read again only
+within an allowance, so the cost stays linear.
 """
 
 import re
@@ -12,6 +13,7 @@ T = TypeVar("T")
 Wait = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
+_REREADINGS, _FREE_CHARACTERS = 8, 4096
 
 
 class MalformedError(Exception):
@@ -25,16 +27,34 @@ class Source:
         self.ended = self.cut = False
         self._text, self._at = "", 0
         self._read: list[str] = []
+        self._position = self._furthest = self._reread = 0  # in characters
 
     @property
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 
+    @property
+    def finished(self) -> bool:
+        """The model chose to stop here."""
+        return self.exhausted and not self.cut
+
+    @property
+    def may_reread(self) -> bool:
+        """False once a degenerate reply has had the same text read again and again."""
+        return self._reread <= _REREADINGS * self._furthest + _FREE_CHARACTERS
+
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def unread(self, text: str) -> None:
-        self._text, self._at = text + self._text[self._at :], 0
+        """`text` is what was read last."""
+        self._furthest = max(self._furthest, self._position)
+        self._position, self._reread = self._position - len(text), self._reread + len(text)
+        self._read = [self.take_read().removesuffix(text)]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
 
     def take_read(self) -> str:
         """All that was read since the last call."""
@@ -93,6 +113,7 @@ class Source:
     def _advance(self, end: int) -> str:
         piece, self._at = self._text[self._at : end], end
         self._read.append(piece)
+        self._position += len(piece)
         return piece
 
 

@@ -16,6 +16,11 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 _GEMMA_TOKEN = re.compile(
     r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?P<word>[^\s{}\[\],:"<][^{}\[\],:"<]*)(?P<colon>:?)', re.DOTALL
 )
+_LOOSE_TOKEN = re.compile(
+    r""""(?:[^"\\]|\\.)*+"?|'(?P<single>(?:[^'\\]|\\.)*+)'?|,(?=\s*[}\]])|True|False|None""", re.DOTALL
+)
+_QUOTE_OR_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
+_AS_JSON = {",": "", "True": "true", "False": "false", "None": "null", "\\'": "'", '"': '\\"'}
 
 
 def bracketed(source: Source, opening: str, *quotes: str, opened: bool = False, forgiving: bool = False) -> Wait[str]:
@@ -60,6 +65,19 @@ def from_json(text: str) -> Any:
         return _checked(json.loads(text, strict=False))
     except (ValueError, RecursionError):
         raise MalformedError from None
+
+
+def from_loose_json(text: str) -> Any:
+    """It may have Python's quotes and constants, and a comma before a closing bracket."""
+
+    def as_json(token: re.Match[str]) -> str:
+        if token["single"] is None:
+            return _AS_JSON.get(token[0], token[0])
+        return '"' + _QUOTE_OR_ESCAPE.sub(lambda each: _AS_JSON.get(each[0], each[0]), token["single"]) + '"'
+
+    with suppress(MalformedError):
+        return from_json(text)
+    return from_json(_LOOSE_TOKEN.sub(as_json, text))
 
 
 def from_gemma(text: str) -> Any:
