@@ -158,7 +158,6 @@ def test_an_answer_that_cannot_be_a_call_streams_at_once(text):
             f"<|channel|>analysis Look.<|start|>assistant{written('gpt-oss', WRITE)}",
             ("Look.", "", [WRITE]),
         ),
-        (f"<|channel|>analysis<|message|>Look.{written('gpt-oss', WRITE)}", ("Look.", "", [WRITE])),
         ("<|channel|>finalYes.", ("", "Yes.", [])),
         ('<|channel|>commentary to=functions.write <|constrain|>json{"text": "a"}', ("", "", [WRITE])),
     ],
@@ -170,6 +169,13 @@ def test_a_broken_header_keeps_thinking_out_of_the_answer(text, expected):
 def test_think_tags_count_beside_a_models_own_markers():
     layout = Layout(HERMES, reasoning=REASONING_FORMATS["[THINK]"])
     assert parse(layout, "<think>Hm.</think>Yes") == parse(layout, "[THINK]Hm.[/THINK]Yes") == ("Hm.", "Yes", [])
+
+
+def test_a_message_that_ends_within_a_call_leaves_the_next():
+    call = written("gpt-oss", WRITE)
+    draft, real = call[:-2], f"<|end|><|start|>assistant{call}"
+    assert parse(layout_of("gpt-oss"), f"<|channel|>analysis<|message|>{draft}{real}") == (draft, "", [WRITE])
+    assert parse(layout_of("gpt-oss"), draft + real) == ("", '{"text": "a', [WRITE])
 
 
 def test_a_limit_within_a_broken_header_loses_nothing():

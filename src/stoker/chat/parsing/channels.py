@@ -15,7 +15,7 @@ _RECIPIENT = re.compile(r"(?:^|\s)to=([^\s<{]+)")
 _HEADER = re.compile(rf"<\|start\|>(?:assistant|\w*)|{_CHANNEL.pattern} ?|<\|constrain\|> ?\w*")
 _START, _BODY, _END = "<|start|>", "<|message|>", "<|end|>"
 # All but the first are for a model that leaves that out.
-_ENDS = (_END, "<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>commentary to=")
+_ENDS = (_END, "<|start|>assistant", "<|channel|>final<|message|>")
 
 
 class ChannelReader:
@@ -82,8 +82,12 @@ class ChannelReader:
             yield from source.run()
         except MalformedError:
             yield from source.until(_END)
+            text = source.take_read()
+            if source.may_reread and (later := text.find(_END + _START)) >= 0:  # an open string ran past its message
+                source.unread(text[later:])
+                text = text[:later]
             if not (source.cut and source.exhausted):
-                self._output.text.add(source.take_read())
+                self._output.text.add(text)
 
 
 def _channel_of(header: str) -> str:
