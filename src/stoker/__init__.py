@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stoker.errors import ConfigError, EngineError, ModelError, RequestError, StokerError
+from stoker.errors import ConfigError, EngineError, InvalidReplyError, ModelError, RequestError, StokerError
 
 if TYPE_CHECKING:
     from stoker.chat.conversation import ToolCall
@@ -22,6 +22,7 @@ __all__ = [
     "ConfigError",
     "Delta",
     "EngineError",
+    "InvalidReplyError",
     "Logprob",
     "ModelError",
     "Relevance",

@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: one line that names the cause."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class StokerError(Exception):
     """The base of every error that stoker raises on purpose."""
@@ -24,3 +27,14 @@ class RequestError(StokerError, ValueError):
 
 class EngineError(StokerError):
     """The engine failed, or was closed, while it held a request."""
+
+
+class InvalidReplyError(EngineError):
+    """The model finished an answer, or a call of a strict tool, that breaks its schema.
+
+    Unless it was streamed, `completions` has the result of each prompt, with None for those that failed.
+    """
+
+    def __init__(self, message: str, completions: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.completions = completions

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from stoker.chat.conversation import EFFORTS, Conversation, Effort, Image, Message, Role, Tool, ToolCall
 from stoker.chat.images import image_of_part, with_images, without_images
 from stoker.chat.images import unreadable as unreadable
+from stoker.chat.schema import as_list
 from stoker.errors import RequestError
 
 _ROLES: dict[str, Role] = {
@@ -76,9 +77,22 @@ def read_tool(function: Mapping[str, Any], where: str, schema_field: str = "para
     description = _optional_text(function, "description", where) or ""
     tool = Tool(_text(function, "name", where), description, strict=function.get("strict") is True)
     schema = function.get(schema_field)
-    if schema is not None and not (isinstance(schema, Mapping) and schema.get("type", "object") == "object"):
+    if isinstance(schema, Mapping):
+        schema = _without_blanks(schema)
+    if schema not in (None, "", []) and not (isinstance(schema, Mapping) and "object" in _types(schema)):
         raise _invalid(f"{where}.{schema_field}", "must be a JSON Schema of type object")
     return replace(tool, parameters=schema) if schema else tool
+
+
+def _without_blanks(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Clients in Go and PHP write an unset keyword as null, "" or [], on which templates fail."""
+    blank = [key for key in ("type", "properties") if schema.get(key, True) in (None, "", [])]
+    kept = {key: value for key, value in schema.items() if key not in blank and value is not None}
+    return {"type": "object", "properties": {}} | kept if blank else kept
+
+
+def _types(schema: Mapping[str, Any]) -> list[Any]:
+    return as_list(schema.get("type", "object"))
 
 
 def _tool_choice(choice: object) -> tuple[Literal["auto", "none", "required"], tuple[str, ...] | None]:

@@ -7,9 +7,12 @@ from stoker.chat.formats.grammar import call_grammar
 from stoker.chat.formats.pattern import ReasoningFormat, literals
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, THINK
 from stoker.chat.parsing.reply import Layout, Start
+from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.template import ChatTemplate, wants_thinking
 from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
+from stoker.engine.json_grammar import COMPILE_SECONDS
 from stoker.engine.request import CONSTRAINTS, Reasoning, SamplingParams
+from stoker.engine.schema_validator import time_limit
 from stoker.errors import RequestError
 
 # Tokens of reasoning, for a model whose template has no setting for effort.
@@ -25,6 +28,7 @@ class ReplyPlan:
     layout: Layout | None
     reasoning: Reasoning | None
     shown_ids: tuple[int, ...]
+    check: ReplyCheck | None  # for the schemas that a grammar of calls has replaced
 
 
 def plan_reply(
@@ -48,17 +52,20 @@ def plan_reply(
     required = conversation.tool_choice == "required"
     narrowed = len(tools) < len(conversation.tools)
     binds_calls = bool(tools) and (required or constrained or narrowed or any(tool.strict for tool in tools))
+    check = None
     if binds_calls:
         named = required and len(conversation.allowed_tools or ()) == 1
         several = conversation.parallel_calls and template.tool_abilities.parallel_calls and not named
         try:
-            grammar = call_grammar(replace(layout, parallel_calls=several), shown, params, required=required)
+            with time_limit(COMPILE_SECONDS):
+                grammar = call_grammar(replace(layout, parallel_calls=several), shown, params, required=required)
         except RequestError:
             raise
         except RecursionError:
             raise RequestError("tools are nested too deeply", "tools") from None
-        except ValueError as error:  # from a part of a schema, taken apart from the whole
+        except (ValueError, TimeoutError) as error:
             raise RequestError(f"tools cannot be enforced: {error}", "tools") from None
+        check = ReplyCheck(params.json_schema, tools)
         params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
 
     reasoning = None
@@ -68,7 +75,7 @@ def plan_reply(
         reasoning = Reasoning(thoughts.start, thoughts.end, layout.start == "within", answer)
         if params.thinking_budget is None:
             params = replace(params, thinking_budget=_budget(template, conversation))
-    return ReplyPlan(params, layout if thoughts or tools else None, reasoning, tuple(shown.values()))
+    return ReplyPlan(params, layout if thoughts or tools else None, reasoning, tuple(shown.values()), check)
 
 
 def _undeclared_reasoning(tokenizer: Tokenizer) -> ReasoningFormat:

@@ -7,9 +7,12 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.engine.json_grammar import COMPILE_SECONDS, json_value
+from stoker.engine.lark import Lark
 from stoker.engine.markers import Markers
 from stoker.engine.request import CONSTRAINTS, Reasoning, Request, SamplingParams
-from stoker.engine.schema import enforceable
+from stoker.engine.schema import normalise
+from stoker.engine.schema_validator import time_limit
 from stoker.errors import RequestError
 
 if TYPE_CHECKING:
@@ -17,8 +20,6 @@ if TYPE_CHECKING:
 
     from stoker.engine.vocabulary import Vocabulary
 
-# Unbounded whitespace is always legal, and a weak model can write it for ever.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 MAX_SOURCE = 2**21  # characters
 _KEPT = 32
 _LONGEST_CAUSE = 500
@@ -72,10 +73,12 @@ class Grammars:
         trie = self._load_vocabulary().trie
         try:
             grammar = _translate(field, source)
-        except ValueError as error:
+        except (TypeError, ValueError, RecursionError, TimeoutError) as error:
             raise _refusal(field, str(error)) from None
-        # An optional property is four items in a row, so the default of 2,000 would fail a reply with 500 of them.
-        limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+        # Each property that may come next is an item in a row and a lexeme, and the defaults allow only hundreds.
+        limits = LLParserLimits(
+            max_items_in_row=100_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+        )
         matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
         if matcher.is_error():
@@ -97,7 +100,6 @@ def _refusal(field: str, error: str) -> RequestError:
 def _source(field: str, params: SamplingParams) -> str:
     value = getattr(params, field)
     try:
-        value = enforceable(value) if field == "json_schema" else value
         text = value if isinstance(value, str) else json.dumps(value, default=dict, allow_nan=False, ensure_ascii=False)
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
@@ -111,7 +113,9 @@ def _translate(field: str, source: str) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if field == "json_schema":
-        return LLMatcher.grammar_from_json_schema(source, {"whitespace_pattern": JSON_OPTIONS["whitespace_pattern"]})
+        lark = Lark({})
+        with time_limit(COMPILE_SECONDS):
+            return LLMatcher.grammar_from_lark(lark.finish(json_value(lark, normalise(json.loads(source)))))
     if field == "choices":  # as one lexeme, since a rule may have only so many alternatives
         literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(literals)}")

@@ -39,7 +39,7 @@ class BestOfJob(ChatJob):
         if self._reward:
             for source in self._sources.values():
                 self._reward.check(source)
-        self._samples = Job(model.engine, [(prompt, self._widened(params)) for prompt, params in work])
+        self._samples = Job(model.engine, [(prompt, self._widened(params)) for prompt, params in work], validate=False)
         self._ranked: dict[int, list[Choice]] = {}
         self._left, self._news = False, threading.Event()
 
@@ -93,10 +93,18 @@ class BestOfJob(ChatJob):
                 choices = [
                     replace(each, score=fmean([p.logprob for p in each.logprobs or ()] or [0])) for each in choices
                 ]
-            orders[index] = sorted(range(len(choices)), key=lambda sample: -(choices[sample].score or 0))
+            keys = [(self._breaks_schema(index, each), -(each.score or 0)) for each in choices]
+            orders[index] = sorted(range(len(choices)), key=keys.__getitem__)
             self._ranked[index] = ranked = [choices[sample] for sample in orders[index]]
             self.discarded_tokens += sum(len(each.token_ids) for each in ranked[self.requests[index].params.n :])
         return orders
+
+    def _breaks_schema(self, index: int, choice: Choice) -> bool:
+        if not (check := self._checks[index]):
+            return False
+        return bool(
+            check.of_calls(choice.tool_calls) or (choice.finish_reason == "stop" and check.of_answer(choice.text))
+        )
 
     def _finish(self, scoring: "Scoring") -> list[Choice]:
         with scoring.running(self._news.set, each_event=False):

@@ -4,11 +4,13 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.reply_check import ReplyCheck
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import (
     Event,
@@ -22,7 +24,7 @@ from stoker.engine.request import (
     Request,
     SamplingParams,
 )
-from stoker.errors import EngineError
+from stoker.errors import EngineError, InvalidReplyError
 from stoker.runtime.results import Completion, Delta, as_completion, as_delta
 
 Submitting = Callable[[AnyEngine, Request, Callable[[Event], None]], AbstractContextManager[None]]
@@ -43,6 +45,7 @@ class Prompt(NamedTuple):
     submitting: Submitting | None = None
     source: Conversation | str = ""  # what a reward model is shown before a reply
     token_types: Sequence[int] = ()
+    check: ReplyCheck | None = None  # by default, that of the parameters' `json_schema`
 
     def request(self, request_id: str, params: SamplingParams, group: Group | None = None, turn: int = 0) -> Request:
         shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
@@ -52,10 +55,18 @@ class Prompt(NamedTuple):
 class Job:
     """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
 
-    def __init__(self, engine: AnyEngine, work: Iterable[tuple[Prompt, SamplingParams]], *, fork: bool = False) -> None:
+    def __init__(
+        self,
+        engine: AnyEngine,
+        work: Iterable[tuple[Prompt, SamplingParams]],
+        *,
+        fork: bool = False,
+        validate: bool = True,
+    ) -> None:
         """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can.
 
         With `fork`, the prefix that the prompts share is computed once, whatever the prefix cache can hold.
+        With `validate`, a reply that breaks its schema fails the job.
         """
         self.id = uuid.uuid4().hex
         work = list(work)
@@ -69,10 +80,17 @@ class Job:
         self._engine = engine
         self._log: list[tuple[int, Prefilled | Generated]] = []
         self._layouts = [prompt.layout for prompt, _ in work]
+        schemas = {id(params.json_schema): params.json_schema for _, params in work if params.json_schema is not None}
+        checks = {key: ReplyCheck(schema) for key, schema in schemas.items()}
+        self._checks = [
+            (each.check or checks.get(id(params.json_schema))) if validate else None for each, params in work
+        ]
+        self._answers: dict[tuple[int, int], list[str]] = {}
+        self._invalid: dict[int, str] = {}  # by request, how its reply broke its schema
         self._submitting = [prompt.submitting for prompt, _ in work]
         self._parsers: dict[tuple[int, int], ReplyParser] = {}
         self._parsed: list[tuple[int, Prefilled | Delta]] = []  # the log, as far as the reader has come
-        self._taken = 0
+        self._read = self._taken = 0
         self._open_choices = sum(request.params.n for request in self.requests)
         self._failure: Failed | None = None
 
@@ -105,11 +123,17 @@ class Job:
 
     @property
     def ended(self) -> bool:
-        return self._failure is not None or not self._open_choices
+        return self._failure is not None or bool(self._invalid) or not self._open_choices
 
     @property
-    def failed(self) -> bool:
-        return self._failure is not None
+    def failure(self) -> EngineError | None:
+        if self._failure:
+            return EngineError(self._failure.message)
+        if any(self._checks):
+            self._parse()
+        if not self._invalid:
+            return None
+        return InvalidReplyError(next(iter(self._invalid.values())), [] if self._open_choices else self._gather())
 
     @property
     def events(self) -> Sequence[tuple[int, Prefilled | Generated]]:
@@ -119,7 +143,7 @@ class Job:
     @property
     def exhausted(self) -> bool:
         """Whether the job has ended and `take` has given all its events."""
-        return self.ended and self._taken == len(self._log)
+        return self.ended and self._read == len(self._log) and self._taken == len(self._parsed)
 
     def take(self) -> list[tuple[int, Prefilled | Delta]]:
         """The events since the last call, each with its request's index."""
@@ -128,16 +152,13 @@ class Job:
         return events
 
     def raise_if_failed(self) -> None:
-        if self._failure:
-            raise EngineError(self._failure.message)
+        if failure := self.failure:
+            raise failure
 
     def completions(self) -> list[Completion]:
         """The results of a job that has ended. Raises EngineError if it failed."""
         self.raise_if_failed()
-        events: list[list[Prefilled | Delta]] = [[] for _ in self.requests]
-        for index, event in self._parse():
-            events[index].append(event)
-        return [as_completion(*each) for each in zip(self.requests, events, strict=True)]
+        return [each for each in self._gather() if each]
 
     def probed(self) -> list[Prefilled]:
         """Each request's first event, which holds what its probe read. Raises EngineError if the job failed."""
@@ -145,17 +166,45 @@ class Job:
         firsts = {index: event for index, event in self._log if isinstance(event, Prefilled)}
         return [firsts[index] for index in range(len(self.requests))]
 
+    def _gather(self) -> list[Completion | None]:
+        events: list[list[Prefilled | Delta]] = [[] for _ in self.requests]
+        for index, event in self._parse():
+            events[index].append(event)
+        return [
+            None if at in self._invalid else as_completion(self.requests[at], each) for at, each in enumerate(events)
+        ]
+
     def _parse(self) -> list[tuple[int, Prefilled | Delta]]:
         """On the reader's thread, so that the engine's does none of it."""
-        for index, event in self._log[len(self._parsed) :]:
+        for index, event in self._log[self._read :]:
+            self._read += 1
+            if index in self._invalid:
+                continue
             if isinstance(event, Prefilled):
                 self._parsed.append((index, event))
                 continue
             choice = index, event.choice
             if (layout := self._layouts[index]) and choice not in self._parsers:
                 self._parsers[choice] = ReplyParser(layout)
-            self._parsed.append((index, as_delta(index, event, self._parsers.get(choice))))
+            delta = as_delta(index, event, self._parsers.get(choice))
+            try:
+                self._parsed.append((index, self._checked(check, delta) if (check := self._checks[index]) else delta))
+            except InvalidReplyError as error:
+                self._invalid[index] = str(error)
         return self._parsed
+
+    def _checked(self, check: ReplyCheck, delta: Delta) -> Delta:
+        """Raises before a bad call, or the end of a bad answer, can be given out."""
+        answer = self._answers.setdefault((delta.prompt_index, delta.choice_index), [])
+        answer.append(delta.text)
+        problem = check.of_calls(delta.tool_calls)
+        if delta.finish_reason == "stop":
+            problem = check.of_answer("".join(answer))
+            if problem and delta.stop_reason is not None:
+                return replace(delta, finish_reason="length")  # one of the request's own stops cut it short
+        if problem:
+            raise InvalidReplyError(problem)
+        return delta
 
     def _record(self, index: int, wake: Callable[[], object], each_event: bool, event: Event) -> None:
         if self.ended:

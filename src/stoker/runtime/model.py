@@ -156,7 +156,7 @@ class Model:
         if conversation.tools:  # before the parameters are merged with what the tools ask for
             self.engine.check(Request("", prompt.tokens, params))
         plan = plan_reply(self.template, self.tokenizer, conversation, text, params)
-        prompt = prompt._replace(source=conversation)
+        prompt = prompt._replace(source=conversation, check=plan.check)
         return prompt._replace(reasoning=plan.reasoning, shown_ids=plan.shown_ids, layout=plan.layout), plan.params
 
     def chat_prompt(self, conversation: Conversation, *, add_special_tokens: bool = False) -> Prompt:

@@ -15,7 +15,7 @@ from stoker.config import ServerConfig
 from stoker.errors import EngineError, RequestError
 from stoker.server.bodies import Json, for_tenant, parse_object
 from stoker.server.encodings import decompress, is_compressed
-from stoker.server.errors import HttpError
+from stoker.server.errors import HttpError, problem_of
 from stoker.server.exchange import Exchange
 from stoker.server.guards import check_control
 from stoker.server.ledger import CLIENT_LEFT, work_of
@@ -100,8 +100,8 @@ class Dispatcher:
                 if not result.streamed:
                     return await client.answer(result)
                 await client.stream(result, protocol.stream_type)
-                if result.job.failed:
-                    record.status = 503
+                if failure := result.job.failure:
+                    record.status = problem_of(failure).status
                 return None
             finally:
                 record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)

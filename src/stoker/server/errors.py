@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from stoker.errors import EngineError, RequestError, StokerError
+from stoker.errors import EngineError, InvalidReplyError, RequestError, StokerError
 
 _TYPES = {429: "rate_limit_error"}
 
@@ -28,6 +28,8 @@ def problem_of(error: Exception) -> Problem:
     message = str(error).encode(errors="replace").decode()
     if isinstance(error, RequestError):
         return Problem(error.status if isinstance(error, HttpError) else 400, message, error.param, error.code)
+    if isinstance(error, InvalidReplyError):
+        return Problem(422, message, code="invalid_reply")
     if isinstance(error, EngineError):
         return Problem(503, message, code="engine_error")
     return Problem(

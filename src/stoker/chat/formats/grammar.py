@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from stoker.chat.conversation import Tool
 from stoker.chat.formats.arguments import Arguments
-from stoker.chat.formats.lark import ANY_TEXT, Lark, quoted, regex, text_without
 from stoker.chat.formats.pattern import Either, Pattern, Slot, Tags, ToolFormat
-from stoker.chat.formats.tool_schema import json_expression
 from stoker.chat.formats.writing import to_json, write
 from stoker.chat.parsing.reply import Layout
+from stoker.engine.json_grammar import json_value
+from stoker.engine.lark import ANY_TEXT, Lark, quoted, regex, text_without
 from stoker.engine.request import SamplingParams
+from stoker.engine.schema import normalise
 
 
 class _Expression(NamedTuple):
@@ -86,7 +87,7 @@ def _constraint(lark: Lark, params: SamplingParams) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
     if params.json_schema is not None:
-        return lark.rule(json_expression(params.json_schema))
+        return json_value(lark, normalise(params.json_schema))
     if params.regex is not None:
         return lark.terminal(regex(params.regex))
     if params.choices is not None:

@@ -45,7 +45,7 @@ class OllamaExchange(Exchange):
     def __init__(self, job: Job, streamed: bool, model: Model, wording: Wording) -> None:
         super().__init__(job, streamed)
         self._name, self._tokenizer, self._wording = model.name, model.tokenizer, wording
-        self._began, self._calls = time.monotonic(), 0
+        self._began, self._calls, self._cut = time.monotonic(), 0, False
 
     def answer(self) -> Json:
         self.job.raise_if_failed()
@@ -78,7 +78,7 @@ class OllamaExchange(Exchange):
         }
         return {
             "done": True,
-            "done_reason": work.finish_reason,
+            "done_reason": "length" if self._cut else work.finish_reason,
             **({} if last.stop_reason is None else {"stop_reason": last.stop_reason}),
             "prompt_eval_count": work.prompt_tokens,
             "prompt_eval_cached_count": work.cached_tokens,
@@ -87,7 +87,9 @@ class OllamaExchange(Exchange):
         }
 
     def _news(self) -> list[Delta]:
-        return [event for _, event in self.job.take() if isinstance(event, Delta)]
+        steps = [event for _, event in self.job.take() if isinstance(event, Delta)]
+        self._cut |= any(step.finish_reason == "length" for step in steps)
+        return steps
 
     def _line(self, steps: Sequence[Delta]) -> Json:
         calls = [
