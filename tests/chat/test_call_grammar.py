@@ -1,5 +1,6 @@
 """Whatever a model writes under a call's grammar parses as a call, and jsonschema accepts its arguments."""
 
+import itertools
 import json
 import random
 
@@ -15,6 +16,7 @@ from stoker.chat.formats.writing import write_calls
 from stoker.chat.parsing.reply import Layout, ReplyParser
 from stoker.engine.grammar import Grammars
 from stoker.engine.request import Request, SamplingParams
+from tests.engine.schemas import DEFINITIONS, random_object
 from tests.scripted import tokenizer_for
 
 SCHEMA = {
@@ -33,11 +35,11 @@ GOOD = "get", {"city": "Oslo", "days": 2, "place": [True], "unit": "c"}
 
 
 class Bound:
-    def __init__(self, name, *, required, **constraint):
+    def __init__(self, name, *, required, tools=TOOLS, **constraint):
         self.form = form = TOOL_FORMATS[name]
         self.tokenizer = tokenizer_for(" ".join(literals(form.opening + form.call + form.closing)), small=True)
         thoughts = REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else None
-        self.layout = Layout(form, TOOLS, thoughts, parallel_calls=not thoughts)
+        self.layout = Layout(form, tools, thoughts, parallel_calls=not thoughts)
         grammar = call_grammar(self.layout, self.tokenizer.special_ids, SamplingParams(**constraint), required=required)
         request = Request("", [0], SamplingParams(grammar=grammar))
         self.start = Grammars(self.tokenizer, self.tokenizer.vocab_size).compile(request).matcher
@@ -85,3 +87,25 @@ def test_a_json_answer_may_start_as_a_call_does(name):
     for text in ('{"name": "Ada"}', '[{"name": "Ada"}]', write_calls(bound.form, [GOOD])):
         assert bound.accepts(text), text
     assert not bound.accepts('{"age": 36}')
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("strict", [False, True])
+def test_arguments_come_in_any_order_and_only_once(name, strict):
+    bound = Bound(name, required=True, tools=(Tool("get", "", SCHEMA, strict=strict),))
+    for order in itertools.permutations(GOOD[1].items()):
+        assert bound.accepts(write_calls(bound.form, [("get", dict(order))])), order
+    twice = write_calls(bound.form, [("get", GOOD[1] | {"dayz": 3})]).replace("dayz", "days")
+    assert not bound.accepts(twice)
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_calls_generated_from_a_schema_are_accepted_whole(name):
+    for seed in range(8):
+        rng = random.Random(seed)
+        schema, draw = random_object(rng, 1)
+        schema["$defs"] = DEFINITIONS
+        bound = Bound(name, required=True, tools=(Tool("get", "", schema, strict=True),))
+        for _ in range(4):
+            text = write_calls(bound.form, [("get", draw())])
+            assert bound.accepts(text), (schema, text)

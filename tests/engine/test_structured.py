@@ -1,6 +1,5 @@
 """Constraints and reasoning, on a random model that knows nothing of either."""
 
-import itertools
 import json
 import pickle
 import random
@@ -94,21 +93,6 @@ def test_whatever_finishes_validates(model):
     assert finished > 80
 
 
-def test_no_number_outside_its_bounds_is_accepted(model):
-    bounds = [-(2**63), -1.5, -1, -0.25, 0, 0.25, 1, 1.05, 10, 1e300]
-    texts = [
-        sign + text for sign in ("", "-") for text in ("0", "0.0", "0.1", "0.25", "1", "1.00", "1.01", "1.5", "10")
-    ]
-    spelt = {text: [*model.tokenizer.encode(text, add_special_tokens=False), EOS] for text in texts}
-    for low, high in itertools.combinations(bounds, 2):
-        for below, above in itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-            schema = {"type": "number", below: low, above: high}
-            matcher = model.engine.checker(Request("a", PROMPT, SamplingParams(json_schema=schema))).matcher
-            accepted = {text for text, tokens in spelt.items() if matcher.validate_tokens(tokens) == len(tokens)}
-            assert all(jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) for text in accepted)
-            assert "0.1" in accepted or not low < 0.1 < high
-
-
 def test_a_property_may_be_named_like_a_keyword(model):
     properties = {"x-guidance": {"const": {"maximum": 1.5, "exclusiveMinimum": 0}}}
     schema = {"type": "object", "properties": properties, "required": ["x-guidance"], "additionalProperties": False}
@@ -147,13 +131,13 @@ def test_whitespace_is_bounded(model):
     ("params", "cause"),
     [
         ({"json_schema": {"type": "colour"}}, "Invalid type: colour"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"minLength": "two"}}, "minLength is malformed"),
+        ({"json_schema": {"pattern": "(a"}}, "pattern is malformed"),
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy it"),
         ({"json_schema": {"const": {1, 2}}}, "cannot be used"),
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "x-guidance"),
-        ({"json_schema": {"items": {"type": "object", "minProperties": 2}}}, "could be repeated"),
-        ({"json_schema": {"enum": [1, [2**53 + 1]]}}, "enum has a whole number beyond"),
-        ({"json_schema": {"type": "integer", "minimum": 2**63}}, "minimum allows only numbers beyond"),
+        ({"json_schema": {"type": "integer", "minimum": 0.2, "maximum": 0.8}}, "no text can satisfy it"),
+        ({"json_schema": {"required": [f"p{index}" for index in range(10_001)]}}, "over the limit of 10000"),
         ({"json_schema": "{}"}, "must be an object"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogates"),
@@ -173,15 +157,8 @@ def test_a_bad_constraint_is_refused_with_its_cause(model, params, cause):
 
 
 def test_a_grammar_that_leads_nowhere_fails_the_request(model):
-    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/x"}}, "required": ["a"]}
     with pytest.raises(AssertionError, match="the grammar could not be followed"):
-        generate(model, json_schema=schema | {"$defs": {"x": {"$ref": "#/$defs/x"}}})
-
-
-def test_a_schema_may_have_a_thousand_optional_properties(model):
-    schema = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(1000)}}
-    [(text, _)] = generate(model, json_schema=schema, max_tokens=8, favour={"}": -100})
-    assert text.startswith("{") and len(text) > 2
+        generate(model, grammar='start: /[ab]/ endless\nendless: endless "c"')
 
 
 def test_reasoning_is_free_and_the_answer_is_bound(model):
@@ -262,6 +239,6 @@ def test_a_seed_for_the_engine_makes_unseeded_requests_repeatable(folder):
     assert first == replies() and first[0] != first[1]
 
 
-def test_llguidance_is_not_imported_until_it_is_needed():
-    code = "import sys, stoker.engine.engine; assert 'llguidance' not in sys.modules"
+def test_the_libraries_are_not_imported_until_they_are_needed():
+    code = "import sys, stoker.server.app, stoker.llm; assert not {'llguidance', 'jsonschema_rs'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

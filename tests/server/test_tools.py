@@ -140,20 +140,26 @@ def test_tools_and_a_response_format_leave_the_model_both_ways(running):
     assert outcome(running, '<think>Hm {</think>{"ok": true}', **options) == ("Hm {", '{"ok": true}', [], "stop")
 
 
-@pytest.mark.parametrize(
-    "keywords", [{"pattern": "^(?!x).*$"}, {"not": {"const": "x"}}, {"minimum": 2**60}, {"maxLength": 524288}]
-)
+@pytest.mark.parametrize("keywords", [{"pattern": "(a"}, {"$ref": "#/nowhere"}, {"type": "str"}, {"maxLength": "9"}])
 def test_only_a_strict_tool_can_fail_to_compile(running, keywords):
     bot, served = running
     function = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string", **keywords}}}}
     tools = [{"type": "function", "function": function}]
     assert outcome(running, bot.calls(BERN), tools=tools, tool_choice="required")[2] == [BERN]
-    if "maxLength" not in keywords:
-        function["strict"] = True
-        error = error_of(
-            served.http.post("/v1/chat/completions", json={"model": NAME, "messages": HELLO, "tools": tools}), 400
-        )
-        assert f"keyword {next(iter(keywords))!r} of the strict tool 'get_weather'" in error["message"]
+    function["strict"] = True
+    error = error_of(
+        served.http.post("/v1/chat/completions", json={"model": NAME, "messages": HELLO, "tools": tools}), 400
+    )
+    assert "the strict tool 'get_weather'" in error["message"] and next(iter(keywords)) in error["message"]
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [{}, "", [], {"type": "", "properties": None}, {"type": "object", "properties": [], "required": None}],
+)
+def test_a_blank_schema_is_a_tool_without_arguments(running, blank):
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": blank, "strict": True}}]
+    assert outcome(running, running[0].calls(("clock", {})), tools=tools)[2] == [("clock", {})]
 
 
 def test_reasoning_is_counted_and_neither_stopped_nor_unbounded(running):

@@ -76,8 +76,9 @@ class Grammars:
         except (TypeError, ValueError, RecursionError, TimeoutError) as error:
             raise _refusal(field, str(error)) from None
         # Each property that may come next is an item in a row and a lexeme, and the defaults allow only hundreds.
+        fuel = max(LLParserLimits().step_lexer_fuel, 2 * len(grammar))
         limits = LLParserLimits(
-            max_items_in_row=100_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+            max_items_in_row=100_000, step_max_items=500_000, step_lexer_fuel=fuel, verbose_errors=False
         )
         matcher = LLMatcher(trie, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
@@ -90,7 +91,9 @@ def explain(error: str) -> str:
     """llguidance's message, on one line."""
     if error.startswith("NoExtensionBias"):
         return "no text can satisfy it"
-    return " ".join(error.replace("<non-verbose/>", "").split())[:_LONGEST_CAUSE]
+    if "grammar.symbols.len()" in error:
+        return "it has more than 65,000 symbols, of which a property takes two"
+    return " ".join(error.partition("<backtrace>")[0].replace("<non-verbose/>", "").split())[:_LONGEST_CAUSE]
 
 
 def _refusal(field: str, error: str) -> RequestError:

@@ -4,26 +4,29 @@ llguidance's own compiler fixes the order of properties, so a model that writes 
 also refuses a sixth of jsonschemabench. What a grammar cannot hold is left out here, and checked in the finished reply.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stoker.engine.json_numbers import constant, number, scalar
+from stoker.engine.json_numbers import constant, number
 from stoker.engine.lark import Lark, Members, quoted
 from stoker.engine.patterns import JSON_CHARACTER, is_regular, literal, translate
 from stoker.engine.schema import BOUNDS, NOTHING, TYPES, Schema, source_of
 from stoker.engine.schema_validator import check_time, matches, validator
+from stoker.engine.string_formats import PATTERNS
 
 Nodes = Sequence[Schema]
 """Schemas that all apply to one value."""
 
+MAX_PROPERTIES = 10_000  # of one object; at this many, a token of a name takes tens of milliseconds
 COMPILE_SECONDS = 20  # jsonschemabench's largest schemas take a few
 
 # Unbounded whitespace is always legal, and a weak model can write it for ever.
 _SPACE = r"/[\x20\x0A\x0D\x09]{1,32}|\x0A\x20{32,96}/"
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_COUNTED_GROUP = re.compile(r"[*+]\)\{\d+,\d\d+\}")
 _APPLICATORS = frozenset(("$ref", "$defs", "allOf", "anyOf", "oneOf"))
 _OF_OTHERS = frozenset(("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"))
-_OF_SCALARS = ("type", "enum", "const", "minLength", "maxLength", "pattern", *BOUNDS)
+_OF_SCALARS = ("type", "enum", "const", "minLength", "maxLength", "pattern", "format", *BOUNDS)
 _MOST_PRODUCTS = 256  # of alternatives, where several lists of them apply to one value
 _MOST_STEPS = 500_000
 _DEEPEST = 32  # rules below this are written later, so that a long chain of references needs no deep stack
@@ -44,7 +47,7 @@ class JsonGrammar:
 
     def __init__(self, lark: Lark, root: Schema) -> None:
         self._lark, self._definitions = lark, root.get("$defs", {})
-        self._space = lark.terminal(_SPACE) + "?"
+        self._space = lark.rule(lark.terminal(_SPACE) + "?")
         self._comma = f'"," {self._space}'
         self._rules: dict[frozenset[int], str | None] = {}
         self._kept: list[Nodes] = []  # so that no id is used again
@@ -92,7 +95,7 @@ class JsonGrammar:
             case "array":
                 return self._array(nodes)
             case "string":
-                return self._formatted(nodes) or self.text(nodes, escaped=True)
+                return self.text(nodes, escaped=True)
             case "number" | "integer":
                 return number(self._lark, nodes, whole=kind == "integer")
         return self._constants([None] if kind == "null" else [True, False])
@@ -144,6 +147,8 @@ class JsonGrammar:
         listed = choices("string", rules)
         names = dict.fromkeys(name for node in nodes for name in node.get("properties", ())) | required
         names = names if listed is None else dict.fromkeys(listed)
+        if len(names) > MAX_PROPERTIES:
+            raise ValueError(f"an object has {len(names)} properties, over the limit of {MAX_PROPERTIES}")
         self._spend(len(names))
         written = {name: each for name in names if (each := named(name, list(_of_property(nodes, name))))}
         if not required.keys() <= written.keys():
@@ -162,7 +167,11 @@ class JsonGrammar:
         least, most = _limits(nodes, "Length")
         if most is not None and least > most:
             return None
-        terms = [translate(node["pattern"], escaped=escaped) for node in nodes if "pattern" in node]
+        patterns = [node["pattern"] for node in nodes if "pattern" in node]
+        patterns += [PATTERNS[node["format"]] for node in nodes if node.get("format") in PATTERNS]
+        terms = [translate(each, escaped=escaped) for each in patterns]
+        if any(map(_COUNTED_GROUP.search, patterns)):
+            least, most = 0, None  # two counts at once cost 80 ms a token, which every other request would wait for
         if least or most is not None or not terms:
             terms.append(f"{JSON_CHARACTER if escaped else '(?s:.)'}{{{least},{'' if most is None else most}}}")
         return self._lark.terminal(" & ".join(f'/"{each}"/' if escaped else f"/{each}/" for each in terms))
@@ -221,15 +230,6 @@ class JsonGrammar:
             return self._array([{"prefixItems": items, "minItems": len(items), "maxItems": len(items)}])
         properties = {name: {"const": each} for name, each in value.items()}
         return self.object([{"properties": properties, "required": list(value)}], closed=True)
-
-    def _formatted(self, nodes: Nodes) -> str | None:
-        """None also where a pattern contradicts the format, as zod's for `time` does. Then the pattern rules."""
-        if not (formats := [{"format": node["format"]} for node in nodes if node.get("format") in _FORMATS]):
-            return None
-        patterns = [{"pattern": f"^{translate(n['pattern'], escaped=False)}$"} for n in nodes if "pattern" in n]
-        least, most = _limits(nodes, "Length")
-        lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
-        return scalar(self._lark, {"type": "string", **lengths, "allOf": formats + patterns})
 
     def _array(self, nodes: Nodes) -> str | None:
         lark, space, comma = self._lark, self._space, self._comma
@@ -295,7 +295,9 @@ def _unnamed(nodes: Nodes, rules: Nodes, taken: Sequence[str], closed: bool) -> 
     patterns = [each for node in nodes for each in node.get("patternProperties", {}).items()]
     always = rest(node for node in nodes if "patternProperties" not in node)
     found = [Unnamed([*rules, {"pattern": pattern}], [schema, *always], taken) for pattern, schema in patterns]
-    others = rest(nodes) or [node["unevaluatedProperties"] for node in nodes if "unevaluatedProperties" in node]
+    left_over = [node["unevaluatedProperties"] for node in nodes if "unevaluatedProperties" in node]
+    all_seen = len(left_over) == 1 and not any("if" in node or "dependentSchemas" in node for node in nodes)
+    others = rest(nodes) or left_over * all_seen
     if others or not (closed and any("properties" in node for node in nodes)):
         found.append(Unnamed(rules, others, taken, [pattern for pattern, _ in patterns if is_regular(pattern)]))
     return found

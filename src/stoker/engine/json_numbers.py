@@ -56,14 +56,6 @@ def constant(value: float) -> str:
     return plain + "|" + json.dumps(value).replace(".", r"\.").replace("+", r"\+")
 
 
-def scalar(lark: Lark, schema: Schema) -> str | None:
-    """llguidance's own grammar for a multiple or a formatted string, or None if it can make none."""
-    from llguidance import LLMatcher
-
-    body = "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
-    return None if not lark.has(body) and LLMatcher.validate_grammar(f"start: {body}") else lark.rule(body)
-
-
 def _tightest(nodes: Sequence[Schema], inclusive: str, exclusive: str, inwards: int) -> _Bound:
     """As a lower bound."""
     keys = inclusive, exclusive
@@ -84,11 +76,15 @@ def _is_empty(low: _Bound, high: _Bound) -> bool:
 
 
 def _multiples(lark: Lark, low: _Bound, high: _Bound, steps: list[Schema], whole: bool) -> str | None:
+    """llguidance's own grammar, or None if it can make none."""
+    from llguidance import LLMatcher
+
     leaf: Schema = {"type": "integer" if whole else "number", "allOf": steps}
     for bound, inclusive, exclusive in ((low, "minimum", "exclusiveMinimum"), (high, "maximum", "exclusiveMaximum")):
         if bound.value.is_finite():
             leaf[exclusive if bound.excluded else inclusive] = max(-_EXACT, min(float(bound.value), _EXACT))
-    return scalar(lark, leaf)
+    body = "%json " + json.dumps(leaf | {"x-guidance": {"whitespace_flexible": False}})
+    return None if not lark.has(body) and LLMatcher.validate_grammar(f"start: {body}") else lark.rule(body)
 
 
 def _decimals(lark: Lark, sign: str, least: _Bound, most: _Bound, fraction: str) -> str:

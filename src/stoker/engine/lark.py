@@ -90,6 +90,10 @@ class Lark:
             at = match.end()
         return " ".join(each for each in (*pieces, quoted(text[at:])) if each != '""')
 
+    def after_json(self, text: str) -> str:
+        """llguidance panics if only a special token can follow a number that it has not seen to be whole."""
+        return '" "? ' * bool(self._special.match(text)) + self.literal(text)
+
     def text_then(self, text: str, literal: str) -> str:
         """The lexer never backs up, so free text and the plain start of what ends it must be one terminal."""
         special = self._special.search(literal)
@@ -148,8 +152,9 @@ class Lark:
         last = _when(closing or '""', whole + ([f"ge([0:{width}], {least})"] if least else []))
         for name, lead in ((first, ""), (later, separator)):
             self.define(f"{name}::_", "\n | ".join([last, *(_when(f"{lead} {step}", ifs) for step, ifs in steps)]))
-        if width:
-            self.define(f"{counted}::_", f"{later}::incr([0:{width}])")
+        if width:  # llguidance would inline a rule with one alternative, and lose its parameter
+            full = f"is_ones([0:{width}])"
+            self.define(f"{counted}::_", f"{later}::incr([0:{width}]) %if not({full})\n | {later}::_ %if {full}")
         return f"{first}::0x0"
 
     def _name(self, body: str, prefix: str) -> str:

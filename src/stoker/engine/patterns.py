@@ -48,6 +48,7 @@ def is_regular(pattern: str) -> bool:
     return len(pattern) <= _LONGEST and not any(each.lastgroup in left_out for each in _TOKEN.finditer(pattern))
 
 
+@lru_cache(16)
 def translate(pattern: str, *, escaped: bool) -> str:
     anything = f"{JSON_CHARACTER}*" if escaped else "(?s:.*)"
     if len(pattern) > _LONGEST:

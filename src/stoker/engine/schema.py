@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 from urllib.parse import unquote, urldefrag, urljoin
 
+from stoker.engine.string_formats import REDEFINED
+
 Schema = dict[str, Any]
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -56,7 +58,7 @@ class _Normaliser:
     def _index(self, node: object, base: str) -> None:
         if isinstance(node, Mapping):
             if isinstance(name := node.get("$id", node.get("id")), str):
-                uri, fragment = urldefrag(urljoin(base, name))
+                uri, fragment = urldefrag(base + name if name.startswith("#") else urljoin(base, name))
                 self._by_uri.setdefault(f"{uri}#{fragment}" if fragment else uri, node)
                 base = base if fragment else uri
             if isinstance(anchor := node.get("$anchor", node.get("$dynamicAnchor")), str):
@@ -93,6 +95,11 @@ class _Normaliser:
             elif keyword in _COUNTS and isinstance(value, float) and value.is_integer():
                 value = int(value)
             result[keyword] = value
+        if isinstance(name := result.get("format"), str) and name in REDEFINED:
+            del result["format"]
+            result.setdefault("pattern", REDEFINED[name])
+        if node.get("nullable") is True and "$schema" not in self._root:  # OpenAPI's, which names no draft
+            return {"anyOf": [result, {"type": "null"}]}
         return result
 
     def _number(self, reference: object, base: str) -> int:
@@ -120,13 +127,16 @@ class _Normaliser:
 
 
 def _strict_pattern(pattern: str) -> str:
-    """Escapes what JavaScript takes literally without its `u` flag: a lone brace, and the dash of `[\\w-.]`."""
+    """Respells what JavaScript takes literally without its `u` flag: a lone brace, `\\é`, and the dash of `[\\w-.]`."""
+
+    def plain(escape: str) -> str:
+        return escape if escape.isascii() else escape.removeprefix("\\")
 
     def in_class(part: re.Match[str]) -> str:
-        return part[0].replace("-", r"\-") if part[2] else part[0]
+        return part[0].replace("-", r"\-") if part[2] else plain(part[0])
 
     def escaped(part: re.Match[str]) -> str:
-        return _CLASS_PART.sub(in_class, part[1]) if part[1] else "\\" * bool(part[2]) + part[0]
+        return _CLASS_PART.sub(in_class, part[1]) if part[1] else "\\" * bool(part[2]) + plain(part[0])
 
     return _PATTERN_PART.sub(escaped, pattern)
 

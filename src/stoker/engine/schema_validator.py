@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _MOST_BACKTRACKS = 200_000  # about 10 ms
 _PATTERN_BYTES = 2**23  # compiled
-_ZONELESS_TIME = r"^\d\d:\d\d(:\d\d(\.\d+)?)?([zZ]|[+-]\d\d:\d\d)?$"  # as zod's `time` is
 _deadline = ContextVar("deadline", default=math.inf)
 
 
@@ -54,8 +53,7 @@ def validator(schema: Schema) -> "Draft202012Validator":
     # The library matches these itself, so they share what one pattern may use.
     shares = max(1, _name_patterns(schema)) if '"patternProperties"' in source else 1
     keywords = {"pattern": _Pattern, "inTime": _InTime}
-    formats = {"time": lambda text: matches(_ZONELESS_TIME, text)}
-    return _build(json.loads(source), shares, keywords=keywords, formats=formats, validate_formats=True)
+    return _build(json.loads(source), shares, keywords=keywords, validate_formats=True)
 
 
 def problem(check: "Draft202012Validator", value: object) -> str:
@@ -108,5 +106,5 @@ def _build(schema: Schema, shares: int, **options: Any) -> "Draft202012Validator
     try:
         return Draft202012Validator(schema, pattern_options=limits, retriever=refuse_reference, **options)
     except ValidationError as error:
-        where = next((each for each in reversed(error.instance_path) if isinstance(each, str)), "")
-        raise ValueError(f"{where}: {error.message}" if where else error.message) from None
+        where = next((each for each in reversed(error.instance_path) if isinstance(each, str)), "it")
+        raise ValueError(error.__cause__ or f"{where} is malformed: {error.message}") from None

@@ -61,7 +61,7 @@ class Arguments:
                     if kind == "string":
                         value = _bare_string(lark, grammar, own, closing)
                     else:
-                        value = (value := grammar.typed(kind, own)) and f"{value} {lark.literal(closing)}"
+                        value = (value := grammar.typed(kind, own)) and f"{value} {lark.after_json(closing)}"
                     if value:
                         word = tags.kinds.get("number" if kind == "integer" else kind, "")
                         options.append(

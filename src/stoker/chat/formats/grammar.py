@@ -46,7 +46,8 @@ def call_grammar(layout: Layout, special_ids: Mapping[str, int], params: Samplin
             text += f" & ~(/\\s*/ {quoted(form.bare)} {ANY_TEXT})"
         if not answer and not channels and not opening.startswith(form.bare or "\0"):
             options = [f"{lark.literal(lead)} {lark.text_then(text, opening)} {ending}"]
-        options.append(f"{lark.literal(lead)} {answer or lark.terminal(text)} {lark.literal(closer)}")
+        end = lark.literal(closer) if params.json_schema is None else lark.after_json(closer)
+        options.append(f"{lark.literal(lead)} {answer or lark.terminal(text)} {end}")
     return lark.finish(lark.either(options))
 
 
