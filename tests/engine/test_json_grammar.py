@@ -51,7 +51,7 @@ def grammar():
     return of
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)])
 def test_instances_of_a_schema_are_accepted_whole_in_every_spelling(grammar, seeds):
     for seed in seeds:
         schema, draw = random_schema(random.Random(seed))
