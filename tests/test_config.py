@@ -80,7 +80,7 @@ def test_a_servers_file_also_serves_other_commands(tmp_path):
     assert from_toml(tmp_path, 'model = "m"\nport = 1', Config) == Config(model="m")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     assert from_toml(tmp_path, 'model = "é"\r\n\r\nPort = 1\r\n', encoding=encoding) == ServerConfig(model="é", port=1)
 
@@ -88,8 +88,6 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
 def test_a_bad_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"stoker.toml is not valid TOML"):
         from_toml(tmp_path, "model = ")
-    with pytest.raises(ConfigError, match=r"stoker.toml, line 2: not valid UTF-8"):
-        from_toml(tmp_path, '\nmodel = "é"', encoding="latin-1")
     with pytest.raises(ConfigError, match=r"cannot read .*absent.toml"):
         resolve(Config, {}, tmp_path / "absent.toml")
 

@@ -1,6 +1,7 @@
 """Reading the text files that people type and save, whichever editor wrote them, and writing one whole."""
 
-import json
+import io
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,24 +13,32 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _MOST_PROBLEMS = 5
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Those in which Windows saves plain text and CSV. With rarer ones allowed, short files are misread.
+_CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5")
 
 
 def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ending.
+    """Read Unicode or a Windows code page, with or without a byte-order mark, and with any line ending.
 
-    With `keep_bad_bytes`, bytes that are not UTF-8 come back as lone surrogates, for the caller to report.
+    With `keep_bad_bytes` it must be Unicode, and other bytes come back as lone surrogates, for the caller to report.
     """
+    import chardet  # most commands read no text file
+
     try:
         data = path.expanduser().read_bytes()
+        allowed = _UNICODE if keep_bad_bytes else _UNICODE + _CODE_PAGES
+        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, no_match_encoding="utf-8")
+        encoding = found["encoding"] or "utf-8"
+        text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape" if keep_bad_bytes else "strict").read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding, "surrogateescape" if keep_bad_bytes else "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if encoding.lower() not in _UNICODE:
+        logging.getLogger("stoker").warning("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+    return text.replace("\n\ufeff", "\n")  # files that were joined have a mark at each seam
 
 
 def write_text(path: Path, text: str) -> None:
@@ -58,8 +67,7 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
 
 def json_lines(path: Path, parse: Callable[[int, dict[str, Any]], T]) -> list[T]:
     """Calls `parse` with each line's number and object, as `parse_lines` does. Blank lines are skipped."""
-    # Files that were joined have a byte-order mark at each seam.
-    texts = (text.removeprefix("\ufeff").strip() for text in read_text(path).split("\n"))
+    texts = map(str.strip, read_text(path).split("\n"))
     lines = [(number, text) for number, text in enumerate(texts, 1) if text]
     if not lines:
         raise ConfigError(f"{path} is empty: it must have one JSON object on each line")

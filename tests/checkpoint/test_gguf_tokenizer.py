@@ -93,3 +93,30 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(build, prefix, ex
 )
 def test_refusals(build, changes, expected):
     assert expected in refusal(build, **changes)
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("viking", "Hei, 12 maa", "Hei|,| |1|2| maa"),
+        ("bloom", "it's 12.", "it's| 12|."),
+        ("superbpe", "a b 12345", "a b |12|345"),
+        ("tekken-num3", "a 1234", "a| |1|234"),
+        ("kimi-k2", "aB漢字c", "a|B|漢字|c"),
+        ("exaone-moe", "a b c, d", "a b c|,| d"),
+        ("seed-coder", "a;\nb", "a|;|\n|b"),
+    ],
+)
+def test_how_words_are_cut(pre, text, words):
+    cuts = PRE_TOKENIZERS[pre].build().pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in cuts] == words.split("|")
+
+
+def test_markers_that_are_typed_as_normal(build):
+    more = ["<|im_start|>", "<|im_end|>", "<|done|>", "<b>"]
+    start, end, done, _ = range(len(TOKENS), len(TOKENS) + 4)
+    types = [3, 3, 3, 4, 5] + [1] * (len(TOKENS) - 1)
+    tokenizer = build("<|im_start|><b>", tokens=TOKENS + more, token_type=types, eot_token_id=done)
+    assert tokenizer.encode("".join(more[:3]), add_special_tokens=False) == [start, end, done]
+    assert tokenizer.stop_ids == {1, 2, end, done}
+    assert pieces(tokenizer, "<b>") == ["<", "b", ">"]

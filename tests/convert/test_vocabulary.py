@@ -1,6 +1,7 @@
 """The tokenizer, chat template and sampling defaults that a file carries."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -73,7 +74,8 @@ def test_each_pre_tokenizer_is_recognised(pre):
     backend.pre_tokenizer, backend.model.ignore_merges = pre.build(), pre.ignore_merges
     if pre.nfc:
         backend.normalizer = tokenizers.normalizers.NFC()
-    assert PRE_TOKENIZERS[tokenizer_keys(Tokenizer(backend), 300)["tokenizer.ggml.pre"]] == pre
+    found = PRE_TOKENIZERS[tokenizer_keys(Tokenizer(backend), 300)["tokenizer.ggml.pre"]]
+    assert replace(found, add_bos=pre.add_bos) == pre  # which has a key of its own
 
 
 def test_tokenizers_that_gguf_cannot_hold_are_refused(tmp_path):

@@ -9,6 +9,7 @@ import venv
 import httpx
 import pytest
 
+from tests.convert.samples import save_wide
 from tests.process import serving
 from tests.support import ROOT
 from tests.tiny import save_tiny
@@ -72,3 +73,38 @@ def test_a_new_environment_serves(request, source, clone, tmp_path, monkeypatch)
     }.items():
         result = subprocess.run([programs / "stoker", *arguments.split()], capture_output=True, text=True)
         assert result.returncode == 1 and f"pip install 'stoker[{extra}]'" in result.stderr, result.stderr
+
+
+def test_the_lowest_versions_of_the_dependencies_work(wheel, clone, tmp_path, monkeypatch):
+    save_wide(tmp_path / "model")
+    venv.create(tmp_path / "env")
+    programs = tmp_path / "env" / "bin"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", programs / "python"]
+    run(*install, "--resolution", "lowest-direct", "--requirement", clone / "pyproject.toml", wheel)
+
+    (tmp_path / "text.txt").write_text("J'ai été très déçu. " * 60, "cp1252")
+    for target in ("nvfp4", "q4_k"):
+        run(programs / "stoker", "quantize", "model", "--to", target, "-o", f"{target}.gguf")
+    run(programs / "stoker", "bench", "quality", "nvfp4.gguf", "--text", "text.txt", "--chunks", "1")
+
+    choice = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"], "additionalProperties": False}
+    constraints = {
+        "[ab]{4}": {"regex": "[ab]{4}"},
+        r'\s*\{\s*"a"\s*:\s*1\s*\}\s*': {
+            "response_format": {"type": "json_schema", "json_schema": {"name": "choice", "schema": choice}}
+        },
+    }
+    with (
+        serving("q4_k.gguf", python=programs / "python") as (url, _),
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as http,
+    ):
+        chat = {"model": "q4_k.gguf", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200, "seed": 0}
+        for pattern, constraint in constraints.items():
+            reply = http.post("/v1/chat/completions", json=chat | constraint).raise_for_status().json()
+            assert re.fullmatch(pattern, reply["choices"][0]["message"]["content"])
+        assert http.post("/v1/chat/completions", json=chat | {"stream": True}).text.endswith("data: [DONE]\n\n")
+        vectors = http.post("/v1/embeddings", json={"model": "q4_k.gguf", "input": "Hi"}).raise_for_status().json()
+        assert len(vectors["data"][0]["embedding"]) == 256
+        assert http.get("/metrics").is_success

@@ -36,6 +36,25 @@ def with_draft_layer(keys, tensors):
     tensors |= {f"blk.4.nextn.{name}.weight": np.ones(width, np.float32) for name in ("enorm", "hnorm")}
 
 
+def with_fused_qkv(keys, tensors):
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{letter}")) for letter in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+
+
+def with_lists(keys, tensors):
+    """As Granite 4's files have them."""
+    for key in ("attention.head_count_kv", "feed_forward_length"):
+        keys[key] = [keys[key]] * keys["block_count"]
+
+
+def with_layer_flags(keys, tensors):
+    key, period = "attention.recurrent_layers", keys.pop("full_attention_interval", None)
+    if period is None:
+        period = keys[key := "attention.sliding_window_pattern"]
+    keys[key] = [bool((layer + 1) % period) for layer in range(keys["block_count"])]
+
+
 CASES = {model_type: (model_type, {}) for model_type in MODEL_TYPES} | {
     edit.__name__: ("qwen3_5_moe_text", {"edit": edit}) for edit in (with_scales, with_fused_experts, with_draft_layer)
 }
@@ -45,6 +64,19 @@ CASES = {model_type: (model_type, {}) for model_type in MODEL_TYPES} | {
 def test_matches_the_model_that_was_converted(tmp_path, case):
     model_type, options = CASES[case]
     assert_matches_transformers(*save_gguf(tmp_path, model_type, **options))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "edit"),
+    [
+        *((model_type, with_fused_qkv) for model_type in ("llama", "qwen2", "gpt_oss", "qwen3_5_text")),
+        ("granite", with_lists),
+        ("gemma3_text", with_layer_flags),
+        ("qwen3_5_text", with_layer_flags),
+    ],
+)
+def test_other_ways_to_store_a_model(tmp_path, model_type, edit):
+    assert_matches_transformers(*save_gguf(tmp_path, model_type, edit=edit))
 
 
 @pytest.mark.slow
@@ -76,6 +108,7 @@ def test_llama_cpp_reads_the_file_as_we_do(tmp_path, case):
         ("qwen3_5_text", {"ssm.inner_size": 100}, {}, "qwen35.ssm.inner_size is 100, not a multiple of 6"),
         ("qwen3_5_text", {}, {"blk.0.ssm_a": np.ones(6, np.float32)}, "blk.0.ssm_a must hold negative numbers"),
         ("qwen3_5_text", {}, {"blk.0.ssm_out.weight": np.ones((96, 64), np.float32)}, "has shape [96, 64], unfit"),
+        ("granite", {"attention.head_count_kv": [2, 0]}, {}, "head_count_kv differs from layer to layer"),
         ("mixtral", {}, {"blk.0.ffn_up_exps.scale": np.ones(3, np.float32)}, "has shape [3], not [8]"),
     ],
 )

@@ -1,6 +1,5 @@
 """An output file that is only appended to, and so is also the record of what has been done."""
 
-import codecs
 import fcntl
 import os
 from abc import ABC, abstractmethod
@@ -42,7 +41,7 @@ class Journal(ABC):
         """The lines of JSON, with their numbers. A last line that a kill tore is dropped from the file."""
         with self._path.open("rb") as file:
             for number, raw in enumerate(file, 1):
-                data, whole = raw.removeprefix(codecs.BOM_UTF8).strip(), raw.endswith(b"\n")
+                data, whole = raw.strip(), raw.endswith(b"\n")
                 if not data:
                     continue
                 try:

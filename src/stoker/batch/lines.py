@@ -41,8 +41,7 @@ def read_lines(path: Path) -> list[Line]:
     copies: Counter[bytes] = Counter()
     any_object = False
     for number, text in enumerate(read_text(path, keep_bad_bytes=True).split("\n"), 1):
-        # Files that were joined have a byte-order mark at each seam.
-        data = text.removeprefix("\ufeff").strip().encode(errors="surrogateescape")
+        data = text.strip().encode(errors="surrogateescape")
         if not data:
             continue
         try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter_config import AdapterConfig
-from stoker.checkpoint.files import File
+from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.folder_tokenizer import read_chat_templates
 from stoker.checkpoint.safetensors import read_safetensors
 from stoker.checkpoint.weight import Weight
@@ -45,6 +45,7 @@ class Adapter:
     """`updates` and `copies` are keyed by place. `digest` is the same for adapters that compute the same.
 
     `copies` are the base's own embeddings or head, which PEFT saves beside an adapter that touches them.
+    `vision_tensors` names those that change a vision tower, which are not applied.
     """
 
     name: str
@@ -55,6 +56,12 @@ class Adapter:
     chat_template: str | None
     folder: Path = Path()
     tool_template: str | None = None
+    vision_tensors: tuple[str, ...] = ()
+
+    def refuse_vision(self, cure: str) -> None:
+        if self.vision_tensors:
+            cause = f"its tensor {self.vision_tensors[0]} changes the vision tower, which stoker cannot adapt"
+            raise model_error(self.name, f"{cause}; {cure}")
 
     def targets(self, place: str) -> bool:
         """Whether the config promises an update for this module of a layer."""
@@ -68,11 +75,14 @@ def read_adapter(folder: Path, name: str) -> Adapter:
     selection.require_adapter(selection.list_folder(folder), name)
     config, file = AdapterConfig(folder / selection.ADAPTER_CONFIG), File(folder / selection.ADAPTER_WEIGHTS)
     pairs: defaultdict[str, dict[str, Weight]] = defaultdict(dict)
-    copies, skipped = {}, 0
+    copies, skipped, vision = {}, 0, []
     for tensor, weight in read_safetensors(file).items():
         parts = _TENSOR.fullmatch(tensor.removeprefix("base_model.model."))
         if _OUTSIDE_TEXT_MODEL.search(tensor):
             skipped += 1
+            # Training on text alone leaves a tower's lora_B at zero, which changes nothing.
+            if ".mtp." not in f".{tensor}" and ".lora_A." not in tensor and weight.floats().any():
+                vision.append(tensor)
         elif parts and parts["part"] in ("lora_A", "lora_B"):
             pairs[parts["module"]][parts["part"]] = weight
         elif parts and place_of(parts["module"]) in _VOCABULARY:
@@ -90,7 +100,8 @@ def read_adapter(folder: Path, name: str) -> Adapter:
             raise file.error(f"has tensors for both {updates[place].module} and {module}, which are one module")
         updates[place] = _update(file, config, module, pair)
     template, tool_template = read_chat_templates(folder)
-    return Adapter(name, config, updates, copies, _digest(file, updates), template, folder, tool_template)
+    digest = _digest(file, updates)
+    return Adapter(name, config, updates, copies, digest, template, folder, tool_template, tuple(vision))
 
 
 def _update(file: File, config: AdapterConfig, module: str, pair: Mapping[str, Weight]) -> Update:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.sentence import Embedding
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
 
@@ -25,3 +26,5 @@ class Checkpoint:
     generates: bool = True  # or it was saved without the output head that its config speaks of
     text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
+    embedding: Embedding | None = None  # what a GGUF file declares about its vectors
+    ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter

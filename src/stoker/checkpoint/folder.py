@@ -11,7 +11,7 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import File, model_error, read_json, read_optional_json
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.checkpoint.formats import SAFETENSORS_TYPES
-from stoker.checkpoint.generation import sampling_defaults
+from stoker.checkpoint.generation import ignored_settings, sampling_defaults
 from stoker.checkpoint.hollow import hollow
 from stoker.checkpoint.quantized.join import join_modules
 from stoker.checkpoint.quantized.methods import joiners_for
@@ -38,6 +38,7 @@ def open_folder(folder: Path, name: str, headers_only: bool = False) -> Checkpoi
         generation=sampling_defaults(generation, generation_path),
         load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
         text_tokens=declared_length(folder),
+        ignored_keys=ignored_settings(generation),
     )
 
 

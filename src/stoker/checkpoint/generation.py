@@ -1,6 +1,7 @@
 """The sampling defaults that a model sets."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,20 @@ _IS_VALID: dict[str, Callable[[float], bool]] = {
     "min_p": lambda value: 0 <= value <= 1,
     "repetition_penalty": lambda value: 0 < value < math.inf,
 }
+
+_HARMLESS = re.compile(
+    r"_.*|.*_version|.*_token_id|do_sample|output_.*|return_dict.*|use_cache|cache_.*|compile_config|disable_compile"
+    r"|max_length|max_new_tokens"  # a reply's length is the request's to choose
+)
+_OFF_AT_ONE = re.compile(
+    r"num_beams|num_beam_groups|num_return_sequences|typical_p|(length|encoder_repetition)_penalty"
+)
+
+
+def ignored_settings(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of generation_config.json that are switched on, and neither applied nor harmless."""
+    others = (key for key in settings if key not in _IS_VALID and not _HARMLESS.fullmatch(key))
+    return tuple(key for key in others if settings[key] and not (settings[key] == 1 and _OFF_AT_ONE.fullmatch(key)))
 
 
 def sampling_defaults(settings: Mapping[str, Any], source: object) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -55,6 +55,17 @@ class Pipeline:
     pooling: tuple[Pooling, ...]
     pools_prompt: bool
     stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """As much of a pipeline as a GGUF file holds."""
+
+    pooling: Pooling
+    pools_prompt: bool = True
+    normalizes: bool = True
+    wording: Wording = field(default_factory=Wording)
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class _Module(msgspec.Struct):

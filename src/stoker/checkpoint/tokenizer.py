@@ -11,13 +11,13 @@ from stoker.checkpoint.pieces import spelling_of
 from stoker.checkpoint.text_stream import TextStream
 from stoker.errors import ModelError, RequestError
 
-__all__ = ["TOKEN_BREAK", "TextStream", "Tokenizer", "library_errors"]
+__all__ = ["END_OF_TURN", "TOKEN_BREAK", "TextStream", "Tokenizer", "library_errors"]
 
 # Within an added token's text, this makes it ordinary text. It has no token itself. Unicode keeps it for such uses.
 TOKEN_BREAK = "\ufdd0\ufdd1"
 
 # Many models end a turn with a token that their files do not list as an EOS.
-_END_OF_TURN = frozenset(
+END_OF_TURN = frozenset(
     (
         *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|end_of_msg|>"),
@@ -142,7 +142,7 @@ def _require_unicode(text: str) -> None:
 
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:
     # In gpt-oss's format <|end|> closes a message, and the turn goes on.
-    names = _END_OF_TURN - {"<|end|>"} if "<|return|>" in added else _END_OF_TURN
+    names = END_OF_TURN - {"<|end|>"} if "<|return|>" in added else END_OF_TURN
     if "<|observation|>" in added:  # GLM ends its turn by opening the next
         names |= {"<|user|>"}
     return [added[name] for name in names if name in added]

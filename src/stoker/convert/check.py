@@ -1,6 +1,5 @@
 """Reading a file's header back before its weights are written, to refuse what GGUF cannot say."""
 
-import logging
 import re
 from dataclasses import fields
 from typing import Any
@@ -11,8 +10,6 @@ from stoker.backends.program import Op, Program, Projection, Reach, Value
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.convert.vocabulary import PROBE
 from stoker.errors import ModelError
-
-log = logging.getLogger("stoker")
 
 
 def require_same_program(source: Program, written: Program) -> None:
@@ -28,9 +25,7 @@ def require_same_tokenizer(source: Tokenizer, written: Tokenizer) -> None:
     if source.encode(PROBE, add_special_tokens=True) != written.encode(PROBE, add_special_tokens=True):
         raise ModelError("GGUF has no way to state how its tokenizer cuts text")
     if lost := source.stop_ids - written.stop_ids:
-        log.warning(
-            "GGUF has room for three stop tokens, so %s will not end a reply.", ", ".join(map(str, sorted(lost)))
-        )
+        raise ModelError(f"GGUF has no way to state the stop tokens {sorted(lost)}")
 
 
 def _name(op: Op) -> str:

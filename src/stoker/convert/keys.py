@@ -1,7 +1,8 @@
-"""The GGUF keys that describe a file, its tokenizer, and its defaults for sampling and decisions."""
+"""The GGUF keys that describe a file, its tokenizer, and its defaults for sampling, embeddings and decisions."""
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from gguf import GGML_QUANT_VERSION, LlamaFileType
 
@@ -11,13 +12,17 @@ from stoker.checkpoint.files import File
 from stoker.checkpoint.formats import Format
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.gguf.metadata import Array, Metadata
-from stoker.checkpoint.gguf.model import DECISIONS_KEY, SAMPLING_KEYS
-from stoker.checkpoint.selection import DECISION_SETTINGS, POINTER_HEAD
+from stoker.checkpoint.gguf.model import DECISIONS_KEY, EMBEDDING_KEY, POOLING_TYPES, SAMPLING_KEYS
+from stoker.checkpoint.gguf.tokenizer import STOP_TOKENS_KEY
+from stoker.checkpoint.selection import DECISION_SETTINGS
+from stoker.checkpoint.sentence import Embedding, is_sentence_folder, read_pipeline, read_wording
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.convert.container import Keys
 from stoker.convert.vocabulary import tokenizer_keys
+from stoker.errors import ModelError
 from stoker.textfile import read_text
 
+SERVE_INSTEAD = "serve the folder with --quant instead"
 _FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
@@ -25,8 +30,7 @@ def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, 
     keys: Keys = {"general.architecture": prefix, "general.name": Path(checkpoint.name).name.removesuffix(".gguf")}
     if checkpoint.path.is_dir():
         keys |= tokenizer_keys(tokenizer, vocab_size)
-        # Temperatures that were fitted to a pointer head do not suit the labels.
-        if (decisions := checkpoint.path / DECISION_SETTINGS).exists() and not has_pointer_head(checkpoint):
+        if (decisions := checkpoint.path / DECISION_SETTINGS).exists():
             parse_decision_settings(text := read_text(decisions), decisions)
             keys[DECISIONS_KEY] = text
     else:
@@ -39,14 +43,28 @@ def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, 
     }
 
 
-def has_pointer_head(checkpoint: Checkpoint) -> bool:
-    return (checkpoint.path / POINTER_HEAD).exists()
+def embedding_keys(checkpoint: Checkpoint, prefix: str) -> Keys:
+    embedding = _declared_embedding(checkpoint) if is_sentence_folder(checkpoint.path) else checkpoint.embedding
+    if embedding is None:
+        return {}
+    rest = msgspec.to_builtins(embedding)
+    number = {pooling: number for number, pooling in POOLING_TYPES.items()}[rest.pop("pooling")]
+    return {f"{prefix}.pooling_type": number, EMBEDDING_KEY: msgspec.json.encode(rest).decode()}
+
+
+def _declared_embedding(checkpoint: Checkpoint) -> Embedding:
+    pipeline, wording = read_pipeline(checkpoint.path), read_wording(checkpoint.path)
+    if any(stage.weights is not None for stage in pipeline.stages):
+        raise ModelError(f"GGUF cannot hold the Dense module after its pooling; {SERVE_INSTEAD}")
+    if len(pipeline.pooling) > 1 or pipeline.pooling[0] not in POOLING_TYPES.values():
+        raise ModelError(f"GGUF has no way to state its pooling, {' and '.join(pipeline.pooling)}; {SERVE_INSTEAD}")
+    return Embedding(pipeline.pooling[0], pipeline.pools_prompt, bool(pipeline.stages), wording, checkpoint.text_tokens)
 
 
 def _copied_keys(metadata: Metadata) -> Keys:
     keys: Keys = {}
     for key, value in metadata.values.items():
-        if key.startswith(("general.", "tokenizer.", DECISIONS_KEY)) and key != "general.alignment":
+        if key.startswith(("general.", "tokenizer.", DECISIONS_KEY, STOP_TOKENS_KEY)) and key != "general.alignment":
             if isinstance(value, Array):
                 value = metadata.numbers(key, value.count) if value.dtype else metadata.strings(key)
             keys[key] = value

@@ -15,6 +15,7 @@ from stoker.checkpoint.gguf.architectures import architecture_for
 from stoker.checkpoint.gguf.config import ROPE_DIVISORS
 from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.gguf.schema import Architecture
+from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.selection import gguf_parts
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -23,7 +24,7 @@ from stoker.config import Config
 from stoker.convert.calibration import calibrate
 from stoker.convert.check import require_same_program, require_same_tokenizer
 from stoker.convert.encoding import choose_encoding
-from stoker.convert.keys import general_keys, has_pointer_head
+from stoker.convert.keys import SERVE_INSTEAD, embedding_keys, general_keys
 from stoker.convert.output import atomic_file
 from stoker.convert.scales import takes_scale
 from stoker.convert.settings import architecture_keys, resolved_settings, rope_divisors
@@ -57,10 +58,8 @@ def quantize_model(
         log.warning("Q8_0 is rounded to the nearest code, so the calibration text is not used.")
     checkpoint, program = open_program(replace(config, quant=None, lora=()))
     _check_output(output, checkpoint, calibration)
-    if has_pointer_head(checkpoint):
-        log.warning(
-            "GGUF cannot hold a pointer head, so decisions will not be as tuned. Serve the folder with --quant."
-        )
+    if read_pointer_head(checkpoint.path):
+        raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
     tokenizer = checkpoint.load_tokenizer()
     runs = []
     if calibration and target.name != "Q8_0":
@@ -106,7 +105,7 @@ def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target
     prefix, architecture = found
     values = resolved_settings(config, architecture, _context(program, prefix, architecture))
     keys = general_keys(checkpoint, tokenizer, program.logits.width, prefix, target)
-    keys |= architecture_keys(prefix, architecture, config, values)
+    keys |= architecture_keys(prefix, architecture, config, values) | embedding_keys(checkpoint, prefix)
     tensors = gguf_tensors(program, checkpoint.weights, architecture, values)
     if (divisors := rope_divisors(config, values["head_dim"])) is not None:
         tensors[ROPE_DIVISORS] = [Part(ROPE_DIVISORS, Weight.from_floats(ROPE_DIVISORS, divisors), slice(None))]

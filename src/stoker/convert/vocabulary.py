@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer as GGUF keys."""
 
 import json
+import logging
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,17 @@ import tokenizers
 from gguf import TokenType
 
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
-from stoker.checkpoint.gguf.tokenizer import ROLES
+from stoker.checkpoint.gguf.tokenizer import ROLES, STOP_TOKENS_KEY
 from stoker.checkpoint.pieces import SPACE_MARK
-from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.checkpoint.tokenizer import END_OF_TURN, Tokenizer
 from stoker.convert.container import Keys
 from stoker.errors import ModelError
 
+log = logging.getLogger("stoker")
+
 PROBE = (
     "It's 1234567 o'clock, HE'LL say: \"naïveCamelCase é हिन्दी 漢字かな한글 Привет!\"...\n\n"
-    "  def f(x_1):\r\n\treturn `a`+$3.50 ^ x//y;\n/z   \n 🙂🙂 ~ 12ab  end"
+    "  def f(x_1):\r\n\treturn `a`+$3.50 ^ x//y;\n/z   \n 🙂🙂 ~ 12ab  end'sake\n \n\n A漢字 1,2345       x"
 )
 """A text that each known pre-tokenizer cuts in its own way."""
 
@@ -34,7 +37,8 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
         merges = [" ".join(merge) for merge in model["merges"]]
         keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer.backend, model), "merges": merges}
     keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
-    keys |= {f"{role}_token_id": token for role, token in _role_ids(tokenizer, model).items() if token < size}
+    roles = _role_ids(tokenizer, model)
+    keys |= {f"{role}_token_id": token for role, token in roles.items() if token < size}
     plain, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
     keys |= {"add_bos_token": marked[:1] != plain[:1], "add_eos_token": marked[-1:] != plain[-1:]}
     if keys["add_bos_token"]:
@@ -43,7 +47,20 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
     if tokenizer.tool_template:
         template["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
         template["tokenizer.chat_templates"] = ["tool_use"]
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template | _more_stops(tokenizer, roles)
+
+
+def _unnamed_stops(tokenizer: Tokenizer) -> set[int]:
+    """The stop tokens that a reader would not know by their text."""
+    return {token for token in tokenizer.stop_ids if tokenizer.backend.id_to_token(token) not in END_OF_TURN}
+
+
+def _more_stops(tokenizer: Tokenizer, roles: dict[str, int]) -> Keys:
+    stated = {roles.get(role) for role in ("eos", "eot", "eom")}
+    if lost := sorted(_unnamed_stops(tokenizer) - stated):
+        log.warning("llama.cpp has keys for three stop tokens, so only stoker will end a reply at %s.", lost)
+    more = sorted(tokenizer.stop_ids - stated)
+    return {STOP_TOKENS_KEY: np.array(more, np.int32)} if more else {}
 
 
 def _tokens(spec: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
@@ -87,4 +104,6 @@ def _role_ids(tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:
     found = {role: tokenizer.backend.token_to_id(named[name]) for name, role in ROLES.items() if named.get(name)}
     ids = {role: token for role, token in found.items() if token is not None}
     free_roles = [role for role in ("eos", "eot", "eom") if role not in ids]
-    return ids | dict(zip(free_roles, sorted(tokenizer.stop_ids - {ids.get("eos")}, reverse=True), strict=False))
+    unnamed = _unnamed_stops(tokenizer)
+    stops = sorted(tokenizer.stop_ids - {ids.get("eos")}, key=lambda token: (token in unnamed, token), reverse=True)
+    return ids | dict(zip(free_roles, stops, strict=False))

@@ -6,7 +6,7 @@ from stoker.checkpoint.files import model_error
 from stoker.checkpoint.sentence import is_sentence_folder, read_pipeline, read_wording
 from stoker.errors import ModelError
 from stoker.models import read_classifier, state_scale
-from stoker.models.heads import Embedder, Heads
+from stoker.models.heads import Embedder, Heads, normalize
 
 
 def read_heads(checkpoint: Checkpoint, program: Program) -> Heads:
@@ -28,8 +28,9 @@ def read_heads(checkpoint: Checkpoint, program: Program) -> Heads:
 
 def _embedder(checkpoint: Checkpoint, program: Program) -> Embedder:
     folder, width = checkpoint.path, program.hidden.width
-    if program.causal and checkpoint.config.get("is_causal") is False:
-        raise model_error(checkpoint.name, "a decoder whose attention is not causal is not supported")
+    if own := checkpoint.embedding:
+        steps = (normalize,) if own.normalizes else ()
+        return Embedder(width, (own.pooling,), steps, own.pools_prompt, own.wording, own.max_tokens)
     if not is_sentence_folder(folder):
         return Embedder(width, ("lasttoken" if program.causal else "mean",))
     return Embedder.declared(read_pipeline(folder), read_wording(folder), width, checkpoint.text_tokens)

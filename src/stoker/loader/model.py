@@ -83,6 +83,8 @@ def load_in_process(config: Config, hardware: Hardware, progress: Progress = no_
     indexes = adapter_indexes(adapters.values())
     if not isinstance(tower := outline_tower(config, checkpoint), str):
         tower_dtype(tower)  # a device that is missing is reported now, and not with the first image
+        for adapter in adapters.values():
+            adapter.refuse_vision("pass --text-only, or merge it with PEFT's merge_and_unload()")
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(checkpoint.load_tokenizer)
         draft = open_draft(config, loading_tokenizer.result)

@@ -1,5 +1,6 @@
 """From settings to a program, with its adapters and quantisation applied."""
 
+import logging
 from collections.abc import Sequence
 
 from stoker.backends.adapters import adapt_program
@@ -13,8 +14,10 @@ from stoker.checkpoint.quantize import target_format
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.interpreter import starting_up
-from stoker.models import trace
+from stoker.models import ignored_keys, trace
 from stoker.placement.host import usable_cores
+
+log = logging.getLogger("stoker")
 
 
 @starting_up()
@@ -63,6 +66,8 @@ def _program(
     config: Config, checkpoint: Checkpoint, adapters: Sequence[Adapter] = (), sizes_only: bool = False
 ) -> Program:
     program = adapt_program(trace(checkpoint), adapters)
+    if not sizes_only and (ignored := ignored_keys(checkpoint)):
+        log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
     if not config.quant:
         return program
     return quantize_program(

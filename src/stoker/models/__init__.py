@@ -7,8 +7,9 @@ from stoker.backends.program import Program
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.errors import ModelError
 from stoker.models import gemma3, gpt_oss, granite, llama, llama4, mistral, qwen, qwen3_5
+from stoker.models.config_keys import refuse_unsupported, unknown_keys
 from stoker.models.encoder import ENCODERS, encoder_weights
-from stoker.models.headless import is_classifier, lacks_head, prefixed
+from stoker.models.headless import is_classifier, lacks_head, prefixed, with_embeddings
 from stoker.models.heads import Classifier
 from stoker.models.module import Module
 from stoker.models.multimodal import WRAPPERS, text_settings, text_weights
@@ -38,12 +39,17 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
     """As a text-only checkpoint has it, with the settings that its config leaves to its family's defaults."""
     config = text_settings(Settings(checkpoint.config))
     family = config.choice("model_type", _MODEL_TYPES)
+    for each in (checkpoint.config, config.values):
+        refuse_unsupported(each, family)
     if "num_experts" in config:  # transformers takes either name
         config = config.with_defaults(num_local_experts=config.integer("num_experts"))
     config = config.with_defaults(**family.defaults)
     if config.values["model_type"] in ENCODERS:
-        return replace(checkpoint, config=config.values, weights=encoder_weights(checkpoint.weights), generates=False)
+        weights = encoder_weights(checkpoint.weights, config.flag("tie_word_embeddings", True))
+        return replace(checkpoint, config=config.values, weights=weights, generates=False)
     weights = text_weights(checkpoint.weights)
+    if config.flag("tie_word_embeddings", False):
+        weights = with_embeddings(weights)
     if lacks_head(checkpoint.config, weights, config.flag("tie_word_embeddings", False)):
         tied = {**config.values, "tie_word_embeddings": True}  # a stand-in, which `trace` drops
         return replace(checkpoint, config=tied, weights=prefixed(weights), generates=False)
@@ -64,6 +70,14 @@ def trace(checkpoint: Checkpoint) -> Program:
         return program
     context = min(program.context, checkpoint.text_tokens or program.context)
     return replace(program, head=(), logits=program.hidden, context=context)
+
+
+def ignored_keys(checkpoint: Checkpoint) -> list[str]:
+    """The keys of a traced checkpoint's files that may change its results, and that stoker does not apply."""
+    text = text_settings(Settings(checkpoint.config))
+    family = text.choice("model_type", _MODEL_TYPES)
+    unknown = (key for config in (checkpoint.config, text.values) for key in unknown_keys(config, family))
+    return list(dict.fromkeys((*checkpoint.ignored_keys, *unknown)))
 
 
 def read_classifier(checkpoint: Checkpoint, program: Program) -> Classifier | None:

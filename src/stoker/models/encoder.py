@@ -21,6 +21,8 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _PREFIX = re.compile(r"^(bert|roberta|distilbert)\.")
+_TABLE = "embeddings.word_embeddings.weight"
+_TIED_HEADS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight", "vocab_projector.weight")
 _PRETRAINING_HEADS = re.compile(r"(cls|lm_head|vocab_(transform|layer_norm|projector))\.")
 
 
@@ -41,8 +43,13 @@ class _Layout:
     has_types: bool = True
     follow_padding: bool = False
 
+    def family(self) -> Family:
+        names = (self.width, self.inner, self.depth, self.heads, self.activation)
+        return Family(
+            self.build, keys=(*names, "layer_norm_eps", "position_embedding_type", "type_vocab_size"), causal=False
+        )
+
     def build(self, ops: Ops, config: Settings, root: Module) -> Program:
-        config.refuse("is_decoder", "add_cross_attention")
         config.choice("position_embedding_type", {"absolute": None}, "absolute")
         width, inner, depth, heads = map(config.integer, (self.width, self.inner, self.depth, self.heads))
         if width % heads:
@@ -97,17 +104,19 @@ _DISTILBERT = _Layout(
     has_types=False,
 )
 ENCODERS = {
-    "bert": Family(_Layout().build),
-    "distilbert": Family(_DISTILBERT.build),
-    **dict.fromkeys(("roberta", "xlm-roberta"), Family(_Layout(follow_padding=True).build)),
+    "bert": _Layout().family(),
+    "distilbert": _DISTILBERT.family(),
+    **dict.fromkeys(("roberta", "xlm-roberta"), _Layout(follow_padding=True).family()),
 }
 
 
-def encoder_weights(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+def encoder_weights(weights: Mapping[str, Weight], tied: bool) -> dict[str, Weight]:
     """Under the names of an encoder that was saved without a head. One whose new name is taken keeps its old one."""
     renamed: dict[str, Weight] = {}
     for name, weight in weights.items():
         plain = _PREFIX.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
         if not _PRETRAINING_HEADS.match(plain):
             renamed[name if plain in weights or plain in renamed else plain] = weight
+        elif tied and plain in _TIED_HEADS and not any(each.endswith(_TABLE) for each in weights):
+            renamed[_TABLE] = weight
     return renamed

@@ -12,10 +12,15 @@ from stoker.models.settings import Settings
 
 @dataclass(frozen=True)
 class Family:
-    """`defaults` are those of transformers' config class, which a saved config may leave out."""
+    """`defaults` are those of transformers' config class, which a saved config may leave out.
+
+    `keys` are the other settings of its config class, beside those that every decoder has.
+    """
 
     build: Callable[[Ops, Settings, Module], Program]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    keys: tuple[str, ...] = ()
+    causal: bool = True
 
 
 def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:

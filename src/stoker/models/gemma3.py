@@ -9,7 +9,6 @@ from stoker.models.settings import Settings
 
 
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
-    config.refuse("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
     decoder = Decoder(ops, config, root, norm_offset=1.0, activation="hidden_activation")
     local = config.section("rope_parameters").section("sliding_attention")
     local_angles = decoder.angles(local.with_defaults(rope_theta=config.number("rope_local_base_freq")))
@@ -42,4 +41,5 @@ GEMMA3 = Family(
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
+    ("layer_types",),
 )

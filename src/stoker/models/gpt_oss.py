@@ -66,4 +66,5 @@ GPT_OSS = Family(
             "original_max_position_embeddings": 4096,
         },
     },
+    ("layer_types", "swiglu_alpha", "num_experts"),
 )

@@ -43,5 +43,6 @@ def _granite(decoder: Decoder, feed_forward: Block) -> Program:
     return decoder.finish(x, 1 / config.number("logits_scaling", 1.0))
 
 
-DENSE = Family(_dense)
-MOE = Family(_moe)
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+DENSE = Family(_dense, keys=_MULTIPLIERS)
+MOE = Family(_moe, keys=(*_MULTIPLIERS, "num_local_experts", "num_experts", "num_experts_per_tok"))

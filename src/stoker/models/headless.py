@@ -1,4 +1,4 @@
-"""Checkpoints that were saved without a language-model head."""
+"""Checkpoints that were saved without a language-model head, or with that in place of the embeddings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +19,13 @@ def prefixed(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """Under the names that a decoder's tensors have beside a head."""
     prefix = "model." * _is_bare(weights)
     return {name if name == "lm_head.weight" else prefix + name: weight for name, weight in weights.items()}
+
+
+def with_embeddings(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A tied model may store its one table under the head's name."""
+    if "model.embed_tokens.weight" in weights or _is_bare(weights):
+        return dict(weights)
+    return {"model.embed_tokens.weight" if name == "lm_head.weight" else name: each for name, each in weights.items()}
 
 
 def _is_bare(weights: Mapping[str, Weight]) -> bool:

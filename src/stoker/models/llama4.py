@@ -72,4 +72,5 @@ LLAMA4 = Family(
         "attn_scale": 0.1,
         "floor_scale": 8192,
     },
+    ("layer_types", "moe_layers", "no_rope_layers", "use_qk_norm"),
 )

@@ -40,10 +40,12 @@ def _experts(decoder: Decoder, x: Value, layer: Module) -> Value:
 
 
 _DEFAULTS = shape(32000, 4096, 32, 32, 8, 131072) | {"intermediate_size": 14336}
-MISTRAL = Family(_model, _DEFAULTS | {"sliding_window": 4096})
+_WINDOW = ("sliding_window", "layer_types")
+MISTRAL = Family(_model, _DEFAULTS | {"sliding_window": 4096}, _WINDOW)
 MIXTRAL = Family(
     partial(_model, moe=True),
     _DEFAULTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+    (*_WINDOW, "num_experts"),
 )
 MINISTRAL3 = Family(
     _model,
@@ -62,4 +64,5 @@ MINISTRAL3 = Family(
             "llama_4_scaling_beta": 0.1,
         },
     },
+    _WINDOW,
 )

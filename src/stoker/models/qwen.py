@@ -51,11 +51,13 @@ _DENSE = shape(151936, 4096, 32, 32, 32, 32768) | {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-QWEN2 = Family(partial(_dense, normed=False), _DENSE)
-QWEN3 = Family(partial(_dense, normed=True), _DENSE | {"head_dim": 128})
+_WINDOW = ("use_sliding_window", "max_window_layers", "layer_types")
+QWEN2 = Family(partial(_dense, normed=False), _DENSE, _WINDOW)
+QWEN3 = Family(partial(_dense, normed=True), _DENSE | {"head_dim": 128}, _WINDOW)
 QWEN3_MOE = Family(
     _moe,
     shape(151936, 2048, 24, 32, 4, 32768)
     | {"intermediate_size": 6144, "sliding_window": 4096}
     | {"num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    (*_WINDOW, "num_experts", "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"),
 )

@@ -18,6 +18,8 @@ _SIGMOID = Gating("sigmoid")
 
 
 def _model(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
+    if moe:
+        config.refuse("mlp_only_layers")
     decoder = Decoder(ops, config, root, norm_offset=1.0)
     x, angles = decoder.embed(), decoder.angles(axis=partial(_axis, rope_settings(config).integers("mrope_section")))
 
@@ -66,8 +68,9 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_KEYS = ("layer_types", "mlp_only_layers")
 DENSE = Family(
-    partial(_model, moe=False), shape(248320, 4096, 32, 16, 4, 32768) | _DEFAULTS | {"intermediate_size": 12288}
+    partial(_model, moe=False), shape(248320, 4096, 32, 16, 4, 32768) | _DEFAULTS | {"intermediate_size": 12288}, _KEYS
 )
 MOE = Family(
     partial(_model, moe=True),
@@ -75,4 +78,5 @@ MOE = Family(
     | _DEFAULTS
     | {"num_local_experts": 256, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    (*_KEYS, "num_experts"),
 )

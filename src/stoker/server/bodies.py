@@ -1,6 +1,5 @@
 """JSON bodies into typed requests, with errors that name the field."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -36,7 +35,7 @@ def parse_object(data: bytes, what: str = "the body") -> Json:
         # JavaScript cuts strings inside emoji, and a client resends the half with every later turn.
         data = _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data)
     try:
-        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        value = msgspec.json.decode(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise RequestError(f"{what} is not valid UTF-8", code="invalid_json") from None
     except RecursionError:

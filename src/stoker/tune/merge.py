@@ -17,9 +17,11 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.extras import OTHER_MODELS
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import locate_adapter, open_model_or_adapter
+from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.models import trace
+from stoker.models.vision import TOWERS
 from stoker.progress import Progress, no_progress
 from stoker.tune.base import require_float_folder
 from stoker.tune.extra import require_extra
@@ -60,6 +62,8 @@ def merge(
         raise ConfigError(f"{output} is this adapter's base; choose another output")
     require_float_folder(base)
     adapt_program(trace(base), [adapter])  # checks that they fit
+    if base.config["model_type"] in TOWERS:
+        adapter.refuse_vision("merge it with PEFT's merge_and_unload()")
     with _replacing(output) as draft:
         untied = _write_weights(draft, base, adapter, _TYPES.get(dtype), progress)
         _write_settings(draft, base, _TYPES.get(dtype), untied)
@@ -87,6 +91,7 @@ def _write_weights(folder: Path, base: Checkpoint, adapter: Adapter, dtype: str 
     folded: set[str] = set()
     shards = selection.choose_shards(set(selection.list_folder(base.path)), base.path)
     has_head = any(_place(name) == "lm_head" for name in base.weights)
+    has_table = any(_place(name) == "embed_tokens" for name in base.weights)
     files: dict[str, str] = {}
     size, rounded = 0, False
     with progress("Merging", len(shards)) as advance:
@@ -97,6 +102,8 @@ def _write_weights(folder: Path, base: Checkpoint, adapter: Adapter, dtype: str 
                 if _place(name) == "embed_tokens" and "lm_head" in adapter.updates and not has_head:
                     prefix = "language_model." if name.startswith("language_model.") else ""
                     tensors[f"{prefix}lm_head.weight"] = merged("lm_head", weight)
+                if _place(name) == "lm_head" and "lm_head" in adapter.updates and not has_table:
+                    tensors[name.replace("lm_head", "model.embed_tokens")] = merged("embed_tokens", weight)
             file = "model.safetensors" if len(shards) == 1 else f"model-{index:05}-of-{len(shards):05}.safetensors"
             safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
             (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library lets only the owner read it
@@ -126,7 +133,7 @@ def _write_settings(folder: Path, base: Checkpoint, dtype: str | None, untied: b
     if isinstance(settings.get("text_config"), dict):
         settings["text_config"] = changed(settings["text_config"])
     _write_json(folder / selection.CONFIG, settings)
-    _copy(base.path, folder, _FROM_BASE)
+    _copy(base.path, folder, (*_FROM_BASE, *SENTENCE_FILES, *module_files(base.path)))
 
 
 def _write_readout(folder: Path, source: Path, adapter: Adapter) -> None:

@@ -45,6 +45,7 @@ _LLAMA = names.decoder() + names.attention(interleaved=True)
 _QWEN3 = names.decoder() + names.attention() + names.head_norms()
 _OFFSET_NORMS = names.decoder("post_attention_norm", PLUS_ONE) + names.attention() + names.head_norms(PLUS_ONE)
 _ROPE_AXES = {"rope.dimension_sections": [11, 11, 10, 0]}
+_WITHOUT_ROPE = {"rope.scaling.finetuned": (True,)}  # Granite's switch for rope
 _ONE_ROW = Values(lambda matrix: matrix.ravel(), lambda row: row.reshape(1, -1))
 
 
@@ -64,9 +65,12 @@ ARCHITECTURES = {
         also_stores=("mistral", "ministral"),
     ),
     "mistral3": Architecture("ministral3", _DENSE, _LLAMA + names.mlp()),
-    "granite": Architecture("granite", _GRANITE, _LLAMA + names.mlp()),
+    "granite": Architecture("granite", _GRANITE, _LLAMA + names.mlp(), refused_keys=_WITHOUT_ROPE),
     "granitemoe": Architecture(
-        "granitemoe", _GRANITE + _EXPERTS, _LLAMA + names.experts("block_sparse_moe", "router.layer")
+        "granitemoe",
+        _GRANITE + _EXPERTS,
+        _LLAMA + names.experts("block_sparse_moe", "router.layer"),
+        refused_keys=_WITHOUT_ROPE,
     ),
     "qwen2": Architecture("qwen2", _DENSE, names.decoder() + names.attention() + names.mlp()),
     "qwen3": Architecture("qwen3", _DENSE, _QWEN3 + names.mlp()),
@@ -112,7 +116,6 @@ ARCHITECTURES = {
             names.layer("post_feedforward_layernorm", "post_ffw_norm", PLUS_ONE),
         ),
         implied=_gemma3,
-        refused_keys=("final_logit_softcapping",),
     ),
     "gpt-oss": Architecture(
         "gpt_oss",
@@ -150,7 +153,7 @@ ARCHITECTURES = {
             "floor_scale": 8192,
             "attn_scale": 0.1,
         },
-        refused_keys=("attention.sliding_window",),
+        refused_keys={"attention.sliding_window": ()},
     ),
 }
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.metadata import Array, Metadata
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.weight import Weight
 
@@ -16,6 +16,11 @@ YARN_SETTINGS = {
     "yarn_beta_slow": "beta_slow",
     "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
+}
+# Each has a flag for every layer.
+_LAYER_TYPES = {
+    "attention.sliding_window_pattern": "sliding_attention",
+    "attention.recurrent_layers": "linear_attention",
 }
 
 
@@ -31,6 +36,7 @@ def translate_config(
     for tensor in architecture.tensors:
         if tensor.bias_flag:
             config[tensor.bias_flag] = f"{tensor.gguf_name.format(0)}.bias" in stored
+    config["attention_bias"] |= "blk.0.attn_qkv.bias" in stored
     for name in ("bos_token_id", "eos_token_id"):
         config[name] = metadata.get(f"tokenizer.ggml.{name}", int)
     rotated = _positive(metadata, f"{prefix}.rope.dimension_count", int) or config["head_dim"]
@@ -53,21 +59,35 @@ def translate_config(
 
 
 def _settings(metadata: Metadata, prefix: str, architecture: Architecture) -> dict[str, Any]:
-    for key in architecture.refused_keys:
-        if f"{prefix}.{key}" in metadata.values:
-            raise metadata.file.error(f"sets {prefix}.{key}, which is not supported")
     config: dict[str, Any] = {"model_type": architecture.model_type}
     for setting in architecture.settings:
         key = f"{prefix}.{setting.key}"
-        value = _positive(metadata, key, setting.kind) or (setting.default and setting.default(config))
+        given = metadata
+        if isinstance(metadata.values.get(key), Array) and "num_hidden_layers" in config:
+            if setting.key in _LAYER_TYPES:
+                continue
+            given = Metadata(metadata.file, {key: _same_in_every_layer(metadata, key, config["num_hidden_layers"])})
+        value = _positive(given, key, setting.kind) or (setting.default and setting.default(config))
         if not value:
             raise metadata.file.error(f"lacks a value for {key}")
         if setting.times and value % config[setting.times]:
             raise metadata.file.error(f"{key} is {value}, not a multiple of {config[setting.times]}")
         config[setting.name] = value // config[setting.times] if setting.times else value
+    blocks = config["num_hidden_layers"]
     if drafts := _positive(metadata, f"{prefix}.nextn_predict_layers", int):  # counted among the blocks
-        config |= {DRAFT_LAYERS: drafts, "num_hidden_layers": config["num_hidden_layers"] - drafts}
+        config |= {DRAFT_LAYERS: drafts, "num_hidden_layers": blocks - drafts}
+    for key, kind in _LAYER_TYPES.items():
+        if isinstance(metadata.values.get(f"{prefix}.{key}"), Array):
+            flags = metadata.numbers(f"{prefix}.{key}", blocks)[: config["num_hidden_layers"]]
+            config["layer_types"] = [kind if flag else "full_attention" for flag in flags]
     return config | dict(architecture.implied(config))
+
+
+def _same_in_every_layer(metadata: Metadata, key: str, layers: int) -> object:
+    first, *others = metadata.numbers(key, layers).tolist()
+    if any(value != first for value in others):
+        raise metadata.file.error(f"{key} differs from layer to layer, which is not supported")
+    return first
 
 
 def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] = float) -> float | None:

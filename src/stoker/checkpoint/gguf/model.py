@@ -3,20 +3,27 @@
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.generation import sampling_defaults
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.config import translate_config
 from stoker.checkpoint.gguf.header import Header, read_header
+from stoker.checkpoint.gguf.keys import check_keys
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.weights import translate_weights
 from stoker.checkpoint.hollow import hollow
 from stoker.checkpoint.selection import gguf_parts
+from stoker.checkpoint.sentence import Embedding, Pooling
 from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
 
 DECISIONS_KEY = "stoker.decisions"
+EMBEDDING_KEY = "stoker.embedding"  # what llama.cpp has no keys for, as JSON
+POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -42,6 +49,7 @@ def open_gguf(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
     architecture = ARCHITECTURES[prefix]
     if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):
         architecture = architecture.with_experts
+    ignored_keys = check_keys(metadata, prefix, architecture)
     config = translate_config(metadata, prefix, architecture, stored)
     sampling = {setting: metadata.values.get(key) for setting, key in SAMPLING_KEYS.items()}
     return Checkpoint(
@@ -52,7 +60,24 @@ def open_gguf(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
         generation=sampling_defaults(sampling, file.path),
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
         decisions=metadata.get(DECISIONS_KEY, str),
+        embedding=_embedding(metadata, f"{prefix}.pooling_type"),
+        ignored_keys=ignored_keys,
     )
+
+
+def _embedding(metadata: Metadata, key: str) -> Embedding | None:
+    if (number := metadata.get_or(key, 0)) in (0, -1):  # none, and unspecified
+        return None
+    if number not in POOLING_TYPES:
+        raise metadata.file.error(f"sets {key} to {number}; supported: 1 (mean), 2 (first token), 3 (last token)")
+    try:
+        rest = msgspec.json.decode(metadata.get_or(EMBEDDING_KEY, "{}"), type=dict[str, object])
+        embedding = msgspec.convert(rest | {"pooling": POOLING_TYPES[number]}, Embedding)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise metadata.file.error(f"{EMBEDDING_KEY} cannot be read: {error}") from None
+    if embedding.wording.default_prompt not in (None, *embedding.wording.prompts):
+        raise metadata.file.error(f"the default prompt of {EMBEDDING_KEY} is not among its prompts")
+    return embedding
 
 
 def _read_parts(path: Path) -> list[Header]:

@@ -56,7 +56,8 @@ class Architecture:
     """A file is read as `model_type`, or as `with_experts` if it has any. `also_stores` lists other model types.
 
     `implied` gives the settings that llama.cpp builds in and GGUF has no key for, from those that it has.
-    `fixed_keys` are needed by llama.cpp and tell us nothing. `refused_keys` ask for what we do not compute.
+    `fixed_keys` are needed by llama.cpp and tell us nothing. `refused_keys` ask for what we do not compute,
+    but at the values listed.
     """
 
     model_type: str
@@ -64,6 +65,6 @@ class Architecture:
     tensors: tuple[Tensor, ...]
     implied: Callable[[Config], Mapping[str, Any]] = lambda _: {}
     fixed_keys: Mapping[str, Any] = field(default_factory=dict)
-    refused_keys: tuple[str, ...] = ()
+    refused_keys: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     with_experts: "Architecture | None" = None
     also_stores: tuple[str, ...] = ()

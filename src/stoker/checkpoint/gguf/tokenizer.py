@@ -1,16 +1,23 @@
 """The tokenizer stored in a GGUF file."""
 
+import re
+from collections.abc import Iterable
+
 import numpy as np
 import tokenizers
 from tokenizers import processors
 
-from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.metadata import Array, Metadata
 from stoker.checkpoint.gguf.vocabularies import VOCABULARIES
-from stoker.checkpoint.tokenizer import Tokenizer, library_errors
+from stoker.checkpoint.tokenizer import END_OF_TURN, Tokenizer, library_errors
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+STOP_TOKENS_KEY = "stoker.stop_token_ids"  # those for which llama.cpp has no key
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
 
 
 def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
@@ -24,6 +31,10 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
     for token_id in [token_id for token_id, token in enumerate(tokens) if not token]:
         tokens[token_id], types[token_id] = f"[EMPTY_{token_id}]", _UNUSED
     ids = (_SENTENCEPIECE_IDS if kind == "llama" else {}) | _role_ids(metadata, len(tokens))
+    template = metadata.get("tokenizer.chat_template", str)
+    stop_ids = [ids[role] for role in _STOP_ROLES if role in ids] + _more_stop_ids(metadata)
+    markers = _markers(template, (tokens[token_id] for token_id in ids.values() if token_id < len(tokens)))
+    types[[i for i, token in enumerate(tokens) if token in markers and types[i] == _NORMAL]] = _CONTROL
     with library_errors(metadata.file.path):
         backend, add_bos = VOCABULARIES[kind](metadata, _vocab(metadata, tokens))
         backend.add_tokens(
@@ -39,12 +50,23 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         )
         return Tokenizer(
             backend,
-            eos_ids=[ids[role] for role in ("eos", "eot", "eom") if role in ids],
-            chat_template=metadata.get("tokenizer.chat_template", str),
+            eos_ids=stop_ids,
+            chat_template=template,
             tool_template=metadata.get("tokenizer.chat_template.tool_use", str),
             special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
+
+
+def _markers(template: str | None, with_roles: Iterable[str]) -> set[str]:
+    """Tokens that are special whatever their type. Converters often type a fine-tune's own as normal."""
+    return {*END_OF_TURN, *_TURN_MARKER.findall(template or ""), *filter(_BRACKETED.fullmatch, with_roles)}
+
+
+def _more_stop_ids(metadata: Metadata) -> list[int]:
+    if (array := metadata.get(STOP_TOKENS_KEY, Array)) is None:
+        return []
+    return metadata.numbers(STOP_TOKENS_KEY, array.count).astype(np.int64).tolist()  # type: ignore[no-any-return]
 
 
 def _vocab(metadata: Metadata, tokens: list[str]) -> dict[str, int]:
@@ -57,7 +79,7 @@ def _vocab(metadata: Metadata, tokens: list[str]) -> dict[str, int]:
 
 def _role_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:
     ids = {}
-    for role in (*ROLES.values(), "eot", "eom"):
+    for role in (*ROLES.values(), *_STOP_ROLES):
         key = f"tokenizer.ggml.{role}_token_id"
         token_id = metadata.get(key, int)
         if token_id is None or token_id in (-1, 2**32 - 1):  # converters write "none" in both ways

@@ -32,7 +32,7 @@ def _byte_level(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
             raise metadata.file.error(f"the merge {merge!r} makes a token that is not in the vocabulary")
         merges.append((left, right))
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=pre.ignore_merges))
-    if pre.nfc:
+    if metadata.get_or("tokenizer.ggml.normalizer.nfc", pre.nfc):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()

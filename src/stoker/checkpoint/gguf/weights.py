@@ -21,7 +21,7 @@ def translate_weights(
     """A tensor that the table lacks keeps its name, for the model to refuse."""
     table = {theirs: (ours, tensor) for tensor in architecture.tensors for ours, theirs in tensor.names()}
     weights = {}
-    for name, weight in _with_scales(file, stored).items():
+    for name, weight in _unfused(file, config, _with_scales(file, stored)).items():
         layer = _LAYER.search(name)
         drafts = layer and 0 <= int(layer[0]) - config["num_hidden_layers"] < config.get(DRAFT_LAYERS, 0)
         if name == ROPE_DIVISORS or drafts:
@@ -36,6 +36,26 @@ def translate_weights(
         if name in weights:
             raise file.error(f"two tensors stand for {name}")
         weights[name] = replace(weight, name=name)
+    return weights
+
+
+def _unfused(file: File, config: Config, stored: Mapping[str, Weight]) -> dict[str, Weight]:
+    """An attention layer's `attn_qkv` holds its queries, keys and values in turn. DeltaNet's stays whole."""
+    weights, size = dict(stored), config["num_key_value_heads"] * config["head_dim"]
+    for name, fused in stored.items():
+        block, found, role = name.partition(".attn_qkv.")
+        if not found or f"{block}.attn_output.weight" not in stored:
+            continue
+        if len(fused.shape) > 2 or (queries := fused.shape[0] - 2 * size) <= 0:
+            raise file.error(f"tensor {name} has shape {list(fused.shape)}, unfit for keys and values of {size} each")
+        del weights[name]
+        for letter, first, count in (("q", 0, queries), ("k", queries, size), ("v", queries + size, size)):
+            if (part := f"{block}.attn_{letter}.{role}") in stored:
+                raise file.error(f"two tensors stand for {part}")
+            if len(fused.shape) == 1:
+                weights[part] = Weight.from_floats(part, fused.floats()[first : first + count])
+            else:
+                weights[part] = fused.slice_rows(first, count)
     return weights
 
 
