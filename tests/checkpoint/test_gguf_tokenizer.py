@@ -105,6 +105,8 @@ def test_refusals(build, changes, expected):
         ("kimi-k2", "aB漢字c", "a|B|漢字|c"),
         ("exaone-moe", "a b c, d", "a b c|,| d"),
         ("seed-coder", "a;\nb", "a|;|\n|b"),
+        ("spark2_5", "a;\n\n12", "a|;|\n|\n|1|2"),
+        ("zonos3", "a b, c?! 1234", "a b, c|?!| |123|4"),
     ],
 )
 def test_how_words_are_cut(pre, text, words):
@@ -120,3 +122,17 @@ def test_markers_that_are_typed_as_normal(build):
     assert tokenizer.encode("".join(more[:3]), add_special_tokens=False) == [start, end, done]
     assert tokenizer.stop_ids == {1, 2, end, done}
     assert pieces(tokenizer, "<b>") == ["<", "b", ">"]
+
+
+def test_bpe_that_marks_spaces(build):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁ab", "<0x21>"]
+    tokenizer = build(pre="sarvam-moe", tokens=tokens, token_type=[2, 3, 3, 1, 1, 1, 1, 1, 6], merges=["▁ a", "▁a b"])
+    assert tokenizer.encode("a ab!", add_special_tokens=True) == [4, 7, 8]
+    assert tokenizer.decode([7, 8]) == " ab!"
+
+
+@pytest.mark.parametrize(("kind", "stops"), [(3, True), (4, False), (1, False)])
+def test_an_end_of_text_that_has_no_role(build, kind, stops):
+    types = [3, 3, 3, 4, 5] + [1] * (len(TOKENS) - 5)
+    tokenizer = build(tokens=[*TOKENS, "<eos>"], token_type=[*types, kind])
+    assert (len(TOKENS) in tokenizer.stop_ids) == stops

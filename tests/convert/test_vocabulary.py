@@ -60,6 +60,17 @@ def test_the_template_for_tools_survives(tmp_path):
     assert rewritten(source, tmp_path).tool_template == "{{ tools }}"
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+def test_the_spaces_around_special_tokens(tmp_path, legacy):
+    flags = {"2": {"content": "</s>", "special": True, "rstrip": True, "normalized": False}}
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "added_tokens_decoder": flags}
+    write(tmp_path, sentencepiece(), {"model_type": "llama"}, config)
+    source = load_folder_tokenizer(tmp_path)
+    written = rewritten(source, tmp_path)
+    for text in ("<s>the", " the", "the</s>\n the"):
+        assert written.encode(text, add_special_tokens=False) == source.encode(text, add_special_tokens=False)
+
+
 def test_a_real_tokenizer(tmp_path):
     source = open_checkpoint(SMOL).load_tokenizer()
     written, text = rewritten(source, tmp_path), "<|im_start|>user\n  It's 2024!<|im_end|>\n"

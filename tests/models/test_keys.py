@@ -43,6 +43,18 @@ def test_every_key_of_transformers_configs_is_in_a_list(tmp_path, model_type):
     assert ignored_keys(open_checkpoint(str(write_folder(tmp_path, config=config | {"quantization_config": {}})))) == []
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen3_moe", "qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0},
+        {"model_type": "qwen3_5", "language_model_only": False, "text_config": {"output_gate_type": "swish"}},
+        {"model_type": "bert", "sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"},
+    ],
+)
+def test_keys_that_published_configs_add(tmp_path, config):
+    assert ignored_keys(open_checkpoint(str(write_folder(tmp_path, config=config)))) == []
+
+
 def test_unknown_keys_get_one_line(tmp_path, caplog):
     path, _ = save_gguf(tmp_path, "llama", edit=lambda keys, _: keys.update({"novel": 1, "ssm.state_size": 128}))
     configure(tmp_path, novel=1, residual_multiplier=0.5, unset=None, rope_parameters={"rope_theta": 1e4, "twist": 2})
@@ -65,6 +77,7 @@ def test_unknown_keys_get_one_line(tmp_path, caplog):
         ("qwen2", "attention.max_alibi_bias", 0.0, 8.0),
         ("qwen3", "final_logit_softcapping", 0.0, 30.0),
         ("llama", "embedding_scale", 1.0, 12.0),
+        ("llama", "num_loops", 0, 2),
         ("granite", "rope.scaling.finetuned", True, False),
     ],
 )

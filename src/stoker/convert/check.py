@@ -22,8 +22,10 @@ def require_same_program(source: Program, written: Program) -> None:
 
 
 def require_same_tokenizer(source: Tokenizer, written: Tokenizer) -> None:
-    if source.encode(PROBE, add_special_tokens=True) != written.encode(PROBE, add_special_tokens=True):
-        raise ModelError("GGUF has no way to state how its tokenizer cuts text")
+    specials = (token for token, token_id in source.special_ids.items() if token_id < written.vocab_size)
+    for text in (PROBE, "".join(f" a {token} b{token}c" for token in specials)):
+        if source.encode(text, add_special_tokens=True) != written.encode(text, add_special_tokens=True):
+            raise ModelError("GGUF has no way to state how its tokenizer cuts text")
     if lost := source.stop_ids - written.stop_ids:
         raise ModelError(f"GGUF has no way to state the stop tokens {sorted(lost)}")
 

@@ -13,7 +13,7 @@ from stoker.checkpoint.formats import Format
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.gguf.metadata import Array, Metadata
 from stoker.checkpoint.gguf.model import DECISIONS_KEY, EMBEDDING_KEY, POOLING_TYPES, SAMPLING_KEYS
-from stoker.checkpoint.gguf.tokenizer import STOP_TOKENS_KEY
+from stoker.checkpoint.gguf.tokenizer import EXTRAS_KEY
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.checkpoint.sentence import Embedding, is_sentence_folder, read_pipeline, read_wording
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -47,9 +47,8 @@ def embedding_keys(checkpoint: Checkpoint, prefix: str) -> Keys:
     embedding = _declared_embedding(checkpoint) if is_sentence_folder(checkpoint.path) else checkpoint.embedding
     if embedding is None:
         return {}
-    rest = msgspec.to_builtins(embedding)
-    number = {pooling: number for number, pooling in POOLING_TYPES.items()}[rest.pop("pooling")]
-    return {f"{prefix}.pooling_type": number, EMBEDDING_KEY: msgspec.json.encode(rest).decode()}
+    number = {pooling: number for number, pooling in POOLING_TYPES.items()}[embedding.pooling]
+    return {f"{prefix}.pooling_type": number, EMBEDDING_KEY: msgspec.json.encode(embedding).decode()}
 
 
 def _declared_embedding(checkpoint: Checkpoint) -> Embedding:
@@ -64,7 +63,7 @@ def _declared_embedding(checkpoint: Checkpoint) -> Embedding:
 def _copied_keys(metadata: Metadata) -> Keys:
     keys: Keys = {}
     for key, value in metadata.values.items():
-        if key.startswith(("general.", "tokenizer.", DECISIONS_KEY, STOP_TOKENS_KEY)) and key != "general.alignment":
+        if key.startswith(("general.", "tokenizer.", DECISIONS_KEY, EXTRAS_KEY)) and key != "general.alignment":
             if isinstance(value, Array):
                 value = metadata.numbers(key, value.count) if value.dtype else metadata.strings(key)
             keys[key] = value

@@ -4,12 +4,13 @@ import json
 import logging
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 from gguf import TokenType
 
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
-from stoker.checkpoint.gguf.tokenizer import ROLES, STOP_TOKENS_KEY
+from stoker.checkpoint.gguf.tokenizer import EXTRAS_KEY, ROLES, TOKEN_FLAGS, Extras
 from stoker.checkpoint.pieces import SPACE_MARK
 from stoker.checkpoint.tokenizer import END_OF_TURN, Tokenizer
 from stoker.convert.container import Keys
@@ -19,7 +20,8 @@ log = logging.getLogger("stoker")
 
 PROBE = (
     "It's 1234567 o'clock, HE'LL say: \"naïveCamelCase é हिन्दी 漢字かな한글 Привет!\"...\n\n"
-    "  def f(x_1):\r\n\treturn `a`+$3.50 ^ x//y;\n/z   \n 🙂🙂 ~ 12ab  end'sake\n \n\n A漢字 1,2345       x"
+    "  def f(x_1):\r\n\treturn `a`+$3.50 ^ x//y;\n/z   \n 🙂🙂 ~ 12ab  end'sake\n \n\n A漢字 1,2345"
+    "       x  12 a\u200cb"
 )
 """A text that each known pre-tokenizer cuts in its own way."""
 
@@ -47,7 +49,7 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
     if tokenizer.tool_template:
         template["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
         template["tokenizer.chat_templates"] = ["tool_use"]
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template | _more_stops(tokenizer, roles)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template | _extras(tokenizer, spec, roles)
 
 
 def _unnamed_stops(tokenizer: Tokenizer) -> set[int]:
@@ -55,12 +57,11 @@ def _unnamed_stops(tokenizer: Tokenizer) -> set[int]:
     return {token for token in tokenizer.stop_ids if tokenizer.backend.id_to_token(token) not in END_OF_TURN}
 
 
-def _more_stops(tokenizer: Tokenizer, roles: dict[str, int]) -> Keys:
-    stated = {roles.get(role) for role in ("eos", "eot", "eom")}
-    if lost := sorted(_unnamed_stops(tokenizer) - stated):
+def _extras(tokenizer: Tokenizer, spec: dict[str, Any], roles: dict[str, int]) -> Keys:
+    if lost := sorted(_unnamed_stops(tokenizer) - {roles.get(role) for role in ("eos", "eot", "eom")}):
         log.warning("llama.cpp has keys for three stop tokens, so only stoker will end a reply at %s.", lost)
-    more = sorted(tokenizer.stop_ids - stated)
-    return {STOP_TOKENS_KEY: np.array(more, np.int32)} if more else {}
+    flags = {flag: frozenset(each["id"] for each in spec["added_tokens"] if each[flag]) for flag in TOKEN_FLAGS}
+    return {EXTRAS_KEY: msgspec.json.encode(Extras(tokenizer.stop_ids, flags), order="sorted").decode()}
 
 
 def _tokens(spec: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
@@ -86,7 +87,10 @@ def _sentencepiece_keys(tokenizer: Tokenizer, model: dict[str, Any], tokens: lis
     scores = np.array([-ranks.get(piece, len(model["merges"])) for piece in tokens], np.float32)
     first = tokenizer.encode("a", add_special_tokens=False)[0]
     prefixed = tokenizer.token_bytes(first).startswith(b" ")
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
+    keys: Keys = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
+    if isinstance(marking := tokenizer.backend.pre_tokenizer, tokenizers.pre_tokenizers.Metaspace):
+        keys["metaspace.prepend_scheme"] = marking.prepend_scheme
+    return keys
 
 
 def _pre_tokenizer_name(backend: tokenizers.Tokenizer, model: dict[str, Any]) -> str:

@@ -42,11 +42,12 @@ _TRAINING = """
 _TENSORS = """
     sinusoidal_pos_embds tie_weights_ tie_encoder_decoder pruned_heads cross_attention_hidden_size pooler_*
     directionality mtp_* rope_interleaved experts_per_token initial_context_length qk_layer_norms attn_output_gate
+    qkv_bias use_qk_norm shared_expert_intermediate_size
 """
 # For towers that are not run, or that their own section and the processor describe.
 _IMAGES = """
     mm_tokens_per_image multimodal_projector_bias projector_hidden_act spatial_merge_size vision_feature_layer
-    perceiver_config pixel_shuffle_factor use_resampler use_mrope
+    perceiver_config pixel_shuffle_factor use_resampler use_mrope language_model_only
 """
 # Older releases of transformers saved these in every config. It takes them from generation_config.json.
 _GENERATION = """
@@ -54,7 +55,9 @@ _GENERATION = """
     typical_p repetition_penalty length_penalty *no_repeat_ngram_size bad_words_ids num_return_sequences
     remove_invalid_values exponential_decay_length_penalty *suppress_tokens
 """
-_HARMLESS = (_BOOKKEEPING + _TRAINING + _TENSORS + _IMAGES + _GENERATION).split()
+# They choose between a cross-encoder's logit and its sigmoid, and a reply has both.
+_SCORES = " sbert_ce_default_activation_function sentence_transformers"
+_HARMLESS = (_BOOKKEEPING + _TRAINING + _TENSORS + _IMAGES + _GENERATION + _SCORES).split()
 
 _SWITCHES = """
     final_logit_softcapping attn_logit_softcapping clip_qkv is_encoder_decoder add_cross_attention

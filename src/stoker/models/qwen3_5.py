@@ -20,6 +20,7 @@ _SIGMOID = Gating("sigmoid")
 def _model(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
     if moe:
         config.refuse("mlp_only_layers")
+    config.choice("output_gate_type", dict.fromkeys(("swish", "silu")), "swish")
     decoder = Decoder(ops, config, root, norm_offset=1.0)
     x, angles = decoder.embed(), decoder.angles(axis=partial(_axis, rope_settings(config).integers("mrope_section")))
 
@@ -68,7 +69,7 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_KEYS = ("layer_types", "mlp_only_layers")
+_KEYS = ("layer_types", "mlp_only_layers", "output_gate_type")
 DENSE = Family(
     partial(_model, moe=False), shape(248320, 4096, 32, 16, 4, 32768) | _DEFAULTS | {"intermediate_size": 12288}, _KEYS
 )

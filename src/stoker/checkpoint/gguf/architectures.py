@@ -128,6 +128,7 @@ ARCHITECTURES = {
             names.layer("self_attn.sinks", "attn_sinks.weight", whole=True),
         ),
         implied=lambda _: {"swiglu_limit": 7.0},
+        refused_keys={"attention.sliding_window_pattern": (2,), "rope.freq_base_swa": (150000,)},
     ),
     "llama4": Architecture(
         "llama4_text",
@@ -153,7 +154,11 @@ ARCHITECTURES = {
             "floor_scale": 8192,
             "attn_scale": 0.1,
         },
-        refused_keys={"attention.sliding_window": ()},
+        refused_keys={
+            "attention.sliding_window": (),
+            "attention.sliding_window_pattern": (4,),
+            "rope.freq_base_swa": (500000,),
+        },
     ),
 }
 

@@ -46,7 +46,7 @@ def translate_config(
     config["rope_parameters"] = {}  # or the family's usual scaling would stand in for none
     config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
     if config["model_type"] == "gpt_oss" and config["rope_scaling"]:
-        config["rope_scaling"]["truncate"] = False  # as it was trained; GGUF has no key for this
+        config["rope_scaling"].setdefault("truncate", False)  # as it was trained, which few files say
     if strength := _positive(metadata, f"{prefix}.attention.temperature_scale"):
         period = _positive(metadata, f"{prefix}.rope.scaling.original_context_length", int)
         config["rope_scaling"] = (config["rope_scaling"] or {}) | {
@@ -116,6 +116,8 @@ def _yarn(metadata: Metadata, prefix: str, factor: float, context: int) -> dict[
     original = _positive(metadata, f"{prefix}.original_context_length", int) or context
     yarn: dict[str, Any] = {"original_max_position_embeddings": original}
     yarn |= {name: value for key, name in YARN_SETTINGS.items() if (value := _positive(metadata, f"{prefix}.{key}"))}
+    if (truncate := metadata.get(f"{prefix}.yarn_truncate", bool)) is not None:
+        yarn["truncate"] = truncate
     if "mscale_all_dim" in yarn:
         yarn["mscale"] = 1.0
     # This key multiplies YaRN's own scale, where Hugging Face's attention_factor replaces it.

@@ -13,13 +13,13 @@ Treatment = Literal["honoured", "harmless", "refused", "advice"]
 
 # Beside each architecture's own settings.
 _HONOURED = """
-    general.architecture general.alignment split.* stoker.decisions stoker.embedding stoker.stop_token_ids
+    general.architecture general.alignment split.* stoker.decisions stoker.embedding stoker.tokenizer
     general.sampling.temp general.sampling.top_k general.sampling.top_p general.sampling.min_p
     general.sampling.penalty_repeat
     expert_count nextn_predict_layers pooling_type attention.temperature_scale attention.recurrent_layers
     rope.dimension_count rope.scale_linear rope.scaling.type rope.scaling.factor rope.scaling.attn_factor
     rope.scaling.original_context_length rope.scaling.yarn_log_multiplier rope.scaling.yarn_ext_factor
-    rope.scaling.yarn_attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow
+    rope.scaling.yarn_attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate
     tokenizer.chat_template tokenizer.chat_template.tool_use
     tokenizer.ggml.model tokenizer.ggml.pre tokenizer.ggml.tokens tokenizer.ggml.token_type
     tokenizer.ggml.scores tokenizer.ggml.merges tokenizer.ggml.add_bos_token tokenizer.ggml.add_eos_token
@@ -27,13 +27,14 @@ _HONOURED = """
     tokenizer.ggml.eos_token_id tokenizer.ggml.eot_token_id tokenizer.ggml.eom_token_id
     tokenizer.ggml.unknown_token_id tokenizer.ggml.padding_token_id tokenizer.ggml.mask_token_id
     tokenizer.ggml.fim_pad_token_id tokenizer.ggml.fim_rep_token_id tokenizer.ggml.fim_sep_token_id
+    tokenizer.ggml.metaspace.prepend_scheme
 """
 _DESCRIPTIONS = """
     general.type general.name general.author general.version general.organization general.finetune general.basename
     general.description general.quantized_by general.size_label general.license* general.url general.doi general.uuid
     general.repo_url general.source.* general.base_model.* general.dataset* general.tags general.languages
     general.file_type general.quantization_version general.parameter_count quantize.* imatrix.*
-    tokenizer.chat_templates tokenizer.huggingface.json
+    general.tensor_extra.* tokenizer.chat_templates tokenizer.huggingface.json
 """
 # Every tensor's shape is checked, and a tensor that has no place is refused.
 _SIZES_OF_TENSORS = """
@@ -46,17 +47,17 @@ _SIZES_OF_TENSORS = """
 # Converters copy these from configs in which they have no effect, and llama.cpp does not read them either.
 _INERT = """
     attention.layer_norm_epsilon attention.sliding_window attention.sliding_window_pattern rope.freq_base_swa
-    rope.dimension_count_swa rope.scaling.finetuned
+    rope.dimension_count_swa rope.scaling.finetuned attention.rope_pattern
 """
-# For images, for filling in the middle, for templates that no request can name, or for kinds
-# of tokenizer that are refused.
+# For images, for filling in the middle, for tidying decoded text, for templates that no request can name, or for
+# kinds of tokenizer that are refused.
 _UNUSED_FEATURES = """
     rope.dimension_sections n_deepstack_layers deepstack_mapping
     tokenizer.ggml.fim_pre_token_id tokenizer.ggml.fim_suf_token_id tokenizer.ggml.fim_mid_token_id
     tokenizer.ggml.prefix_token_id tokenizer.ggml.suffix_token_id tokenizer.ggml.middle_token_id
     tokenizer.ggml.token_type_count tokenizer.ggml.seperator_token_id tokenizer.ggml.cls_token_id
     tokenizer.ggml.add_sep_token tokenizer.ggml.remove_extra_whitespaces tokenizer.ggml.precompiled_charsmap
-    tokenizer.rwkv.world tokenizer.chat_template.*
+    tokenizer.ggml.clean_spaces tokenizer.rwkv.world tokenizer.chat_template.*
 """
 _HARMLESS = _DESCRIPTIONS + _SIZES_OF_TENSORS + _INERT + _UNUSED_FEATURES
 
@@ -64,7 +65,8 @@ _SWITCHES = """
     attention.max_alibi_bias attention.clamp_kqv attention.scale attention.temperature_length attn_logit_softcapping
     router_logit_softcapping final_logit_softcapping use_parallel_residual swin_norm rescale_every_n_layers
     activation_sparsity_scale swiglu_clamp_exp swiglu_clamp_shexp rope.scaling.alpha experts_per_group
-    diffusion.shift_logits
+    diffusion.shift_logits num_loops realtime_delay_tokens tokenizer.ggml.normalizer.lowercase
+    tokenizer.ggml.normalizer.strip_accents
 """
 _FACTORS = """
     logit_scale residual_scale embedding_scale attention.output_scale expert_weights_scale expert_group_scale
@@ -79,10 +81,12 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "tensor_data_layout": ("reference", "Meta AI original pth"),
     **dict.fromkeys(("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix"), ()),
     "adapter.alora.invocation_tokens": (),
+    "prism.hadamard.version": (),  # the weights are rotated
 }
 # Suggestions that stoker does not follow. The model is whole without them, so they are reported and not refused.
 _ADVICE = """
     general.sampling.sequence general.sampling.xtc_* general.sampling.mirostat* general.sampling.penalty_last_n
+    tokenizer.ggml.suppress_tokens
 """
 
 

@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,6 +47,14 @@ class Metadata:
         if value is None:
             raise self.file.error(f"lacks {key}")
         return value
+
+    def json(self, key: str, kind: type[T]) -> T | None:
+        if (text := self.get(key, str)) is None:
+            return None
+        try:
+            return msgspec.json.decode(text, type=kind)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise self.file.error(f"{key} cannot be read: {error}") from None
 
     def numbers(self, key: str, count: int) -> NDArray[np.number]:
         array = self.require(key, Array)

@@ -1,9 +1,8 @@
 """A GGUF file, or the parts of a split one, as a checkpoint."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-import msgspec
 
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import File, model_error
@@ -70,14 +69,10 @@ def _embedding(metadata: Metadata, key: str) -> Embedding | None:
         return None
     if number not in POOLING_TYPES:
         raise metadata.file.error(f"sets {key} to {number}; supported: 1 (mean), 2 (first token), 3 (last token)")
-    try:
-        rest = msgspec.json.decode(metadata.get_or(EMBEDDING_KEY, "{}"), type=dict[str, object])
-        embedding = msgspec.convert(rest | {"pooling": POOLING_TYPES[number]}, Embedding)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise metadata.file.error(f"{EMBEDDING_KEY} cannot be read: {error}") from None
+    embedding = metadata.json(EMBEDDING_KEY, Embedding) or Embedding(POOLING_TYPES[number])
     if embedding.wording.default_prompt not in (None, *embedding.wording.prompts):
         raise metadata.file.error(f"the default prompt of {EMBEDDING_KEY} is not among its prompts")
-    return embedding
+    return replace(embedding, pooling=POOLING_TYPES[number])
 
 
 def _read_parts(path: Path) -> list[Header]:

@@ -68,6 +68,7 @@ _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"  # digits in threes, counte
 _BLOOM = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_SINGLE_BREAKS = r"|[\r\n]|\s+(?!\S)|\s+"
 _NOT_HAN = r"&&[^\p{Han}]]"
 _KIMI = (
     r"\p{Han}+|"
@@ -106,6 +107,16 @@ _BY_NAMES = {
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(_DEEPSEEK_V3),
+    "spark2_5": PreTokenizer(
+        (*_DEEPSEEK_V3[:2], _DEEPSEEK_V3[2].replace(rf"[\r\n]*|{_SPACES}", _SINGLE_BREAKS), _DIGIT)
+    ),
+    "flint": PreTokenizer(
+        (*_DEEPSEEK_V3[:2], rf"{_cased_words(f'{_CONTRACTION}?')}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}")
+    ),
+    "k2-horizon": PreTokenizer(
+        (rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}\u200c\u200d]+|{_THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",)
+    ),
+    "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
     "viking": PreTokenizer((_BLOOM, _DIGIT)),
     "chameleon": PreTokenizer(_CHAMELEON, add_bos=True),
@@ -126,3 +137,5 @@ _BY_NAMES = {
     ),
 }
 PRE_TOKENIZERS = {name: entry for names, entry in _BY_NAMES.items() for name in names.split()}
+# These are not byte-level: they spell text as SentencePiece does, and do not cut it into words. With each, `add_bos`.
+SPACE_MARKING = {"gemma4": True, "granite-embed-multi-311m": True, "sarvam-moe": False, "domyn-small": False}

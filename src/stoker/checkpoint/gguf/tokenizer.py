@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 
+import msgspec
 import numpy as np
 import tokenizers
 from tokenizers import processors
 
-from stoker.checkpoint.gguf.metadata import Array, Metadata
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.gguf.vocabularies import VOCABULARIES
 from stoker.checkpoint.tokenizer import END_OF_TURN, Tokenizer, library_errors
 
@@ -15,9 +16,19 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-STOP_TOKENS_KEY = "stoker.stop_token_ids"  # those for which llama.cpp has no key
+# llama.cpp stops at these too. Some vocabularies have them as ordinary text, so only control tokens count.
+_END_OF_TEXT = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+EXTRAS_KEY = "stoker.tokenizer"
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class Extras(msgspec.Struct):
+    """What llama.cpp has no keys for: every stop token, and the added tokens that have each of `TOKEN_FLAGS`."""
+
+    stop_ids: frozenset[int]
+    flags: dict[str, frozenset[int]] = {}
 
 
 def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
@@ -32,15 +43,21 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         tokens[token_id], types[token_id] = f"[EMPTY_{token_id}]", _UNUSED
     ids = (_SENTENCEPIECE_IDS if kind == "llama" else {}) | _role_ids(metadata, len(tokens))
     template = metadata.get("tokenizer.chat_template", str)
-    stop_ids = [ids[role] for role in _STOP_ROLES if role in ids] + _more_stop_ids(metadata)
     markers = _markers(template, (tokens[token_id] for token_id in ids.values() if token_id < len(tokens)))
     types[[i for i, token in enumerate(tokens) if token in markers and types[i] == _NORMAL]] = _CONTROL
+    extras = metadata.json(EXTRAS_KEY, Extras) or Extras(
+        frozenset(i for i in np.flatnonzero(types == _CONTROL).tolist() if tokens[i] in _END_OF_TEXT)
+    )
     with library_errors(metadata.file.path):
         backend, add_bos = VOCABULARIES[kind](metadata, _vocab(metadata, tokens))
         backend.add_tokens(
             [
-                tokenizers.AddedToken(tokens[i], special=bool(types[i] != _USER_DEFINED), normalized=False)
-                for i in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED)))
+                tokenizers.AddedToken(
+                    tokens[i],
+                    special=bool(types[i] != _USER_DEFINED),
+                    **{flag: i in extras.flags.get(flag, ()) for flag in TOKEN_FLAGS},
+                )
+                for i in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
             ]
         )
         first = ["bos"] if metadata.get_or("tokenizer.ggml.add_bos_token", add_bos) and "bos" in ids else []
@@ -50,7 +67,7 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         )
         return Tokenizer(
             backend,
-            eos_ids=stop_ids,
+            eos_ids=[*extras.stop_ids, *(ids[role] for role in _STOP_ROLES if role in ids)],
             chat_template=template,
             tool_template=metadata.get("tokenizer.chat_template.tool_use", str),
             special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
@@ -61,12 +78,6 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
 def _markers(template: str | None, with_roles: Iterable[str]) -> set[str]:
     """Tokens that are special whatever their type. Converters often type a fine-tune's own as normal."""
     return {*END_OF_TURN, *_TURN_MARKER.findall(template or ""), *filter(_BRACKETED.fullmatch, with_roles)}
-
-
-def _more_stop_ids(metadata: Metadata) -> list[int]:
-    if (array := metadata.get(STOP_TOKENS_KEY, Array)) is None:
-        return []
-    return metadata.numbers(STOP_TOKENS_KEY, array.count).astype(np.int64).tolist()  # type: ignore[no-any-return]
 
 
 def _vocab(metadata: Metadata, tokens: list[str]) -> dict[str, int]:
