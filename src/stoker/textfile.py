@@ -28,7 +28,7 @@ def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
     try:
         data = path.expanduser().read_bytes()
         allowed = _UNICODE if keep_bad_bytes else _UNICODE + _CODE_PAGES
-        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, no_match_encoding="utf-8")
+        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, no_match_encoding=None)
         encoding = found["encoding"] or "utf-8"
         text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape" if keep_bad_bytes else "strict").read()
     except OSError as error:

@@ -80,6 +80,8 @@ def test_refused_inputs(run, tmp_path):
         run([*LINES, LINES[0]])
     with pytest.raises(ConfigError, match="holds no requests"):
         run(["custom_id,prompt", "a,Hello"])
+    with pytest.raises(ConfigError, match="line 1 is not valid UTF-8"):
+        run('{"custom_id": "café"}'.encode("cp1252"))
     with pytest.raises(ConfigError, match="is the input file"):
         run(LINES, output=tmp_path / "in.jsonl")
     with pytest.raises(ConfigError, match="cannot write"):

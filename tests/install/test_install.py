@@ -1,5 +1,6 @@
 """Each way of installing, into a new environment outside the checkout. Only what is committed is built."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 from tests.convert.samples import save_wide
 from tests.process import serving
-from tests.support import ROOT
+from tests.support import ROOT, SMOL
 from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.release
@@ -88,6 +89,13 @@ def test_the_lowest_versions_of_the_dependencies_work(wheel, clone, tmp_path, mo
     for target in ("nvfp4", "q4_k"):
         run(programs / "stoker", "quantize", "model", "--to", target, "-o", f"{target}.gguf")
     run(programs / "stoker", "bench", "quality", "nvfp4.gguf", "--text", "text.txt", "--chunks", "1")
+
+    line = {"state": "Hi", "questions": {"polite": {"type": "noul", "instructions": "Polite?", "label": True}}}
+    (tmp_path / "dev.jsonl").write_text(json.dumps(line))
+    run(programs / "stoker", "eval", "q4_k.gguf", "dev.jsonl", "--report", "report.html")
+    assert "<svg" in (tmp_path / "report.html").read_text()
+    run(programs / "stoker", "plan", SMOL)
+    run(programs / "stoker", "serve", "--help")
 
     choice = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"], "additionalProperties": False}
     constraints = {

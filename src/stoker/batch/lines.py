@@ -39,15 +39,15 @@ def read_lines(path: Path) -> list[Line]:
     lines: list[Line] = []
     numbers: dict[str, int] = {}
     copies: Counter[bytes] = Counter()
-    any_object = False
+    any_object, problem = False, ""
     for number, text in enumerate(read_text(path, keep_bad_bytes=True).split("\n"), 1):
         data = text.strip().encode(errors="surrogateescape")
         if not data:
             continue
         try:
-            request = parse_object(data)
-        except RequestError:
-            content, custom_id = data, None
+            request = parse_object(data, f"line {number}")
+        except RequestError as error:
+            content, custom_id, problem = data, None, problem or f" ({error})"
         else:
             content, any_object = msgspec.json.encode(request, order="sorted"), True
             custom_id = request["custom_id"] if isinstance(request.get("custom_id"), str) else None
@@ -55,5 +55,5 @@ def read_lines(path: Path) -> list[Line]:
             raise ConfigError(f"{path}: lines {numbers[custom_id]} and {number} have the same custom_id {custom_id!r}")
         lines.append(Line(ID_PREFIX + name_of(content, copies), number, custom_id, data))
     if not any_object:
-        raise ConfigError(f"{path} holds no requests: it must have one JSON object on each line")
+        raise ConfigError(f"{path} holds no requests: it must have one JSON object on each line{problem}")
     return lines
