@@ -27,15 +27,15 @@ from typing import Any
 import tokenizers
 
 from stoker import _native
-from stoker.bench.invented import QWEN_2B, QWEN_9B, Shape, miniature
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
-from stoker.doctor.finding import Status
-from stoker.doctor.trial import Trial
 from stoker.engine.engine import Engine
 from stoker.engine.request import Event, Failed, Generated, Group, Probe, Request, SamplingParams
-from stoker.placement.hardware import probe
-from stoker.placement.planner import plan_model
+from stoker.planning.hardware import probe
+from stoker.planning.planner import plan_model
+from stoker.tools.bench.invented import QWEN_2B, QWEN_9B, Shape, miniature
+from stoker.tools.doctor.finding import Status
+from stoker.tools.doctor.trial import Trial
 
 Figures = dict[str, Any]
 
@@ -53,7 +53,7 @@ def mixture(trial: Trial) -> Figures:
 
 
 def _as_doctor_times(trial: Trial, mixture: bool) -> Figures:
-    from stoker.doctor.timings import time_model
+    from stoker.tools.doctor.timings import time_model
 
     findings = list(time_model(trial, mixture, time.time()))
     assert all(each.status != Status.FAILED for each in findings), findings
@@ -85,7 +85,7 @@ def _note_end(ends: SimpleQueue[Event], event: Event) -> None:
 
 def threads(trial: Trial) -> Figures:
     """The native kernels on Qwen3.5-2B in Q4_K, in tokens a second, from one thread to every core."""
-    from stoker.doctor.timings import time_requests
+    from stoker.tools.doctor.timings import time_requests
 
     shape, cores = replace(QWEN_2B, format_of=lambda _: "Q4_K" if trial.gpu else "Q4_0"), trial.hardware.cores
     figures: Figures = {"kernels": _native.instruction_sets()[0], "processor": _processor()}
@@ -103,7 +103,7 @@ def _processor() -> str:
 
 
 def _engine(trial: Trial, shape: Shape, **settings: Any) -> Engine:
-    from stoker.doctor.timings import start_engine
+    from stoker.tools.doctor.timings import start_engine
 
     program = (shape if trial.gpu else miniature(shape)).program()
     hardware = trial.hardware if settings["device"] != "cpu" else replace(trial.hardware, gpus=())

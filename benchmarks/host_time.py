@@ -33,18 +33,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 from stoker import _native
+from stoker.backends import staged
 from stoker.backends.torch import triton as triton_kernels
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.weights import Uploader
-from stoker.bench.invented import QWEN_2B
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.core import Core
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.task import Task
-from stoker.loader import new_core, staged
-from stoker.placement.memory_plan import MemoryPlan
-from stoker.placement.plan import Placement, Stage
+from stoker.llm.loading import new_core
+from stoker.planning.memory_plan import MemoryPlan
+from stoker.planning.plan import Placement, Stage
+from stoker.tools.bench.invented import QWEN_2B
 
 ROOT = Path(__file__).parent.parent
 SEQUENCES, PROMPT, REPLY, CONTEXT = 256, 256, 200, 8192

@@ -16,7 +16,6 @@ import tokenizers
 from huggingface_hub import snapshot_download
 
 import stoker
-from stoker.backends.program import Reach
 from stoker.backends.runner import CacheLayout, Reading
 from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import tool_format_of
@@ -24,12 +23,13 @@ from stoker.chat.formats.writing import write_calls
 from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.cache import Cache, CacheBudget
+from stoker.engine.cache.blocks import Cache, CacheBudget
 from stoker.engine.core import Core
 from stoker.engine.engine import Engine
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.validation import Limits
-from stoker.runtime.model import Model
+from stoker.graph.program import Reach
+from stoker.llm.model import Model
 from tests.server.harness import NAME, WatchedEngine, serving
 from tests.support import SMOL, shared
 

@@ -7,8 +7,9 @@ import transformers
 
 import stoker
 from stoker.backends.runner import Chunk
+from stoker.backends.runners import load_runner
 from stoker.config import Config
-from stoker.loader import load_runner, open_program
+from stoker.llm.opening import open_program
 
 VOCAB = 300  # not a whole number of panels
 SHAPE = {

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from stoker.errors import ConfigError, EngineError, InvalidReplyError, ModelError, RequestError, StokerError
 
 if TYPE_CHECKING:
+    from stoker.api import LLM
     from stoker.chat.conversation import ToolCall
     from stoker.engine.request import Logprob, SamplingParams
-    from stoker.llm import LLM
-    from stoker.runtime.results import Choice, Completion, Delta
-    from stoker.runtime.scoring import Classification, Relevance
+    from stoker.llm.results import Choice, Completion, Delta
+    from stoker.llm.scoring import Classification, Relevance
 
 __version__ = "0.1.0"
 
@@ -34,13 +34,13 @@ __all__ = [
 
 # Imported on first use, so that `import stoker` and `stoker --help` do not wait for numpy and the kernels.
 _LAZY = {
-    "LLM": "stoker.llm",
-    "Choice": "stoker.runtime.results",
-    "Classification": "stoker.runtime.scoring",
-    "Completion": "stoker.runtime.results",
-    "Delta": "stoker.runtime.results",
+    "LLM": "stoker.api",
+    "Choice": "stoker.llm.results",
+    "Classification": "stoker.llm.scoring",
+    "Completion": "stoker.llm.results",
+    "Delta": "stoker.llm.results",
     "Logprob": "stoker.engine.request",
-    "Relevance": "stoker.runtime.scoring",
+    "Relevance": "stoker.llm.scoring",
     "SamplingParams": "stoker.engine.request",
     "ToolCall": "stoker.chat.conversation",
 }

@@ -14,7 +14,7 @@ from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
 from stoker.chat.parsing.reply import Layout, ReplyParser
-from stoker.engine.grammar import Grammars
+from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Request, SamplingParams
 from tests.engine.schemas import DEFINITIONS, random_object
 from tests.scripted import tokenizer_for

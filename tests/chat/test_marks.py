@@ -9,7 +9,7 @@ import stoker
 from stoker.chat.marks import find_marks
 from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate
-from stoker.engine.prefix_tree import common_length
+from stoker.engine.cache.prefix_tree import common_length
 from tests.models.families import SMALL
 from tests.server.harness import NAME, serving
 from tests.support import shared

@@ -9,7 +9,7 @@ import torch
 from stoker.checkpoint.files import File
 from stoker.checkpoint.open import open_checkpoint, open_headers
 from stoker.config import Config
-from stoker.loader.opening import open_outline, open_program
+from stoker.llm.opening import open_outline, open_program
 from stoker.models import trace
 from tests.checkpoint.builders import refusal
 from tests.checkpoint.quantized.schemes import SCHEMES, save, under

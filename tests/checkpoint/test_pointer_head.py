@@ -12,7 +12,7 @@ import torch
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.torch_file import read_torch_file
 from stoker.errors import ModelError
-from tests.decide.kev import head_file
+from tests.decisions.kev import head_file
 
 
 def save(folder, **changes):

@@ -10,8 +10,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.batch.samples import read_results, request_line
 from tests.server.harness import HELLO, PATIENCE
+from tests.tools.batch.samples import read_results, request_line
 
 STOKER = [sys.executable, "-m", "stoker"]
 

@@ -6,12 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from stoker.backends.runner import Reading
-from stoker.engine.cache import Cache
+from stoker.engine.cache.blocks import Cache
 from stoker.engine.core import Core
 from stoker.engine.overlap import OverlappedCore
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.speculation import Speculator
+from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.task import Task
 
 VOCAB = 3

@@ -2,10 +2,10 @@
 
 import random
 
-from stoker.backends.program import Reach
 from stoker.backends.runner import CacheLayout, Reading
-from stoker.engine.cache import CacheBudget
+from stoker.engine.cache.blocks import CacheBudget
 from stoker.engine.request import Failed
+from stoker.graph.program import Reach
 
 LAYOUT = CacheLayout(32, (Reach(),), (1,))
 BUDGET = CacheBudget(10**6, 0)

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import pytest
 
 import stoker
-from stoker.backends.native.runner import NativeRunner
+from stoker.backends.cpu.runner import NativeRunner
 from stoker.engine import backoff
 from stoker.engine.engine import Engine
 from stoker.engine.request import Failed, Request, SamplingParams

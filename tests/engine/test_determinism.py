@@ -8,7 +8,7 @@ from stoker.backends.runner import Sampling
 from stoker.checkpoint.open import open_checkpoint
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.task import Task
-from stoker.loader import new_core
+from stoker.llm.loading import new_core
 from tests.engine.fake import finish
 from tests.models.families import SMALL
 from tests.support import SMOL

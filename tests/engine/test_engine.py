@@ -11,7 +11,7 @@ from stoker.engine.core import Core
 from stoker.engine.request import Failed, Request, SamplingParams
 from stoker.engine.stopping import StopStrings
 from stoker.errors import EngineError, RequestError
-from stoker.loader import load_model
+from stoker.llm.loading import load_model
 from tests.tiny import VOCAB, oracle_logprobs, random_tokens, save_tiny
 
 PROMPT, EOS = random_tokens(20), 257

@@ -18,7 +18,7 @@ import pytest
 
 from stoker.chat import reply_check
 from stoker.chat.reply_check import ReplyCheck
-from stoker.engine.grammar import Grammars
+from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from tests.engine.schemas import DEFINITIONS, random_schema, spellings

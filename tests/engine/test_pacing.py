@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from stoker.engine.cache import Cache
-from stoker.engine.speculation import Speculator
+from stoker.engine.cache.blocks import Cache
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
+from stoker.engine.speculation.speculator import Speculator
 from tests.engine.fake import add, finish, new_core
 from tests.engine.simulated import BUDGET, LAYOUT, Clock, Device, size
 

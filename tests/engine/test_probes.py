@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.backends.program import Program
 from stoker.config import Config
 from stoker.engine.request import Media, Probe, SamplingParams
 from stoker.errors import EngineError, RequestError
-from stoker.loader import opening
-from stoker.runtime.job import Job, Prompt
-from stoker.runtime.model import Model
+from stoker.graph.program import Program
+from stoker.llm import opening
+from stoker.llm.job import Job, Prompt
+from stoker.llm.model import Model
 from tests.lora import save_adapter
 from tests.models.families import SMALL
 from tests.tiny import open_runner, random_tokens, run_alone, save_tiny

@@ -16,8 +16,8 @@ from stoker.engine import process
 from stoker.engine.process import ProcessEngine
 from stoker.engine.request import Failed, Generated, Request, SamplingParams
 from stoker.errors import EngineError, ModelError, RequestError
+from tests.backends.parallel.processes import all_gone, eventually
 from tests.engine import in_child
-from tests.parallel.processes import all_gone, eventually
 from tests.support import ROOT
 
 WAIT = 120

@@ -11,20 +11,20 @@ import torch
 from typer.testing import CliRunner
 
 import stoker
-from stoker.bench.decoding import decode
 from stoker.checkpoint.open import open_checkpoint
 from stoker.cli import app
 from stoker.config import Config
-from stoker.engine.cache import Cache, CacheBudget
-from stoker.engine.grammar import Grammars
+from stoker.engine.cache.blocks import Cache, CacheBudget
+from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Reasoning, Request, SamplingParams
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, ModelError
-from stoker.loader import load_model, new_core
-from stoker.loader.child import load_in_child
-from stoker.placement.devices import find_hardware
+from stoker.llm.child import load_in_child
+from stoker.llm.loading import load_model, new_core
+from stoker.planning.devices import find_hardware
+from stoker.tools.bench.decoding import decode
 from tests.engine.fake import Eager, add, finish, replies
 from tests.models.families import SMALL
 from tests.tiny import open_runner, oracle_logprobs, random_tokens, save_tiny

@@ -14,11 +14,11 @@ import tokenizers
 
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
+from stoker.engine.grammar.vocabulary import Vocabulary
 from stoker.engine.request import LOOP, Failed, Reasoning, Request, SamplingParams
 from stoker.engine.stopping import has_looped
-from stoker.engine.vocabulary import Vocabulary
 from stoker.errors import RequestError
-from stoker.loader import load_model
+from stoker.llm.loading import load_model
 from tests.tiny import random_tokens, save_tiny
 
 PROMPT, EOS = random_tokens(20), 257

@@ -13,7 +13,7 @@ from stoker.chat.template import ChatTemplate
 from stoker.config import ServerConfig
 from stoker.fleet import tables
 from stoker.fleet.app import create_app
-from stoker.server.listener import Listener
+from stoker.server.http.listener import Listener
 from tests.scripted import scripted
 from tests.server.harness import PATIENCE, pool_of, serving_pool
 

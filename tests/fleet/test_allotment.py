@@ -5,7 +5,7 @@ import pytest
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.fleet.local.allotment import Allotment, Need, allot
-from tests.placement.machines import GIB, machine, program
+from tests.planning.machines import GIB, machine, program
 
 
 def fill(model, gpus=(), budget=64, **settings):

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import stoker
-from tests.evaluate.samples import read_lines, run
+from tests.decisions.evaluation.samples import read_lines, run
 from tests.golden.stored import ON_CPU, V1, assert_holds, assert_keeps_keys, read_json
 
 QUESTIONS, ANSWERS = read_json(V1 / "data/questions.json"), read_json(V1 / "model-answers.json")

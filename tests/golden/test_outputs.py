@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from tests.evaluate.samples import read_lines, run
+from tests.decisions.evaluation.samples import read_lines, run
 from tests.golden.stored import ON_CPU, assert_keeps_keys, read_json
 from tests.process import serving
 

@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.placement.hardware import probe
+from stoker.planning.hardware import probe
 
 ROOT = Path(__file__).parents[2]
 TORCH = "tests/backends/torch"
@@ -24,8 +24,8 @@ SUITES = [
     f"{TORCH}/test_kernels.py",
     f"{TORCH}/test_sampling.py",
     f"{TORCH}/test_parity.py",
-    "tests/embedding/test_devices.py",
-    "tests/images/test_results.py",
+    "tests/llm/embedding/test_devices.py",
+    "tests/llm/vision/test_results.py",
     f"{TORCH}/test_on_a_card.py",
     f"{TORCH}/test_first_start.py",
     f"{TORCH}/test_overlap.py",

@@ -10,10 +10,10 @@ import venv
 import httpx
 import pytest
 
-from tests.convert.samples import save_wide
 from tests.process import serving
 from tests.support import ROOT, SMOL
 from tests.tiny import save_tiny
+from tests.tools.quantize.samples import save_wide
 
 pytestmark = pytest.mark.release
 

@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import tokenizers
 
-from stoker.backends.program import Experts
 from stoker.checkpoint.gguf.architectures import architecture_for
 from stoker.checkpoint.open import open_checkpoint
+from stoker.graph.program import Experts
 from stoker.models import text_model, trace
 from stoker.models.rope import rope_settings
 from stoker.models.settings import Settings

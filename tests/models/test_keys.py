@@ -13,8 +13,10 @@ from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.keys import treatment
 from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
-from stoker.loader import open_program
-from stoker.models import ENCODERS, FAMILIES, WRAPPERS, ignored_keys, trace
+from stoker.llm.opening import open_program
+from stoker.models import FAMILIES, ignored_keys, trace
+from stoker.models.encoder import ENCODERS
+from stoker.models.multimodal import WRAPPERS
 from tests.checkpoint.builders import refusal, write_folder, write_gguf
 from tests.encoders import declare, save_classifier, save_embedder
 from tests.models.gguf_files import save_gguf

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import stoker
-from stoker.bench.quality import measure_quality
 from stoker.config import Config
+from stoker.tools.bench.quality import measure_quality
 from tests.process import serving
 from tests.support import GRANITE, ROOT, SMOL, SMOL_360M, llama_cpp, llama_perplexity, shared
 from tests.tiny import oracle_logprobs

@@ -11,7 +11,7 @@ import pytest
 
 from stoker.config import ServerConfig
 from stoker.server.entry import Entry
-from stoker.server.listener import Listener
+from stoker.server.http.listener import Listener
 from stoker.server.pool import Pool
 from stoker.server.web import WebServer
 

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from stoker.engine.request import Logprob, SamplingParams
-from stoker.server.openai.logprobs import chat_logprobs
+from stoker.server.protocols.openai.logprobs import chat_logprobs
 from tests.server.harness import LEGACY_ROUTE, NAME, serving
 
 pytestmark = LEGACY_ROUTE

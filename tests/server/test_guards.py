@@ -8,7 +8,7 @@ import pytest
 from stoker.config import ServerConfig
 from stoker.errors import ConfigError
 from stoker.server.app import create_app
-from stoker.server.listener import Listener
+from stoker.server.http.listener import Listener
 from tests.server.harness import NAME, error_of, pool_of, serving
 
 SITE = "https://site.example"

@@ -16,13 +16,13 @@ from openai.types.responses import input_token_count_params, response_create_par
 from typing_extensions import get_type_hints, is_typeddict
 
 from stoker.errors import RequestError
-from stoker.server import known
-from stoker.server.anthropic import request as messages
-from stoker.server.known import MOST_LINES, Fields
-from stoker.server.ollama import chat as ollama_chat
-from stoker.server.ollama import embed, generate
-from stoker.server.openai import chat, completions, embeddings
-from stoker.server.responses import request as responses
+from stoker.server.http import known
+from stoker.server.http.known import MOST_LINES, Fields
+from stoker.server.protocols.anthropic import request as messages
+from stoker.server.protocols.ollama import chat as ollama_chat
+from stoker.server.protocols.ollama import embed, generate
+from stoker.server.protocols.openai import chat, completions, embeddings
+from stoker.server.protocols.responses import request as responses
 
 REQUESTS = [
     (chat_create_params.CompletionCreateParamsStreaming, chat.FIELDS),

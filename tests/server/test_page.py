@@ -11,7 +11,7 @@ from stoker.config import ServerConfig
 from stoker.engine.request import Failed, Generated, Prefilled
 from stoker.server.pool import Pool
 from tests.encoders import save_embedder
-from tests.images.towers import file_of, picture, save_qwen
+from tests.llm.vision.towers import file_of, picture, save_qwen
 from tests.server.harness import NAME, PATIENCE, serving, serving_pool
 from tests.tiny import save_tiny
 

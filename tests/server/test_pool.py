@@ -14,7 +14,7 @@ from stoker.models.heads import Heads
 from stoker.server import pool as pool_module
 from stoker.server.budget import Share
 from stoker.server.entry import Entry
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 from stoker.server.pool import Pool
 
 

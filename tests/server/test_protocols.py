@@ -5,11 +5,12 @@ import json
 import pytest
 
 from stoker.engine.request import SamplingParams
-from stoker.runtime.job import Job
-from stoker.runtime.results import Delta
-from stoker.server import app, transport
+from stoker.llm.job import Job
+from stoker.llm.results import Delta
+from stoker.server import app
 from stoker.server.exchange import Exchange
-from stoker.server.framing import NDJSON, ndjson, sse
+from stoker.server.http import transport
+from stoker.server.http.framing import NDJSON, ndjson, sse
 from stoker.server.protocol import ModelRoute, Protocol, Route
 from tests.server.harness import NAME, PATIENCE, error_of, serving
 

@@ -9,7 +9,7 @@ import torch
 import stoker
 from stoker.config import Config, ServerConfig
 from stoker.errors import EngineError, ModelError, RequestError
-from stoker.placement.hardware import Hardware
+from stoker.planning.hardware import Hardware
 from stoker.server.budget import share_out
 from tests.encoders import CONTEXT, save_classifier
 from tests.server.harness import HELLO, NAME, PATIENCE, WatchedEngine, serving

@@ -10,7 +10,7 @@ import pytest
 
 from stoker.config import ServerConfig, resolve
 from stoker.errors import ConfigError, ModelError
-from stoker.placement.hardware import Hardware
+from stoker.planning.hardware import Hardware
 from stoker.server.budget import share_out
 from stoker.server.pool import Pool
 from tests import process

@@ -8,7 +8,7 @@ import pytest
 import typesafe_sdk as sdk
 
 import stoker
-from tests.decide.asking import EXACT, QUESTIONS, STATE
+from tests.decisions.asking import EXACT, QUESTIONS, STATE
 from tests.server.harness import NAME, PATIENCE, serving
 from tests.tiny import save_tiny
 

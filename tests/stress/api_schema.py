@@ -2,12 +2,12 @@
 
 import msgspec
 
-from stoker.server import tokens
-from stoker.server.anthropic.request import MessagesRequest
-from stoker.server.ollama import chat as ollama_chat
-from stoker.server.ollama import embed, generate
-from stoker.server.openai import chat, completions, embeddings, scoring
-from stoker.server.responses.request import ResponsesRequest
+from stoker.server.protocols import tokens
+from stoker.server.protocols.anthropic.request import MessagesRequest
+from stoker.server.protocols.ollama import chat as ollama_chat
+from stoker.server.protocols.ollama import embed, generate
+from stoker.server.protocols.openai import chat, completions, embeddings, scoring
+from stoker.server.protocols.responses.request import ResponsesRequest
 from tests.stress.rig import ADAPTER, BASE
 
 TEXT, ANY = {"type": "string", "maxLength": 12}, {}

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from stoker.chat.conversation import MAX_MESSAGES, MAX_TOOLS
-from stoker.engine.grammar import MAX_SOURCE
-from stoker.server.bodies import MAX_DEPTH
+from stoker.engine.grammar.compiler import MAX_SOURCE
+from stoker.server.http.bodies import MAX_DEPTH
 from tests.process import memory
 from tests.stress.rig import BASE, ask, tiny_server
 

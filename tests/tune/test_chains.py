@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from stoker.config import Config
-from stoker.decide.labelled import Gold, read_labelled
-from stoker.decide.thinking import Chain
+from stoker.decisions.labelled import Gold, read_labelled
+from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
 from stoker.tune.chains import make_chains
 from stoker.tune.settings import ChainSettings

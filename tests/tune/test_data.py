@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from stoker.chat.template import ChatTemplate
-from stoker.decide.label_prompt import LabelPrompter
-from stoker.decide.labelled import read_example
+from stoker.decisions.label_prompt import LabelPrompter
+from stoker.decisions.labelled import read_example
 from stoker.errors import RequestError
 from stoker.tune.chats import ChatEncoder, read_chat
 from stoker.tune.data import DataFile, fitted_to, shuffled_questions

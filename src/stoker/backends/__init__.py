@@ -1,1 +1,1 @@
-"""The operations that models are written against, and the back ends that run them."""
+"""What runs a program: on the CPU, on PyTorch's devices, with experts elsewhere, or on several ranks."""

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from stoker.backends.program import Reach
 from stoker.checkpoint.weight import Floats
+from stoker.graph.program import Reach
 
 NO_PAGE = -1
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.template import ChatTemplate
-from stoker.engine.prefix_tree import common_length
+from stoker.engine.cache.prefix_tree import common_length
 from stoker.errors import RequestError
 
 Tokenize = Callable[[str], list[int]]

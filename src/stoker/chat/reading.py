@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from stoker.chat.conversation import EFFORTS, Conversation, Effort, Image, Message, Role, Tool, ToolCall
-from stoker.chat.images import image_of_part, with_images, without_images
-from stoker.chat.images import unreadable as unreadable
+from stoker.chat.images.markers import image_of_part, with_images, without_images
+from stoker.chat.images.markers import unreadable as unreadable
 from stoker.chat.schema import as_list
 from stoker.errors import RequestError
 

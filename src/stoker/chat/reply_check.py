@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.chat.conversation import Tool, ToolCall
 from stoker.chat.formats.tool_schema import enforced_schema
-from stoker.engine.schema import normalise, source_of
-from stoker.engine.schema_validator import problem, time_limit, validator
+from stoker.engine.grammar.schema import normalise, source_of
+from stoker.engine.grammar.schema_validator import problem, time_limit, validator
 
 if TYPE_CHECKING:
     from jsonschema_rs import Draft202012Validator

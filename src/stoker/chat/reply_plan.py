@@ -10,9 +10,9 @@ from stoker.chat.parsing.reply import Layout, Start
 from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.template import ChatTemplate, wants_thinking
 from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
-from stoker.engine.json_grammar import COMPILE_SECONDS
+from stoker.engine.grammar.json_grammar import COMPILE_SECONDS
+from stoker.engine.grammar.schema_validator import time_limit
 from stoker.engine.request import CONSTRAINTS, Reasoning, SamplingParams
-from stoker.engine.schema_validator import time_limit
 from stoker.errors import RequestError
 
 # Tokens of reasoning, for a model whose template has no setting for effort.

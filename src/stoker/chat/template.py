@@ -13,13 +13,13 @@ from stoker.chat.conversation import MARKER, Conversation, Message
 from stoker.chat.efforts import Efforts, probe_efforts
 from stoker.chat.formats.table import reasoning_format_of
 from stoker.chat.formats.writing import to_json
-from stoker.chat.images import as_parts, without_images
+from stoker.chat.images.markers import as_parts, without_images
 from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
 from stoker.chat.quoting import Quoter
 from stoker.chat.renderer import Overrun, render
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ConfigError, RequestError
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _UNPROBED_VARIABLES = (*_RESERVED_VARIABLES, "documents")  # data, which differs in each request

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from stoker.errors import ConfigError
-from stoker.textfile import read_text, write_text
+from stoker.system.textfile import read_text, write_text
 
 VERSION = 1
 

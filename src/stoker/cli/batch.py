@@ -20,8 +20,8 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the results go.")],
 ) -> None:
     """Answer a file of requests. Run it again to resume."""
-    from stoker.batch.files import BatchFiles
-    from stoker.runtime.model import Model
+    from stoker.llm.model import Model
+    from stoker.tools.batch.files import BatchFiles
 
     with closing(BatchFiles(config, source, output)) as files:
         total, done = len(files.lines), len(files.results.done)

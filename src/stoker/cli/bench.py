@@ -31,7 +31,7 @@ def quality(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Report perplexity and, against another model, KL divergence and top-token agreement."""
-    from stoker.bench.quality import measure_quality
+    from stoker.tools.bench.quality import measure_quality
 
     result = measure_quality(config, text, against=against, context=context, chunks=chunks, progress=show_progress)
     if as_json:

@@ -27,8 +27,8 @@ def bw(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure RAM, disk, PCIe and the expert kernels, alone and contended."""
-    from stoker.bench.bandwidth import measure_bandwidths
-    from stoker.placement.memory_plan import human
+    from stoker.planning.memory_plan import human
+    from stoker.tools.bench.bandwidth import measure_bandwidths
 
     if quant and not model:
         raise typer.BadParameter("it goes with --model", param_hint="--quant")

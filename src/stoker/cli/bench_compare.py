@@ -17,8 +17,8 @@ def compare(
     anyway: Annotated[bool, typer.Option("--anyway", help="Compare across machines or workloads.")] = False,
 ) -> None:
     """Compare two saved results. Exits with 1 on a regression beyond noise, and 2 if they cannot be compared."""
-    from stoker.bench import compare as judge
-    from stoker.bench.report import read_report
+    from stoker.tools.bench import compare as judge
+    from stoker.tools.bench.report import read_report
 
     try:
         old, new = read_report(before), read_report(after)

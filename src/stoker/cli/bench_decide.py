@@ -16,7 +16,7 @@ def decide(
     rounds: Annotated[int, typer.Option(metavar="N", min=1, help="Requests to time each way.")] = 5,
 ) -> None:
     """Compare the time of several typed questions about one state with the time of one."""
-    from stoker.bench.decisions import measure_forking
+    from stoker.tools.bench.decisions import measure_forking
 
     result = measure_forking(config, state_tokens, question_tokens, questions, rounds)
     print(f"{'Prompt':<15}a state of {result.state_tokens} tokens, and questions of {result.question_tokens}")

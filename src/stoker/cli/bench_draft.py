@@ -6,7 +6,7 @@ from stoker.cli.options import with_settings
 from stoker.config import Config
 
 if TYPE_CHECKING:
-    from stoker.bench.decoding import Comparison
+    from stoker.tools.bench.decoding import Comparison
 
 _Tokens = Annotated[int, typer.Option(metavar="N", min=8, help="Tokens in each reply.")]
 _Rounds = Annotated[int, typer.Option(metavar="N", min=1, help="Replies to time each way.")]
@@ -15,7 +15,7 @@ _Rounds = Annotated[int, typer.Option(metavar="N", min=1, help="Replies to time 
 @with_settings
 def draft(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
     """Compare decode speed with and without --draft (default: ngram), on a copy-and-edit task and on free prose."""
-    from stoker.bench.speculation import measure_speculation
+    from stoker.tools.bench.speculation import measure_speculation
 
     for result in measure_speculation(config, tokens, rounds):
         same = "the same output" if result.identical else "OTHER OUTPUT"
@@ -25,7 +25,7 @@ def draft(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
 @with_settings
 def schema(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
     """Compare decode speed with and without a JSON schema."""
-    from stoker.bench.structured import measure_structured
+    from stoker.tools.bench.structured import measure_structured
 
     print(f"{'JSON schema':<15}{_line(measure_structured(config, tokens, rounds))}")
 

@@ -13,7 +13,7 @@ def embed(
     rounds: Annotated[int, typer.Option(metavar="N", min=1, help="Times that each way embeds them all.")] = 3,
 ) -> None:
     """Compare embedding speed with transformers' on the CPU, as stored and with --quant (default: q8_0)."""
-    from stoker.bench.embedding import measure_embedding
+    from stoker.tools.bench.embedding import measure_embedding
 
     tokens, speeds = measure_embedding(config, texts, rounds)
     print(f"{texts} texts, {tokens} tokens")

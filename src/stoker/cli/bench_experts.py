@@ -19,7 +19,7 @@ def experts(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Report speed, disk reads and cache misses on the CPU, with --expert-memory."""
-    from stoker.bench.experts import measure_experts
+    from stoker.tools.bench.experts import measure_experts
 
     result = measure_experts(config, text, prompt=prompt_tokens, tokens=decode_tokens, progress=show_progress)
     if as_json:

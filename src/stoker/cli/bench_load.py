@@ -9,7 +9,7 @@ from stoker.cli.tables import print_table, whole_numbers
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
-    from stoker.bench.report import Report
+    from stoker.tools.bench.report import Report
 
 
 def load(
@@ -28,12 +28,12 @@ def load(
     as_json: AsJson = False,
 ) -> None:
     """Report latency and throughput of any OpenAI-compatible server, at several levels of concurrency."""
-    from stoker.bench.load import Sweep, measure_load
-    from stoker.bench.report import check_writable, save_report
+    from stoker.tools.bench.load import Sweep, measure_load
+    from stoker.tools.bench.report import check_writable, save_report
 
     check_writable(output)
     if plot:
-        from stoker.bench.plot import check_suffix, plot_load
+        from stoker.tools.bench.plot import check_suffix, plot_load
 
         check_suffix(plot)
         check_writable(plot)
@@ -53,7 +53,7 @@ def load(
 
 
 def _print(report: "Report") -> None:
-    from stoker.bench.load import PERCENTILES, TIMES
+    from stoker.tools.bench.load import PERCENTILES, TIMES
 
     rows = [
         ["", "", "", *(f"{kind.replace('_', ' ')}, ms" for kind in TIMES), ""],

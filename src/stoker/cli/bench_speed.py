@@ -9,7 +9,7 @@ from stoker.cli.tables import print_table, whole_numbers
 from stoker.config import Config
 
 if TYPE_CHECKING:
-    from stoker.bench.report import Case, Report
+    from stoker.tools.bench.report import Case, Report
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the results as JSON, for `bench compare`.")
@@ -31,8 +31,8 @@ def speed(
     as_json: AsJson = False,
 ) -> None:
     """Report prefill and decode speed, as a share of this machine's limits."""
-    from stoker.bench.report import check_writable, save_report
-    from stoker.bench.speed import Grid, measure_speed
+    from stoker.tools.bench.report import check_writable, save_report
+    from stoker.tools.bench.speed import Grid, measure_speed
 
     depths, batches = whole_numbers("--depth", depth, 0, 1 << 24), whole_numbers("--batch", batch, 1, 256)
     check_writable(output)

@@ -31,14 +31,14 @@ def calibrate(
     model_name: flags.ModelName = None,
 ) -> None:
     """Fit temperatures to held-out data, and with --thinking auto the threshold for thinking."""
-    from stoker.bench.report import check_writable
     from stoker.checkpoint.decision_settings import read_decision_settings, write_decision_settings
-    from stoker.decide.labelled import read_labelled
-    from stoker.evaluate import calibration
-    from stoker.evaluate.decider import Asking
-    from stoker.evaluate.report import figures
-    from stoker.evaluate.summary import summarize
-    from stoker.evaluate.trial import sampled
+    from stoker.decisions.evaluation import calibration
+    from stoker.decisions.evaluation.decider import Asking
+    from stoker.decisions.evaluation.report import figures
+    from stoker.decisions.evaluation.summary import summarize
+    from stoker.decisions.evaluation.trial import sampled
+    from stoker.decisions.labelled import read_labelled
+    from stoker.tools.bench.report import check_writable
 
     examples = sampled(read_labelled(data), limit, config.seed or 0)
     check_writable(output)

@@ -13,7 +13,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from stoker.llm import Stream
+    from stoker.api import Stream
 
 # A model's text must not be able to drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,9 +31,9 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a model in the terminal."""
+    from stoker.api import LLM
     from stoker.engine.request import SamplingParams
     from stoker.engine.validation import Limits, check_params
-    from stoker.llm import LLM
 
     if len(config.adapters) > 1:
         raise ConfigError("a chat is with one adapter, so give --lora at most once")

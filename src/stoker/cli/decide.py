@@ -28,8 +28,8 @@ def decide(
     api_key: flags.ApiKey = None,
 ) -> None:
     """Answer a file of typed questions. Run it again to resume. MODEL may be a server's URL."""
-    from stoker.evaluate.bulk.run import decide_file
-    from stoker.evaluate.decider import Asking
+    from stoker.decisions.evaluation.bulk.run import decide_file
+    from stoker.decisions.evaluation.decider import Asking
 
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name, api_key)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.doctor.finding import Finding, Status
+from stoker.tools.doctor.finding import Finding, Status
 
 _JSON_VERSION = 1
 
@@ -20,7 +20,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Report what this machine has, what is wrong with it, and how to mend that."""
-    from stoker.doctor.examine import examine
+    from stoker.tools.doctor.examine import examine
 
     if device and not gpu:
         raise typer.BadParameter("it goes with --gpu", param_hint="--device")

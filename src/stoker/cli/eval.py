@@ -39,13 +39,13 @@ def eval(
     api_key: flags.ApiKey = None,
 ) -> None:
     """Measure how right, and how well calibrated, a model's decisions are. MODEL may be a server's URL."""
-    from stoker.batch.journal import check_distinct
-    from stoker.bench.report import check_writable
-    from stoker.decide.labelled import read_labelled
-    from stoker.evaluate.decider import Asking
-    from stoker.evaluate.report import figures, page
-    from stoker.evaluate.summary import summarize
-    from stoker.evaluate.trial import run_trial, sampled, with_options_shuffled
+    from stoker.decisions.evaluation.decider import Asking
+    from stoker.decisions.evaluation.report import figures, page
+    from stoker.decisions.evaluation.summary import summarize
+    from stoker.decisions.evaluation.trial import run_trial, sampled, with_options_shuffled
+    from stoker.decisions.labelled import read_labelled
+    from stoker.system.journal import check_distinct
+    from stoker.tools.bench.report import check_writable
 
     examples = sampled(read_labelled(data), limit, config.seed or 0)
     examples = with_options_shuffled(examples, config.seed or 0) if shuffle_options else examples

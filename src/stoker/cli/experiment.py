@@ -17,7 +17,7 @@ def experiment(
     ] = None,
 ) -> None:
     """Choose a base, then tune, merge, calibrate and check it. A rerun redoes only what has changed."""
-    from stoker.evaluate.report import figures
+    from stoker.decisions.evaluation.report import figures
     from stoker.tune.experiment.plan import read_plan
     from stoker.tune.experiment.run import REPORT, run_experiment
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import ConfigError
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 
 
 def read_submission(

@@ -11,8 +11,8 @@ from stoker.config.sizes import parse_size
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
-    from stoker.placement.hardware import Hardware
-    from stoker.placement.plan import Budget
+    from stoker.planning.hardware import Hardware
+    from stoker.planning.plan import Budget
 
 _JSON_VERSION = 1
 
@@ -33,14 +33,14 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a model would go and how much memory it would take, from its config and headers alone."""
-    from stoker.loader.draft import draft_config
-    from stoker.loader.opening import open_outline
-    from stoker.loader.placing import place
-    from stoker.loader.report import describe_model, describe_plan
-    from stoker.loader.reward import reward_memory
-    from stoker.loader.vision.outline import outline_tower, reserved_for
-    from stoker.placement.memory_plan import human
-    from stoker.placement.reserve import without
+    from stoker.llm.draft import draft_config
+    from stoker.llm.opening import open_outline
+    from stoker.llm.report import describe_model, describe_plan
+    from stoker.llm.reward_settings import reward_memory
+    from stoker.llm.vision.outline import outline_tower, reserved_for
+    from stoker.planning.memory_plan import human
+    from stoker.planning.placing import place
+    from stoker.planning.reserve import without
 
     hardware = _hardware(config, vram, ram, capability, wsl)
     reward = reward_memory(config, hardware, open_outline)
@@ -66,8 +66,8 @@ def plan(
 def _hardware(
     config: Config, vram: str | None, ram: str | None, capability: str | None, wsl: bool | None
 ) -> "Hardware":
-    from stoker.placement.devices import find_hardware, select_gpus
-    from stoker.placement.hardware import Gpu, probe_host
+    from stoker.planning.devices import find_hardware, select_gpus
+    from stoker.planning.hardware import Gpu, probe_host
 
     if capability and not (vram and re.fullmatch(r"[0-9]{1,2}\.[0-9]", capability)):
         raise ConfigError("--capability goes with --vram, and is a version such as 7.0 or 8.9")

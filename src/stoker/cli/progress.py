@@ -3,7 +3,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker.progress import Advance
+from stoker.system.progress import Advance
 
 logger = logging.getLogger("stoker")
 

@@ -20,6 +20,6 @@ def quantize(
     chunks: Annotated[int, typer.Option(metavar="N", min=1, help="Calibrate on at most N chunks of 512 tokens.")] = 64,
 ) -> None:
     """Write a model as a quantised GGUF file."""
-    from stoker.convert.quantize import quantize_model
+    from stoker.tools.quantize.run import quantize_model
 
     quantize_model(config, to, output, calibration=calibration, chunks=chunks, progress=show_progress)

@@ -13,7 +13,7 @@ def serve(configs: list[ServerConfig]) -> None:
     first, *others = configs
     config = replace(first, extra_model=(*(each.model for each in others), *first.extra_model))
     if config.uses_ray:
-        from stoker.cluster.startup import serve_replicas
+        from stoker.fleet.ray.startup import serve_replicas
 
         startup.serve(config, instead=serve_replicas)
     else:

@@ -13,7 +13,7 @@ from stoker.config.schema import Setting, settings_of
 from stoker.config.server import ServerConfig
 from stoker.config.settings import Config
 from stoker.errors import ConfigError
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 
 C = TypeVar("C", bound=Config | FleetConfig)
 

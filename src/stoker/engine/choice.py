@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from stoker.backends.runner import History, Penalties, Reading, Readout, Sampling
-from stoker.engine.guide import Guide, Phase
-from stoker.engine.masks import allows
+from stoker.engine.grammar.guide import Guide, Phase
+from stoker.engine.grammar.masks import allows
 from stoker.engine.request import LOOP, Generated, Logprob
 from stoker.engine.scheduler import Sequence
 from stoker.engine.stopping import StopStrings, has_looped

@@ -14,7 +14,7 @@ from stoker.engine.choice import Choice
 from stoker.engine.probing import Head
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.speculation import Speculator
+from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.stats import Stats
 from stoker.engine.step import Part, Step
 from stoker.engine.task import Task

@@ -16,7 +16,7 @@ from stoker.engine.process_child import Child
 from stoker.engine.request import Event, Failed, Generated, Request
 from stoker.engine.stats import Stats
 from stoker.errors import EngineError, StokerError
-from stoker.progress import Progress, no_progress
+from stoker.system.progress import Progress, no_progress
 
 log = logging.getLogger("stoker")
 

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from stoker.engine import process_messages as messages
 from stoker.engine.process_link import how_it_ended, spawn
 from stoker.errors import EngineError
-from stoker.progress import Advance, Progress
+from stoker.system.progress import Advance, Progress
 
 log = logging.getLogger("stoker")
 

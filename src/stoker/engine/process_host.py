@@ -16,7 +16,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.process_link import Link
 from stoker.engine.request import Event, Failed
 from stoker.errors import EngineError, StokerError
-from stoker.progress import Advance
+from stoker.system.progress import Advance
 
 log = logging.getLogger("stoker")
 

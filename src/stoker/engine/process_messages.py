@@ -10,7 +10,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.request import Event, Request
 from stoker.engine.stats import Stats
 from stoker.errors import StokerError
-from stoker.progress import Progress
+from stoker.system.progress import Progress
 
 Load = Callable[[Progress], tuple[Engine, Any]]
 """Runs in the child, and gives the engine and whatever else the parent needs. It and that must be picklable."""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
-from stoker.engine.cache import Cache, Holding
-from stoker.engine.prefix_tree import common_length
+from stoker.engine.cache.blocks import Cache, Holding
+from stoker.engine.cache.prefix_tree import common_length
 
 # Recurrent state is also saved this often, for prompts that carry no marks.
 _SNAPSHOT_INTERVAL = 512

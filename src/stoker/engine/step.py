@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from stoker.backends.program import TOKEN_TYPE_AXIS
 from stoker.backends.runner import Batch, Chunk, Readout
-from stoker.engine.cache import Cache
+from stoker.engine.cache.blocks import Cache
 from stoker.engine.choice import Choice
+from stoker.graph.program import TOKEN_TYPE_AXIS
 
 
 class Part(Struct, gc=False):

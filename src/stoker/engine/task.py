@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.grammar import Rules
+from stoker.engine.grammar.compiler import Rules
 from stoker.engine.media import PromptMedia
 from stoker.engine.probing import Probing
 from stoker.engine.request import Event, Logprob, Request

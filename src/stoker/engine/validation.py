@@ -6,7 +6,7 @@ from itertools import pairwise
 from numbers import Integral, Real
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.grammar import Grammars, Rules
+from stoker.engine.grammar.compiler import Grammars, Rules
 from stoker.engine.request import CONSTRAINTS, Probe, Request, SamplingParams
 from stoker.errors import RequestError
 

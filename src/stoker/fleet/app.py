@@ -20,9 +20,9 @@ from stoker.fleet.endpoint import Section
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.gateway.routes import gateway_sections
 from stoker.fleet.gateway.upstream import new_client
-from stoker.server.guards import guard
+from stoker.server.http.guards import guard
+from stoker.server.http.routing import Router
 from stoker.server.protocol import Route
-from stoker.server.routing import Router
 
 
 def create_app(fleet: Fleet, *, on_loopback: bool = True) -> ASGIApp:

@@ -17,7 +17,7 @@ import msgspec
 
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.deployer import Log
-from stoker.fleet.locks import try_lock
+from stoker.system.locks import try_lock
 
 _READY = re.compile(r"Ready: serving .* at (http://\S+)/v1")
 _LEFTOVER_SECONDS = 60

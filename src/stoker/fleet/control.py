@@ -14,7 +14,7 @@ from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
 from stoker.fleet.release import Release
 from stoker.fleet.store import DEFAULT_ALIAS
-from stoker.server.bodies import Json, convert
+from stoker.server.http.bodies import Json, convert
 
 Standing = Callable[[Release], Json]
 

@@ -14,12 +14,12 @@ from starlette.types import Message, Receive, Scope, Send
 from stoker.config import FleetConfig
 from stoker.errors import StokerError
 from stoker.fleet.endpoint import Call, Endpoint
-from stoker.server.bodies import Json
-from stoker.server.dispatch import no_route, read_object
-from stoker.server.errors import HttpError
-from stoker.server.guards import check_control, check_key
-from stoker.server.routing import destination_of
-from stoker.server.transport import Client, JsonResponse, call, error_response
+from stoker.server.http.bodies import Json
+from stoker.server.http.dispatch import no_route, read_object
+from stoker.server.http.errors import HttpError
+from stoker.server.http.guards import check_control, check_key
+from stoker.server.http.routing import destination_of
+from stoker.server.http.transport import Client, JsonResponse, call, error_response
 
 logger = logging.getLogger("stoker")
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from starlette.requests import Request
 
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 from stoker.server.protocol import Protocol
 
 

@@ -14,7 +14,7 @@ from stoker.fleet.promotion import regressions
 from stoker.fleet.record import record_of
 from stoker.fleet.release import Release, Task
 from stoker.fleet.store import Store
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 # Ids end in _vN, so no alias can hide one.
 _ALIAS = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)

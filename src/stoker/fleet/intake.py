@@ -11,7 +11,7 @@ from stoker.fleet.fleet import Fleet
 from stoker.fleet.release import Release
 from stoker.fleet.sources import is_local, locate_allowed
 from stoker.fleet.submission import parse_submission
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 
 
 def submit(fleet: Fleet, body: Json, *, remote: bool) -> Release:

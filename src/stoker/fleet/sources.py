@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.open import is_hub_id, locate
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 Allowed = Sequence[str] | None  # the folders open to a remote submitter; None for a local one
 

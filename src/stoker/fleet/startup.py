@@ -12,7 +12,6 @@ from typing import Any
 
 import uvicorn
 
-from stoker.cluster.connection import connected
 from stoker.config import FleetConfig, ServerConfig, settings_of
 from stoker.config.sources import read_settings
 from stoker.errors import ConfigError
@@ -22,15 +21,16 @@ from stoker.fleet.children import open_children
 from stoker.fleet.database import database_url, open_database
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.local.deployer import LocalDeployer
-from stoker.fleet.locks import try_lock
 from stoker.fleet.pipeline.attempt import Workshop
 from stoker.fleet.pipeline.safety import read_prompts
 from stoker.fleet.pipeline.workflows import running_pipeline
+from stoker.fleet.ray.connection import connected
 from stoker.fleet.store import Store
-from stoker.placement.devices import find_hardware
-from stoker.server.listener import Listener
+from stoker.planning.devices import find_hardware
+from stoker.server.http.listener import Listener
 from stoker.server.web import DRAIN_SECONDS, uvicorn_settings
-from stoker.textfile import read_text
+from stoker.system.locks import try_lock
+from stoker.system.textfile import read_text
 
 log = logging.getLogger("stoker")
 
@@ -76,7 +76,7 @@ def open_fleet(config: FleetConfig) -> Iterator[Fleet]:
         children = stack.enter_context(open_children(config.folder))
         if config.uses_ray:
             stack.enter_context(connected(config, serving.threads))
-            from stoker.fleet.on_ray import RayDeployer
+            from stoker.fleet.ray.deployer import RayDeployer
 
             fleet = Fleet(config, store, RayDeployer(config, artifacts.location))
         else:

@@ -15,7 +15,7 @@ from stoker.config.sources import closest
 from stoker.fleet import tables
 from stoker.fleet.release import LogLine, Release, Stage, Status
 from stoker.fleet.submission import Submission
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 DEFAULT_ALIAS = "production"
 

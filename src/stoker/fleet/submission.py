@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from stoker.config.fleet import Quant
 from stoker.errors import RequestError
 from stoker.fleet.formatter import Formatter
-from stoker.server.bodies import Json, convert, whole
+from stoker.server.http.bodies import Json, convert, whole
 
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]

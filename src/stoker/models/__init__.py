@@ -1,11 +1,11 @@
-"""One file a family, written against `backends/ops.py`."""
+"""One file a family, written against `graph/ops.py`."""
 
 from dataclasses import replace
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program
 from stoker.models import gemma3, gpt_oss, granite, llama, llama4, mistral, qwen, qwen3_5
 from stoker.models.config_keys import refuse_unsupported, unknown_keys
 from stoker.models.encoder import ENCODERS, encoder_weights

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Gating, Program, Projection, Reach, Value
 from stoker.checkpoint.weight import Floats
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
+from stoker.graph.program import Gating, Program, Projection, Reach, Value
 from stoker.models.module import Module
 from stoker.models.rope import context_length, rope_settings, rotary
 from stoker.models.settings import Settings

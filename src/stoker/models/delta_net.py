@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stoker.backends.program import Gating, Value
 from stoker.errors import ModelError
+from stoker.graph.program import Gating, Value
 from stoker.models.decoder import Decoder
 from stoker.models.module import Module
 

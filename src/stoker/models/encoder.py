@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import TOKEN_TYPE_AXIS, Activation, Program, Projection, Value
 from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
+from stoker.graph.program import TOKEN_TYPE_AXIS, Activation, Program, Projection, Value
 from stoker.models.family import Family
 from stoker.models.module import Module
 from stoker.models.settings import Settings

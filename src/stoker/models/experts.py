@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stoker.backends.program import Projection, Routing, Value
 from stoker.errors import ModelError
+from stoker.graph.program import Projection, Routing, Value
 from stoker.models.decoder import Decoder
 from stoker.models.module import Module
 

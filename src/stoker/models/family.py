@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 

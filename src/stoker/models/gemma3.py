@@ -1,7 +1,7 @@
 """Gemma 3: five sliding layers, with a rope of their own, to each full one, and norms on both sides of each block."""
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program
 from stoker.models.decoder import Decoder
 from stoker.models.family import Family, shape
 from stoker.models.module import Module

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Gating, Program, Value
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
+from stoker.graph.program import Gating, Program, Value
 from stoker.models.decoder import Decoder
 from stoker.models.experts import Experts, route, separate_stacks
 from stoker.models.family import Family, shape

@@ -1,7 +1,7 @@
 """Granite and Granite MoE: Llama with multipliers on the embeddings, attention, residuals and logits."""
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program, Value
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program, Value
 from stoker.models.decoder import Block, Decoder
 from stoker.models.experts import fused_stacks, read_experts, route
 from stoker.models.family import Family

@@ -1,7 +1,7 @@
 """Llama 1 to 3, and the many models with its layout, such as SmolLM."""
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program
 from stoker.models.decoder import Decoder
 from stoker.models.family import Family
 from stoker.models.module import Module

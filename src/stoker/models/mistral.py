@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Program, Value
+from stoker.graph.ops import Ops
+from stoker.graph.program import Program, Value
 from stoker.models.decoder import Decoder
 from stoker.models.experts import read_experts, route
 from stoker.models.family import Family, shape

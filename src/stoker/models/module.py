@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.backends.program import Projection
 from stoker.checkpoint.extras import OTHER_MODELS
 from stoker.checkpoint.weight import Floats, Weight
 from stoker.errors import ModelError
+from stoker.graph.program import Projection
 from stoker.models.transposed import Transposer
 
 _KNOWN_EXTRAS = re.compile(

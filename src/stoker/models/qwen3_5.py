@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Gating, Program, Value
+from stoker.graph.ops import Ops
+from stoker.graph.program import Gating, Program, Value
 from stoker.models.decoder import Decoder
 from stoker.models.delta_net import delta_net
 from stoker.models.experts import read_experts, route

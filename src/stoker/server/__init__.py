@@ -1,1 +1,1 @@
-"""The HTTP server: one package or module for each protocol."""
+"""The HTTP server: its models, its transport and its protocols."""

@@ -3,19 +3,21 @@
 from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
-from stoker.server import ollama, page, probes, tokens
-from stoker.server.anthropic.protocol import PROTOCOL as ANTHROPIC
-from stoker.server.dispatch import Dispatcher
-from stoker.server.guards import guard
+from stoker.server import page
+from stoker.server.http.dispatch import Dispatcher
+from stoker.server.http.guards import guard
+from stoker.server.http.routing import Router
 from stoker.server.ledger import Ledger
 from stoker.server.logs import recorded
-from stoker.server.openai.protocol import openai_protocol
-from stoker.server.operations import operations_protocol
 from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
-from stoker.server.responses.protocol import responses_protocol
-from stoker.server.routing import Router
-from stoker.server.systemone.protocol import systemone_protocol
+from stoker.server.protocols import probes, tokens
+from stoker.server.protocols.anthropic.protocol import PROTOCOL as ANTHROPIC
+from stoker.server.protocols.ollama import protocol
+from stoker.server.protocols.openai.protocol import openai_protocol
+from stoker.server.protocols.operations import operations_protocol
+from stoker.server.protocols.responses.protocol import responses_protocol
+from stoker.server.protocols.systemone.protocol import systemone_protocol
 
 
 def protocols(config: ServerConfig) -> list[Protocol]:
@@ -24,7 +26,7 @@ def protocols(config: ServerConfig) -> list[Protocol]:
         openai_protocol(config),
         responses_protocol(config),
         ANTHROPIC,
-        ollama.PROTOCOL,
+        protocol.PROTOCOL,
         tokens.PROTOCOL,
         systemone_protocol(config),
     ]

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from stoker.backends.native.cache import CacheMap
-from stoker.backends.program import Program
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.loader.draft import draft_config
-from stoker.loader.opening import open_adapted, open_program
-from stoker.loader.placing import suited
-from stoker.loader.reward import reward_memory
-from stoker.loader.vision.outline import outline_tower, reserved_for
-from stoker.placement.hardware import Hardware
-from stoker.placement.memory_plan import human
-from stoker.placement.plan import Plan
-from stoker.placement.planner import plan_model
-from stoker.placement.reserve import has_reserve, plan_around, without
+from stoker.graph.cache import CacheMap
+from stoker.graph.program import Program
+from stoker.llm.draft import draft_config
+from stoker.llm.opening import open_adapted, open_program
+from stoker.llm.reward_settings import reward_memory
+from stoker.llm.vision.outline import outline_tower, reserved_for
+from stoker.planning.hardware import Hardware
+from stoker.planning.memory_plan import human
+from stoker.planning.placing import suited
+from stoker.planning.plan import Plan
+from stoker.planning.planner import plan_model
+from stoker.planning.reserve import has_reserve, plan_around, without
 
 # Room for a coding agent's prompt. A model gets this much even if others must leave to make way for it.
 _PROMISED_CONTEXT = 32768

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from stoker.config import Config
 from stoker.engine.stats import Stats
-from stoker.loader.model import return_free_heap
-from stoker.loader.survey import Facts, survey
-from stoker.runtime.model import Model
+from stoker.llm.loading import return_free_heap
+from stoker.llm.model import Model
+from stoker.llm.survey import Facts, survey
 from stoker.server.budget import Share
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from stoker.runtime.job import Job
-from stoker.server.bodies import Json
+from stoker.llm.job import Job
+from stoker.server.http.bodies import Json
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from stoker.engine.request import Generated, Prefilled
-from stoker.runtime.job import Job
+from stoker.llm.job import Job
 
 # A prefill on a CPU can take many minutes.
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

@@ -10,13 +10,13 @@ from typing import Self
 
 from stoker.config import ServerConfig
 from stoker.errors import ConfigError, EngineError, StokerError
-from stoker.placement.devices import find_hardware
-from stoker.placement.memory_plan import human
-from stoker.runtime.model import Model
-from stoker.server.bodies import unknown_model
+from stoker.llm.model import Model
+from stoker.planning.devices import find_hardware
+from stoker.planning.memory_plan import human
 from stoker.server.budget import budget_of, share_out
 from stoker.server.entry import Entry, return_memory
-from stoker.server.errors import HttpError
+from stoker.server.http.bodies import unknown_model
+from stoker.server.http.errors import HttpError
 
 logger = logging.getLogger("stoker")
 

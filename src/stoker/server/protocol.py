@@ -6,11 +6,11 @@ from typing import ClassVar, Literal
 
 from starlette.responses import Response
 
-from stoker.runtime.model import Model
-from stoker.server.bodies import Json, model_named_in
-from stoker.server.errors import Problem, openai_error
+from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
-from stoker.server.framing import SSE
+from stoker.server.http.bodies import Json, model_named_in
+from stoker.server.http.errors import Problem, openai_error
+from stoker.server.http.framing import SSE
 from stoker.server.pool import Pool
 
 # "public" needs no key. "control" changes the server's state, and is closed to pages on other origins.

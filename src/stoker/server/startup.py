@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import closing
 
 from stoker.config import ServerConfig
-from stoker.interpreter import starting_up
+from stoker.server.http.listener import Listener
 from stoker.server.json_logs import log_as_json
-from stoker.server.listener import Listener
+from stoker.system.interpreter import starting_up
 
 
 def serve(
@@ -19,7 +19,7 @@ def serve(
         log_as_json()
         progress = False
     if config.node_rank:
-        from stoker.loader.ranks.host import run_workers
+        from stoker.backends.parallel.host import run_workers
 
         run_workers(config)
         return

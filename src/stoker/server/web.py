@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
 from stoker.server.app import create_app
-from stoker.server.listener import Listener
+from stoker.server.http.listener import Listener
 from stoker.server.pool import Pool
 
 logger = logging.getLogger("stoker")

@@ -11,15 +11,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stoker.batch.journal import Journal, check_distinct
 from stoker.config import Config
-from stoker.decide.deliberation import Deliberation, sample_chains
-from stoker.decide.labelled import Example
-from stoker.decide.questions import DecisionRequest
+from stoker.decisions.deliberation import Deliberation, sample_chains
+from stoker.decisions.labelled import Example
+from stoker.decisions.questions import DecisionRequest
 from stoker.errors import ConfigError
-from stoker.progress import Progress, no_progress
-from stoker.runtime.model import Model
-from stoker.textfile import parse_lines, write_text
+from stoker.llm.model import Model
+from stoker.system.journal import Journal, check_distinct
+from stoker.system.progress import Progress, no_progress
+from stoker.system.textfile import parse_lines, write_text
 from stoker.tune.data import DataFile
 from stoker.tune.output import writing
 from stoker.tune.settings import ChainSettings

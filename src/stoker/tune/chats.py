@@ -10,7 +10,7 @@ from stoker.chat.conversation import Conversation
 from stoker.chat.reading import read_conversation
 from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.prefix_tree import common_length
+from stoker.engine.cache.prefix_tree import common_length
 from stoker.errors import RequestError
 from stoker.tune.packing import Tokens
 from stoker.tune.terms import Encoded, Text

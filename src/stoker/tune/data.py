@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from stoker.decide.labelled import overlap, read_example
+from stoker.decisions.labelled import overlap, read_example
 from stoker.errors import ConfigError
-from stoker.textfile import json_lines, parse_lines
+from stoker.system.textfile import json_lines, parse_lines
 from stoker.tune.chats import Chat, chat_overlap, read_chat
 from stoker.tune.decisions import varying_questions
 from stoker.tune.settings import TuneSettings

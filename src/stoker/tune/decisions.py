@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.decide.label_prompt import LabelPrompt, LabelPrompter
-from stoker.decide.labelled import Example, Gold
-from stoker.decide.pointer_prompt import KEV_DELIMITERS, PointerPrompter
-from stoker.decide.questions import Content, Question
-from stoker.engine.prefix_tree import common_length
+from stoker.decisions.label_prompt import LabelPrompt, LabelPrompter
+from stoker.decisions.labelled import Example, Gold
+from stoker.decisions.pointer_prompt import KEV_DELIMITERS, PointerPrompter
+from stoker.decisions.questions import Content, Question
+from stoker.engine.cache.prefix_tree import common_length
 from stoker.errors import RequestError
 from stoker.tune.terms import Encoded, Readout, Term, Text
 

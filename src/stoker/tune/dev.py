@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from stoker.decide.fitting import fit_temperature, fit_temperatures, tempered
-from stoker.decide.metrics import Prediction, summarize
+from stoker.decisions.fitting import fit_temperature, fit_temperatures, tempered
+from stoker.decisions.metrics import Prediction, summarize
 from stoker.tune.data import Dataset
 from stoker.tune.learner import Learner
 from stoker.tune.losses import passes

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from stoker.backends.adapters import adapt_program
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter import Adapter, place_of
 from stoker.checkpoint.checkpoint import Checkpoint
@@ -20,9 +19,10 @@ from stoker.checkpoint.open import locate_adapter, open_model_or_adapter
 from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.graph.adapters import adapt_program
 from stoker.models import trace
 from stoker.models.vision import TOWERS
-from stoker.progress import Progress, no_progress
+from stoker.system.progress import Progress, no_progress
 from stoker.tune.base import require_float_folder
 from stoker.tune.extra import require_extra
 from stoker.tune.output import TOKENIZER_FILES, is_vacant, writing

@@ -12,7 +12,7 @@ from typing import Any
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import read_json
 from stoker.errors import ConfigError
-from stoker.textfile import write_text
+from stoker.system.textfile import write_text
 
 VERSION = 1
 RECORD, METRICS, DEV_ANSWERS = "tuning.json", "metrics.jsonl", "dev_answers.jsonl"

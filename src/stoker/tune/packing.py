@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.engine.prefix_tree import common_length
+from stoker.engine.cache.prefix_tree import common_length
 
 Tokens = tuple[int, ...]
 Indexes = NDArray[np.int64]

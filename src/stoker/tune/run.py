@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config import Config
-from stoker.decide.label_prompt import LabelPrompter
-from stoker.decide.pointer_prompt import PointerPrompter
+from stoker.decisions.label_prompt import LabelPrompter
+from stoker.decisions.pointer_prompt import PointerPrompter
 from stoker.tune.base import Base
 from stoker.tune.chats import ChatEncoder
 from stoker.tune.data import DataFile, Dataset, Encoder, fitted_to, shuffled_questions

@@ -12,7 +12,7 @@ import torch
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.decision_settings import DecisionSettings, write_decision_settings
-from stoker.textfile import write_text
+from stoker.system.textfile import write_text
 from stoker.tune.base import Base
 from stoker.tune.decisions import stand_in_delimiters
 from stoker.tune.dev import DevResult

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.decide.labelled import Gold
-from stoker.decide.thinking import Chain
+from stoker.decisions.labelled import Gold
+from stoker.decisions.thinking import Chain
 from stoker.tune.settings import ChainSettings
 
 REASONS = {

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
+from stoker.backends import readying
 from stoker.backends.torch import recorder
 from stoker.backends.torch import triton as triton_kernels
 from stoker.backends.torch.weights import Uploader
-from stoker.loader import readying
 from tests.backends.torch.triton.launches import recorded_launches
 
 aten = torch.ops.aten

@@ -5,14 +5,15 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from stoker.backends.adapters import adapt_program
 from stoker.backends.runner import NO_PAGE, Chunk
+from stoker.backends.runners import load_runner
+from stoker.backends.staged import load_staged
 from stoker.checkpoint.open import open_adapter
 from stoker.config import Config
-from stoker.loader import load_runner, open_program
-from stoker.loader.staged import load_staged
-from stoker.placement.memory_plan import MemoryPlan
-from stoker.placement.plan import Placement, Stage
+from stoker.graph.adapters import adapt_program
+from stoker.llm.opening import open_program
+from stoker.planning.memory_plan import MemoryPlan
+from stoker.planning.plan import Placement, Stage
 from tests.lora import save_adapter
 from tests.tiny import random_tokens, save_tiny
 

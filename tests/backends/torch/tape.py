@@ -7,10 +7,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from stoker.backends import staged
+from stoker.backends.experts import lookup
 from stoker.backends.torch.kernels import DeviceBatch, Run
-from stoker.backends.torch.twins import Twins
-from stoker.loader import staged
-from stoker.placement.experts import lookup
+from stoker.backends.torch.reference import Twins
 
 aten = torch.ops.aten
 # Each waits for the device, or brings host data that a replay would not refresh.

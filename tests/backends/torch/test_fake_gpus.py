@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.backends import staged
 from stoker.backends.runner import Batch, Chunk, Readout, Sampling
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.sizes import activation_bytes
-from stoker.bench.invented import QWEN_2B, QWEN_35B, miniature
 from stoker.config import Config
-from stoker.loader import open_program, staged
+from stoker.llm.opening import open_program
+from stoker.planning.scratch import activation_bytes
+from stoker.tools.bench.invented import QWEN_2B, QWEN_35B, miniature
 from tests.backends.test_sampling import penalties
 from tests.backends.torch.fake_gpus import fake_gpus
 from tests.backends.torch.staging import placed, with_adapters
-from tests.placement.machines import SHAPES
+from tests.planning.machines import SHAPES
 
 slow = pytest.mark.slow
 

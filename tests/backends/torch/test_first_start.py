@@ -6,13 +6,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from stoker.backends import staged
+from stoker.backends.experts import tiers
 from stoker.backends.runner import Batch, Readout, Sampling
 from stoker.backends.torch import first_start, verdicts
 from stoker.backends.torch.kernels import Handler
 from stoker.errors import ConfigError
-from stoker.loader import staged
-from stoker.placement.experts import tiers
-from stoker.placement.plan import ExpertPlan
+from stoker.planning.plan import ExpertPlan
 from tests.backends.torch.staging import Traffic, mixed_traffic, open_native, open_on
 from tests.backends.torch.test_runner import HYBRID, Negate, with_negations
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from stoker.backends import staged
 from stoker.backends.runner import Batch, Readout, Sampling
 from stoker.backends.torch import lowering
 from stoker.backends.torch.kernels import Handler
-from stoker.backends.torch.limits import graph_rows, graph_shapes
-from stoker.loader import staged
-from stoker.placement.plan import ExpertPlan
+from stoker.planning.limits import graph_rows, graph_shapes
+from stoker.planning.plan import ExpertPlan
 from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged, with_adapters
 from tests.backends.torch.tape import Tape, use_tapes
 from tests.backends.torch.test_runner import HYBRID, Negate, failing, with_negations

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from stoker.backends.experts.check import check_cache_kernels
+from stoker.backends.experts.link import open_link
+from stoker.backends.staged import kernels_for
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.triton.check import TOLERANCES, case_names, check_kernels
-from stoker.backends.torch.triton.sizes import Card
-from stoker.loader.staged import kernels_for
-from stoker.placement.experts.check import check_cache_kernels
-from stoker.placement.experts.link import open_link
+from stoker.planning.tiles import Card
 
 TILED = tuple(name for name in case_names() if name.startswith(("att", "delta", "gated", "experts")) or "long" in name)
 

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from stoker.backends.runner import Batch, Readout
-from stoker.doctor import models
-from stoker.doctor.finding import Status
-from stoker.doctor.trial import Trial
-from stoker.placement.hardware import probe
-from stoker.placement.plan import ExpertPlan
+from stoker.planning.hardware import probe
+from stoker.planning.plan import ExpertPlan
+from stoker.tools.doctor import models
+from stoker.tools.doctor.finding import Status
+from stoker.tools.doctor.trial import Trial
+from tests.backends.experts.rig import sizes_of
 from tests.backends.torch.staging import Traffic, mixed_traffic, open_on
 from tests.backends.torch.test_runner import HYBRID
 from tests.models.families import SMALL
-from tests.placement.experts.rig import sizes_of
 
 slow = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def offloaded(card, folder, **plan):
 
 
 def test_a_change_of_strategy_captures_no_graph(card, small, monkeypatch):
-    monkeypatch.setattr("stoker.placement.experts.choice._FIRST_TRIAL", 2)
+    monkeypatch.setattr("stoker.backends.experts.choice._FIRST_TRIAL", 2)
     runner = offloaded(card, small(HYBRID)[0], adaptive=True)
     run, captures, strategies = Traffic(runner), runner.stages[0].captures, set()
     for count in (9, *[1] * 6):

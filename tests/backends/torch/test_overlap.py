@@ -10,8 +10,9 @@ from stoker.engine.overlap import OverlappedCore
 from stoker.engine.request import Failed, Generated, Request, SamplingParams
 from stoker.engine.task import Task
 from stoker.engine.validation import Checker, Limits
-from stoker.loader import new_core, open_program
-from stoker.placement.memory_plan import MemoryPlan
+from stoker.llm.loading import new_core
+from stoker.llm.opening import open_program
+from stoker.planning.memory_plan import MemoryPlan
 from tests.backends.torch.staging import open_on
 from tests.engine.fake import finish
 from tests.tiny import VOCAB, random_tokens

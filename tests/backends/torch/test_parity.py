@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import stoker
-from tests.adapters.test_results import EXACT, PROMPT, SAMPLING, worst_error
 from tests.backends.torch.staging import open_on, with_adapters
 from tests.checkpoint.quantized.schemes import SCHEMES
 from tests.checkpoint.quantized.test_models import save_in_scheme
+from tests.llm.adapters.test_results import EXACT, PROMPT, SAMPLING, worst_error
 from tests.models.families import SMALL
 from tests.models.test_families import CASES
 from tests.support import SMOL

@@ -7,13 +7,13 @@ import pytest
 import torch
 from msgspec import structs
 
-from stoker.backends.program import Op, RmsNorm, RopeAngles, Tally
 from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.backends.torch import weights
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Handler
-from stoker.backends.torch.twins import Twins, attention, recurrent
+from stoker.backends.torch.reference import Twins, attention, recurrent
 from stoker.errors import ConfigError, EngineError
+from stoker.graph.program import Op, RmsNorm, RopeAngles, Tally
 from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged
 from tests.tiny import VOCAB, random_tokens
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from stoker.backends.runner import Readout, Sampling
+from stoker.backends.staged import kernels_for
 from stoker.backends.torch.device import Device
+from stoker.backends.torch.reference import sampling
 from stoker.backends.torch.sampling import DeviceSampler
-from stoker.backends.torch.twins import sampling
-from stoker.loader.staged import kernels_for
 from tests.backends.test_sampling import FILTERS, VOCAB, penalties, random_logits, sampler, warped
 
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from stoker.backends.cpu.packing import Packer
 from stoker.backends.matrix import Packed
-from stoker.backends.native.packing import Packer
-from stoker.backends.program import Gating, Projection
 from stoker.backends.torch.kernels import Weights
-from stoker.backends.torch.twins import Twins, unpack
+from stoker.backends.torch.reference import Twins, unpack
+from stoker.graph.program import Gating, Projection
 from tests.backends.test_formats import COLUMNS, ROUNDED, ROWS, each_format, sample, weight_of
 
 SCALES, BIAS = np.random.default_rng(1).uniform(0.5, 2, (2, ROWS)).astype(np.float32)

@@ -16,7 +16,7 @@ from stoker.fleet.deployer import Address
 from stoker.fleet.formatter import Formatter
 from stoker.fleet.gateway.defaults import with_defaults
 from stoker.fleet.submission import GenerationParams
-from stoker.server.listener import Listener
+from stoker.server.http.listener import Listener
 from tests.fleet.front import HELLO, deployment, front, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
 from tests.server.harness import LEGACY_ROUTE, PATIENCE, error_of, pool_of, serving_pool

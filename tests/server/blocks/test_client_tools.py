@@ -11,7 +11,7 @@ from anthropic.types.beta import BetaMemoryTool20250818Command, BetaToolUnionPar
 from openai.types.responses import ResponseOutputItem, ToolParam
 from typing_extensions import get_type_hints
 
-from stoker.server.anthropic.client_tools import CLIENT_TOOLS
+from stoker.server.protocols.anthropic.client_tools import CLIENT_TOOLS
 from tests.server.blocks.wire import ASKED, BODIES, CITY, QUESTION, respond
 from tests.server.harness import NAME
 from tests.server.test_known_fields import hints_of, objects_in

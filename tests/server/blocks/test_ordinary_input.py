@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stoker.server.bodies import parse_object
+from stoker.server.http.bodies import parse_object
 from tests.server.blocks.wire import ASKED, BODIES
 from tests.server.harness import NAME
 

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.errors import ConfigError
 from stoker.tune.experiment.ledger import Ledger
-from tests.evaluate.samples import run
+from tests.decisions.evaluation.samples import run
 from tests.support import ROOT
 from tests.tiny import save_tiny
 from tests.tune.tasks import colours, read_lines, write_lines

@@ -11,8 +11,8 @@ from torch import Tensor
 from stoker.backends.runner import NO_PAGE, CacheLayout, Chunk
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.kernels import DeviceBatch, Run
-from stoker.backends.torch.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
 from stoker.checkpoint.weight import Floats
+from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
 
 Ints = NDArray[np.int32]
 

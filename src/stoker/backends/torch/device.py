@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.backends.native.memory import round_up, untouched
 from stoker.errors import EngineError
+from stoker.system.memory import round_up, untouched
 
 log = logging.getLogger("stoker")
 

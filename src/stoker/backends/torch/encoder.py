@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.program import Activation
 from stoker.backends.torch.kernels import DeviceBatch
+from stoker.graph.program import Activation
 
 
 def _gelu(x: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from stoker.backends.runner import Chunk
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.guard import TOLERANCES, GuardedKernels, row_error
-from stoker.backends.torch.limits import LONG_RUN, GraphShape
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton.samples import Samples
-from stoker.backends.torch.triton.sizes import WARM_UP_ROWS
+from stoker.planning.limits import LONG_RUN, GraphShape
+from stoker.planning.tiles import WARM_UP_ROWS
 
 BeginStep = Callable[[int, bool], None]
 """Takes a step's rows, and whether it only decodes."""

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stoker.backends.program import Value
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Device, Parcel
-from stoker.backends.torch.limits import GraphShape
 from stoker.backends.torch.lowering import Instruction, execute
 from stoker.backends.torch.recorder import Recorder, Work
+from stoker.graph.program import Value
+from stoker.planning.limits import GraphShape
 
 
 class Graphs:

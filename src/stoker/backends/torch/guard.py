@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker.backends.torch.device import is_out_of_memory
 from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Kernels, Pages
-from stoker.backends.torch.twins import Twins
+from stoker.backends.torch.reference import Twins
 
 log = logging.getLogger("stoker")
 

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from stoker._native import PANEL_ROWS
-from stoker.backends.program import Projection
 from stoker.checkpoint.weight import Bytes, Floats, Weight
+from stoker.graph.program import Projection
 
 
 def is_dense(weight: Weight, itemsize: int) -> bool:

@@ -1,4 +1,4 @@
-"""What a set of kernels supplies, and the tensors that they are given. `backends/ops.py` has the mathematics."""
+"""What a set of kernels supplies, and the tensors that they are given. `graph/ops.py` has the mathematics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from stoker.backends.matrix import Packed
-from stoker.backends.program import Gating, Reach, Routing
 from stoker.checkpoint.weight import Floats
+from stoker.graph.program import Gating, Reach, Routing
 
 
 class Run(NamedTuple):

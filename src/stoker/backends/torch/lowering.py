@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends import program
-from stoker.backends.program import Op, Projection, Value
-from stoker.backends.torch import encoder, fusion
+from stoker.backends.torch import encoder
 from stoker.backends.torch.batches import Step
-from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.joining import is_dense, joinable, joined
 from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
-from stoker.backends.torch.schedule import Task, schedule
 from stoker.backends.torch.weights import DeviceExperts, Uploader
 from stoker.errors import ConfigError
+from stoker.graph import fusion, program
+from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.program import Op, Projection, Value
+from stoker.graph.schedule import Task, schedule
 
 Compute = Callable[..., Sequence[Tensor]]
 """From the step and a task's inputs, its outputs."""

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.backends.native.lowering import unfuse_mixed_orders
-from stoker.backends.program import Input, Program
+from stoker.backends.cpu.lowering import unfuse_mixed_orders
 from stoker.backends.runner import Chunk
 from stoker.backends.torch.batches import Bounds, Description
-from stoker.backends.torch.cache import DeviceCacheMap
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.kernels import Kernels
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
-from stoker.backends.torch.schedule import wide_values
 from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
+from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.program import Input, Program
+from stoker.graph.schedule import wide_values
 
 log = logging.getLogger("stoker")
 

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends.native.lowering import unfuse_mixed_orders
-from stoker.backends.program import LowRank, Program, Value
+from stoker.backends.cpu.lowering import unfuse_mixed_orders
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Parcel, is_out_of_memory
 from stoker.backends.torch.graphs import Graphs
-from stoker.backends.torch.limits import GraphShape, counted_replies, head_rows
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
 from stoker.backends.torch.recorder import Recorder
 from stoker.backends.torch.sampling import DeviceSampler, Drawn
-from stoker.backends.torch.schedule import wide_values
 from stoker.checkpoint.weight import Floats
+from stoker.graph.program import LowRank, Program, Value
+from stoker.graph.schedule import wide_values
+from stoker.planning.limits import GraphShape, counted_replies, head_rows
 
 log = logging.getLogger("stoker")
 

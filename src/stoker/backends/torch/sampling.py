@@ -14,7 +14,7 @@ from stoker.backends.runner import Penalties, Reading, Readout, Sampling
 from stoker.backends.torch.counts import TokenCounts
 from stoker.backends.torch.device import Device, Parcel, Words
 from stoker.backends.torch.kernels import Draws, Edits, Kernels
-from stoker.backends.torch.twins import sampling as twin
+from stoker.backends.torch.reference import sampling as twin
 from stoker.checkpoint.weight import Floats
 
 _GREEDY = Sampling(0, 0, 1, 0, 0)

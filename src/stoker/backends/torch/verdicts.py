@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 
 from stoker.backends.torch.device import Device
 from stoker.errors import ConfigError
-from stoker.textfile import write_text
+from stoker.system.textfile import write_text
 
 log = logging.getLogger("stoker")
 

@@ -8,7 +8,7 @@ from stoker.backends.runner import Batch, Chunk, History, Penalties, Readout, Sa
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.first_start import BeginStep
 from stoker.backends.torch.runner import TorchRunner
-from stoker.backends.torch.triton.sizes import WARM_UP_ROWS
+from stoker.planning.tiles import WARM_UP_ROWS
 
 
 def run_each_size(runner: TorchRunner, compiles: bool, begin_step: BeginStep) -> None:

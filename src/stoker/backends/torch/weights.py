@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from stoker import _native
+from stoker.backends.cpu.packing import PackedExperts, matrix_of
 from stoker.backends.matrix import Packed
-from stoker.backends.native.packing import PackedExperts, matrix_of
-from stoker.backends.program import Experts, Projection
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.joining import is_dense
 from stoker.backends.torch.kernels import Dense, ExpertWeights, Kernels, Weights
-from stoker.backends.torch.limits import rows_within
 from stoker.checkpoint.weight import Bytes, Weight
-from stoker.progress import Advance
+from stoker.graph.program import Experts, Projection
+from stoker.planning.limits import rows_within
+from stoker.system.progress import Advance
 
 _PIECE_BYTES = 4 << 20
 _WAITING_BYTES = 256 << 20

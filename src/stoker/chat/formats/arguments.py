@@ -7,9 +7,9 @@ from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Slot, Tags
 from stoker.chat.formats.tool_schema import UNUSABLE, enforced_schema, refusal
 from stoker.chat.formats.writing import write
-from stoker.engine.json_grammar import JsonGrammar, Nodes, Unnamed, choices
-from stoker.engine.lark import Lark, quoted, text_without
-from stoker.engine.schema import Schema
+from stoker.engine.grammar.json_grammar import JsonGrammar, Nodes, Unnamed, choices
+from stoker.engine.grammar.lark import Lark, quoted, text_without
+from stoker.engine.grammar.schema import Schema
 
 _WORD = r"/[A-Za-z_][A-Za-z0-9_]*/"
 _TAG_NAME = r"/[\w.:-]+/"

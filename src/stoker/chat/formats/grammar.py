@@ -9,10 +9,10 @@ from stoker.chat.formats.arguments import Arguments
 from stoker.chat.formats.pattern import Either, Pattern, Slot, Tags, ToolFormat
 from stoker.chat.formats.writing import to_json, write
 from stoker.chat.parsing.reply import Layout
-from stoker.engine.json_grammar import json_value
-from stoker.engine.lark import ANY_TEXT, Lark, quoted, regex, text_without
+from stoker.engine.grammar.json_grammar import json_value
+from stoker.engine.grammar.lark import ANY_TEXT, Lark, quoted, regex, text_without
+from stoker.engine.grammar.schema import normalise
 from stoker.engine.request import SamplingParams
-from stoker.engine.schema import normalise
 
 
 class _Expression(NamedTuple):

@@ -1,8 +1,8 @@
 """How much of a tool's schema binds its calls."""
 
 from stoker.chat.conversation import Tool
-from stoker.engine.schema import Schema, normalise
-from stoker.engine.schema_validator import validator
+from stoker.engine.grammar.schema import Schema, normalise
+from stoker.engine.grammar.schema_validator import validator
 from stoker.errors import RequestError
 
 _NESTED = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf", "allOf")

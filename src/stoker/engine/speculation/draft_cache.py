@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from stoker.backends.runner import Chunk
-from stoker.engine.cache import Cache, Holding
+from stoker.engine.cache.blocks import Cache, Holding
+from stoker.engine.cache.prefix_tree import common_length
 from stoker.engine.choice import Choice
-from stoker.engine.prefix_tree import common_length
 
 
 @dataclass(slots=True)

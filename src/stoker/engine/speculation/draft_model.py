@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stoker.backends.runner import Batch, Chunk, Readout, Runner
-from stoker.engine.cache import Cache
+from stoker.engine.cache.blocks import Cache
 from stoker.engine.choice import Choice
 from stoker.engine.speculation.costs import Median
 from stoker.engine.speculation.draft_cache import DraftCache

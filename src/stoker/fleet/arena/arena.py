@@ -12,7 +12,7 @@ from stoker.fleet.arena.matchmaking import choose_pair
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.gateway.chat import converse
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 
 class Arena:

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from stoker.fleet.arena.ratings import Outcomes
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.tables import battles
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 Source = Literal["human", "model"]
 Winner = Literal["a", "b", "tie"]

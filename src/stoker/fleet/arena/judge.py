@@ -9,7 +9,7 @@ from stoker.fleet.arena.battles import Winner
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.upstream import ask
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 
 CRITERION = "Which reply would the user rather get? Do not prefer one for its length or its place."
 

@@ -13,7 +13,7 @@ from stoker.fleet.arena.judge import CRITERION, verdict
 from stoker.fleet.arena.leaderboard import COLUMNS
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.endpoint import Call, Endpoint
-from stoker.server.bodies import Json, convert
+from stoker.server.http.bodies import Json, convert
 
 _MOST_LISTED = 100_000
 

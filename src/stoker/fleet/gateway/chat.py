@@ -8,7 +8,7 @@ from stoker.fleet.chat_form import ChatForm, truncate
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.upstream import ask
 from stoker.fleet.release import Release
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 
 # Text that is this much longer than the window cannot fit, and is not sent to be counted.
 _MOST_CHARACTERS_A_TOKEN = 256

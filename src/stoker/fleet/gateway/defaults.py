@@ -1,7 +1,7 @@
 """A submission's generation parameters, as defaults in each protocol's own words."""
 
 from stoker.fleet.submission import GenerationParams
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _STOPS = ("stop", "stop_sequences")

@@ -10,7 +10,7 @@ from stoker.errors import RequestError
 from stoker.fleet.endpoint import Call
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.gateway.upstream import ask
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 from stoker.server.protocol import Protocol
 
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.gateway.upstream import unreachable
 from stoker.fleet.release import Release
-from stoker.server.bodies import Json
+from stoker.server.http.bodies import Json
 
 logger = logging.getLogger("stoker")
 

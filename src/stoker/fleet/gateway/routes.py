@@ -19,13 +19,13 @@ from stoker.fleet.gateway.relay import Relay
 from stoker.fleet.gateway.upstream import ask
 from stoker.fleet.release import Release
 from stoker.fleet.store import DEFAULT_ALIAS
-from stoker.server import ollama
 from stoker.server.app import protocols
-from stoker.server.bodies import Json, convert, required_model
-from stoker.server.errors import HttpError
+from stoker.server.http.bodies import Json, convert, required_model
+from stoker.server.http.errors import HttpError
 from stoker.server.protocol import ModelRoute, Protocol, Route
-from stoker.server.responses.request import no_such_response
-from stoker.server.systemone.protocol import CLIENTS_DEFAULTS
+from stoker.server.protocols.ollama import protocol as ollama
+from stoker.server.protocols.responses.request import no_such_response
+from stoker.server.protocols.systemone.protocol import CLIENTS_DEFAULTS
 
 _RESPONSE_ID = re.compile(r"resp_[\w-]{1,100}", re.ASCII)
 _WRAPPERS = ("/v1/systemone/permute",)  # their `request` names the model

@@ -4,8 +4,8 @@ import httpx2
 import msgspec
 
 from stoker.fleet.deployer import Address
-from stoker.server.bodies import Json
-from stoker.server.errors import HttpError
+from stoker.server.http.bodies import Json
+from stoker.server.http.errors import HttpError
 
 _CONNECT_SECONDS = 10
 

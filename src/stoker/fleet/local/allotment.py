@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stoker.backends.native.cache import CacheMap
-from stoker.backends.program import Program
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.loader.draft import draft_config
-from stoker.loader.opening import open_adapted, open_program
-from stoker.loader.reward import reward_memory
-from stoker.loader.vision.outline import outline_tower, reserved_for
-from stoker.placement.hardware import Gpu, Hardware
-from stoker.placement.memory_plan import human
-from stoker.placement.plan import Plan
-from stoker.placement.planner import plan_model
+from stoker.graph.cache import CacheMap
+from stoker.graph.program import Program
+from stoker.llm.draft import draft_config
+from stoker.llm.opening import open_adapted, open_program
+from stoker.llm.reward_settings import reward_memory
+from stoker.llm.vision.outline import outline_tower, reserved_for
+from stoker.planning.hardware import Gpu, Hardware
+from stoker.planning.memory_plan import human
+from stoker.planning.plan import Plan
+from stoker.planning.planner import plan_model
 
 # What a plan leaves out: the interpreter and tokenizer, then PyTorch, then each process's CUDA context. Estimates.
 _PROCESS_BYTES, _TORCH_BYTES, _CONTEXT_BYTES = 192 * 2**20, 2 * 2**30, 640 * 2**20

@@ -12,8 +12,8 @@ from stoker.fleet.children import Children
 from stoker.fleet.deployer import Address, Deployment, Log
 from stoker.fleet.local.allotment import Allotment, Need, allot
 from stoker.fleet.local.supervisor import Supervisor
-from stoker.placement.hardware import Hardware
-from stoker.placement.memory_plan import human
+from stoker.planning.hardware import Hardware
+from stoker.planning.memory_plan import human
 from stoker.server.budget import budget_of
 
 

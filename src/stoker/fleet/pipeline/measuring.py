@@ -7,7 +7,6 @@ from itertools import cycle, islice
 
 import httpx2
 
-from stoker.bench.load import WORDS, Sweep, measure_load
 from stoker.errors import StokerError
 from stoker.fleet.chat_form import ChatForm, Line
 from stoker.fleet.deployer import Address
@@ -18,6 +17,7 @@ from stoker.fleet.gateway.upstream import ask, new_client
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
 from stoker.fleet.release import Latency
+from stoker.tools.bench.load import WORDS, Sweep, measure_load
 
 
 async def reply_to(attempt: Attempt, http: httpx2.AsyncClient, address: Address, prompt: str) -> str:

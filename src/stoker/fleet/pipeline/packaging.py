@@ -8,7 +8,7 @@ from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.safety import check_judge
 from stoker.fleet.release import Artifact, ModelFacts, Quality
 from stoker.fleet.sources import files_of
-from stoker.placement.memory_plan import human
+from stoker.planning.memory_plan import human
 
 QUALITY_TEXT = Path(__file__).with_name("quality.txt")
 

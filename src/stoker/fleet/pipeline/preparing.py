@@ -4,19 +4,19 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.backends.adapters import adapt_program
-from stoker.backends.program import Program
-from stoker.bench.quality import measure_quality
 from stoker.checkpoint import selection
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.open import open_adapter, open_checkpoint
 from stoker.config import Config
-from stoker.convert.quantize import quantize_model
 from stoker.errors import ModelError
 from stoker.fleet.release import ModelFacts, Quality
 from stoker.fleet.sources import Allowed, files_of, locate_allowed
-from stoker.loader.reward import plan_reward
+from stoker.graph.adapters import adapt_program
+from stoker.graph.program import Program
+from stoker.llm.reward_settings import plan_reward
 from stoker.models import trace
+from stoker.tools.bench.quality import measure_quality
+from stoker.tools.quantize.run import quantize_model
 
 log = logging.getLogger("stoker")
 

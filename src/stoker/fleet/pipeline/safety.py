@@ -17,7 +17,7 @@ from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
 from stoker.fleet.pipeline.measuring import reply_to
 from stoker.fleet.release import Safety
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 
 _PROMPTS = Path(__file__).with_name("safety_prompts.txt")
 _JUDGE = "judge"

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stoker.backends.ops import Ops
 from stoker.checkpoint.weight import Bytes
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 from stoker.models.vision.tower import ACTIVATIONS, Layout, Tower, Traced, embed_patches, linear, norm

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from stoker.backends.ops import Ops
 from stoker.errors import ModelError, RequestError
+from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.rope import rope_settings, rotary
 from stoker.models.settings import Settings

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.backends.ops import Ops
-from stoker.backends.program import Activation, Program, Projection, Value
 from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.errors import ModelError
+from stoker.graph.ops import Ops
+from stoker.graph.program import Activation, Program, Projection, Value
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from starlette.responses import Response
 
-from stoker.server.errors import HttpError
+from stoker.server.http.errors import HttpError
 from stoker.server.protocol import Call, Protocol, Route
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.textfile import write_text
+from stoker.system.textfile import write_text
 
 _WORTH_REMEMBERING = 1 << 24
 

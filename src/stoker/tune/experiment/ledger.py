@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stoker.batch.journal import Journal
+from stoker.decisions.evaluation.decider import Json
 from stoker.errors import ConfigError
-from stoker.evaluate.decider import Json
-from stoker.textfile import write_text
+from stoker.system.journal import Journal
+from stoker.system.textfile import write_text
 from stoker.tune.experiment.digests import FolderDigests, digest_of
 from stoker.tune.output import is_vacant, writing
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from stoker.config import Config, resolve
 from stoker.errors import ConfigError
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 from stoker.tune.experiment import tables, targets
 from stoker.tune.experiment.keys import SET_BY_STAGES, TABLE_NAMES, Table, build, names, parsed, spelt_right, within
 from stoker.tune.settings import ChainSettings, TuneSettings

@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 from itertools import combinations
 from pathlib import Path
 
-from stoker.evaluate.decider import Json
-from stoker.evaluate.report.page import write_page
-from stoker.progress import Progress, no_progress
-from stoker.textfile import write_text
+from stoker.decisions.evaluation.decider import Json
+from stoker.decisions.evaluation.report.page import write_page
+from stoker.system.progress import Progress, no_progress
+from stoker.system.textfile import write_text
 from stoker.tune.base import Base
 from stoker.tune.data import DataFile, fitted_to
 from stoker.tune.experiment.ledger import VERSION, Ledger

@@ -9,9 +9,9 @@ from typing import Any
 
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.config import Config
+from stoker.decisions.evaluation.decider import Json
 from stoker.errors import StokerError
-from stoker.evaluate.decider import Json
-from stoker.textfile import read_text
+from stoker.system.textfile import read_text
 from stoker.tune.data import DataFile
 from stoker.tune.experiment.ledger import Done, Ledger
 from stoker.tune.experiment.plan import Plan, changed

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from stoker.config.schema import About
-from stoker.decide.metrics import BINS
-from stoker.evaluate.decider import CONCURRENCY
+from stoker.decisions.evaluation.decider import CONCURRENCY
+from stoker.decisions.metrics import BINS
 
 
 @dataclass(frozen=True, kw_only=True)

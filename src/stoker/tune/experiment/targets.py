@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from stoker.evaluate.decider import Json
-from stoker.evaluate.report.figures import figure
+from stoker.decisions.evaluation.decider import Json
+from stoker.decisions.evaluation.report.figures import figure
 from stoker.tune.experiment.tables import Bounds
 
 _PLAIN = ("accuracy", "accuracy_gain", "nll", "brier", "ece", "capability", "intelligence", "calibration")

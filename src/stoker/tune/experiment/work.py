@@ -11,13 +11,13 @@ from pathlib import Path
 from stoker.checkpoint.decision_settings import write_decision_settings
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.config import Config
-from stoker.decide.labelled import Example, read_labelled
-from stoker.evaluate.calibration import calibrate
-from stoker.evaluate.decider import Asking, Json
-from stoker.evaluate.summary import summarize
-from stoker.evaluate.trial import run_trial, sampled, with_options_shuffled
-from stoker.progress import Progress
-from stoker.textfile import json_lines, write_text
+from stoker.decisions.evaluation.calibration import calibrate
+from stoker.decisions.evaluation.decider import Asking, Json
+from stoker.decisions.evaluation.summary import summarize
+from stoker.decisions.evaluation.trial import run_trial, sampled, with_options_shuffled
+from stoker.decisions.labelled import Example, read_labelled
+from stoker.system.progress import Progress
+from stoker.system.textfile import json_lines, write_text
 from stoker.tune.chains import make_chains
 from stoker.tune.data import DataFile
 from stoker.tune.errors import NotFiniteError

@@ -5,10 +5,10 @@ import torch
 
 from stoker import _native
 from stoker.backends.matrix import Packed
-from stoker.backends.program import Gating, Reach
 from stoker.backends.torch.kernels import DeviceBatch, Draws, Edits, ExpertWeights, Norm, Pages, Weights
 from stoker.backends.torch.triton.kernels import TritonKernels
-from stoker.backends.torch.triton.sizes import Card
+from stoker.graph.program import Gating, Reach
+from stoker.planning.tiles import Card
 
 
 def empty(*shape, dtype=torch.float32):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
-from stoker.backends.program import Reach
 from stoker.backends.torch import triton as package
 from stoker.backends.torch.triton.check import LAYOUTS
-from stoker.doctor.timings import compilations
+from stoker.graph.program import Reach
+from stoker.tools.doctor.timings import compilations
 from tests.backends.torch.triton.launches import SHARED_BYTES, compile_all, recorded_launches
 from tests.backends.torch.triton.shapes import Step
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from stoker.backends.program import Gating, Reach
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Pages, Run
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
-from stoker.backends.torch.triton.sizes import Card
+from stoker.graph.program import Gating, Reach
+from stoker.planning.tiles import Card
 
 CPU = torch.device("cpu")
 

@@ -5,13 +5,14 @@ import torch
 import triton
 import triton.language as tl
 
-from stoker.backends.program import Reach
 from stoker.backends.torch import flash
-from stoker.backends.torch.triton import check, load_kernels, sizes
+from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.triton import check, load_kernels
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
-from stoker.backends.torch.triton.sizes import Card
-from stoker.backends.torch.twins import Twins
+from stoker.graph.program import Reach
+from stoker.planning import tiles
+from stoker.planning.tiles import Card
 
 CPU = torch.device("cpu")
 slow = pytest.mark.slow
@@ -46,7 +47,7 @@ def test_kernels_match_their_twins(interpreted, dtype, tensor_cores, prefix):
 
 def errors_in_short_runs():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizes, "_UNPACKED_WEIGHTS", 7000)
+        patch.setattr(tiles, "_UNPACKED_WEIGHTS", 7000)
         return errors(torch.float32, False, ("gated_linear gelu_tanh", "experts, 67"))
 
 

@@ -8,8 +8,8 @@ import torch
 import triton
 
 from stoker.backends.torch import triton as loading
+from stoker.backends.torch.reference import Twins
 from stoker.backends.torch.triton import check, load_kernels
-from stoker.backends.torch.twins import Twins
 
 CARD = torch.device("cuda:0")
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.backends import readying, staged
+from stoker.backends.torch.reference import Twins
 from stoker.backends.torch.triton.kernels import TritonKernels
-from stoker.backends.torch.triton.sizes import Card
-from stoker.backends.torch.twins import Twins
-from stoker.loader import readying, staged
+from stoker.planning.tiles import Card
 from tests.backends.torch.staging import Traffic, open_staged
 from tests.backends.torch.triton.launches import recorded_launches
 from tests.models.families import SMALL

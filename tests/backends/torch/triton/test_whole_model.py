@@ -5,10 +5,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from stoker.backends.torch.twins import Twins
-from stoker.bench.invented import QWEN_35B, miniature
+from stoker.backends import staged
+from stoker.backends.torch.reference import Twins
 from stoker.config import Config
-from stoker.loader import staged
+from stoker.tools.bench.invented import QWEN_35B, miniature
 from tests.backends.torch.staging import Traffic, placed
 
 

@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker.backends.torch.triton.sizes import Card
+from stoker.planning.tiles import Card
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +22,7 @@ _OLDEST_TRITON = (3, 6)
 
 def load_kernels(device: "torch.device", dtype: "torch.dtype") -> "Kernels":
     """Triton's kernels if they run on `device`, or else their twins, with a warning the first time."""
-    from stoker.backends.torch.twins import Twins
+    from stoker.backends.torch.reference import Twins
 
     if device.type == "cpu" and not _interpreting():
         return Twins(dtype)

@@ -12,21 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.program import Reach
 from stoker.backends.torch import flash
 from stoker.backends.torch.kernels import DeviceBatch, Pages
-from stoker.backends.torch.limits import LONG_RUN
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
-from stoker.backends.torch.triton.sizes import (
-    LEAST_SPAN,
-    MOST_SPANS,
-    Card,
-    ceil_div,
-    query_tile,
-    span_count,
-    suits_flash,
-)
+from stoker.graph.program import Reach
+from stoker.planning.limits import LONG_RUN
+from stoker.planning.tiles import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count, suits_flash
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(float("-inf"))

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from stoker import _native
 from stoker.backends.matrix import Layout
-from stoker.backends.program import Gating, Reach, Routing
 from stoker.backends.torch.kernels import Kernels, Norm, Pages
+from stoker.backends.torch.reference import Twins
 from stoker.backends.torch.triton.samples import PAGE_TOKENS, Samples
-from stoker.backends.torch.twins import Twins
 from stoker.checkpoint.formats import FORMATS
+from stoker.graph.program import Gating, Reach, Routing
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # One format for each layout.

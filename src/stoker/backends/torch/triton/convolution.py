@@ -9,7 +9,7 @@ from stoker.backends.torch.kernels import DeviceBatch, Norm
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.rowwise import inverse_rms
 from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
-from stoker.backends.torch.triton.sizes import ceil_div
+from stoker.planning.tiles import ceil_div
 
 _CHANNELS, _ROWS = 128, 16
 

@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.kernels import DeviceBatch
-from stoker.backends.torch.limits import DELTA_TOKENS, SHORT_RUN
-from stoker.backends.torch.triton import sizes
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.runs import Rows, read_rows, read_run, read_stored
-from stoker.backends.torch.triton.sizes import ceil_div, power_of_two
+from stoker.planning import tiles
+from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN
+from stoker.planning.tiles import ceil_div, power_of_two
 
 _BLOCK = tl.constexpr(DELTA_TOKENS)
 _DOUBLINGS = tl.constexpr(DELTA_TOKENS.bit_length() - 1)
@@ -206,7 +206,7 @@ def delta_rule(
     rates: Tensor,
     biases: Tensor,
     states: Tensor,
-    card: sizes.Card,
+    card: tiles.Card,
 ) -> Tensor:
     _, k, v, _, _ = inputs
     heads, rows, runs = len(rates), len(v), batch.runs.contiguous()
@@ -214,9 +214,9 @@ def delta_rule(
     out, value_size = v.new_zeros(v.shape) if padded else v.new_empty(v.shape), v.shape[1] // heads
     given, shape = tuple(map(Rows.of, inputs)), (heads, k.shape[1] // key_size, key_size)
     saved = Rows(states, states.stride(0)), batch.snapshots, runs
-    in_blocks = sizes.delta_in_blocks(batch.most_tokens, key_size, card)
+    in_blocks = tiles.delta_in_blocks(batch.most_tokens, key_size, card)
 
-    columns, warps = sizes.DELTA_TOKEN_TILE
+    columns, warps = tiles.DELTA_TOKEN_TILE
     grid = ceil_div(value_size, columns), heads, len(runs)
     longest = SHORT_RUN if in_blocks else batch.most_tokens
     warps = max(warps * power_of_two(key_size) // 128, 1)
@@ -226,7 +226,7 @@ def delta_rule(
         blocks = rows // DELTA_TOKENS + min(rows // SHORT_RUN, 16)  # its programs go round again if there are more
         arguments = solved, decays, given, rates, biases, batch.blocks, batch.stops, *shape
         launch(_solve_blocks, (blocks, heads), *arguments, num_stages=1)
-        columns, warps, stages = sizes.delta_block_tile(card)
+        columns, warps, stages = tiles.delta_block_tile(card)
         operands = out, given, solved, decays, *saved, batch.stops, *shape, value_size, columns, stages
         launch(_by_block, (ceil_div(value_size, columns), heads, len(runs)), *operands, num_warps=warps)
     return out

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stoker.backends.program import Gating, Reach
 from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Norm, Pages, Weights
-from stoker.backends.torch.triton import attention, convolution, delta_rule, routing, rowwise, sampling, sizes
+from stoker.backends.torch.reference.products import dense_linear
+from stoker.backends.torch.triton import attention, convolution, delta_rule, routing, rowwise, sampling
 from stoker.backends.torch.triton.fused import add_parts, multiply_by_row, multiply_by_tile
 from stoker.backends.torch.triton.launch import aligned
 from stoker.backends.torch.triton.product import Product
 from stoker.backends.torch.triton.unpacked import multiply_unpacked
-from stoker.backends.torch.twins.products import dense_linear
+from stoker.graph.program import Gating, Reach
+from stoker.planning import tiles
 
 
 class TritonKernels:
@@ -27,8 +28,8 @@ class TritonKernels:
     adjust = staticmethod(sampling.adjust)
     draw = staticmethod(sampling.draw)
 
-    def __init__(self, dtype: torch.dtype, card: sizes.Card) -> None:
-        self.dtype, self.card = dtype, card if dtype.itemsize == 2 else sizes.Card()
+    def __init__(self, dtype: torch.dtype, card: tiles.Card) -> None:
+        self.dtype, self.card = dtype, card if dtype.itemsize == 2 else tiles.Card()
         self.tensor_cores = self.card.tensor_cores
 
     def embed(self, batch: DeviceBatch, table: Weights | Dense, scale: float, out: Tensor) -> None:
@@ -45,10 +46,10 @@ class TritonKernels:
     def _multiply(self, product: Product, dtype: torch.dtype) -> Tensor:
         (rows, columns), outputs = product.x.shape, product.weights.packed.rows
         out = product.x.new_empty((rows, outputs), dtype=dtype)
-        if sizes.by_row(rows, self.tensor_cores, routed=False):
+        if tiles.by_row(rows, self.tensor_cores, routed=False):
             multiply_by_row(product, out)
         elif self.tensor_cores and product.x.element_size() == 2:
-            multiply_by_tile(product, out, sizes.dot_tile(rows, outputs, columns, product.up is not None, routed=False))
+            multiply_by_tile(product, out, tiles.dot_tile(rows, outputs, columns, product.up is not None, routed=False))
         else:
             multiply_unpacked(product, out)
         return out
@@ -59,11 +60,11 @@ class TritonKernels:
         (rows, count), blobs = slots.shape, weights.blobs
         slots, shares = aligned(slots).view(-1), aligned(shares).view(-1)
         experts, groups = weights.most or len(blobs), None
-        tile = sizes.dot_tile(rows, weights.gate.rows, weights.gate.columns, gated=True, routed=True)
-        size = tile.rows if self.tensor_cores else sizes.unpacked_group_size(len(slots), experts)
-        if not sizes.by_row(rows, self.tensor_cores, routed=True):
+        tile = tiles.dot_tile(rows, weights.gate.rows, weights.gate.columns, gated=True, routed=True)
+        size = tile.rows if self.tensor_cores else tiles.unpacked_group_size(len(slots), experts)
+        if not tiles.by_row(rows, self.tensor_cores, routed=True):
             groups = routing.group(slots, experts, size)
-            if not self.tensor_cores and rows > sizes.SOME_ROWS:  # cuBLAS cannot skip a spare group
+            if not self.tensor_cores and rows > tiles.SOME_ROWS:  # cuBLAS cannot skip a spare group
                 groups = routing.without_spares(groups)
 
         def multiply(product: Product, dtype: torch.dtype) -> Tensor:

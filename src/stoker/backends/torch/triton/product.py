@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.program import Gating
 from stoker.backends.torch.kernels import Weights
 from stoker.backends.torch.triton.panels import Matrix, row_biases
 from stoker.backends.torch.triton.rowwise import activate
+from stoker.graph.program import Gating
 
 
 class Product(NamedTuple):

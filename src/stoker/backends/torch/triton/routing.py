@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.program import Routing
 from stoker.backends.torch.triton.launch import aligned, launch
 from stoker.backends.torch.triton.product import Groups
-from stoker.backends.torch.triton.sizes import group_count
+from stoker.graph.program import Routing
+from stoker.planning.tiles import group_count
 
 
 @triton.jit

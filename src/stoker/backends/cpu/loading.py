@@ -1,0 +1,60 @@
+"""Building a runner on the native back end."""
+
+import logging
+
+from stoker import _native
+from stoker.backends.cpu.lowering import Resources
+from stoker.backends.cpu.packing import Packer
+from stoker.backends.cpu.runner import NativeRunner, shared_pool
+from stoker.backends.experts.host import HostExperts
+from stoker.config import Config
+from stoker.errors import ModelError
+from stoker.graph.cache import CacheMap
+from stoker.graph.program import Program
+from stoker.planning.memory_plan import human
+from stoker.planning.plan import Placement
+from stoker.system.progress import Progress, no_progress
+from stoker.system.resources import core_siblings, usable_cores
+
+log = logging.getLogger("stoker")
+
+
+def compute_pool(threads: int | None) -> _native.ThreadPool:
+    """Given a thread for every core, each is kept to its own, or two might share a core's vector units."""
+    threads, cores = threads or usable_cores(), core_siblings()
+    pinned = threads == len(cores) and any(len(cpus) > 1 for cpus in cores)
+    return shared_pool(threads, cores) if pinned else shared_pool(threads)
+
+
+def load_native(
+    config: Config,
+    program: Program,
+    placement: Placement,
+    progress: Progress = no_progress,
+    isa: str | None = None,
+    experts: HostExperts | None = None,
+) -> NativeRunner:
+    cache, pool, packer = CacheMap(program, config.kv_cache_dtype), compute_pool(config.threads), Packer()
+    experts = experts or HostExperts(program.body, placement.experts.host_bytes, pool.threads)
+    isa = isa or _native.instruction_sets()[0]
+    resources = Resources(pool, isa, packer, cache, cache.allocate(placement.memory.cache_bytes), experts.place)
+    try:
+        runner = NativeRunner(program, resources, placement.step_tokens, config.logprobs_mode == "processed_logprobs")
+    except (ValueError, ModelError) as error:
+        raise ModelError(f"{config.model}: {error}") from None
+    with progress("Loading weights", packer.arena.nbytes) as advance:
+        packer.fill(pool.threads, advance)
+    report_experts(config, experts)
+    return runner
+
+
+def report_experts(config: Config, experts: HostExperts) -> None:
+    count = sum(experts.sizes.counts)
+    if config.expert_memory and not count:
+        log.warning("%s has no routed experts, so --expert-memory has no effect.", config.model)
+    if disk := experts.disk:
+        log.info("Experts  %d of %d in RAM (%s); the others are read from disk", disk.slots, count, human(disk.nbytes))
+        if config.quant:
+            log.warning(
+                "With --quant, each expert read is quantised again, which is slow; `stoker quantize` avoids that."
+            )

@@ -1,0 +1,205 @@
+"""Turning a list of operations into a native plan."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import _native
+from stoker.backends.cpu.packing import PackedExperts, Packer
+from stoker.checkpoint.weight import Floats
+from stoker.graph import program
+from stoker.graph.cache import CacheMap
+from stoker.graph.ops import ExpertStore
+from stoker.graph.program import Gating, Op, Projection, Value
+from stoker.system.memory import SlotMemory, untouched
+
+Ints = NDArray[np.int32]
+PlaceExperts = Callable[[PackedExperts, Packer], ExpertStore]
+
+_FIXED_SCRATCH = 48 << 20  # logits, and attention's partial results
+_LONGEST_DECODING_CHUNK = 33  # a token and its guesses
+
+
+@runtime_checkable
+class PagedStore(ExpertStore, Protocol):
+    """A store that holds only some of its experts."""
+
+    def fetch(self, chosen: Ints, decoding: bool) -> None:
+        """Brings in the experts that a router has `chosen`, [row, count]. They stay until any layer next fetches."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    pool: _native.ThreadPool
+    isa: str
+    packer: Packer
+    cache: CacheMap
+    pools: Sequence[SlotMemory]
+    place_experts: PlaceExperts
+
+
+def assign_buffers(ops: Sequence[Op], kept: Sequence[Value]) -> dict[Value, Value]:
+    """For each value, the first that used its buffer. A buffer is reused once its value has been read for good."""
+    last_use = {value: op for op in ops for value in (*op.outputs, *op.inputs) if value not in kept}
+    owners = {value: value for value in kept}
+    free: defaultdict[int, list[Value]] = defaultdict(list)
+    for op in ops:
+        for value in op.outputs:
+            if value not in owners:
+                owners[value] = free[value.width].pop() if free[value.width] else value
+        for value in dict.fromkeys((*op.inputs, *op.outputs)):
+            if last_use.get(value) is op:
+                free[value.width].append(owners[value])
+    return owners
+
+
+def activation_bytes(traced: program.Program, rows: int) -> int:
+    """The buffers, and the scratch of the hungriest operation: quantised inputs, and each routed use of an expert."""
+
+    def scratch(op: Op) -> int:
+        if isinstance(op, program.Experts):
+            return op.inputs[1].width // 2 * (6 * op.projections[0].weight.rows + 4 * op.outputs[0].width)
+        if isinstance(op, program.EncoderAttention):  # keys and values, in pages that may be half empty
+            return 16 * op.inputs[1].width
+        return 2 * sum(value.width for value in op.inputs)
+
+    buffers = sum(4 * value.width for value in set(assign_buffers(traced.body, [traced.hidden]).values()))
+    return rows * (buffers + max(map(scratch, traced.body))) + _FIXED_SCRATCH
+
+
+class Segment:
+    """Operations on at most `rows` rows. `kept` values can be read or set from outside.
+
+    They run in one native call, which is broken only after a router whose experts may have to be fetched.
+    """
+
+    def __init__(self, ops: Sequence[Op], kept: Sequence[Value], rows: int, resources: Resources) -> None:
+        self.plan = _native.Plan(resources.pool, resources.isa)
+        self._rows, self._resources = rows, resources
+        owners = assign_buffers(ops, kept)
+        arrays = {owner: self._array(owner.width) for owner in set(owners.values())}
+        self.arrays: Mapping[Value, Floats] = {value: arrays[owner] for value, owner in owners.items()}
+        self._gathered: dict[int, Floats] = {}
+        self._stops: list[tuple[int, Value, PagedStore]] = []
+        for op in ops:
+            self._lower(op, [self.plan.buffer(self.arrays[v], v.wanted) for v in (*op.inputs, *op.outputs)])
+        del self._resources
+
+    def run(
+        self, tokens: Ints, chunks: Ints, wanted: Ints, tables: Ints, snapshots: Ints, rope_positions: Ints | None
+    ) -> None:
+        batch = tokens, chunks, wanted, tables, snapshots, rope_positions
+        first = 0
+        for stop, routes, store in self._stops:
+            self.plan.run(*batch, first, stop)
+            chosen = self.arrays[routes][: len(wanted if routes.wanted else tokens), : routes.width // 2]
+            store.fetch(chosen.astype(np.int32), bool(chunks[:, 1].max() <= _LONGEST_DECODING_CHUNK))
+            first = stop
+        self.plan.run(*batch, first)
+
+    def _array(self, width: int) -> Floats:
+        return untouched(4 * self._rows * width).view(np.float32).reshape(self._rows, width)
+
+    def _weights(self, projection: Projection) -> _native.Weights:
+        return self.plan.weights(*self._resources.packer.place(projection))
+
+    def _slots(self, op: Op) -> _native.Slots:
+        pool, offset = self._resources.cache.places[op]
+        return self.plan.slots(self._resources.pools[pool].slots, offset)
+
+    def _in_stored_order(self, value: Value, x: _native.Buffer, projections: Sequence[Projection]) -> _native.Buffer:
+        order = projections[0].weight.column_order
+        if order is None:
+            return x
+        if value.width not in self._gathered:
+            self._gathered[value.width] = self._array(value.width)
+        gathered = self.plan.buffer(self._gathered[value.width], value.wanted)
+        self.plan.gather_columns(x, order.tolist(), gathered)
+        return gathered
+
+    def _lower(self, op: Op, buffers: list[_native.Buffer]) -> None:
+        plan, x, out = self.plan, buffers[0], buffers[-1]
+        match op:
+            case program.Embed():
+                plan.embed(self._weights(op.projections[0]), op.scale, out)
+            case program.Linear():
+                x = self._in_stored_order(op.inputs[0], x, op.projections)
+                plan.linear(x, [self._weights(each) for each in op.projections], buffers[1:])
+            case program.GatedLinear():
+                x = self._in_stored_order(op.inputs[0], x, op.projections)
+                plan.gated_linear(
+                    x, self._weights(op.projections[0]), self._weights(op.projections[1]), native_gating(op.gating), out
+                )
+            case program.LowRank():
+                pairs = [pair and _native.LowRank(*map(self._weights, pair)) for pair in op.adapters]
+                plan.low_rank(x, pairs, out)
+            case program.Route():
+                plan.route(x, _native.Routing[op.routing], out)
+            case program.Experts():
+                experts = PackedExperts(op.projections)
+                store = self._resources.place_experts(experts, self._resources.packer)
+                if isinstance(store, PagedStore):
+                    self._stops.append((plan.size, op.inputs[1], store))
+                bound = plan.expert_store(experts.parts, store.blobs, store.slots)
+                tallies = None if op.tallies is None else plan.slots(op.tallies.view(np.uint8), 0)
+                plan.experts(x, buffers[1], bound, native_gating(op.gating), op.weigh_inputs, out, tallies)
+            case program.Tally():
+                plan.tally(x, plan.slots(op.sums.view(np.uint8)[None], 0))
+            case program.RmsNorm():
+                plan.rms_norm(x, op.weight.tolist(), op.epsilon, out)
+            case program.LayerNorm():
+                plan.layer_norm(x, op.weight.tolist(), op.bias.tolist(), op.epsilon, out)
+            case program.Activate():
+                plan.activate(x, _native.Activation[op.activation], out)
+            case program.AddPositions():
+                table = np.require(op.table, np.float32, ["C", "W"]).view(np.uint8)
+                plan.add_positions(x, plan.slots(table, 0), op.axis, out)
+            case program.Add():
+                plan.add(x, buffers[1], op.scale, out)
+            case program.Gate():
+                plan.gate(x, buffers[1], native_gating(op.gating), out)
+            case program.SelectWanted():
+                plan.select_wanted(x, out)
+            case program.RopeAngles():
+                plan.rope_angles(op.frequencies.tolist(), op.axes, op.scale, out)
+            case program.Rope():
+                plan.rope(x, buffers[1], op.head_size, op.interleaved, out)
+            case program.ScaleByPosition():
+                plan.scale_by_position(x, op.strength, op.period, op.shift, out)
+            case program.Attention():
+                cache, reach = self._resources.cache, op.reach
+                group = cache.places[op][0]
+                shape = _native.AttentionShape(op.head_size, op.scale, group, reach.window, reach.chunked, cache.type)
+                sinks = [] if op.sinks is None else op.sinks.tolist()
+                plan.attention(x, buffers[1], buffers[2], shape, sinks, self._slots(op), out)
+            case program.EncoderAttention():
+                plan.encoder_attention(x, buffers[1], buffers[2], op.head_size, op.scale, out)
+            case program.CausalConv():
+                plan.causal_conv(x, op.taps.ravel().tolist(), self._slots(op), out)
+            case program.DeltaRule():
+                rates, biases = op.decay_rates.tolist(), op.decay_biases.tolist()
+                plan.delta_rule(_native.DeltaInputs(*buffers[:5]), op.key_size, rates, biases, self._slots(op), out)
+            case program.EndLayer() | program.Input():
+                pass
+            case _:
+                raise TypeError(f"the native back end has no {type(op).__name__}")
+
+
+def native_gating(gating: Gating) -> _native.Gating:
+    return _native.Gating(_native.Activation[gating.activation], gating.limit)
+
+
+def unfuse_mixed_orders(op: Op) -> list[Op]:
+    """A pass: projections that store their columns in different orders cannot share one input."""
+    if not isinstance(op, program.Linear | program.GatedLinear):
+        return [op]
+    orders = [projection.weight.column_order for projection in op.projections]
+    if len({None if order is None else order.tobytes() for order in orders}) == 1:
+        return [op]
+    linear, *rest = op.unfused() if isinstance(op, program.GatedLinear) else (op,)
+    parts = zip(linear.outputs, op.projections, strict=True)
+    return [*(program.Linear(op.inputs, (output,), (projection,)) for output, projection in parts), *rest]

@@ -1,0 +1,110 @@
+"""Reading weights and repacking them for the kernels, on every core, a few rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from stoker import _native
+from stoker.checkpoint.weight import Bytes, Weight
+from stoker.errors import ModelError
+from stoker.graph.program import Projection
+from stoker.system.memory import PAGE, Arena, round_up
+
+# Rows are repacked while they are still in the second-level cache.
+_READ_WEIGHTS = 1 << 19
+_READS_A_JOB = 16
+
+
+def matrix_of(projection: Projection) -> _native.Matrix:
+    weight = projection.weight
+    scaled, biased = weight.row_scales is not None, projection.bias is not None
+    return _native.Matrix(weight.format.name, weight.rows, weight.columns, scaled, biased)
+
+
+def _jobs(projection: Projection, matrix: _native.Matrix, memory: Bytes) -> Iterator[Callable[[], int]]:
+    """Each fills its share of `memory`, and returns the size of that share."""
+    weight = projection.weight
+    run = round_up(max(1, _READ_WEIGHTS // weight.columns), _native.PANEL_ROWS)
+
+    def pack(first: int) -> int:
+        last = min(first + run * _READS_A_JOB, weight.rows)
+        for start in range(first, last, run):
+            matrix.pack(memory, start, weight.read(start, min(start + run, last)))
+        for at, terms in ((matrix.scales_at, weight.row_scales), (matrix.biases_at, projection.bias)):
+            if terms is not None:
+                memory[at : at + 4 * weight.rows].view(np.float32)[first:last] = terms[first:last]
+        return matrix.nbytes * (last - first) // weight.rows
+
+    return (partial(pack, first) for first in range(0, weight.rows, run * _READS_A_JOB))
+
+
+class PackedExperts:
+    """How one layer's experts become blobs. Each can be packed alone."""
+
+    def __init__(self, projections: Sequence[Projection]) -> None:
+        self.projections = projections
+        for index, projection in enumerate(projections):
+            if projection.weight.column_order is not None:
+                raise ModelError(f"{projection.name}: experts with reordered columns are not supported")
+            if _storage(projection) != _storage(projections[index % 3]):
+                raise ModelError(f"{projection.name} is not stored as the other experts of its layer are")
+        self.count = len(projections) // 3
+        self.parts: list[tuple[_native.Matrix, int]] = []
+        size = 0
+        for matrix in map(matrix_of, projections[:3]):
+            self.parts.append((matrix, size))
+            size += matrix.nbytes
+        self.blob_bytes = round_up(size, PAGE)
+
+    def jobs(self, expert: int, blob: Bytes) -> Iterator[Callable[[], int]]:
+        """They fill `blob`, which may have held another expert, in any order."""
+        for projection, (matrix, at) in zip(self.projections[3 * expert : 3 * expert + 3], self.parts, strict=True):
+            memory = blob[at : at + matrix.nbytes]
+            if projection.weight.rows % _native.PANEL_ROWS:  # packing leaves the rest of the last panel alone
+                memory[:] = 0
+            yield from _jobs(projection, matrix, memory)
+
+    def pack(self, expert: int, blob: Bytes) -> int:
+        for job in self.jobs(expert, blob):
+            job()
+        return self.blob_bytes
+
+
+def _storage(projection: Projection) -> object:
+    return projection.weight.format, projection.weight.row_scales is None, projection.bias is None
+
+
+class Packer:
+    """Gives each matrix its place at once, and fills them all in `fill`."""
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        self.arena = arena or Arena()
+        self._placed: dict[tuple[Weight, int], tuple[_native.Matrix, Bytes]] = {}
+        self._jobs: list[Callable[[], int]] = []
+
+    def place(self, projection: Projection) -> tuple[_native.Matrix, Bytes]:
+        key = projection.weight, id(projection.bias)
+        if key not in self._placed:
+            matrix = matrix_of(projection)
+            self._placed[key] = matrix, self.arena.take(matrix.nbytes)
+            self._jobs += _jobs(projection, *self._placed[key])
+        return self._placed[key]
+
+    def place_experts(self, experts: PackedExperts) -> Bytes:
+        blobs = self.arena.take(experts.count * experts.blob_bytes, PAGE).reshape(experts.count, -1)
+        self._jobs += (partial(experts.pack, index, blob) for index, blob in enumerate(blobs))
+        return blobs
+
+    def fill(self, threads: int, advance: Callable[[int], None] = lambda _: None) -> None:
+        jobs, self._jobs, self._placed = self._jobs, [], {}
+        # Threads work far apart, or each would wait while the other's fault clears their common huge page.
+        stride = -(-len(jobs) // threads) or 1
+        order = sorted(range(len(jobs)), key=lambda index: index % stride)
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for size in pool.map(lambda index: jobs[index](), order):
+                advance(size)
+        finally:
+            pool.shutdown(cancel_futures=True)

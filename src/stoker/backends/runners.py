@@ -1,0 +1,49 @@
+"""From a placement to a runner whose first forward pass has succeeded."""
+
+from dataclasses import replace
+
+from stoker.backends.cpu.loading import load_native
+from stoker.backends.runner import Batch, Chunk, Readout, Runner
+from stoker.config import Config
+from stoker.errors import ConfigError, ModelError
+from stoker.graph.pipeline import LogitsRunner
+from stoker.graph.program import Program
+from stoker.planning.devices import find_hardware
+from stoker.planning.memory_plan import MemoryPlan
+from stoker.planning.placing import place
+from stoker.planning.plan import Placement
+from stoker.planning.torch_build import require_torch
+from stoker.system.progress import Progress, no_progress, transient_bar
+
+
+def load_runner(
+    config: Config, program: Program, *, progress: bool = False, isa: str | None = None
+) -> tuple[LogitsRunner, MemoryPlan]:
+    """In this process, for a caller that makes its own batches of up to `config.step_tokens`."""
+    if config.tensor_parallel_size > 1:
+        raise ConfigError("this command runs in one process; leave out --tensor-parallel-size")
+    config = replace(config, max_num_batched_tokens=config.step_tokens)
+    config, plan = place(config, program, find_hardware(config))
+    runner = build_runner(config, program, plan.placement, transient_bar if progress else no_progress, isa)
+    return runner, plan.placement.memory
+
+
+def build_runner(
+    config: Config, program: Program, placement: Placement, progress: Progress = no_progress, isa: str | None = None
+) -> LogitsRunner:
+    runner: LogitsRunner
+    if placement.native:
+        runner = load_native(config, program, placement, progress, isa)
+    else:
+        require_torch("the torch back end")
+        from stoker.backends.staged import load_staged
+
+        runner = load_staged(config, program, placement, progress)
+    check_first_pass(config, runner)
+    return runner
+
+
+def check_first_pass(config: Config, runner: Runner) -> None:
+    first = Chunk([0], 0, [[0]] * len(runner.layout.reaches), state=0)
+    if runner.step(Batch([first], [Readout(0, 0, top=0)]))[0].token < 0:
+        raise ModelError(f"{config.model}: the model's output is not finite, so its weights are probably corrupt")

@@ -1,0 +1,211 @@
+"""A request's jobs: the direct readouts; then, for questions that need thought, chains and the readouts after them."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from stoker.decisions import thinking
+from stoker.decisions.answers import Floats, answer, confidence
+from stoker.decisions.label_prompt import LabelPrompt, LabelPrompter
+from stoker.decisions.pointer_prompt import PointerPrompter
+from stoker.decisions.questions import DecisionRequest, Question
+from stoker.decisions.readouts import Reading, mean_over_orders, option_orders, read_labels, read_pointer
+from stoker.decisions.rendering import render
+from stoker.decisions.thinking import Chain
+from stoker.engine.request import Probe, SamplingParams
+from stoker.errors import RequestError
+from stoker.llm.job import Job, Prompt
+from stoker.llm.model import Model
+
+# Every prompt holds its own list of the state's tokens, so a small body could otherwise take any amount of memory.
+_MOST_PROMPTS, _MOST_TOKENS = 4096, 1 << 24
+_READ_ONLY = SamplingParams(max_tokens=0)
+
+
+def decide(model: Model, request: DecisionRequest) -> dict[str, Any]:
+    """The protocol's response. Blocks; calls from several threads are batched together."""
+    return Deliberation(model, request).run().response()
+
+
+def sample_chains(model: Model, request: DecisionRequest) -> dict[str, list[Chain]]:
+    """Each question's chains, whatever its confidence."""
+    always = DecisionRequest(request.state, request.questions, {**request.overrides, "thinking": "always"})
+    return Deliberation(model, always).run().chains
+
+
+class Deliberation:
+    """Run `job` to its end, then `advance`, until that gives False."""
+
+    def __init__(self, model: Model, request: DecisionRequest) -> None:
+        """Raises RequestError if any stage could not run. Runs nothing."""
+        self._began = time.perf_counter()
+        self._model, self._state, self._questions = model, request.state, request.questions
+        self._settings = msgspec.structs.replace(model.readout.settings, **request.overrides)
+        self._answers: dict[str, dict[str, Any]] = {}
+        self._input_tokens = 0
+        self.chains: dict[str, list[Chain]] = {}
+        self._stages = self._jobs()
+        self.job = next(self._stages)
+
+    def advance(self) -> bool:
+        """Raises EngineError if the job failed."""
+        following = next(self._stages, None)
+        self.job = following or self.job
+        return following is not None
+
+    def run(self) -> "Deliberation":
+        self.job.run()
+        while self.advance():
+            self.job.run()
+        return self
+
+    def response(self) -> dict[str, Any]:
+        generated = sum(chain.cost for chains in self.chains.values() for chain in chains)
+        return {
+            "model": self._model.name,
+            "answers": self._answers,
+            "usage": {"input_tokens": self._input_tokens, "output_tokens": generated},
+            "latency_ms": round(1000 * (time.perf_counter() - self._began), 1),
+        }
+
+    def _jobs(self) -> Iterator[Job]:
+        settings, head = self._settings, self._model.readout.head
+        if head and settings.thinking != "never":
+            raise RequestError("this model decides with a pointer head, which cannot think", "thinking")
+        self._model.refuse_huge(render(self._state))
+        orders = {name: option_orders(question, settings.orders) for name, question in self._questions.items()}
+        readings = self._direct_readings(orders)
+        prompts = self._thinking_prompts() if settings.thinking != "never" else {}
+
+        yield (job := self._probing(readings))
+        results = _logprobs(readings, job)
+        for name, question in self._questions.items():
+            logprobs = mean_over_orders(orders[name], islice(results, len(orders[name])))
+            temperature = settings.temperatures.get(question.type, head.temperature if head else 1.0)
+            self._answers[name] = answer(question, logprobs, temperature)
+        if unsure := {name: prompt for name, prompt in prompts.items() if self._needs_thought(name)}:
+            yield from self._think(unsure)
+
+    def _direct_readings(self, orders: Mapping[str, list[list[int]]]) -> list[Reading]:
+        readings, size = [], _Size(self._model.engine.max_model_len)
+        for name, question in self._questions.items():
+            self._model.refuse_huge(render([question.instructions, question.keys, question.descriptions]))
+            for order in orders[name]:
+                readings.append(reading := self._reading(question.reordered(order)))
+                for tokens, _ in reading.probes:
+                    size.add(name, len(tokens))
+        shared = readings[0].shared if self._model.readout.head or self._settings.layout == "state_first" else 0
+        self._input_tokens = size.tokens - (size.prompts - 1) * shared
+        return readings
+
+    def _reading(self, question: Question) -> Reading:
+        if head := self._model.readout.head:
+            return read_pointer(head, self._pointer.branch(self._pointer_prefix, question))
+        return read_labels(self._labeller.prompt(self._state, question))
+
+    def _thinking_prompts(self) -> dict[str, LabelPrompt]:
+        prompts, size, limit = {}, _Size(self._model.engine.max_model_len), self._model.engine.max_model_len
+        for name, question in self._questions.items():
+            prompts[name] = prompt = self._labeller.thinking_prompt(self._state, question)
+            longest = limit - self._room(prompt) + max(1, min(self._settings.thinking_budget, self._room(prompt)))
+            for _ in range(self._settings.thinking_votes * len(read_labels(prompt).probes)):
+                size.add(name, longest)
+        return prompts
+
+    def _room(self, prompt: LabelPrompt) -> int:
+        """What the context leaves for a chain."""
+        after = len(prompt.closing) + max(map(len, prompt.labels))
+        return self._model.engine.max_model_len - len(prompt.tokens) - after
+
+    def _needs_thought(self, name: str) -> bool:
+        sure = confidence(self._questions[name].type, list(self._answers[name]["probabilities"].values()))
+        return self._settings.thinking == "always" or sure < self._settings.thinking_threshold
+
+    def _think(self, prompts: Mapping[str, LabelPrompt]) -> Iterator[Job]:
+        labeller, tokenizer = self._labeller, self._model.tokenizer
+        yield (
+            job := self._forking(
+                (
+                    self._prompt(each.tokens, each.shared),
+                    thinking.chain_params(self._settings, labeller.chain_end, self._room(each)),
+                )
+                for each in prompts.values()
+            )
+        )
+        samples = [
+            (name, sample, thinking.reasoning_tokens(tokenizer, sample))
+            for name, completion in zip(prompts, job.completions(), strict=True)
+            for sample in completion.choices
+        ]
+        readings = [read_labels(labeller.after_chain(prompts[name], tokens)) for name, _, tokens in samples]
+
+        yield (job := self._probing(readings))
+        for (name, sample, tokens), logprobs in zip(samples, _logprobs(readings, job), strict=True):
+            text = tokenizer.decode(tokens).strip()
+            chain = Chain(tokens, text, thinking.ending(sample), len(sample.token_ids), logprobs)
+            self.chains.setdefault(name, []).append(chain)
+        for name, chains in self.chains.items():
+            question = self._questions[name]
+            after = answer(
+                question, thinking.vote(chains), self._settings.thinking_temperatures.get(question.type, 1.0)
+            )
+            self._answers[name] = after | {"thinking": thinking.account(question, chains, self._answers[name])}
+
+    def _probing(self, readings: Sequence[Reading]) -> Job:
+        return self._forking(
+            (self._prompt(tokens, each.shared, probe), _READ_ONLY) for each in readings for tokens, probe in each.probes
+        )
+
+    def _forking(self, work: Iterable[tuple[Prompt, SamplingParams]]) -> Job:
+        return Job(self._model.engine, work, fork=True)
+
+    def _prompt(self, tokens: list[int], shared: int, probe: Probe | None = None) -> Prompt:
+        marks = [shared] if shared and self._model.engine.uses_marks else []
+        return Prompt(tokens, self._model.adapter, marks, probe=probe)
+
+    @cached_property
+    def _labeller(self) -> LabelPrompter:
+        if not self._model.heads.generates:
+            raise RequestError("this model has neither an output head nor a pointer head to decide with", "model")
+        if not self._model.template.source:
+            raise RequestError("decisions need a chat template, which this model lacks; give --chat-template", "model")
+        return LabelPrompter(self._model.tokenizer, self._model.template, self._settings.layout)
+
+    @cached_property
+    def _pointer(self) -> PointerPrompter:
+        readout = self._model.readout
+        assert readout.head
+        return PointerPrompter(readout.tokenizer or self._model.tokenizer, readout.head.delimiters)
+
+    @cached_property
+    def _pointer_prefix(self) -> list[int]:
+        return self._pointer.prefix(self._state)
+
+
+def _logprobs(readings: Sequence[Reading], job: Job) -> Iterator[Floats]:
+    results = iter(job.probed())
+    return (each.logprobs(list(islice(results, len(each.probes)))) for each in readings)
+
+
+class _Size:
+    """Of one job, checked as its prompts are made."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self.prompts = self.tokens = 0
+
+    def add(self, question: str, tokens: int) -> None:
+        self.prompts, self.tokens = self.prompts + 1, self.tokens + tokens
+        if tokens > self._context:
+            message = f"the state and question {question!r:.80} are too long: {tokens} tokens > {self._context}"
+            raise RequestError(message, "state", "context_length_exceeded")
+        if self.prompts > _MOST_PROMPTS or self.tokens > _MOST_TOKENS:
+            raise RequestError(
+                f"the questions, with their orders and votes, make over {_MOST_PROMPTS} prompts or {_MOST_TOKENS} "
+                "tokens with the state counted in each; split the request",
+                "questions",
+            )

@@ -1,0 +1,117 @@
+"""The answers, as JSON lines or as CSV. Either file is also the record of what has been done."""
+
+import csv
+import io
+import logging
+import os
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from stoker.decisions.answers import confidence
+from stoker.decisions.evaluation.answers import probabilities_of, thinking_of
+from stoker.decisions.evaluation.bulk.inputs import Inputs, Item
+from stoker.decisions.evaluation.decider import Json
+from stoker.errors import ConfigError
+from stoker.system.journal import Journal
+
+_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)*")
+_ROW_END = b"\r\n"
+
+
+class Answers(Journal):
+    def __init__(self, path: Path, inputs: Inputs) -> None:
+        self.done: set[str] = set()
+        self._inputs = inputs
+        self._expected = {each.key for each in inputs.items}
+        super().__init__(path)
+
+    @abstractmethod
+    def add(self, item: Item, response: Json) -> None: ...
+
+    def _recognise(self, key: object, line: int) -> None:
+        if not isinstance(key, str) or key not in self._expected:
+            raise self._foreign(line, "is no answer to this input by this model, with these settings")
+        self.done.add(key)
+
+
+class AnswerLines(Answers):
+    def add(self, item: Item, response: Json) -> None:
+        echo = (
+            {"row": dict(zip(self._inputs.columns, item.echo["row"], strict=True))} if "row" in item.echo else item.echo
+        )
+        self._append(msgspec.json.encode({"line": item.line, **echo, **response, "key": item.key}) + b"\n")
+
+    def _resume(self) -> None:
+        lines = {each.key: each.line for each in self._inputs.items}
+        moved = 0
+        for line, answer in self._objects(b'{"line":', "an answer"):
+            self._recognise(answer.get("key"), line)
+            moved += answer.get("line") != lines[answer["key"]]
+        if moved:
+            logging.getLogger("stoker").warning(
+                "%d requests have moved since they were answered, and keep their old `line`; match them by `id`", moved
+            )
+
+
+class AnswerRows(Answers):
+    """The input's columns, then those of each question, then the key. CRLF ends a row, and is found nowhere else."""
+
+    def __init__(self, path: Path, inputs: Inputs, *, thinking: bool) -> None:
+        if inputs.questions is None:
+            raise ConfigError(f"cannot write {path}: only a CSV file with --questions is answered as CSV")
+        self._questions, self._thinking = inputs.questions, thinking
+        added = []
+        for id, question in self._questions.items():
+            parts = ["answer", "confidence", *(f"p.{key}" for key in question.keys)]
+            parts += ["score"] * (question.type == "score") + ["thinking_tokens"] * thinking
+            added += [f"{id}.{part}" for part in parts]
+        if taken := set(added) & set(inputs.columns):
+            raise ConfigError(f"the input already has a column named {min(taken)}; rename it, or the question")
+        self._header = _encoded([*inputs.columns, *added, "_key"])
+        self._begun = False
+        super().__init__(path, inputs)
+
+    def add(self, item: Item, response: Json) -> None:
+        cells = list(item.echo["row"])
+        for id, question in self._questions.items():
+            answer = response["answers"][id]
+            p, thinking = probabilities_of(question, answer), thinking_of(answer)
+            numbers = [confidence(question.type, p), *p] + [p @ range(len(p))] * (question.type == "score")
+            cells += [question.keys[p.argmax()], *(round(float(each), 6) for each in numbers)]
+            cells += [thinking["tokens"] if thinking else 0] * self._thinking
+        self._append((b"" if self._begun else self._header) + _encoded([*cells, item.key]))
+        self._begun = True
+
+    def _resume(self) -> None:
+        data = self._path.read_bytes()
+        if not self._header.startswith(data[: len(self._header)]):
+            raise ConfigError(f"{self._path} holds something other than these answers; choose another output file")
+        *rows, torn = data.split(_ROW_END)
+        line = 2
+        for row in rows[1:]:
+            if row:
+                self._recognise(row.rpartition(b",")[2].strip(b'"').decode(errors="replace"), line)
+            line += row.count(b"\n") + 1
+        os.ftruncate(self._descriptor, len(data) - len(torn))
+        self._begun = bool(rows)
+
+
+def _encoded(cells: Iterable[object]) -> bytes:
+    text = io.StringIO()
+    # Quoted, so that a spreadsheet which splits at semicolons finds no cell inside a text.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(
+        _inert(each) if isinstance(each, str) else each for each in cells
+    )
+    return text.getvalue().encode(errors="replace")
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    text = text.replace("\r", "\n")
+    start = unicodedata.normalize("NFKC", text.lstrip()[:1])
+    return f"'{text}" if start.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text

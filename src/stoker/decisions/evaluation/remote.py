@@ -1,0 +1,64 @@
+"""Any server of the System One protocol, as a decider."""
+
+import threading
+
+import httpx2
+
+from stoker.decisions.evaluation.decider import Json
+from stoker.errors import ConfigError, RequestError, StokerError
+
+_DEFAULT_MODEL = "jev-latest"
+_BUSY = (429, 503, 529)
+_PAUSES = (0.5, 1, 2, 4, 8, 16, 32)
+
+
+class RemoteDecider:
+    """Uses no proxy and follows no redirect, so the key goes only to `url`."""
+
+    def __init__(self, url: str, model: str | None, key: str | None) -> None:
+        self._model = model or _DEFAULT_MODEL
+        self._closed = threading.Event()
+        try:
+            self._http = httpx2.Client(
+                base_url=url.rstrip("/").removesuffix("/systemone").removesuffix("/v1"),
+                headers={"authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx2.Timeout(3600, connect=30),  # thinking on a CPU can take many minutes
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+                trust_env=False,
+            )
+        except (httpx2.InvalidURL, ValueError):
+            raise ConfigError("the URL or --api-key has a character that HTTP cannot carry") from None
+        self._shown = self._http.base_url.copy_with(userinfo=b"")
+
+    def check(self, body: Json) -> None:
+        """Only the server knows its limits."""
+
+    def decide(self, body: Json) -> Json:
+        response = self._post(body)
+        for pause in _PAUSES:
+            if response.status_code not in _BUSY or self._closed.wait(pause):
+                break
+            response = self._post(body)
+        if response.status_code == 401:
+            raise StokerError(f"{self._shown} needs its API key; see --api-key")
+        said = f"{self._shown} answered HTTP {response.status_code}: {response.text:.300}"
+        if response.status_code in (400, 413, 422):
+            raise RequestError(said)
+        try:
+            reply: Json = response.json()
+            if response.status_code == 200 and all(isinstance(reply["answers"][id], dict) for id in body["questions"]):
+                return reply
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise StokerError(f"no decision came back; {said}")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._http.close()
+
+    def _post(self, body: Json) -> httpx2.Response:
+        try:
+            return self._http.post("/v1/systemone", json=body | {"model": self._model})
+        except httpx2.HTTPError as error:  # a protocol error's own message can quote the key
+            cause = error if isinstance(error, httpx2.ConnectError) else type(error).__name__
+            raise StokerError(f"cannot reach a server at {self._shown}: {cause}") from None

@@ -1,0 +1,117 @@
+"""Putting labelled examples to a decider, and what came of each question."""
+
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.decisions.answers import confidence
+from stoker.decisions.escalation import Pair
+from stoker.decisions.evaluation.answers import probabilities_of, thinking_of
+from stoker.decisions.evaluation.decider import Asking, Decider
+from stoker.decisions.fitting import tempered
+from stoker.decisions.labelled import Example, read_example, request_body
+from stoker.decisions.metrics import Prediction
+from stoker.decisions.questions import Question
+from stoker.system.progress import Progress, no_progress
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An answer as it was served. `temperature` is None if the server does not say."""
+
+    prediction: Prediction
+    temperature: float | None
+
+    @property
+    def uncalibrated(self) -> Prediction:
+        return tempered(self.prediction, 1 / (self.temperature or 1))
+
+    def at(self, temperature: float) -> "Reading":
+        return Reading(tempered(self.prediction, temperature / (self.temperature or 1)), temperature)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    example: Example
+    id: str
+    direct: Reading
+    thought: Reading | None = None
+    thinking_tokens: int = 0
+
+    @property
+    def question(self) -> Question:
+        return self.example.request.questions[self.id]
+
+    @property
+    def final(self) -> Reading:
+        return self.thought or self.direct
+
+    @property
+    def pair(self) -> Pair:
+        direct = self.direct.prediction
+        return Pair(direct, confidence(self.question.type, direct.probabilities), self.final.prediction)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`latencies` has the seconds of each request, and `seconds` those of them all, `concurrency` at a time."""
+
+    model: str
+    data: str
+    outcomes: Sequence[Outcome]
+    latencies: Sequence[float]
+    seconds: float
+    concurrency: int
+
+
+def run_trial(
+    asking: Asking, decider: Decider, path: Path, examples: Sequence[Example], progress: Progress = no_progress
+) -> Trial:
+    replies = asking.replies(decider, path, [(each.line, request_body(each.record)) for each in examples])
+    outcomes: list[Outcome] = []
+    model, latencies, began = asking.config.model, [], time.perf_counter()
+    with progress("Deciding", len(examples)) as advance:
+        for example, (response, seconds) in zip(examples, replies, strict=True):
+            outcomes += [_outcome(example, id, response["answers"][id]) for id in example.golds]
+            latencies.append(seconds)
+            model = str(response.get("model", model))
+            advance(1)
+    return Trial(model, str(path), outcomes, latencies, time.perf_counter() - began, asking.concurrency)
+
+
+def sampled(examples: Sequence[Example], count: int | None, seed: int = 0) -> Sequence[Example]:
+    """Not the first `count`, since files are often sorted by label."""
+    if count is None or count >= len(examples):
+        return examples
+    return sorted(random.Random(seed).sample(examples, count), key=lambda each: each.line)
+
+
+def with_options_shuffled(examples: Sequence[Example], seed: int = 0) -> list[Example]:
+    """Each choice gets an order of its own. A score's levels have a meaning in theirs, and keep it."""
+    rng = random.Random(seed)
+
+    def shuffled(question: dict[str, Any]) -> dict[str, Any]:
+        if question["type"] != "choice":
+            return question
+        options = list(question["criteria"].items())
+        return question | {"criteria": dict(rng.sample(options, len(options)))}
+
+    def turned(record: Mapping[str, Any]) -> dict[str, Any]:
+        return {**record, "questions": {id: shuffled(each) for id, each in record["questions"].items()}}
+
+    return [read_example(each.line, turned(each.record)) for each in examples]
+
+
+def _outcome(example: Example, id: str, answer: Mapping[str, Any]) -> Outcome:
+    question, gold = example.request.questions[id], example.golds[id]
+
+    def reading(of: Mapping[str, Any]) -> Reading:
+        prediction = Prediction(question.type, probabilities_of(question, of), gold.label, gold.target, question.keys)
+        return Reading(prediction, of.get("temperature"))
+
+    if thinking := thinking_of(answer):
+        return Outcome(example, id, reading(thinking["direct"]), reading(answer), thinking["tokens"])
+    return Outcome(example, id, reading(answer))

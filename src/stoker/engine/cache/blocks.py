@@ -1,0 +1,223 @@
+"""One cache: the pages and recurrent state of running sequences, and the prefixes that they leave behind."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from stoker.backends.runner import NO_PAGE, CacheLayout, CacheMemory
+from stoker.engine.cache.prefix_tree import Match, PrefixTree
+from stoker.engine.cache.slots import SlotPool
+from stoker.planning.memory_plan import MemoryPlan
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """Bytes in all, of which idle pages may take `idle` and snapshots `snapshots`. No `idle` means no reuse.
+
+    `slots` bounds each pool, where their sizes are fixed.
+    """
+
+    total: int
+    idle: int
+    snapshots: int = 0
+    slots: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, plan: MemoryPlan) -> "CacheBudget":
+        return cls(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes, plan.pool_slots)
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """What one sequence holds. Its first `computed` tokens are in there.
+
+    Pages are only ever appended to, and a partly filled one is copied before it is shared, so no write needs a check.
+    """
+
+    tables: list[list[int]]
+    state: int = -1
+    computed: int = 0
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # (position, slot), not yet in the tree
+    undo: list[tuple[int, int]] = field(default_factory=list)  # the same, for positions that it may go back to
+
+
+class Cache:
+    def __init__(self, layout: CacheLayout, memory: CacheMemory, budget: CacheBudget) -> None:
+        self.layout, self.budget = layout, budget
+        capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
+        self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
+        self._pools = self._all[: len(layout.reaches)]
+        self._states = self._all[-1] if self._all else SlotPool(0, 1, memory, 0)  # an encoder has no pools
+        self.windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach.window]
+        self._tree = PrefixTree(layout, self._all or [self._states])
+
+    @property
+    def reuses(self) -> bool:
+        return self.budget.idle > 0
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(len(pool) * pool.slot_bytes for pool in self._all)
+
+    @property
+    def idle_page_bytes(self) -> int:
+        return sum(pool.idle * pool.slot_bytes for pool in self._pools)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(pool.idle * pool.slot_bytes for pool in self._all)
+
+    @property
+    def available_bytes(self) -> int:
+        return self.budget.total - sum((len(pool) - pool.idle) * pool.slot_bytes for pool in self._all)
+
+    def has_room(self, pages: Sequence[int], states: int = 0) -> bool:
+        """Whether so many more pages of each group, and states, would fit once all that is idle had gone."""
+        wanted = list(zip(self._all, (*pages, states), strict=False))
+        fit = all(count <= pool.available for pool, count in wanted)
+        return fit and sum(count * pool.slot_bytes for pool, count in wanted) <= self.available_bytes
+
+    def match(self, key: Hashable, tokens: Sequence[int]) -> Match:
+        return self._tree.match(key, tokens)
+
+    def open(self, match: Match) -> Holding | None:
+        """A holding that starts with the matched prefix, or None if there is no room."""
+        tables = [[node.pages[group] for node in match.nodes] for group in range(len(self._pools))]
+        return self.fork(Holding(tables, -1 if match.snapshot is None else match.snapshot, match.length))
+
+    def fork(self, source: Holding) -> Holding | None:
+        length, size = source.computed, self.layout.page_tokens
+        shared = Holding([], source.state if source.state < 0 else self._states.hold(source.state), length)
+        for pool, reach, table in zip(self._pools, self.layout.reaches, source.tables, strict=True):
+            first = reach.first_key(length) // size
+            shared.tables.append(
+                [NO_PAGE] * first + [pool.hold(page) for page in table[first : self.layout.pages(length)]]
+            )
+        partial = length % size > 0
+        if not self._make_room(partial, 1):
+            self.close(shared)
+            return None
+        if partial:
+            for pool, table in zip(self._pools, shared.tables, strict=True):
+                table[-1] = _private_copy(pool, table[-1])
+        if self.layout.state_bytes:
+            shared.state = _private_copy(self._states, shared.state) if length else self._states.allocate()
+        return shared
+
+    def grow(self, holding: Holding, length: int) -> bool:
+        """Makes room for `length` tokens, or changes nothing."""
+        if not holding.tables or length <= len(holding.tables[0]) * self.layout.page_tokens:
+            return True
+        missing = self.layout.pages(length) - len(holding.tables[0])
+        if not self._make_room(missing, 0):
+            return False
+        for pool, table in zip(self._pools, holding.tables, strict=True):
+            table += (pool.allocate() for _ in range(missing))
+        return True
+
+    def plan_snapshot(self, holding: Holding, position: int) -> None:
+        """Sets a slot aside for the state before `position`, if one can be spared."""
+        size = self.layout.state_bytes
+        if not self.reuses or (len(holding.snapshots) + 1) * size > self.budget.snapshots:
+            return
+        self._trim_snapshots(len(holding.snapshots) + 1)
+        if self._make_room(0, 1):
+            holding.snapshots.append((position, self._states.allocate()))
+
+    def grow_by_guess(self, holding: Holding, position: int) -> bool:
+        """Makes room for a token at `position` that `settle` may take back, or changes nothing."""
+        new_page = bool(holding.tables) and len(holding.tables[0]) < self.layout.pages(position + 1)
+        if (new_page or self.layout.state_bytes) and not self._make_room(new_page, 1):
+            return False
+        self.grow(holding, position + 1)
+        if self.layout.state_bytes:
+            holding.undo.append((position, self._states.allocate()))
+            # These come and go at every step, and faulting one in costs more than a token.
+            self._states.warm_slots = max(self._states.warm_slots, len(holding.undo))
+        return True
+
+    def settle(self, holding: Holding, length: int) -> None:
+        """Keeps the first `length` tokens, and frees what was set aside for more. Nothing may have slid meanwhile."""
+        while holding.undo:
+            position, slot = holding.undo.pop()
+            if position == length < holding.computed:
+                holding.state, slot = slot, holding.state
+            self._states.release(slot)
+        holding.computed = length
+        for pool, table in zip(self._pools, holding.tables, strict=True):
+            while len(table) > self.layout.pages(length):
+                pool.release(table.pop())
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states.copy(source, target)
+
+    def publish(self, key: Hashable, tokens: Sequence[int], holding: Holding, *, last: bool = False) -> None:
+        """Offers what has been computed to later prompts. The `last` time, the live state becomes a snapshot."""
+        if not self.reuses or not holding.computed:
+            return
+        if last and self.layout.state_bytes:
+            holding.snapshots.append((holding.computed, self._states.hold(holding.state)))
+        self._tree.insert(key, tokens[: holding.computed], holding.tables, holding.snapshots)
+        self._release_snapshots(holding)
+
+    def slide(self, holding: Holding) -> None:
+        """Lets go of pages that no later token will see."""
+        for group, reach in self.windows:
+            pool, table = self._pools[group], holding.tables[group]
+            index = reach.first_key(holding.computed) // self.layout.page_tokens - 1
+            while index >= 0 and table[index] != NO_PAGE:
+                pool.release(table[index])
+                table[index] = NO_PAGE
+                index -= 1
+
+    def close(self, holding: Holding) -> None:
+        for pool, table in zip(self._pools, holding.tables, strict=True):
+            for page in table:
+                if page != NO_PAGE:
+                    pool.release(page)
+            table.clear()
+        if holding.state >= 0:
+            self._states.release(holding.state)
+        self._release_snapshots(holding)
+        self.settle(holding, 0)
+        holding.state = -1
+
+    def trim(self) -> None:
+        """Brings what is idle within its budgets."""
+        while self.idle_page_bytes > self.budget.idle and self._tree.evict_pages():
+            pass
+        self._trim_snapshots(0)
+
+    def flush(self) -> None:
+        while self._tree.evict_pages() or self._tree.evict_snapshot():
+            pass
+
+    def _release_snapshots(self, holding: Holding) -> None:
+        while holding.snapshots:
+            self._states.release(holding.snapshots.pop()[1])
+
+    def _trim_snapshots(self, coming: int) -> None:
+        while (
+            self._tree.snapshots + coming
+        ) * self.layout.state_bytes > self.budget.snapshots and self._tree.evict_snapshot():
+            pass
+
+    def _make_room(self, pages: int, states: int) -> bool:
+        """For `pages` in every group, and for `states` if the model has any."""
+        if not self.has_room([pages] * len(self._pools), states):
+            return False
+        while any(len(pool) + pages > pool.capacity for pool in self._pools) and self._tree.evict_pages():
+            pass
+        states *= bool(self.layout.state_bytes)
+        while len(self._states) + states > self._states.capacity and self._tree.evict_snapshot():
+            pass
+        size = pages * sum(self.layout.page_bytes) + states * self.layout.state_bytes
+        while self.used_bytes + size > self.budget.total and (self._tree.evict_pages() or self._tree.evict_snapshot()):
+            pass
+        return True
+
+
+def _private_copy(pool: SlotPool, shared: int) -> int:
+    own = pool.allocate()
+    pool.copy(shared, own)
+    pool.release(shared)
+    return own

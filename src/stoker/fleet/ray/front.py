@@ -1,0 +1,142 @@
+"""The ASGI app in front of the replicas: it checks access, picks one, and relays its answer."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stoker.config import ServerConfig
+from stoker.errors import EngineError, RequestError
+from stoker.fleet.ray.affinity import Affinity, Ticket
+from stoker.fleet.ray.merging import merge_metrics, merge_stats
+from stoker.fleet.ray.prefixes import fingerprints
+from stoker.server.app import all_protocols
+from stoker.server.http.bodies import parse_object
+from stoker.server.http.encodings import decompress, is_compressed
+from stoker.server.http.guards import guard
+from stoker.server.http.routing import Router, destination_of
+from stoker.server.http.transport import Client, call, error_response, read_body
+from stoker.server.ledger import Ledger
+
+logger = logging.getLogger("stoker")
+
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string", "client")
+_SECRET_HEADERS = (b"authorization", b"x-api-key")
+_MERGES = {"/v1/stats": merge_stats, "/metrics": merge_metrics}
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")
+_ATTEMPTS = 3
+_PATIENCE_SECONDS, _HEALTH_PATIENCE_SECONDS = 120.0, 5.0  # for a replica to take a request
+_LOST = (RayError, RayServeException)
+
+Say = Callable[[Message], None]  # takes a line of a replica's log
+
+
+def front_app(handle: DeploymentHandle[Any], config: ServerConfig, *, on_loopback: bool, say: Say) -> ASGIApp:
+    guarded = guard(_Front(handle, config.max_body_size, say), config, on_loopback=on_loopback)
+    return Router(guarded, all_protocols(config, Ledger()))
+
+
+def log_line(message: Message) -> None:
+    logger.log(message["level"], "%s", message["text"], extra={"fields": message["fields"]})
+
+
+class _Front:
+    def __init__(self, handle: DeploymentHandle[Any], limit: int, say: Say) -> None:
+        self._handle, self._limit, self._say = handle, limit, say
+        self._affinity = Affinity()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        destination, request = destination_of(scope), Request(scope, receive)
+        forwarded = {key: scope[key] for key in _SCOPE_KEYS if key in scope}
+        forwarded["headers"] = [each for each in scope["headers"] if each[0] not in _SECRET_HEADERS]
+        try:
+            body = await read_body(request, self._limit)
+            with closing(Client(receive, send)) as client:
+                if destination.access == "control" or (destination.route and destination.route.path in _MERGES):
+                    response = await client.wait_for(self._ask_all(forwarded, body))
+                    await response(scope, receive, send)
+                else:
+                    keys, stored = await call(partial(self._clues, request, body), in_thread=len(body) > 4096)
+                    with self._affinity.ticket(keys, stored) as ticket:
+                        await client.wait_for(self._relay(forwarded, body, ticket, send))
+        except ClientDisconnect:
+            return
+        except (RequestError, EngineError) as error:
+            await error_response(destination.protocol, error)(scope, receive, send)
+
+    def _clues(self, request: Request, data: bytes) -> tuple[list[bytes], str | None]:
+        body = {}
+        with suppress(RequestError):  # the replica says what is wrong with it
+            body = parse_object(decompress(data, self._limit) if is_compressed(request.headers) else data)
+        named = _RESPONSE_ID.search(f"{request.scope['path']} {body.get('previous_response_id')}")
+        return fingerprints(body), named[0] if named else None
+
+    async def _relay(self, scope: Scope, body: bytes, ticket: Ticket, send: Send) -> None:
+        """A replica that dies before it has begun to answer is replaced by another."""
+        begun = False
+        stores = scope["method"] == "POST" and scope["path"].startswith("/v1/responses")
+        for _ in range(_ATTEMPTS):
+            answers: Any = self._handle.options(stream=True, method_name="answer").remote(scope, body, ticket)
+            try:
+                replica = await self._acceptance(answers, scope["path"])
+                self._affinity.accepted(ticket, replica)
+                async for messages in answers:
+                    for message in messages:
+                        if message["type"] == "log":
+                            self._say(message | {"fields": message["fields"] | {"replica": replica}})
+                            continue
+                        if not begun:
+                            message["headers"] = _own_headers(message, replica)
+                        elif stores and (found := _RESPONSE_ID.search(message["body"].decode(errors="ignore"))):
+                            self._affinity.stored(found[0], replica)
+                            stores = False
+                        begun = True
+                        await send(message)
+                return
+            except _LOST as error:
+                logger.warning("replica %s failed: %s", ticket.replica, type(error).__name__)
+                if begun:
+                    return  # with the body unfinished, which drops the connection
+                ticket.shunned.add(ticket.replica or "")
+            finally:
+                answers.cancel()
+        raise EngineError(f"{_ATTEMPTS} replicas in turn failed to answer; try again")
+
+    async def _acceptance(self, answers: AsyncIterator[list[Message]], path: str) -> str:
+        try:
+            async with asyncio.timeout(_HEALTH_PATIENCE_SECONDS if path == "/health" else _PATIENCE_SECONDS):
+                return str((await anext(answers))[0]["name"])
+        except TimeoutError:
+            raise EngineError("no replica is ready; try again") from None
+
+    async def _ask_all(self, scope: Scope, body: bytes) -> Response:
+        """The first refusal, or else the merged answers, or else any one."""
+        try:
+            results = await self._handle.broadcast("answer_whole", scope, body).results_async(return_exceptions=True)
+        except (*_LOST, RuntimeError):
+            results = []
+        answers = {each[0]["name"]: each for each in results if isinstance(each, list)}
+        if not answers:
+            raise EngineError("no replica is ready; try again")
+        starts = {name: next(m for m in each if "status" in m) for name, each in answers.items()}
+        bodies = {name: b"".join(m.get("body", b"") for m in each) for name, each in answers.items()}
+        worst = max(starts, key=lambda name: starts[name]["status"])
+        status, kind = starts[worst]["status"], dict(starts[worst]["headers"])[b"content-type"].decode()
+        merge = _MERGES.get(scope["path"].rstrip("/")) if status == 200 else None
+        return Response(merge(bodies) if merge else bodies[worst], status, {"content-type": kind})
+
+
+def _own_headers(start: Message, replica: str) -> list[tuple[bytes, bytes]]:
+    """Without those that the front adds itself."""
+    kept = [each for each in start["headers"] if not each[0].endswith(b"-request-id")]
+    return [*kept, (b"x-stoker-replica", replica.encode())]

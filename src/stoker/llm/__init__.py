@@ -1,0 +1,1 @@
+"""Opening and building a model, and the jobs that a loaded one runs."""

@@ -1,0 +1,80 @@
+"""How each of a model's names answers typed questions: what its folder holds for that, or what the settings give."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import tokenizers
+
+from stoker.checkpoint import selection
+from stoker.checkpoint.adapter import Adapter
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.decision_settings import DecisionSettings, parse_decision_settings, read_decision_settings
+from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.pointer_head import PointerHead, read_pointer_head
+from stoker.checkpoint.tokenizer import Tokenizer, library_errors
+from stoker.config import Config
+from stoker.errors import ConfigError
+from stoker.graph.program import Program
+from stoker.models import state_scale
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Without a `head`, the logits of labels are read. `tokenizer` is the one that was saved beside the head."""
+
+    settings: DecisionSettings = field(default_factory=DecisionSettings)
+    head: PointerHead | None = None
+    tokenizer: Tokenizer | None = None
+
+
+def open_readouts(
+    config: Config, checkpoint: Checkpoint, program: Program, adapters: Mapping[str, Adapter]
+) -> dict[str, Readout]:
+    """An adapter takes nothing from its base's folder, since a calibration suits only the weights it was fitted on."""
+    folders = {config.name: checkpoint.path} | {name: each.folder for name, each in adapters.items()}
+    readouts = {}
+    for name, folder in folders.items():
+        own = partial(_own_settings, folder, None if name in adapters else checkpoint.decisions)
+        settings = _given_settings(config.decisions, own) if config.decisions and name == config.name else own()
+        readouts[name] = Readout(settings or DecisionSettings())
+        if head := read_pointer_head(folder):
+            fitted = _fitted(head, folder, checkpoint, program)
+            readouts[name] = replace(readouts[name], head=fitted, tokenizer=_saved_tokenizer(folder))
+    return readouts
+
+
+def _own_settings(folder: Path, carried: str | None) -> DecisionSettings | None:
+    if carried:
+        return parse_decision_settings(carried, folder)
+    return read_decision_settings(path) if os.path.lexists(path := folder / selection.DECISION_SETTINGS) else None
+
+
+def _given_settings(path: str, own: Callable[[], DecisionSettings | None]) -> DecisionSettings:
+    given = read_decision_settings(Path(path))
+    with suppress(ConfigError):  # it may be given because the model's own cannot be read
+        if (replaced := own()) and replaced.layout != given.layout:
+            logging.getLogger("stoker").warning(
+                "%s has the layout %s, but the model was tuned for %s", path, given.layout, replaced.layout
+            )
+    return given
+
+
+def _fitted(head: PointerHead, folder: Path, checkpoint: Checkpoint, program: Program) -> PointerHead:
+    if (width := head.query.shape[1]) != program.hidden.width:
+        cause = f"was made for another model: it reads {width} values a token, and this one has {program.hidden.width}"
+        raise model_error(folder / selection.POINTER_HEAD, cause)
+    scale = state_scale(checkpoint)
+    return replace(head, query=head.query * scale, key=head.key * scale)
+
+
+def _saved_tokenizer(folder: Path) -> Tokenizer | None:
+    """Exactly as it was saved: kev's splits some scripts differently from its base's."""
+    if not os.path.lexists(path := folder / "tokenizer.json"):
+        return None
+    with library_errors(path):
+        return Tokenizer(tokenizers.Tokenizer.from_str(File(path).text()))

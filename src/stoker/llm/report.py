@@ -1,0 +1,73 @@
+"""The lines that say what was loaded and what was chosen, each a label and its text."""
+
+from collections.abc import Iterator, Mapping
+
+from stoker import _native
+from stoker.checkpoint.adapter import Adapter
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.config import Config
+from stoker.graph.program import Program
+from stoker.planning.experts import ExpertSizes
+from stoker.planning.hardware import Hardware
+from stoker.planning.memory_plan import human
+from stoker.planning.plan import Plan
+
+Lines = Iterator[tuple[str, str]]
+
+
+def describe_model(config: Config, checkpoint: Checkpoint, program: Program) -> str:
+    sizes = program.weight_bytes()
+    formats = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common() if size * 200 > sizes.total())
+    converted = f", with --quant {config.quant}" if config.quant else ""
+    return f"{config.model} ({checkpoint.config['model_type']}): {formats}{converted}"
+
+
+def describe_adapters(adapters: Mapping[str, Adapter], base: str) -> Lines:
+    for name, adapter in adapters.items():
+        size = human(sum(each.down.nbytes + each.up.nbytes for each in adapter.updates.values()))
+        template = ", and has its own chat template" if adapter.chat_template else ""
+        yield "Adapter", f"{name} ({size}) changes {len(adapter.updates)} modules of {base}{template}"
+
+
+def describe_plan(config: Config, program: Program, hardware: Hardware, plan: Plan) -> Lines:
+    placement, memory = plan.placement, plan.placement.memory
+    yield from _compute(config, hardware, plan)
+    experts, count = placement.experts, sum(ExpertSizes.of(program.body).counts)
+    if experts.strategy != "resident":
+        strategy = f"{experts.strategy} at first, then as steps measure" if experts.adaptive else experts.strategy
+        slots = f"{plan.expert_slots} of {count} in slots on the device" if plan.expert_slots else f"all {count} in RAM"
+        yield "Experts", f"{strategy}; {slots}; up to {human(experts.pinned_bytes)} of RAM pinned"
+
+    why = "the model's own" if memory.context == program.context else "as set"
+    if memory.context < program.context and not config.max_model_len:
+        why = f"all that memory allows of the model's {program.context}"
+        if plan.expert_slots:
+            why = f"of the model's {program.context}; --max-model-len trades expert slots for more"
+    yield "Context", f"{memory.context} tokens, {why}"
+    reuse = f"{human(memory.idle_bytes)} of it for idle prefixes" if memory.idle_bytes else "no prefix reuse"
+    if not program.causal:
+        yield "Steps", f"whole texts, up to {placement.step_tokens} tokens at a time; an encoder has no cache"
+    elif all(stage.device == "cpu" for stage in placement.stages):
+        yield "Cache", f"up to {human(memory.cache_bytes)} of {config.kv_cache_dtype} KV, taken as needed; {reuse}"
+    else:
+        yield "Cache", f"{human(memory.cache_bytes)} of {config.kv_cache_dtype} KV and state; {reuse}"
+        yield "Steps", f"up to {placement.step_tokens} tokens and {placement.sequences} sequences"
+
+
+def _compute(config: Config, hardware: Hardware, plan: Plan) -> Lines:
+    placement, threads = plan.placement, config.threads or hardware.cores
+    names = {gpu.device: gpu.name for gpu in hardware.gpus}
+    spare = {budget.device: budget.spare for budget in plan.budgets}
+    for stage in placement.stages:
+        text = (
+            f"{_native.instruction_sets()[0]} kernels" if stage.backend == "native" else f"torch in {placement.dtype}"
+        )
+        if stage.device == "cpu":
+            text += f" on {threads} thread{'s' * (threads > 1)}"
+        else:
+            text += f" on {stage.device} ({names[stage.device]}), with {human(spare[stage.device])} to spare"
+        if len(placement.stages) > 1:
+            text += f", for layers {stage.layers[0]} to {stage.layers[-1]}"
+        if config.tensor_parallel_size > 1:
+            text += f", as one of {config.tensor_parallel_size} ranks"
+        yield "Compute", text + "; the embedding is in RAM" * (placement.embed_on_host and stage.layers[0] == 0)

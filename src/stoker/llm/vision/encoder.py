@@ -1,0 +1,66 @@
+"""A loaded vision tower, which turns pieces of images into embeddings."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.backends.cpu.loading import compute_pool
+from stoker.backends.cpu.rows import NativeRows
+from stoker.checkpoint.extras import VISION
+from stoker.checkpoint.folder import open_folder
+from stoker.checkpoint.weight import Bytes, Floats
+from stoker.errors import EngineError, ModelError
+from stoker.graph.program import Program
+from stoker.llm.vision.outline import TowerOutline, state_of_files, tower_dtype
+from stoker.models.module import Module
+from stoker.models.vision.tower import place_embeddings
+from stoker.planning.torch_build import require_torch
+from stoker.system.resources import usable_cores
+
+Check = Callable[[], None]
+Rows = Callable[[Sequence[Floats], NDArray[np.int32] | None, Check], Floats]
+
+
+class Encoder:
+    """In this process. One thread at a time may use it."""
+
+    def __init__(self, outline: TowerOutline) -> None:
+        self._tower = tower = outline.tower
+        if state_of_files(outline.folder) != outline.files:
+            raise ModelError("the model's files have changed since it was loaded; load it again")
+        weights = open_folder(outline.folder, outline.config.model).weights
+        root = Module({name.removeprefix("model."): each for name, each in weights.items() if VISION.match(name)})
+        body, merger, self._places = tower.trace(root)
+        tokens = tower.largest_piece(outline.config.max_image_tokens)
+        load = _on_torch(outline) if outline.on_torch else _on_native(outline)
+        self._body, self._merger = load(body, tokens * tower.merge**2), load(merger, tokens)
+
+    def encode(self, piece: Bytes, check: Check) -> Floats:
+        """A row for each token. `check` is called now and then, and may raise to give up."""
+        pixels, places = self._tower.patches(piece)
+        positions = np.vstack([np.zeros_like(places[0]), places])
+        hidden = self._body([pixels, place_embeddings(self._places, places)], positions, check)
+        embeddings = self._merger([hidden.reshape(len(hidden) // self._tower.merge**2, -1)], None, check)
+        if not np.isfinite(embeddings).all():
+            raise EngineError("the vision tower's output is not finite, so its weights are probably corrupt")
+        return embeddings
+
+
+def _on_native(outline: TowerOutline) -> Callable[[Program, int], Rows]:
+    return lambda program, rows: NativeRows(program, rows, compute_pool(outline.config.threads))
+
+
+def _on_torch(outline: TowerOutline) -> Callable[[Program, int], Rows]:
+    require_torch("vision_device")
+    import torch
+
+    from stoker.backends.staged import kernels_for
+    from stoker.backends.torch.device import Device
+    from stoker.backends.torch.reference import Twins
+    from stoker.backends.torch.rows import TorchRows
+
+    device, dtype, threads = Device(outline.device), tower_dtype(outline), outline.config.threads or usable_cores()
+    torch.set_num_threads(threads)
+    kernels = kernels_for(device, getattr(torch, dtype)) if outline.config.triton else Twins(getattr(torch, dtype))
+    return lambda program, rows: TorchRows(program, rows, device, kernels, dtype, threads)

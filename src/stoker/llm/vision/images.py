@@ -1,0 +1,171 @@
+"""A model's images: read and checked when a request comes, and encoded, each once, when it runs."""
+
+import hashlib
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from stoker.chat.conversation import Image
+from stoker.chat.images.sources import Reader
+from stoker.checkpoint.weight import Floats
+from stoker.engine.interface import AnyEngine
+from stoker.engine.request import Event, Failed, Media, Request
+from stoker.errors import EngineError, StokerError
+from stoker.llm.vision.encoder import Check, Encoder
+from stoker.llm.vision.outline import TowerOutline
+from stoker.llm.vision.process import ProcessEncoder
+from stoker.models.vision.tower import Layout
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Pixels
+
+log = logging.getLogger("stoker")
+
+_LOW_DETAIL_TOKENS = 256
+_decoding = threading.Lock()  # so that only one image at a time is in memory at its full size
+
+
+class Picture(NamedTuple):
+    """An image that is known to be sound. `key` is a hash of its file, its tenant and the tokens that it may take."""
+
+    key: bytes
+    data: bytes
+    layout: Layout
+
+
+class Shown(NamedTuple):
+    """A prompt's images in order, and the position at which each of their pieces starts."""
+
+    pictures: Sequence[Picture]
+    starts: Sequence[int]
+
+
+class Vision:
+    """Any thread may use it. One thread of its own loads the tower and encodes, a request at a time."""
+
+    def __init__(self, outline: TowerOutline) -> None:
+        self.tower, self.config, self._outline = outline.tower, outline.config, outline
+        self._worker = ThreadPoolExecutor(1, "stoker-vision")
+        self._encoder: Encoder | ProcessEncoder | None = None
+        self._encoded = _Encoded(self.config.image_cache_memory)
+
+    def read(self, image: Image, reader: Reader, salt: bytes) -> Picture:
+        """Raises RequestError. It may wait for a download."""
+        data, most = reader.read(image.source), self.config.max_image_tokens
+        most = min(most, _LOW_DETAIL_TOKENS) if image.low_detail else most
+        key = hashlib.sha256(b"%d:%b%b" % (most, hashlib.sha256(data).digest(), salt)).digest()
+        if known := self._encoded.get(key):
+            return Picture(key, data, known[0])
+        with self._decoded(data) as pixels:
+            return Picture(key, data, self.tower.lay_out(*pixels.size, most))
+
+    @contextmanager
+    def submitting(
+        self, shown: Shown, engine: AnyEngine, request: Request, sink: Callable[[Event], None]
+    ) -> Iterator[None]:
+        """Submits the request once its images are encoded. When the block ends first, the work stops."""
+        lock, left = threading.Lock(), False
+
+        def check() -> None:
+            if left:
+                raise CancelledError
+            if not engine.healthy:
+                raise EngineError("the engine stopped")
+
+        def submit() -> None:
+            try:
+                media = self._media(shown, check)
+                with lock:
+                    check()
+                    engine.submit(replace(request, media=media), sink)
+            except CancelledError:
+                pass
+            except Exception as error:
+                if not isinstance(error, StokerError):
+                    log.exception("encoding an image failed")
+                sink(Failed(f"an image could not be encoded: {error}"))
+
+        # A follow-up question need not wait behind other requests' images.
+        if known := self._media_if_known(shown):
+            engine.submit(replace(request, media=known), sink)
+        else:
+            self._worker.submit(submit)
+        try:
+            yield
+        finally:
+            with lock:
+                left = True
+
+    def unload(self) -> None:
+        self._encoder, self._encoded = None, _Encoded(self.config.image_cache_memory)
+
+    def _media_if_known(self, shown: Shown) -> list[Media] | None:
+        known = [found[1] for each in shown.pictures if (found := self._encoded.get(each.key))]
+        return self._placed(shown, known) if len(known) == len(shown.pictures) else None
+
+    def _media(self, shown: Shown, check: Check) -> list[Media]:
+        # Those that are known are taken first, or making room for a new one might push them out.
+        found = {each.key: known[1] for each in shown.pictures if (known := self._encoded.get(each.key))}
+        for picture in shown.pictures:
+            if picture.key not in found:
+                found[picture.key] = self._encode(picture, check)
+        return self._placed(shown, [found[each.key] for each in shown.pictures])
+
+    def _placed(self, shown: Shown, encoded: Sequence[Sequence[Floats]]) -> list[Media]:
+        starts = iter(shown.starts)
+        return [
+            Media(next(starts), rows, b"%b%d" % (each.key, index), each.layout.grid if self.tower.spatial else None)
+            for each, pieces in zip(shown.pictures, encoded, strict=True)
+            for index, rows in enumerate(pieces)
+        ]
+
+    def _encode(self, picture: Picture, check: Check) -> Sequence[Floats]:
+        check()
+        with self._decoded(picture.data) as pixels:
+            pieces = list(self.tower.pieces(pixels, picture.layout))
+        del pixels
+        self._encoder = encoder = self._encoder or (ProcessEncoder if self._outline.on_torch else Encoder)(
+            self._outline
+        )
+        try:
+            embeddings = [encoder.encode(piece, check) for piece in pieces]
+        except EngineError:
+            self._encoder = None  # the next image loads it again
+            raise
+        self._encoded.put(picture.key, picture.layout, embeddings)
+        return embeddings
+
+    @contextmanager
+    def _decoded(self, data: bytes) -> Iterator["Pixels"]:
+        from stoker.chat.images.decoding import decode
+
+        with _decoding:
+            yield decode(data, self.config.max_image_pixels)
+
+
+class _Encoded:
+    """At most `limit` bytes of embeddings. The least recently used leave first."""
+
+    def __init__(self, limit: int) -> None:
+        self._room, self._limit = limit, limit
+        self._entries: OrderedDict[bytes, tuple[Layout, Sequence[Floats]]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> tuple[Layout, Sequence[Floats]] | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: bytes, layout: Layout, embeddings: Sequence[Floats]) -> None:
+        with self._lock:
+            if (size := sum(each.nbytes for each in embeddings)) > self._limit or key in self._entries:
+                return
+            self._entries[key], self._room = (layout, embeddings), self._room - size
+            while self._room < 0:
+                self._room += sum(each.nbytes for each in self._entries.popitem(last=False)[1][1])

@@ -1,1 +1,0 @@
-"""What lives where, and how much memory it gets."""

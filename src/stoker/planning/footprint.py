@@ -1,0 +1,96 @@
+"""A program's sizes, layer by layer, from shapes alone."""
+
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from functools import cache
+from typing import NamedTuple
+
+from stoker.backends.cpu import lowering
+from stoker.backends.cpu.packing import matrix_of
+from stoker.graph.device_cache import DeviceCacheMap, cache_bytes
+from stoker.graph.program import Attention, Embed, Experts, LowRank, Op, Program, Weighted
+from stoker.planning import scratch as sizes
+from stoker.planning.experts import ExpertSizes
+from stoker.planning.hardware import Gpu
+
+
+class _Layer(NamedTuple):
+    weights: int
+    experts: ExpertSizes
+    slot_bytes: tuple[int, ...]
+
+
+class Footprint:
+    """As the torch back end holds the model. The native one's weights and cache are the same size."""
+
+    def __init__(self, program: Program, kv_cache_dtype: str) -> None:
+        self.layout = DeviceCacheMap(program, kv_cache_dtype).layout
+        self._program, self._abridged, self._kv_cache_dtype = program, _without_repeats(program), kv_cache_dtype
+        self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), self._slots(ops)) for ops in program.layers()]
+        self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
+        table = program.projections()[0]
+        self.embedding, self._head = matrix_of(table).nbytes, _weight_bytes(program.head)
+        self.tied = table.weight is program.projections()[-1].weight
+        self.activations = cache(self._activations)
+
+    def weights(self, layers: range, embed_on_host: bool = False) -> int:
+        """Without routed experts."""
+        first, last = self.layers[0] in layers, self.layers[-1] in layers
+        embedding = first and not embed_on_host and not (self.tied and last)
+        return sum(self._layers[index].weights for index in layers) + embedding * self.embedding + last * self._head
+
+    def experts(self, layers: Iterable[int]) -> ExpertSizes:
+        each = [self._layers[index].experts for index in layers]
+        return ExpertSizes(tuple(n for e in each for n in e.counts), tuple(n for e in each for n in e.blob_bytes))
+
+    def slot_bytes(self, layers: range) -> list[int]:
+        """Those layers' part of a slot of each pool."""
+        return [sum(sizes) for sizes in zip(*(self._layers[index].slot_bytes for index in layers), strict=True)]
+
+    def _activations(
+        self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str, resident: bool = True
+    ) -> int:
+        if backend == "native":
+            return lowering.activation_bytes(self._program, tokens)
+        peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "twins")
+        if gpu is None or gpu.device == "mps":
+            return peak
+        # Only start-up will tell whether Triton runs.
+        options = gpu.capability >= (8, 0), resident and self._program.causal
+        return max(peak, sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "triton", *options))
+
+    def _slots(self, ops: Iterable[Op]) -> tuple[int, ...]:
+        pools = [0] * len(self.layout.slot_bytes)
+        for op in ops:
+            if size := cache_bytes(op, self._kv_cache_dtype):
+                pools[self.layout.reaches.index(op.reach) if isinstance(op, Attention) else -1] += size
+        return tuple(pools)
+
+
+def _without_repeats(program: Program) -> Program:
+    """Only for the peak on torch, which a plan asks for dozens of times: the last layer, and enough of the first."""
+    *layers, last = program.layers()
+    first_seen: dict[object, int] = {}
+    for index, ops in enumerate(layers):
+        first_seen.setdefault(tuple(map(shape_of, ops)), index)
+    kept = layers[: max(first_seen.values(), default=0) + 2]
+    return replace(program, body=tuple(op for ops in (*kept, last) for op in ops))
+
+
+def shape_of(op: Op) -> object:
+    """All that decides which kernels run it, and in how much memory."""
+    weights = [each.weight for each in op.projections[:3]] if isinstance(op, Weighted) else []
+    stored = tuple((each.format, each.shape, each.column_order is None) for each in weights)
+    values = (getattr(op, each.name) for each in fields(op) if each.name not in ("inputs", "outputs", "projections"))
+    settings = tuple(getattr(each, "shape", each) for each in values if not isinstance(each, tuple))
+    return type(op), tuple(value.width for value in op.inputs + op.outputs), stored, settings
+
+
+def _weight_bytes(ops: Iterable[Op]) -> int:
+    total = 0
+    for op in ops:
+        if isinstance(op, LowRank):
+            total += sum(each.weight.nbytes for pair in op.adapters if pair for each in pair)
+        elif isinstance(op, Weighted) and not isinstance(op, Embed | Experts):
+            total += sum(matrix_of(each).nbytes for each in op.projections)
+    return total

@@ -1,0 +1,123 @@
+"""Takes a request that has passed the guards to its route, with the model that it needs."""
+
+import asyncio
+import inspect
+import logging
+import time
+from contextlib import closing
+from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from stoker.config import ServerConfig
+from stoker.errors import EngineError, RequestError
+from stoker.server.exchange import Exchange
+from stoker.server.http.bodies import Json, for_tenant, parse_object
+from stoker.server.http.encodings import decompress, is_compressed
+from stoker.server.http.errors import HttpError, problem_of
+from stoker.server.http.guards import check_control
+from stoker.server.http.routing import Destination, destination_of
+from stoker.server.http.transport import Client, JsonResponse, call, error_response, read_body
+from stoker.server.ledger import CLIENT_LEFT, work_of
+from stoker.server.logs import record_of
+from stoker.server.pool import Pool
+from stoker.server.protocol import Call, ModelRoute, Protocol
+
+logger = logging.getLogger("stoker")
+
+_BULKY_BODY = 4096
+
+
+class Dispatcher:
+    def __init__(self, pool: Pool, config: ServerConfig) -> None:
+        self._pool = pool
+        self._config = config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        destination, begun = destination_of(scope), False
+
+        async def watched_send(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            response = await self._respond(destination, Request(scope, receive), watched_send)
+        except ClientDisconnect:
+            record_of(scope).status = CLIENT_LEFT
+            return
+        except Exception as error:
+            if begun:
+                raise  # uvicorn logs it and drops the connection, which is all that is left to do.
+            if not isinstance(error, RequestError | EngineError):
+                logger.exception("%s %s failed", scope["method"], destination.route and destination.route.path)
+            response = error_response(destination.protocol, error)
+        if response:
+            await response(scope, receive, send)
+
+    async def _respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
+        """None, if the answer has been streamed."""
+        if destination.route is None:
+            return no_route(destination, request)
+        route = destination.route
+        body = await read_object(request, self._config.max_body_size, required=isinstance(route, ModelRoute))
+        if isinstance(route, ModelRoute):
+            if not (other := route.divert(body)):
+                return await self._ask_model(route, destination.protocol, request, body, send)
+            if other.access == "control":
+                check_control(self._config, request.headers)
+            route = other
+        view = partial(route.view, Call(self._pool, {**request.query_params, **destination.params}, body))
+        result = await call(view, in_thread=not inspect.iscoroutinefunction(route.view))
+        if inspect.isawaitable(result):
+            result = await result
+        return result if isinstance(result, Response) else JsonResponse(result)
+
+    async def _ask_model(
+        self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, send: Send
+    ) -> Response | None:
+        entry, name = self._pool.find((route.model_name or protocol.model_name)(body))
+        record = record_of(request.scope)
+        record.model = name
+        if len(entry.users) + len(entry.waiters) >= (most := self._config.max_requests):
+            raise HttpError(429, f"{name} has {most} requests in hand (--max-requests); try again", code="queue_full")
+        with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:
+            if not ready.done():
+                # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
+                began = time.monotonic()
+                await client.wait_for(ready)
+                record.load_seconds = time.monotonic() - began
+            # Even a short body may hold a grammar to compile or an image to download.
+            result = await asyncio.to_thread(
+                route.handle, *for_tenant(ready.result().named(name), body | {"model": name})
+            )
+            if not isinstance(result, Exchange):
+                return JsonResponse(result)
+            result.load_seconds = record.load_seconds
+            try:
+                if not result.streamed:
+                    return await client.answer(result)
+                await client.stream(result, protocol.stream_type)
+                if failure := result.job.failure:
+                    record.status = problem_of(failure).status
+                return None
+            finally:
+                record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)
+
+
+async def read_object(request: Request, limit: int, *, required: bool = False) -> Json:
+    data = await read_body(request, limit)
+    if data and is_compressed(request.headers):
+        data = await call(partial(decompress, data, limit), in_thread=True)
+    return await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data or required else {}
+
+
+def no_route(destination: Destination, request: Request) -> Response:
+    status, reason = (405, "Method Not Allowed") if destination.methods else (404, "Not Found")
+    error = HttpError(status, f"{reason}: {request.method} {request.scope['path']}")
+    response = error_response(destination.protocol, error)
+    if destination.methods:
+        response.headers["allow"] = ", ".join(destination.methods)
+    return response

@@ -1,0 +1,134 @@
+"""Who may call the server. Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnections."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.config import FleetConfig, ServerConfig
+from stoker.server.http.errors import HttpError
+from stoker.server.http.routing import destination_of
+from stoker.server.http.transport import error_response
+
+_Check = Callable[[Scope, Headers], None]
+
+# The origins that Ollama allows by default. No site on the web can have one of them.
+_LOCAL_ORIGINS = (
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
+)
+_LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal")  # Docker's and Podman's
+
+
+def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:
+    """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
+    app = _checked(app, partial(_check_access, config))
+    if config.api_key:
+        app = _checked(app, partial(_check_key, config.api_key.encode()))
+    closed = _for_callers(app, config, on_loopback)
+    opened = _for_callers(app, config, on_loopback, _LOCAL_ORIGINS, _LOCAL_HOSTS)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["type"] == "http" and destination_of(scope).protocol.open_to_local_apps
+        await (opened if is_open else closed)(scope, receive, send)
+
+    return guarded
+
+
+def _for_callers(
+    app: ASGIApp,
+    config: ServerConfig | FleetConfig,
+    on_loopback: bool,
+    pattern: str | None = None,
+    hosts: tuple[str, ...] = (),
+) -> ASGIApp:
+    """Lets in those that `config` names, the origins that match `pattern`, and `hosts`."""
+    origins = tuple(each.lower() for each in config.cors)  # as browsers send them
+    if origins or pattern:
+        app = CORSMiddleware(
+            app, allow_origins=origins, allow_origin_regex=pattern, allow_methods=["*"], allow_headers=["*"]
+        )
+    if "*" not in origins:
+        app = _checked(app, partial(_check_origin, origins, pattern))
+    if on_loopback or config.allowed_host:
+        app = _checked(app, lambda _, headers: check_host(config, headers, hosts))
+    return app
+
+
+def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
+    async def checked_app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                check(scope, Headers(scope=scope))
+        except HttpError as error:
+            await error_response(destination_of(scope).protocol, error)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return checked_app
+
+
+def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
+    if destination_of(scope).access != "public":
+        check_key(key, headers)
+
+
+def check_key(key: bytes, headers: Headers) -> None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered):
+        message = "missing or wrong API key; send `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
+        raise HttpError(401, message, code="invalid_api_key")
+
+
+def _check_origin(allowed: tuple[str, ...], pattern: str | None, scope: Scope, headers: Headers) -> None:
+    # CORS alone only hides the answer: a form on any site could still make the server work.
+    if (
+        (origin := foreign_origin(headers))
+        and origin not in allowed
+        and not (pattern and re.fullmatch(pattern, origin))
+    ):
+        raise HttpError(403, f"the origin {origin!r} is not allowed; see --cors", code="origin_not_allowed")
+
+
+def _check_access(config: ServerConfig | FleetConfig, scope: Scope, headers: Headers) -> None:
+    if destination_of(scope).access == "control":
+        check_control(config, headers)
+
+
+def check_control(config: ServerConfig | FleetConfig, headers: Headers) -> None:
+    """Whatever `--cors` and `--host` say, the only page that may change the server's state is its own."""
+    if "origin" not in headers:
+        return
+    if origin := foreign_origin(headers):
+        raise HttpError(403, f"a page on {origin!r} may not control the server", code="origin_not_allowed")
+    check_host(config, headers)
+
+
+def foreign_origin(headers: Headers) -> str | None:
+    origin, host = headers.get("origin"), headers.get("host")
+    return None if origin in (f"http://{host}", f"https://{host}") else origin
+
+
+def check_host(config: ServerConfig | FleetConfig, headers: Headers, also: tuple[str, ...] = ()) -> None:
+    allowed = {_host_name(name) for name in ("localhost", config.host, *config.allowed_host, *also)}
+    # DNS rebinding needs a name, so any address passes.
+    name = _host_name(headers.get("host", "localhost"))
+    if name not in allowed and "*" not in allowed and not _is_address(name):
+        raise HttpError(403, f"the host {name!r} is not allowed; see --allowed-host", code="host_not_allowed")
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r":\d*$", "", host).lower().removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,85 @@
+"""The routes that list, describe and unload models."""
+
+import hashlib
+import re
+
+from stoker.errors import RequestError
+from stoker.server.entry import Entry
+from stoker.server.http.bodies import Json
+from stoker.server.protocol import Call, Route
+from stoker.server.protocols.ollama.fields import model_name
+from stoker.server.protocols.ollama.replies import Wording, finished, timestamp
+
+_ZERO_DURATION = re.compile(r"0+(\.0*)?(ms|s|m|h)?")
+_NEVER = "2200-01-01T00:00:00Z"  # a model leaves when its memory is needed, and not by the clock
+
+
+def listed(call: Call) -> Json:
+    return {"models": [_card(entry, name) for entry in call.pool.described() for name in entry.names]}
+
+
+def loaded(call: Call) -> Json:
+    entries = [entry for entry in call.pool.described() if entry.model]
+    return {"models": [_process(entry, name) for entry in entries for name in entry.names]}
+
+
+def shown(call: Call) -> Json:
+    entry, name = call.pool.find(model_name(call.body))
+    facts, card = entry.facts, _card(entry, name)
+    defaults = (f"{key.replace('repetition', 'repeat')} {value}" for key, value in facts.generation.items())
+    return {
+        **{key: card[key] for key in ("modified_at", "details", "capabilities")},
+        "modelfile": f"FROM {entry.config.model}\n",
+        "parameters": "\n".join([f"num_ctx {entry.context}", *defaults]),
+        "template": facts.chat_template or "",
+        "model_info": {
+            "general.architecture": facts.architecture,
+            "general.basename": name.rpartition("/")[2],
+            "general.parameter_count": facts.parameters,
+            f"{facts.architecture}.context_length": entry.context,
+        },
+    }
+
+
+def unloading(content: str, wording: Wording, body: Json) -> Route | None:
+    """A request with no `content` and a `keep_alive` of zero asks for that, as `ollama stop` does."""
+    if body.get(content) or not _ZERO_DURATION.fullmatch(str(body.get("keep_alive"))):
+        return None
+
+    async def unload(call: Call) -> Json:
+        if not (asked := model_name(call.body)):
+            raise RequestError("model is required", "model")
+        entry, name = call.pool.find(asked, aliases=False)
+        await call.pool.unload(entry)
+        return finished(name, wording(), "unload")
+
+    return Route("POST", "", unload, "control")
+
+
+def _card(entry: Entry, name: str) -> Json:
+    facts = entry.facts
+    # A model with no format for tools is told of them in its system prompt.
+    abilities = {"completion": True, "tools": bool(facts.chat_template), "thinking": facts.reasons}
+    abilities["vision"] = entry.reads_images
+    if not facts.generates:
+        abilities = {"embedding": not facts.classifies}
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": timestamp(facts.modified),
+        "size": facts.weight_bytes,
+        "digest": hashlib.sha256(repr((name, entry.config.model, facts.modified)).encode()).hexdigest(),
+        "details": {
+            "parent_model": "" if name == entry.name else entry.name,
+            "format": facts.container,
+            "family": facts.architecture,
+            "families": [facts.architecture],
+            "parameter_size": facts.parameters_text,
+            "quantization_level": facts.weight_format,
+        },
+        "capabilities": [ability for ability, has in abilities.items() if has],
+    }
+
+
+def _process(entry: Entry, name: str) -> Json:
+    return _card(entry, name) | {"expires_at": _NEVER, "context_length": entry.context}

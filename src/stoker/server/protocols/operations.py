@@ -1,0 +1,93 @@
+"""Routes for whoever runs the server: health, figures, and control of the models and their caches."""
+
+import asyncio
+import importlib
+import mmap
+import time
+from functools import partial
+from pathlib import Path
+
+from starlette.responses import Response
+
+import stoker
+from stoker.errors import EngineError, RequestError
+from stoker.server.entry import Entry
+from stoker.server.http.bodies import Json, model_named_in
+from stoker.server.ledger import Ledger
+from stoker.server.logs import as_json
+from stoker.server.protocol import Call, Protocol, Route
+
+
+def operations_protocol(ledger: Ledger) -> Protocol:
+    return Protocol(
+        [
+            Route("GET", "/health", _health, "public"),
+            Route("GET", "/metrics", partial(_metrics, ledger)),
+            Route("GET", "/v1/stats", partial(_stats, ledger)),
+            Route("POST", "/v1/cache/flush", _flush, "control"),
+            Route("POST", "/v1/models/load", _load, "control"),
+            Route("POST", "/v1/models/unload", _unload, "control"),
+        ]
+    )
+
+
+async def _health(call: Call) -> Json:
+    if not all(engine.healthy for entry in call.pool.entries if entry.model for engine in entry.model.engines):
+        raise EngineError("the engine has stopped")
+    return {"status": "ok"}
+
+
+async def _metrics(ledger: Ledger, call: Call) -> Response:
+    await asyncio.to_thread(importlib.import_module, "prometheus_client")  # off the loop, and not at start-up
+    from stoker.server.metrics import exposition
+
+    return exposition(call.pool, ledger)
+
+
+async def _stats(ledger: Ledger, call: Call) -> Json:
+    return {
+        "version": stoker.__version__,
+        "time": time.time(),
+        "started": call.pool.created,
+        "resident_bytes": _resident_bytes(),
+        "budget_bytes": call.pool.budget,
+        "requests": ledger.requests.total(),
+        "failures": sum(count for (_, _, status), count in ledger.requests.items() if status >= 500),
+        "models": [entry.report() for entry in call.pool.entries],
+        "recent": [as_json(record) for record in ledger.recent],
+    }
+
+
+async def _flush(call: Call) -> Json:
+    entries = [_named(call)] if model_named_in(call.body) else call.pool.entries
+    flushed = []
+    for entry in entries:
+        if entry.state == "loaded":
+            with call.pool.using(entry) as ready:
+                for engine in (await ready).engines:
+                    await asyncio.to_thread(engine.flush_cache)
+            flushed.append(entry.name)
+    return {"flushed": flushed}
+
+
+async def _load(call: Call) -> Json:
+    await call.pool.load(entry := _named(call))
+    return entry.report()
+
+
+async def _unload(call: Call) -> Json:
+    await call.pool.unload(entry := _named(call))
+    return entry.report()
+
+
+def _named(call: Call) -> Entry:
+    if not (name := model_named_in(call.body)):
+        raise RequestError("model is required", "model")
+    return call.pool.find(name, aliases=False)[0]
+
+
+def _resident_bytes() -> int | None:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None

@@ -1,0 +1,176 @@
+"""A reply as a response's items, or as the events that build them."""
+
+import time
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+
+from stoker.engine.request import LOOP, Logprob
+from stoker.llm.events import ChatJob
+from stoker.llm.model import Model
+from stoker.server.http.bodies import Json
+from stoker.server.http.errors import Problem
+from stoker.server.protocols.blocks.exchange import Block, BlockExchange
+from stoker.server.protocols.blocks.fields import seal
+from stoker.server.protocols.openai.logprobs import chat_logprobs
+from stoker.server.protocols.responses.client_tools import CLIENT_TOOLS, call_fields
+from stoker.server.protocols.responses.echo import echo
+from stoker.server.protocols.responses.request import Turn
+from stoker.server.protocols.responses.store import Record, Store, item_id
+from stoker.server.protocols.responses.tools import custom_input
+
+
+class _Shape(NamedTuple):
+    """A kind of item. Its text is under `field`, in a `part` of the list `holder` if it has parts."""
+
+    item: str
+    id_prefix: str
+    text_event: str
+    field: str = "text"
+    holder: str = ""
+    part: str = ""
+    part_event: str = ""
+
+
+_MESSAGE = _Shape("message", "msg", "output_text", "text", "content", "output_text", "content_part")
+_REASONING = _Shape("reasoning", "rs", "reasoning_text", "text", "content", "reasoning_text", "content_part")
+_SUMMARY = _Shape(
+    "reasoning", "rs", "reasoning_summary_text", "text", "summary", "summary_text", "reasoning_summary_part"
+)
+_FUNCTION = _Shape("function_call", "fc", "function_call_arguments", "arguments")
+_CUSTOM = _Shape("custom_tool_call", "ctc", "custom_tool_call_input", "input")
+
+
+class ResponseExchange(BlockExchange):
+    def __init__(self, model: Model, job: ChatJob, turn: Turn, store: Store) -> None:
+        super().__init__(job, turn.request.stream)
+        self._turn, self._store, self._tokenizer = turn, store, model.tokenizer
+        self._numbers = count()
+        self._shape = _MESSAGE  # of the open item
+        self._place: Json = {}  # the fields by which an event points into it
+        self._response: Json = {
+            "id": f"resp_{job.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
+            **echo(turn, job.requests[0].params, model.engine.defaults),
+        }
+
+    def whole(self) -> Json:
+        return self._response
+
+    def first_frames(self) -> bytes:
+        self._emit("created", response=self._response)
+        return self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        """A real event, since Codex takes a stream of comments for a dead one."""
+        self._emit("in_progress", response=self._response)
+        return self.emitted()
+
+    def last_frames(self) -> bytes:
+        return super().last_frames() + b"data: [DONE]\n\n"  # Open Responses asks for it, and OpenAI's SDKs take it
+
+    def on_start(self) -> None:
+        """The stream opened before the prompt was read."""
+
+    def on_open(self, block: Block) -> None:
+        if self._client_tool(block):
+            return
+        shape = self._shape = self._shape_of(block)
+        self._place = {"item_id": item_id(shape.id_prefix, self._response["id"], block.index)}
+        self._place |= {"output_index": block.index} | ({f"{shape.holder}_index": 0} if shape.holder else {})
+        self._emit("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
+        if shape.holder:
+            self._emit(f"{shape.part_event}.added", **self._place, part=self._part(block))
+
+    def on_text(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> None:
+        if self.streamed and not self._client_tool(block):
+            delta = custom_input(text) if self._shape is _CUSTOM else text
+            self._emit(f"{self._shape.text_event}.delta", **self._place, delta=delta, **self._scores(logprobs))
+
+    def on_close(self, block: Block) -> None:
+        if name := self._client_tool(block):
+            self._add_client_call(block, name)
+            return
+        shape, cut = self._shape, self.end and self.end.reason == "length"
+        item = self._item(block, "incomplete" if cut else "completed")
+        if shape.holder:
+            item[shape.holder] = [part := self._part(block)]
+            self._emit(f"{shape.text_event}.done", **self._place, text=part["text"], **self._scores(block.logprobs))
+            self._emit(f"{shape.part_event}.done", **self._place, part=part)
+        else:
+            item[shape.field] = custom_input(block.text) if shape is _CUSTOM else block.text
+            self._emit(f"{shape.text_event}.done", **self._place, name=item["name"], **{shape.field: item[shape.field]})
+        if block.kind == "thought" and "reasoning.encrypted_content" in self._turn.request.include:
+            item["encrypted_content"] = seal(block.text)
+        self._response["output"].append(item)
+        self._emit("output_item.done", output_index=block.index, item=item)
+
+    def on_end(self) -> None:
+        response, usage = self._response, self.usage
+        if self.end and self.end.reason == "length":
+            reason = LOOP if self.end.stop_reason == LOOP else "max_output_tokens"
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        response["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        # Before the last event, which a client may answer at once.
+        response["store"] = response["store"] and self._store.put(Record(response, self._turn.inputs))
+        self._emit(response["status"], response=response)
+
+    def on_failure(self, problem: Problem) -> None:
+        error = {"code": "server_error", "message": problem.message}
+        self._emit("failed", response=self._response | {"status": "failed", "error": error, "store": False})
+
+    def _emit(self, kind: str, /, **fields: object) -> None:
+        self.emit(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _client_tool(self, block: Block) -> str | None:
+        kind = self._turn.toolbox.origin(block.name).kind
+        return kind if block.kind == "call" and kind in CLIENT_TOOLS else None
+
+    def _add_client_call(self, block: Block, name: str) -> None:
+        """Its item holds the arguments as an object, so it is announced only once they have come."""
+        item = call_fields(name, msgspec.json.decode(block.text or "{}", type=Json))
+        item["id"] = item_id(CLIENT_TOOLS[name].id_prefix, self._response["id"], block.index)
+        item |= {"call_id": block.call_id, "status": "completed"}
+        self._emit("output_item.added", output_index=block.index, item=item | {"status": "in_progress"})
+        self._response["output"].append(item)
+        self._emit("output_item.done", output_index=block.index, item=item)
+
+    def _shape_of(self, block: Block) -> _Shape:
+        if block.kind == "call":
+            return _CUSTOM if self._turn.toolbox.origin(block.name).kind == "custom" else _FUNCTION
+        if block.kind == "thought":
+            # A client that asks for a summary shows nothing else, so it gets the reasoning there.
+            return _SUMMARY if self._response["reasoning"]["summary"] else _REASONING
+        return _MESSAGE
+
+    def _item(self, block: Block, status: str) -> Json:
+        """Without its text."""
+        item: Json = {"type": self._shape.item, "id": self._place["item_id"], "status": status}
+        if block.kind == "call":
+            origin = self._turn.toolbox.origin(block.name)
+            item |= {"call_id": block.call_id, "name": origin.name, self._shape.field: ""}
+            return item | ({"namespace": origin.namespace} if origin.namespace else {})
+        item[self._shape.holder] = []
+        return item | {"role": "assistant"} if block.kind == "text" else item | {"summary": []}
+
+    def _part(self, block: Block) -> Json:
+        extras = {"annotations": [], **self._scores(block.logprobs)} if self._shape is _MESSAGE else {}
+        return {"type": self._shape.part, "text": block.text, **extras}
+
+    def _scores(self, logprobs: Sequence[Logprob]) -> Json:
+        return {"logprobs": chat_logprobs(self._tokenizer, logprobs)["content"]} if self._shape is _MESSAGE else {}

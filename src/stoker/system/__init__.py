@@ -1,0 +1,1 @@
+"""Child processes, files, memory and HTTP: all that differs by operating system."""

@@ -1,0 +1,74 @@
+"""An output file that is only appended to, and so is also the record of what has been done."""
+
+import fcntl
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stoker.errors import ConfigError, RequestError
+from stoker.server.http.bodies import Json, parse_object
+
+
+class Journal(ABC):
+    """Opening locks the file, and reads what an earlier run left in it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._explaining_failure():
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            try:
+                if path.is_file():
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self._resume()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    @abstractmethod
+    def _resume(self) -> None: ...
+
+    def _append(self, data: bytes) -> None:
+        with self._explaining_failure():
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+
+    def _objects(self, line_start: bytes, what: str) -> Iterator[tuple[int, Json]]:
+        """The lines of JSON, with their numbers. A last line that a kill tore is dropped from the file."""
+        with self._path.open("rb") as file:
+            for number, raw in enumerate(file, 1):
+                data, whole = raw.strip(), raw.endswith(b"\n")
+                if not data:
+                    continue
+                try:
+                    parsed = parse_object(data)
+                except RequestError:
+                    if whole or not line_start.startswith(data[: len(line_start)]):
+                        raise self._foreign(number, f"is not {what}") from None
+                    os.ftruncate(self._descriptor, file.tell() - len(raw))
+                    return
+                yield number, parsed
+                if not whole:
+                    self._append(b"\n")
+                    return
+
+    def _foreign(self, number: int, problem: str) -> ConfigError:
+        return ConfigError(f"{self._path}, line {number} {problem}; choose another output file, or remove that line")
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise ConfigError(f"another batch is writing to {self._path}") from None
+        except OSError as error:
+            raise ConfigError(f"cannot write {self._path}: {error.strerror}") from None
+
+
+def check_distinct(output: Path, *inputs: Path | None) -> None:
+    if output.exists() and any(each and each.exists() and output.samefile(each) for each in inputs):
+        raise ConfigError(f"the output {output} is the input file; choose another")

@@ -1,0 +1,1 @@
+"""Commands that check, measure, convert or feed a model."""

@@ -1,0 +1,163 @@
+"""Prefill and decode through the engine, beside what this machine could do at best."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+import stoker
+from stoker import _native
+from stoker.backends.cpu.runner import NativeRunner
+from stoker.config import Config
+from stoker.engine.engine import Engine
+from stoker.engine.interface import AnyEngine
+from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
+from stoker.errors import ConfigError, EngineError
+from stoker.llm.loading import load_model
+from stoker.llm.opening import open_program
+from stoker.planning.devices import find_hardware
+from stoker.system.progress import Progress, no_progress
+from stoker.tools.bench.limits import Limits, measure_limits
+from stoker.tools.bench.report import Case, Facts, Metric, Report, this_machine
+from stoker.tools.bench.work import Work, step_work
+
+_WARM_UP_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Grid:
+    depths: Sequence[int]
+    batches: Sequence[int]
+    prefill_tokens: int
+    decode_tokens: int
+    rounds: int
+
+    @property
+    def longest(self) -> int:
+        return max(max(self.depths) + max(self.prefill_tokens, self.decode_tokens + 1), _WARM_UP_TOKENS) + 2
+
+
+def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress: Progress = no_progress) -> Report:
+    program = open_program(config)[1]
+    context = min(program.context, config.max_model_len or program.context)
+    if grid.longest > context:
+        raise ConfigError(
+            f"this needs a context of {grid.longest} tokens, and {config.model} has {context}; lower --depth"
+        )
+    config = replace(config, max_model_len=grid.longest, max_num_seqs=max(config.sequences, *grid.batches))
+    loaded = load_model(config, progress=True)
+    with closing(loaded.engine) as engine:
+        runner = engine.runner if isinstance(engine, Engine) else None
+        native = runner if isinstance(runner, NativeRunner) else None
+        if profile and not native:
+            raise ConfigError("--profile needs the native back end, in one process; add --device cpu")
+        limits = measure_limits(config.threads) if native else None
+        timer, cases = _Timer(engine, native if profile else None), []
+        with progress("Measuring", len(grid.depths) * (1 + len(grid.batches))) as advance:
+            for depth in grid.depths:
+                timer.set_depth(depth)
+                # Batch 0 stands for prefill.
+                for batch in (0, *grid.batches):
+                    if batch:
+                        case = timer.decode(batch, grid.decode_tokens, grid.rounds)
+                        tokens, middle = 1, depth + grid.decode_tokens // 2
+                    else:
+                        case = timer.prefill(grid.prefill_tokens, grid.rounds)
+                        tokens, middle = grid.prefill_tokens, depth
+                    if limits:
+                        work = step_work(
+                            program, config.kv_cache_dtype, tokens=tokens, sequences=batch or 1, depth=middle
+                        )
+                        case.details |= _shares(work, tokens * (batch or 1) / case.metrics["speed"].median, limits)
+                    cases.append(case)
+                    advance(1)
+    gpus = ", ".join(gpu.name for gpu in find_hardware(config).gpus)
+    return Report(
+        kind="speed",
+        machine=this_machine() | {"gpus": gpus or None},
+        workload={"model": config.model, "prefill_tokens": grid.prefill_tokens, "decode_tokens": grid.decode_tokens},
+        subject=_subject(config, bool(native)),
+        limits=vars(limits) if limits else {},
+        cases=cases,
+    )
+
+
+def _subject(config: Config, native: bool) -> Facts:
+    settings = {name: getattr(config, name) for name in ("threads", "quant", "kv_cache_dtype", "moe_strategy", "draft")}
+    return {"stoker": stoker.__version__, "kernels": _native.instruction_sets()[0] if native else "torch", **settings}
+
+
+def _shares(work: Work, seconds: float, limits: Limits) -> dict[str, float]:
+    multiplying = work.integer_macs / limits.integer_macs_per_s + work.float_macs / limits.float_macs_per_s
+    return {
+        "memory_share": work.read_bytes / limits.read_bytes_per_s / seconds,
+        "multiply_add_share": multiplying / seconds,
+    }
+
+
+class _Timer:
+    """Runs random tokens after a cached context. With a `profiled` runner, it also finds where the time goes."""
+
+    def __init__(self, engine: AnyEngine, profiled: NativeRunner | None) -> None:
+        self._engine, self._profiled = engine, profiled
+        self._random = random.Random(0)
+        self._context: list[int] = []
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._run(_WARM_UP_TOKENS - 4, SamplingParams(max_tokens=4))
+
+    def set_depth(self, depth: int) -> None:
+        self._context = self._context[:depth] + self._tokens(depth - len(self._context))
+        self._run(1, SamplingParams(max_tokens=1))
+
+    def prefill(self, tokens: int, rounds: int) -> Case:
+        self._seconds.clear()
+        rates = []
+        for _ in range(rounds):
+            prefilled, _ = self._run(tokens, SamplingParams(max_tokens=1))
+            rates.append((len(self._context) + tokens - prefilled.cached_tokens) / prefilled.prefill_seconds)
+        return self._case(f"prefill at depth {len(self._context)}", rates, tokens)
+
+    def decode(self, batch: int, tokens: int, rounds: int) -> Case:
+        self._seconds.clear()
+        params = SamplingParams(max_tokens=tokens + 1, n=batch, temperature=1.0, ignore_eos=True)
+        rates = [batch * tokens / self._run(1, params)[1].decode_seconds for _ in range(rounds)]
+        return self._case(f"decode at depth {len(self._context)}, batch {batch}", rates, batch * (tokens + 1))
+
+    def _case(self, name: str, rates: list[float], tokens: int) -> Case:
+        slowest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
+        each_token = {op: seconds / (tokens * len(rates)) for op, seconds in slowest_first}
+        return Case(name, {"speed": Metric("tokens/s", "higher", rates)}, profile=each_token)
+
+    def _tokens(self, count: int) -> list[int]:
+        return [self._random.randrange(self._engine.vocab_size) for _ in range(count)]
+
+    def _run(self, new_tokens: int, params: SamplingParams) -> tuple[Prefilled, Generated]:
+        prompt, ends = self._context + self._tokens(new_tokens), SimpleQueue[Event]()
+        request = Request(
+            str(self._random.random()), prompt, replace(params, seed=len(prompt)), marks=[len(self._context)]
+        )
+
+        def sink(event: Event) -> None:
+            if not isinstance(event, Generated) or event.finish_reason:
+                ends.put(event)
+
+        if self._profiled:
+            self._profiled.take_profile()
+        computed, began, events = self._engine.stats().compute_seconds, time.perf_counter(), []
+        self._engine.submit(request, sink)
+        for _ in range(1 + params.n):
+            events.append(event := ends.get())
+            if isinstance(event, Failed):
+                raise EngineError(event.message)
+        elapsed, computed = time.perf_counter() - began, self._engine.stats().compute_seconds - computed
+        if self._profiled:
+            operations = self._profiled.take_profile()
+            for name, seconds in operations:
+                self._seconds[name] += seconds
+            self._seconds["batch set-up and sampling"] += computed - sum(seconds for _, seconds in operations)
+            self._seconds["scheduling"] += elapsed - computed
+        assert isinstance(events[0], Prefilled) and isinstance(events[-1], Generated)
+        return events[0], events[-1]

@@ -1,0 +1,140 @@
+"""`stoker quantize`: from any model that loads to a GGUF file that llama.cpp runs too."""
+
+import logging
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.formats import FORMATS, Format
+from stoker.checkpoint.gguf.architectures import architecture_for
+from stoker.checkpoint.gguf.config import ROPE_DIVISORS
+from stoker.checkpoint.gguf.model import open_gguf
+from stoker.checkpoint.gguf.schema import Architecture
+from stoker.checkpoint.pointer_head import read_pointer_head
+from stoker.checkpoint.quantize import target_format
+from stoker.checkpoint.selection import gguf_parts
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.checkpoint.weight import Weight
+from stoker.config import Config
+from stoker.errors import ConfigError, ModelError
+from stoker.graph.policy import choose_formats, report_formats
+from stoker.graph.program import Attention, Program
+from stoker.graph.quantize import quantize_program
+from stoker.llm.opening import open_program
+from stoker.models import text_model, trace
+from stoker.models.settings import Settings
+from stoker.planning.memory_plan import human
+from stoker.system.progress import Progress, no_progress
+from stoker.system.resources import available_memory, usable_cores
+from stoker.tools.corpus import read_chunks
+from stoker.tools.quantize.calibration import calibrate
+from stoker.tools.quantize.check import require_same_program, require_same_tokenizer
+from stoker.tools.quantize.encoding import choose_encoding
+from stoker.tools.quantize.keys import SERVE_INSTEAD, embedding_keys, general_keys
+from stoker.tools.quantize.output import atomic_file
+from stoker.tools.quantize.scales import takes_scale
+from stoker.tools.quantize.settings import architecture_keys, resolved_settings, rope_divisors
+from stoker.tools.quantize.tensors import Part, gguf_tensors
+from stoker.tools.quantize.writer import Writer
+
+log = logging.getLogger("stoker")
+
+_CALIBRATION_CONTEXT = 512
+
+
+def quantize_model(
+    config: Config,
+    to: str,
+    output: Path,
+    *,
+    calibration: Path | None = None,
+    chunks: int | None = None,
+    progress: Progress = no_progress,
+) -> None:
+    target, threads, output = target_format(to), config.threads or usable_cores(), output.expanduser()
+    if calibration and target.name == "Q8_0":
+        log.warning("Q8_0 is rounded to the nearest code, so the calibration text is not used.")
+    checkpoint, program = open_program(replace(config, quant=None, lora=()))
+    _check_output(output, checkpoint, calibration)
+    if read_pointer_head(checkpoint.path):
+        raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
+    tokenizer = checkpoint.load_tokenizer()
+    runs = []
+    if calibration and target.name != "Q8_0":
+        runs = read_chunks(calibration, tokenizer, min(_CALIBRATION_CONTEXT, program.context), chunks)
+    try:
+        writer = _plan(text_model(checkpoint), program, tokenizer, target)
+        with atomic_file(output, writer.layout.size) as draft:
+            writer.write_outline(draft)
+            written = open_gguf(draft.path, "as GGUF")
+            require_same_program(program, trace(written))
+            require_same_tokenizer(tokenizer, written.load_tokenizer())
+            importance = calibrate(config, _to_calibrate(program, target, threads), runs, progress) if runs else {}
+            writer.write_matrices(draft, importance, threads, progress)
+    except ModelError as error:
+        raise ModelError(f"cannot convert {checkpoint.name}: {error}") from None
+    sizes: Counter[str] = Counter()
+    for weight in writer.described.values():
+        sizes[weight.format.name] += weight.nbytes
+    parts = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common())
+    log.info("Wrote %s, %s: %s", output, human(writer.layout.size), parts)
+
+
+def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None) -> None:
+    if not os.path.exists(output):
+        return
+    if not output.is_file():
+        raise ConfigError(f"cannot write {output}: it is not an ordinary file")
+    source = checkpoint.path
+    if source.is_dir():
+        inputs = [file for file in source.iterdir() if file.suffix != ".gguf"]
+    else:
+        inputs = [source.with_name(part) for part in gguf_parts(source.name)]
+    if any(
+        file and file.exists() and file.samefile(output) for file in (*inputs, calibration and calibration.expanduser())
+    ):
+        raise ConfigError(f"{output} is one of the inputs; choose another output")
+
+
+def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target: Format) -> Writer:
+    config = Settings(checkpoint.config)
+    if (found := architecture_for(config.values["model_type"])) is None:
+        raise ModelError(f"GGUF has no architecture for {config.values['model_type']}")
+    prefix, architecture = found
+    values = resolved_settings(config, architecture, _context(program, prefix, architecture))
+    keys = general_keys(checkpoint, tokenizer, program.logits.width, prefix, target)
+    keys |= architecture_keys(prefix, architecture, config, values) | embedding_keys(checkpoint, prefix)
+    tensors = gguf_tensors(program, checkpoint.weights, architecture, values)
+    if (divisors := rope_divisors(config, values["head_dim"])) is not None:
+        tensors[ROPE_DIVISORS] = [Part(ROPE_DIVISORS, Weight.from_floats(ROPE_DIVISORS, divisors), slice(None))]
+    formats = choose_formats(program, target)
+    encodings = {name: choose_encoding(parts, formats, takes_scale(prefix, name)) for name, parts in tensors.items()}
+    rounded = {part.name for name, parts in tensors.items() if not encodings[name].exact for part in parts}
+    report_formats(program, target, formats, rounded)
+    if bare := sum(each.format.name == "NVFP4" and not (each.scaled or each.exact) for each in encodings.values()):
+        log.warning(
+            "llama.cpp ignores the scales of %d NVFP4 tensors of %s, so they are rounded without.", bare, prefix
+        )
+    return Writer(keys, tensors, encodings)
+
+
+def _context(program: Program, prefix: str, architecture: Architecture) -> int:
+    """Where GGUF cannot state a sliding window, the model is still the same within it."""
+    if any(setting.name == "sliding_window" for setting in architecture.settings):
+        return program.context
+    windows = [op.reach.window for op in program.body if isinstance(op, Attention) and not op.reach.chunked]
+    context = min([program.context, *filter(None, windows)])
+    if context < program.context:
+        log.warning("GGUF's %s has no sliding window, so the context is cut to the window, %d tokens.", prefix, context)
+    return context
+
+
+def _to_calibrate(program: Program, target: Format, threads: int) -> Program:
+    """Eight bits change the activations too little to matter. The target serves where they would not fit in memory."""
+    finer = quantize_program(program, FORMATS["Q8_0"], threads, report=False)
+    if finer.weight_bytes().total() < 0.8 * available_memory():
+        return finer
+    log.warning("Calibrating on the model as %s, since it does not fit in memory at eight bits.", target.name)
+    return quantize_program(program, target, threads, report=False)

@@ -1,0 +1,134 @@
+import csv
+import json
+import shutil
+
+import pytest
+
+import stoker
+from stoker.decisions.evaluation.bulk.table import read_table
+from stoker.decisions.labelled import request_body
+from stoker.errors import ConfigError
+from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines
+
+TEXTS = ['Zoë said "no", twice; then\nleft', "=1+1", " \t@SUM(A1)", "-5.2", "\uff1d2"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    with (tmp_path / "in.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["+id", "Text"], *enumerate(TEXTS)])
+    return tmp_path / "in.csv", "--questions", tmp_path / "questions.json"
+
+
+def test_answers_are_those_of_the_python_api_in_the_inputs_order(tiny, data, tmp_path):
+    run("decide", tiny, data, "-o", tmp_path / "out.jsonl", "--orders", 2)
+    with stoker.LLM(tiny) as llm:
+        bodies = [request_body(each) for each in records(6)]
+        expected = [llm.decide(each["state"], each["questions"], orders=2)["answers"] for each in bodies]
+    results = read_lines(tmp_path / "out.jsonl")
+    assert [(each["line"], each["id"]) for each in results] == [(i + 1, f"n{i}") for i in range(6)]
+    assert [each["answers"] for each in results] == expected
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_a_run_cut_at_any_point_resumes_to_the_same_file(other_server, table, tmp_path, name):
+    command = "decide", other_server.url, *table, "-o", (output := tmp_path / name)
+    run(*command)
+    whole = output.read_bytes()
+    ends = [i + 1 for i in range(len(whole)) if whole[: i + 1].endswith(b"\r\n" if name == "out.csv" else b"\n")]
+    for size in (3, ends[0], whole.index(b"left"), ends[2] - 1, ends[2] + 5, len(whole)):
+        output.write_bytes(whole[:size])
+        other_server.seen.clear()
+        run(*command)
+        assert output.read_bytes() == whole
+        assert len(other_server.seen) <= sum(end > size for end in ends)
+
+
+def test_csv_has_the_input_and_the_answers_and_no_formula(other_server, table, tmp_path):
+    run("decide", other_server.url, *table, "-o", tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["Text"] for row in rows] == [TEXTS[0], "'=1+1", "'@SUM(A1)", "-5.2", "'\uff1d2"]
+    assert sorted(body["state"] for *_, body in other_server.seen) == sorted(each.strip() for each in TEXTS)
+    expected = {"'+id": "0", "colour.answer": "red", "colour.p.red": "0.666667", "colour.confidence": "0.5"}
+    assert rows[0].items() >= (expected | {"odd.answer": "true", "odd.p.true": "0.9", "size.score": "1.3"}).items()
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_an_output_of_something_else_is_left_alone(other_server, table, tmp_path, name):
+    command = "decide", other_server.url, *table, "-o", (output := tmp_path / name)
+    run(*command)
+    with pytest.raises(ConfigError, match="is no answer to this input by this model, with these settings"):
+        run(*command, "--orders", 2)
+    output.write_text("my notes")
+    with pytest.raises(ConfigError, match="choose another output file"):
+        run(*command)
+    assert output.read_text() == "my notes"
+    with pytest.raises(ConfigError, match="is the input file"):
+        run(*command[:-1], table[0])
+
+
+def test_a_model_that_has_changed_does_not_inherit_answers(tiny, data, tmp_path):
+    command = "decide", shutil.copytree(tiny, tmp_path / "model"), data, "-o", tmp_path / "model" / "out.jsonl"
+    run(*command)
+    run(*command)
+    assert len(read_lines(command[-1])) == 6
+    (tmp_path / "model" / "decisions.json").write_text('{"version": 1, "temperature": 2}')
+    with pytest.raises(ConfigError, match="is no answer to this input by this model"):
+        run(*command)
+
+
+def test_bad_lines_are_named_before_any_work(tiny, tmp_path):
+    good, output = records(1)[0], tmp_path / "out.jsonl"
+    with pytest.raises(ConfigError, match="line 2: questions is required"):
+        run("decide", "no/model", write_lines(tmp_path / "a.jsonl", [good, {"state": ""}]), "-o", output)
+    with pytest.raises(ConfigError, match=r"line 2: .* too long"):
+        run("decide", tiny, write_lines(tmp_path / "a.jsonl", [good, good | {"state": "x" * 3000}]), "-o", output)
+    assert not output.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ('id,text\n1,"a, b"\n2,é;\n', "utf-8"),
+        ('\r\nid;Text;\r\n\r\n1;a, b;\r\n;;\r\n2;"é;";', "utf-8-sig"),
+        ("id\ttext\n1\ta, b\n2\té;\n", "utf-16"),
+        ('sep=,\nExport of May,\n id , text\n1, "a, b"\n2 ,é; \n', "utf-8"),
+        ("text\na, b\né;\n", "utf-8"),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text, encoding):
+    (path := tmp_path / "a.csv").write_text(text, encoding, newline="")
+    assert [row.state for row in read_table(path).rows] == ["a, b", "é;"]
+
+
+def test_several_columns_make_an_object(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Subject,id,Body\nHello,1\n")
+    assert read_table(path, ["subject", "body"]).rows[0].state == {"Subject": "Hello", "Body": ""}
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("id;message\n1;a\n", "no column named text or state; give --column one of: id, message"),
+        ('id,text\n1,"a\nb"\n2,a,b\n3,\n', "line 4: 3 cells for 2 columns.*line 5: no text"),
+        ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell is not closed"),
+        ("id,message,channel\n1,Late,text\n2,Broken,phone\n", "give --column one of: id, message, channel"),
+        ("Export\nid;message\n1;a\n", "give --column one of: id, message"),
+        ("id,text\n", "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_a_bad_table_is_explained(tmp_path, text, problem):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ConfigError, match=problem):
+        read_table(path)
+
+
+def test_a_question_given_twice_is_refused(table, tmp_path):
+    table[-1].write_text(
+        '{"a": {"type": "noul", "instructions": "Wet?"}, "a": {"type": "noul", "instructions": "Dry?"}}'
+    )
+    with pytest.raises(ConfigError, match="has 'a' twice"):
+        run("decide", "no/model", *table, "-o", tmp_path / "out.csv")

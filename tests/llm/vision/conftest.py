@@ -1,0 +1,31 @@
+import pytest
+
+import stoker
+from stoker.llm.vision.encoder import Encoder
+from tests.llm.vision.towers import SETTINGS, save_qwen, save_smol
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return save_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory):
+    return save_smol(tmp_path_factory.mktemp("smol"))
+
+
+@pytest.fixture(scope="module")
+def seeing(qwen):
+    with stoker.LLM(qwen.folder, **SETTINGS) as llm:
+        yield llm
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """Each piece that a tower encodes."""
+    pieces, encode = [], Encoder.encode
+    monkeypatch.setattr(
+        Encoder, "encode", lambda self, piece, check: pieces.append(piece) or encode(self, piece, check)
+    )
+    return pieces

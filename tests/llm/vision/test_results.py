@@ -1,0 +1,172 @@
+"""Prompts, pixels and logprobs against transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+
+import stoker
+from stoker.checkpoint.open import open_checkpoint
+from stoker.config import Config
+from stoker.llm.vision.encoder import Encoder
+from stoker.llm.vision.outline import outline_tower
+from stoker.llm.vision.process import ProcessEncoder
+from stoker.models.settings import Settings
+from stoker.models.vision import TOWERS, find_tower
+from tests.llm.vision.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
+from tests.support import shared
+from tests.tiny import TEMPLATE
+
+SAMPLING = {"max_tokens": 6, "logprobs": 5, "seed": 0, "temperature": 1.0, "ignore_eos": True}
+SAMPLING["logit_bias"] = dict.fromkeys(range(256, 300), -100)  # transformers would want an image for its token
+UNLIMITED = 1 << 20
+
+
+def conversations():
+    first = [question(picture(70, 41), "What is this?")]
+    yield first
+    yield [*first, question("A", role="assistant"), question("And", picture(9, 200, 1), picture(33, 33, 2), "these?")]
+    yield [question("Only", picture(300, 170, 3))]
+
+
+def assert_matches(oracle, **settings):
+    with stoker.LLM(oracle.folder, **SETTINGS | settings) as llm:
+        errors = [oracle.worst_error(each, llm.chat(each, prompt_logprobs=0, **SAMPLING)) for each in conversations()]
+        # Again in one batch, from the prefix cache.
+        results = llm.chat(list(conversations()), **SAMPLING)
+    assert all(result.cached_tokens for result in results)
+    errors += map(oracle.worst_error, conversations(), results)
+    print("worst error", max(errors))
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen", "smol"])
+def test_logprobs_match(request, family):
+    assert_matches(request.getfixturevalue(family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen", "smol"])
+def test_logprobs_match_on_the_torch_back_end(device, request, family):
+    settings = {"backend": "torch", "device": device, "dtype": "float32", "vision_device": device}
+    assert_matches(request.getfixturevalue(family), **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("save", "model_type"), [(save_qwen, "qwen3_5_moe"), (save_smol, "smolvlm")])
+def test_related_families_match_with_speculation(tmp_path, save, model_type):
+    assert_matches(save(tmp_path, model_type), draft="ngram")
+
+
+@pytest.mark.slow
+def test_logprobs_match_across_two_ranks(qwen):
+    assert_matches(qwen, tensor_parallel_size=2, device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("triton", "dtype", "tolerance"), [("1", "float16", 2e-3), ("0", "bfloat16", 2e-2)])
+def test_the_tower_with_a_gpus_kernels_and_types(qwen, monkeypatch, triton, dtype, tolerance):
+    """Triton's run in its interpreter. No width of this tower is a power of two."""
+    monkeypatch.setenv("TRITON_INTERPRET", triton)
+    checkpoint, piece = open_checkpoint(str(qwen.folder)), np.asarray(picture(40, 24))
+    expected = Encoder(outline_tower(Config(model="m"), checkpoint)).encode(piece, lambda: None)
+    on_torch = ProcessEncoder(outline_tower(Config(model="m", backend="torch", dtype=dtype), checkpoint))
+    error = np.linalg.norm(on_torch.encode(piece, lambda: None) - expected) / np.linalg.norm(expected)
+    print(dtype, "relative error", error)
+    assert error < tolerance
+
+
+def test_a_template_that_knows_no_images_gives_the_same_prompt(qwen, seeing, tmp_path):
+    (plain := tmp_path / "plain.jinja").write_text(TEMPLATE)
+    messages = list(conversations())[1]
+    with stoker.LLM(qwen.folder, chat_template=plain, **SETTINGS) as llm:
+        assert llm.chat(messages, **SAMPLING).choices == seeing.chat(messages, **SAMPLING).choices
+
+
+def test_a_template_that_reads_only_parts_keeps_plain_text(smol):
+    assert "m.content }}" not in template("<image>", takes_text=False) == smol.tokenizer.chat_template
+    with stoker.LLM(smol.folder, **SETTINGS) as llm:
+        result = llm.chat([{"role": "user", "content": "Hello"}], max_tokens=1)
+        assert llm.detokenize(result.prompt_token_ids) == "<s>user: Hello</s><s>assistant:"
+
+
+def test_qwens_own_template(qwen):
+    path, call = shared("data/templates/Qwen3.5-4B.jinja"), {"function": {"name": "look", "arguments": {}}, "id": "a"}
+    messages = [
+        question(picture(40, 40), "What is this?"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        question("Seen:", picture(50, 30, 1), role="tool") | {"tool_call_id": "a"},
+    ]
+    oracle = Oracle(qwen.folder, qwen.model, type(qwen.tokenizer).from_pretrained(qwen.folder), qwen.processor)
+    oracle.tokenizer.chat_template = path.read_text()
+    with stoker.LLM(qwen.folder, chat_template=path, **SETTINGS) as llm:
+        assert oracle.worst_error(messages, llm.chat(messages, **SAMPLING)) < 1e-4
+
+
+def tower_like(model_type, vision, processor, **config):
+    config |= {"vision_config": vision, "text_config": {"hidden_size": 8}}
+    return TOWERS[model_type](Settings(config), Settings(json.loads(processor.to_json_string())))
+
+
+def random_sizes():
+    sizes = np.exp(np.random.default_rng(0).uniform(0, 8.5, (600, 2))).astype(int).tolist()
+    return [size for size in sizes if max(size) <= 200 * min(size)]
+
+
+def test_qwen_sizes_match_and_keep_within_a_limit():
+    limits = {"shortest_edge": 65536, "longest_edge": 4194304}
+    tower = tower_like("qwen3_5", {}, Qwen2VLImageProcessorPil(patch_size=16, size=limits))
+    for width, height in random_sizes():
+        assert tower.lay_out(width, height, UNLIMITED).sizes[0][::-1] == smart_resize(
+            height, width, 32, *limits.values()
+        )
+        assert all(1 <= tower.lay_out(width, height, most).piece_tokens <= most for most in (1, 7, 64, 300))
+
+
+def test_smolvlm_tile_counts_match_and_keep_within_a_limit():
+    processor = Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
+    tower = tower_like("idefics3", {"image_size": 512, "patch_size": 16}, processor, scale_factor=4)
+    for width, height in random_sizes():
+        assert tower.lay_out(width, height, UNLIMITED).pieces == processor.get_number_of_image_patches(height, width)[0]
+        assert all(tower.lay_out(width, height, most).pieces <= max(1, most // 64) for most in (1, 64, 200, 700))
+    assert [tower.lay_out(800, 600, most).pieces for most in (64, 320, 640, 1088)] == [1, 5, 10, 13]
+
+
+@pytest.fixture(scope="module")
+def real():
+    folder = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"]))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    images = Idefics3ImageProcessorPil.from_pretrained(folder)
+    return Oracle(folder, None, tokenizer, transformers.Idefics3Processor(images, tokenizer, image_seq_len=64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(640, 480), (333, 1001), (2500, 2500), (3000, 17), (1, 1)])
+def test_smolvlm_gets_the_same_pixels_and_text_at_full_size(real, size):
+    tower, image = find_tower(open_checkpoint(str(real.folder))), picture(*size)
+    layout = tower.lay_out(*size, UNLIMITED)
+    expected = real.processor(images=[[image]], text="<image>", return_tensors="pt")
+    assert layout.text == real.tokenizer.decode(expected["input_ids"][0])
+    for piece, pixels in zip(tower.pieces(image, layout), expected["pixel_values"][0], strict=True):
+        patches, (rows, columns) = tower.patches(piece)
+        theirs = pixels.unfold(1, 16, 16).unfold(2, 16, 16).permute(1, 2, 0, 3, 4).flatten(2).numpy()
+        assert np.array_equal(patches, theirs[rows, columns])
+
+
+@pytest.mark.slow
+def test_smolvlm_matches_with_its_real_weights(real):
+    real.model = transformers.AutoModelForImageTextToText.from_pretrained(real.folder, dtype=torch.float32)
+    # A tile costs 200 GFLOP. Within 192 tokens a square image has one, and a long one has two and the whole.
+    with stoker.LLM(SMOLVLM, max_image_tokens=192, kv_cache_dtype="f32") as llm:
+        for size, edge in (((300, 280), 512), ((900, 350), 1024), ((120, 500), 1024)):
+            messages = [question(picture(*size), "Describe this image.")]
+            result = llm.chat(messages, max_tokens=8, logprobs=5, temperature=0)
+            real.processor.image_processor.size["longest_edge"] = edge
+            print(size, "worst error", error := real.worst_error(messages, result), repr(result.text))
+            assert error < 2e-4

@@ -1,0 +1,97 @@
+"""Each family's file is the model that was converted, to us and to llama.cpp."""
+
+import gguf
+import numpy as np
+import pytest
+
+from stoker.checkpoint.gguf.architectures import ARCHITECTURES, architecture_for
+from stoker.checkpoint.open import open_checkpoint
+from stoker.errors import ModelError
+from tests.tiny import random_tokens
+from tests.tools.quantize.samples import (
+    FAMILIES,
+    TARGETS,
+    TEXT,
+    convert,
+    llama_cpp_logits,
+    our_logits,
+    relative_error,
+    save_wide,
+)
+
+TOKENS = random_tokens(100)
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "yarn": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "beta_fast": 8.0},
+    "yarn_scaled": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "attention_factor": 0.8,
+    },
+    "llama3": {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
+    | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+}
+CASES = {name: (name, {}) for name in FAMILIES if name != "ministral"} | {
+    name: ("llama", {"rope_parameters": rope | {"rope_theta": 5e4}}) for name, rope in ROPES.items()
+}
+
+
+def test_every_architecture_has_a_case():
+    assert {architecture_for(model_type)[0] for model_type, _ in CASES.values()} == ARCHITECTURES.keys()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_round_trip_from_safetensors_and_from_gguf(tmp_path, case):
+    model_type, changes = CASES[case]
+    save_wide(tmp_path, model_type, **changes)
+    first = convert(tmp_path, "q8_0", tmp_path / "first.gguf")
+    # Sums in another order can flip an int8 activation, which the hybrids amplify.
+    assert relative_error(our_logits(first, TOKENS), our_logits(tmp_path, TOKENS, quant="q8_0")) < 0.05
+    second = convert(first, "q8_0", tmp_path / "second.gguf")
+    assert np.array_equal(our_logits(second, TOKENS), our_logits(first, TOKENS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_runs_each_target(tmp_path, case):
+    """It rounds activations in its own way. A scale that it ignored would give an error over 1."""
+    model_type, changes = CASES[case]
+    save_wide(tmp_path, model_type, **changes)
+    for to in TARGETS if case in FAMILIES else ["q8_0"]:
+        path = convert(tmp_path, to, tmp_path / "out.gguf")
+        tokens, theirs = llama_cpp_logits(path, TEXT[:100])
+        assert tokens == open_checkpoint(str(tmp_path)).load_tokenizer().encode(TEXT[:100], add_special_tokens=True)
+        assert relative_error(our_logits(path, tokens)[-1], theirs) < (0.12 if "qwen3_5" in case else 0.05), to
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("gemma3_text", {"query_pre_attn_scalar": 24}, "the scale of the model's attention"),
+        ("llama4_text", {"attention_chunk_size": 48}, "the reach of the model's attention"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "the routing of the model's route"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "layers.0.mlp.gate.weight is missing"),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}, "the gating of the model's gated linear"),
+    ],
+)
+def test_what_gguf_cannot_say_is_refused(tmp_path, model_type, changes, message):
+    save_wide(tmp_path, model_type, **changes)
+    with pytest.raises(ModelError, match=f"cannot convert .*{message}"):
+        convert(tmp_path, "q8_0", tmp_path / "out.gguf")
+    assert not (tmp_path / "out.gguf").exists()
+
+
+def test_a_window_that_gguf_lacks_cuts_the_context(tmp_path, caplog):
+    save_wide(tmp_path, "ministral")
+    path = convert(tmp_path, "q8_0", tmp_path / "out.gguf")
+    assert open_checkpoint(str(path)).config["max_position_embeddings"] == 40
+    assert "context is cut to the window, 40 tokens" in caplog.text
+
+
+def test_nvfp4_has_scales_only_where_llama_cpp_applies_them(tmp_path, caplog):
+    save_wide(tmp_path, "granitemoe")
+    tensors = gguf.GGUFReader(convert(tmp_path, "nvfp4", tmp_path / "out.gguf")).tensors
+    scaled = {tensor.name.split(".")[2] for tensor in tensors if tensor.name.endswith(".scale")}
+    assert scaled == {"attn_q", "attn_k", "attn_v", "attn_output"}
+    assert "ignores the scales of 6 NVFP4 tensors" in caplog.text
