@@ -4,7 +4,7 @@ import torch
 from transformers.generation import logits_process as hf
 
 from stoker import _native
-from stoker.backends.cpu.sampling import Sampler
+from stoker.backends.cpu.runner import Sampler
 from stoker.backends.runner import History, Penalties, Readout, Sampling
 
 VOCAB = 3001

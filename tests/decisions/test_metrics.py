@@ -3,8 +3,8 @@ import pytest
 from sklearn import calibration as their_calibration
 from sklearn import metrics as theirs
 
-from stoker.decisions import escalation, fitting, metrics, opendecisions
-from stoker.decisions.escalation import Pair
+from stoker.decisions import fitting, metrics
+from stoker.decisions.fitting import Pair
 from stoker.decisions.metrics import Prediction
 
 
@@ -67,17 +67,17 @@ def test_opendecisions_scores_of_a_worked_example():
     choice = (0.1 * 100 + 0.4 * 100 * (0.5 - 0.375) / (1 - 0.375)) / 0.5
     intelligence = (choice + 100 + 100 * (1 - 0.125 / 0.5)) / 3
     calibration = (0 + 100 * (1 - 2 * 0.375) + (100 * (1 - 2 * 0.25) + 100 * (1 - 0.25**2 / 2)) / 2) / 3
-    assert opendecisions.scores(*zip(*items, strict=True)) == pytest.approx(
+    assert metrics.scores(*zip(*items, strict=True)) == pytest.approx(
         {"intelligence": intelligence, "calibration": calibration, "capability": (intelligence + calibration) / 2}
     )
 
 
 def test_opendecisions_edge_rules():
     worse_than_chance = Prediction("choice", (0.9, 0.1), 1)
-    scores = opendecisions.scores([worse_than_chance], ["easy"])
+    scores = metrics.scores([worse_than_chance], ["easy"])
     assert scores == {"intelligence": 0, "calibration": None, "capability": None}
     at_mid_scale = Prediction("score", (0.0, 0.8, 0.2), 1)
-    assert opendecisions.scores([at_mid_scale], [None])["intelligence"] == pytest.approx(100 * (1 - 0.1 / (1 / 3)))
+    assert metrics.scores([at_mid_scale], [None])["intelligence"] == pytest.approx(100 * (1 - 0.1 / (1 / 3)))
 
 
 def test_a_temperature_is_recovered_for_each_type():
@@ -100,15 +100,15 @@ def test_answers_that_are_all_right_are_not_made_certain():
 def test_escalation_of_a_worked_example():
     right, wrong = Prediction("noul", (0.2, 0.8), 1), Prediction("noul", (0.8, 0.2), 1)
     pairs = [Pair(wrong, 0.1, right), Pair(wrong, 0.3, right), Pair(right, 0.3, right), Pair(right, 0.9, wrong)]
-    curve = escalation.escalation_curve(pairs)
+    curve = fitting.escalation_curve(pairs)
     assert curve.shares.tolist() == [0, 0.25, 0.75, 1]
     assert curve.accuracies.tolist() == [0.5, 0.75, 1, 0.75]
     assert curve.accuracy_at(0.5) == 0.875
-    assert escalation.agreement(pairs) == 0.25
-    assert escalation.disagreement_auroc(pairs) == 0.5
+    assert fitting.agreement(pairs) == 0.25
+    assert fitting.disagreement_auroc(pairs) == 0.5
     assert fitting.fit_threshold(curve) == pytest.approx(0.6)
     assert fitting.fit_threshold(curve, most_escalated=0.5) == pytest.approx(0.2)
-    assert fitting.fit_threshold(escalation.escalation_curve(pairs[2:])) == 0
+    assert fitting.fit_threshold(fitting.escalation_curve(pairs[2:])) == 0
 
 
 def test_the_temperature_is_the_one_that_scipy_finds():

@@ -21,8 +21,7 @@ from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, ModelError
-from stoker.llm.child import load_in_child
-from stoker.llm.loading import load_model, new_core
+from stoker.llm.loading import load_in_child, load_model, new_core
 from stoker.planning.devices import find_hardware
 from stoker.tools.bench.decoding import decode
 from tests.engine.fake import Eager, add, finish, replies

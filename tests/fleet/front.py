@@ -11,7 +11,7 @@ import uvicorn
 
 from stoker.chat.template import ChatTemplate
 from stoker.config import ServerConfig
-from stoker.fleet import tables
+from stoker.fleet import store
 from stoker.fleet.app import create_app
 from stoker.server.http.listener import Listener
 from tests.scripted import scripted
@@ -60,4 +60,4 @@ def add_votes(fleet, a, b, wins, losses, *, source="human"):
     scores = [1] * wins + [0] * losses
     if rows := [row | {"id": uuid.uuid4().hex, "score_a": each, "voted_at": time.time()} for each in scores]:
         with fleet.store.engine.begin() as connection:
-            connection.execute(tables.battles.insert(), rows)
+            connection.execute(store.battles.insert(), rows)

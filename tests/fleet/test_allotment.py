@@ -4,7 +4,7 @@ import pytest
 
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.fleet.local.allotment import Allotment, Need, allot
+from stoker.fleet.local import Allotment, Need, allot
 from tests.planning.machines import GIB, machine, program
 
 

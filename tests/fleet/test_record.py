@@ -6,11 +6,10 @@ from datetime import datetime
 import msgspec
 import pytest
 
-from stoker.cli.fleet_submission import read_submission
+from stoker.cli.fleet import read_submission
 from stoker.errors import ConfigError, RequestError
-from stoker.fleet.figures import summarise_stress, throughput_at
-from stoker.fleet.record import record_of
-from stoker.fleet.release import Latency, ModelFacts, Release, Safety
+from stoker.fleet.fleet import record_of
+from stoker.fleet.release import Latency, ModelFacts, Release, Safety, summarise_stress, throughput_at
 from stoker.fleet.submission import parse_submission
 from tests.fleet.chaiverse import RECORD, STRESS_LATENCIES, STRESS_MEAN, STRESS_PERCENTILES
 

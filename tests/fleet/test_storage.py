@@ -10,7 +10,7 @@ from alembic.runtime.migration import MigrationContext
 
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError, StokerError
-from stoker.fleet import tables
+from stoker.fleet import store
 from stoker.fleet.artifacts import open_artifacts
 from stoker.fleet.database import VERSION_TABLE, database_url, open_database
 from stoker.fleet.release import Artifact
@@ -21,7 +21,7 @@ from tests.fleet.services import free_ports
 def test_the_migrations_give_the_tables(tmp_path, backing):
     with bare_fleet(tmp_path, **backing) as fleet, fleet.store.engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        assert compare_metadata(context, tables.metadata) == []
+        assert compare_metadata(context, store.metadata) == []
 
 
 def test_state_outlasts_its_process(tmp_path, backing):

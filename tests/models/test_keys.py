@@ -16,7 +16,7 @@ from stoker.config import Config
 from stoker.llm.opening import open_program
 from stoker.models import FAMILIES, ignored_keys, trace
 from stoker.models.encoder import ENCODERS
-from stoker.models.multimodal import WRAPPERS
+from stoker.models.wrappers import WRAPPERS
 from tests.checkpoint.builders import refusal, write_folder, write_gguf
 from tests.encoders import declare, save_classifier, save_embedder
 from tests.models.gguf_files import save_gguf

@@ -11,7 +11,7 @@ import transformers
 from stoker.checkpoint.open import open_checkpoint
 from stoker.checkpoint.weight import Weight
 from stoker.models import FAMILIES, trace
-from stoker.models.transposed import Transposer
+from stoker.models.module import Transposer
 from tests.checkpoint.builders import floats, refusal
 from tests.models.families import SMALL
 from tests.tiny import SHAPE, assert_matches_transformers, randomize, save_tiny, save_tokenizer

@@ -10,7 +10,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.llm.loading import load_model
 from stoker.planning import devices, torch_build
-from stoker.planning.device_map import map_layers
+from stoker.planning.devices import map_layers
 from stoker.planning.torch_build import TorchBuild
 from tests.planning.machines import machine
 from tests.tiny import save_tiny

@@ -6,10 +6,10 @@ import pytest
 from stoker.backends.cpu.packing import matrix_of
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.pipeline import split
 from stoker.planning.experts import ExpertSizes
-from stoker.planning.placing import place
+from stoker.planning.planner import place
 from tests.planning.machines import GIB, MIB, SHAPES, layers, machine, plan, program
 
 

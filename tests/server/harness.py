@@ -10,9 +10,8 @@ import openai
 import pytest
 
 from stoker.config import ServerConfig
-from stoker.server.entry import Entry
 from stoker.server.http.listener import Listener
-from stoker.server.pool import Pool
+from stoker.server.pool import Entry, Pool
 from stoker.server.web import WebServer
 
 NAME = "org/smol"

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.config import Config
-from stoker.engine.stats import Stats
+from stoker.engine.interface import Stats
 from stoker.errors import EngineError, ModelError
 from stoker.models.heads import Heads
 from stoker.server import pool as pool_module
 from stoker.server.budget import Share
-from stoker.server.entry import Entry
 from stoker.server.http.errors import HttpError
-from stoker.server.pool import Pool
+from stoker.server.pool import Entry, Pool
 
 
 class FakeEntry(Entry):

@@ -6,11 +6,11 @@ import torch
 
 from stoker.checkpoint.open import open_adapter
 from stoker.errors import ConfigError, ModelError
-from stoker.tune import extra
+from stoker.tune import errors
 from stoker.tune.errors import NotFiniteError
-from stoker.tune.optimizer import Optimizer
 from stoker.tune.output import Output
 from stoker.tune.settings import TuneSettings
+from stoker.tune.trainer import Optimizer
 from tests.tune.tasks import adapter_weights, chat_line, colour_line, colours, events, run, write_lines
 
 
@@ -106,6 +106,6 @@ def test_bad_settings_are_named(options):
 
 
 def test_a_missing_extra_gives_the_install_line(base, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(extra, "find_spec", lambda name: name != "peft")
+    monkeypatch.setattr(errors, "find_spec", lambda name: name != "peft")
     with pytest.raises(ConfigError, match=r"needs peft. Run `pip install 'stoker\[tune\]'`"):
         run(base, files[0], tmp_path)

@@ -9,9 +9,8 @@ from stoker.config import Config
 from stoker.decisions.labelled import Gold, read_labelled
 from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
-from stoker.tune.chains import make_chains
+from stoker.tune.chains import make_chains, sift
 from stoker.tune.settings import ChainSettings
-from stoker.tune.sifting import sift
 from tests.tune.tasks import colours, write_lines
 
 GOLD = Gold(0, (1.0, 0.0, 0.0))

@@ -10,11 +10,10 @@ import torch
 from stoker.config import Config
 from stoker.tune.base import Base
 from stoker.tune.learner import Learner
-from stoker.tune.optimizer import Optimizer
-from stoker.tune.packing import pack
 from stoker.tune.settings import TuneSettings
 from stoker.tune.team import Team
-from stoker.tune.terms import Encoded, Readout, Text
+from stoker.tune.terms import Encoded, Readout, Text, pack
+from stoker.tune.trainer import Optimizer
 from tests.tiny import random_tokens, save_tiny
 
 HYBRID = {

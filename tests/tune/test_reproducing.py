@@ -12,7 +12,7 @@ import torch
 from accelerate import PartialState
 
 from stoker.errors import ConfigError
-from stoker.tune.optimizer import Optimizer
+from stoker.tune.trainer import Optimizer
 from tests.tune.tasks import adapter_weights, events, read_lines, run
 
 # Over two epochs, with shuffled options and batches of odd size.

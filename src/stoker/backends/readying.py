@@ -7,10 +7,10 @@ from functools import partial
 
 from stoker.backends.experts.tiers import ExpertTiers
 from stoker.backends.torch import first_start, warm_up
+from stoker.backends.torch.first_start import Verdict
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.lowering import DeviceResources
 from stoker.backends.torch.runner import TorchRunner
-from stoker.backends.torch.verdicts import Verdict
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
 from stoker.planning.footprint import shape_of

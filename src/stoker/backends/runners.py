@@ -10,8 +10,8 @@ from stoker.graph.pipeline import LogitsRunner
 from stoker.graph.program import Program
 from stoker.planning.devices import find_hardware
 from stoker.planning.memory_plan import MemoryPlan
-from stoker.planning.placing import place
 from stoker.planning.plan import Placement
+from stoker.planning.planner import place
 from stoker.planning.torch_build import require_torch
 from stoker.system.progress import Progress, no_progress, transient_bar
 

@@ -15,10 +15,10 @@ from stoker.backends.readying import capture_graphs, make_ready
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.device import Device
+from stoker.backends.torch.graphs import CudaRecorder, Recorder
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.kernels import Handler, Kernels
 from stoker.backends.torch.lowering import DeviceResources
-from stoker.backends.torch.recorder import CudaRecorder, Recorder
 from stoker.backends.torch.reference import Twins
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton import load_kernels
@@ -26,8 +26,7 @@ from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.cache import CacheMap
-from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.cache import CacheMap, DeviceCacheMap
 from stoker.graph.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of, split
 from stoker.graph.program import Experts, Op, Program
 from stoker.planning.memory_plan import human

@@ -1,13 +1,44 @@
 """A model as it is stored, in the same terms whatever its container."""
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.files import model_error
 from stoker.checkpoint.sentence import Embedding
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
+
+VISION = re.compile(r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
+OTHER_MODELS = re.compile(
+    rf"{VISION.pattern}"
+    r"|^(model\.)?mtp\."  # heads that draft further tokens
+)
+_IS_VALID: dict[str, Callable[[float], bool]] = {
+    "temperature": lambda value: 0 <= value < math.inf,
+    "top_k": lambda value: isinstance(value, int) and value >= -1,
+    "top_p": lambda value: 0 < value <= 1,
+    "min_p": lambda value: 0 <= value <= 1,
+    "repetition_penalty": lambda value: 0 < value < math.inf,
+}
+
+_HARMLESS = re.compile(
+    r"_.*|.*_version|.*_token_id|do_sample|output_.*|return_dict.*|use_cache|cache_.*|compile_config|disable_compile"
+    r"|max_length|max_new_tokens"  # a reply's length is the request's to choose
+)
+
+_OFF_AT_ONE = re.compile(
+    r"num_beams|num_beam_groups|num_return_sequences|typical_p|(length|encoder_repetition)_penalty"
+)
+
+
+def ignored_settings(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of generation_config.json that are switched on, and neither applied nor harmless."""
+    others = (key for key in settings if key not in _IS_VALID and not _HARMLESS.fullmatch(key))
+    return tuple(key for key in others if settings[key] and not (settings[key] == 1 and _OFF_AT_ONE.fullmatch(key)))
 
 
 @dataclass(frozen=True)
@@ -28,3 +59,14 @@ class Checkpoint:
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter
+
+
+def sampling_defaults(settings: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """`settings` is in the terms of generation_config.json."""
+    defaults = {key: settings[key] for key in _IS_VALID if settings.get(key) is not None}
+    for key, value in defaults.items():
+        if type(value) not in (int, float) or not _IS_VALID[key](value):
+            raise model_error(source, f"{value!r} is not a valid {key}")
+    if settings.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint import selection
-from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.checkpoint import Checkpoint, ignored_settings, sampling_defaults
 from stoker.checkpoint.files import File, model_error, read_json, read_optional_json
 from stoker.checkpoint.folder_tokenizer import load_folder_tokenizer
 from stoker.checkpoint.formats import SAFETENSORS_TYPES
-from stoker.checkpoint.generation import ignored_settings, sampling_defaults
 from stoker.checkpoint.hollow import hollow
-from stoker.checkpoint.quantized.join import join_modules
-from stoker.checkpoint.quantized.methods import joiners_for
+from stoker.checkpoint.quantized.methods import join_modules, joiners_for
 from stoker.checkpoint.safetensors import read_safetensors
 from stoker.checkpoint.sentence import declared_length
 from stoker.checkpoint.tensors import add_shard

@@ -137,8 +137,10 @@ def _fetch(
     revisions = {given for given in (revision, parts["before"], parts["after"]) if given}
     if len(revisions) > 1:
         raise model_error(model, f"was given more than one revision: {', '.join(sorted(revisions))}")
-    from stoker.checkpoint.hub import Repository  # importing the client takes 0.4 s
-    from stoker.checkpoint.hub_headers import RepositoryHeaders
+    from stoker.checkpoint.hub import (
+        Repository,  # importing the client takes 0.4 s
+        RepositoryHeaders,
+    )
 
     address = parts["id"], min(revisions, default="main"), token
     repository = RepositoryHeaders(*address, headers_to) if headers_to else Repository(*address)

@@ -1,18 +1,27 @@
 """Text to tokens and back."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import codecs
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import tokenizers
+from tokenizers import decoders
 
 from stoker.checkpoint.files import model_error
-from stoker.checkpoint.pieces import spelling_of
-from stoker.checkpoint.text_stream import TextStream
 from stoker.errors import ModelError, RequestError
 
+SPACE_MARK = "▁"
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + rank: byte for rank, byte in enumerate(_INVISIBLE_BYTES)}
+_BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 __all__ = ["END_OF_TURN", "TOKEN_BREAK", "TextStream", "Tokenizer", "library_errors"]
-
 # Within an added token's text, this makes it ordinary text. It has no token itself. Unicode keeps it for such uses.
 TOKEN_BREAK = "\ufdd0\ufdd1"
 
@@ -27,6 +36,90 @@ END_OF_TURN = frozenset(
 _MARKER_STARTS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
 _KNOWN_TOKENS = 1 << 15  # whose bytes are kept
 _LONG_TEXT = 1000  # characters: about half a millisecond of holding the GIL
+
+
+class TextStream:
+    """Holds back a character's bytes until it is whole. Invalid bytes become U+FFFD."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes], *, strip_space: bool) -> None:
+        self._token_bytes = token_bytes
+        self._strip_space = strip_space
+        self._held = b""
+
+    def push(self, token_id: int) -> str:
+        data = self._held + self._token_bytes(token_id)
+        if self._strip_space and data:
+            data = data.removeprefix(b" ")
+            self._strip_space = False
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """`space_prefix`: encoding puts a space before the text, which decoding must take off."""
+
+    piece_bytes: Callable[[str], bytes]
+    added_token_bytes: Callable[[str], bytes]
+    space_prefix: bool
+
+
+def spelling_of(backend: tokenizers.Tokenizer) -> Spelling:
+    if backend.decoder is None:  # the library then joins tokens with spaces
+        return Spelling(_word_bytes, _word_bytes, space_prefix=True)
+    steps = _steps(json.loads(backend.decoder.__getstate__()))
+    kinds = {step["type"] for step in steps}
+    if kinds == {"ByteLevel"}:
+        return Spelling(_byte_level_bytes, str.encode, space_prefix=False)
+    if kinds == {"WordPiece"}:
+        return Spelling(partial(_wordpiece_bytes, steps[0]["prefix"]), _word_bytes, space_prefix=True)
+    if kinds <= _SENTENCEPIECE_STEPS:
+        return Spelling(_sentencepiece_bytes, _sentencepiece_bytes, any(map(_strips_space, steps)))
+    raise ValueError(
+        f"unsupported decoder {'+'.join(sorted(kinds))}; supported: byte-level, SentencePiece and WordPiece"
+    )
+
+
+def sentencepiece_decoder(*, space_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if space_prefix else steps)
+
+
+def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder["type"] == "Sequence":
+        return [step for inner in decoder["decoders"] for step in _steps(inner)]
+    return [decoder]
+
+
+def _strips_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["start"])
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return piece.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:  # a piece outside the byte alphabet stands for itself
+        return piece.encode()
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    byte = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE_MARK, " ").encode()
+
+
+def _wordpiece_bytes(prefix: str, piece: str) -> bytes:
+    return piece.removeprefix(prefix).encode() if piece.startswith(prefix) else _word_bytes(piece)
+
+
+def _word_bytes(piece: str) -> bytes:
+    return b" " + piece.encode()
 
 
 class Tokenizer:

@@ -9,14 +9,6 @@ import stoker
 from stoker.cli import (
     batch,
     bench,
-    bench_bw,
-    bench_compare,
-    bench_decide,
-    bench_draft,
-    bench_embed,
-    bench_experts,
-    bench_load,
-    bench_speed,
     calibrate,
     chains,
     chat,
@@ -45,15 +37,15 @@ for command in (tune.tune, chains.chains, merge.merge):
 for command in (decide.decide, eval.eval, calibrate.calibrate, experiment.experiment):
     app.command()(command)
 for command in (
-    bench_speed.speed,
-    bench_load.load,
-    bench_compare.compare,
-    bench_bw.bw,
-    bench_experts.experts,
-    bench_draft.draft,
-    bench_draft.schema,
-    bench_embed.embed,
-    bench_decide.decide,
+    bench.speed,
+    bench.load,
+    bench.compare,
+    bench.bw,
+    bench.experts,
+    bench.draft,
+    bench.schema,
+    bench.embed,
+    bench.decide,
 ):
     bench.app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(launch.launch)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from stoker.cli.options import with_settings
-from stoker.cli.progress import show_progress
+from stoker.cli.terminal import show_progress
 from stoker.config import Config
 
 logger = logging.getLogger("stoker")
@@ -21,7 +21,7 @@ def batch(
 ) -> None:
     """Answer a file of requests. Run it again to resume."""
     from stoker.llm.model import Model
-    from stoker.tools.batch.files import BatchFiles
+    from stoker.tools.batch import BatchFiles
 
     with closing(BatchFiles(config, source, output)) as files:
         total, done = len(files.lines), len(files.results.done)

@@ -6,8 +6,7 @@ import typer
 
 from stoker.cli import asking as flags
 from stoker.cli.options import with_settings
-from stoker.cli.progress import show_progress
-from stoker.cli.tables import print_table
+from stoker.cli.terminal import print_table, show_progress
 from stoker.config import Config
 from stoker.errors import ConfigError
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from stoker.cli.options import with_flags, with_settings
-from stoker.cli.progress import show_progress
+from stoker.cli.terminal import show_progress
 from stoker.config import Config
 from stoker.tune.settings import ChainSettings
 

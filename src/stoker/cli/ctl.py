@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from stoker.cli.remote import DEFAULT_URL, Remote
-from stoker.cli.tables import plain_table
+from stoker.cli.terminal import plain_table
 
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Look at a running server, or steer it.")
 

@@ -5,7 +5,7 @@ import typer
 
 from stoker.cli import asking as flags
 from stoker.cli.options import with_settings
-from stoker.cli.progress import show_progress
+from stoker.cli.terminal import show_progress
 from stoker.config import Config
 
 
@@ -28,7 +28,7 @@ def decide(
     api_key: flags.ApiKey = None,
 ) -> None:
     """Answer a file of typed questions. Run it again to resume. MODEL may be a server's URL."""
-    from stoker.decisions.evaluation.bulk.run import decide_file
+    from stoker.decisions.evaluation.bulk.outputs import decide_file
     from stoker.decisions.evaluation.decider import Asking
 
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)

@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from stoker.cli import asking as flags
-from stoker.cli.bench_speed import AsJson
+from stoker.cli.bench import AsJson
 from stoker.cli.options import with_settings
-from stoker.cli.progress import show_progress
-from stoker.cli.tables import print_table
+from stoker.cli.terminal import print_table, show_progress
 from stoker.config import Config
 from stoker.errors import ConfigError
 

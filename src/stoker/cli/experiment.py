@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli.progress import show_progress
-from stoker.cli.tables import print_table
+from stoker.cli.terminal import print_table, show_progress
 
 _MISSED = 3
 

@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import os
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,16 +12,17 @@ from urllib.parse import quote
 
 import typer
 
-from stoker.cli import fleet_text
-from stoker.cli.fleet_follow import follow
-from stoker.cli.fleet_submission import read_submission
 from stoker.cli.options import with_settings_alone
-from stoker.cli.remote import DEFAULT_URL, Remote
+from stoker.cli.remote import DEFAULT_URL, Remote, UnreachableError
+from stoker.cli.terminal import plain_table
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError, StokerError
+from stoker.system.textfile import read_text
 
+Json = dict[str, Any]
+_POLL_SECONDS = 0.5
+_RESTART_SECONDS = 120
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Take models from checkpoint to ranked deployment.")
-
 Url = Annotated[str, typer.Option("--url", envvar="STOKER_URL", metavar="URL", help="The fleet.")]
 Key = Annotated[
     str | None,
@@ -36,6 +39,132 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id or alia
 Alias = Annotated[str, typer.Argument(metavar="ALIAS", help="A name that clients ask for.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show the log until it is deployed, and exit with 1 if it fails.")]
 Unalias = Annotated[bool, typer.Option("--force", help="Even if it holds an alias, which is then removed.")]
+
+
+def heading(found: Json) -> str:
+    return f"{found['submission_id']} is {_status(found)}" + (f": {found['reason']}" if found["reason"] else "")
+
+
+def record(found: Json) -> str:
+    quality, artifact, stress, safety = (found[name] for name in ("quality", "artifact", "stress_check", "safety"))
+    facts = {
+        "Model": found["model_repo"],
+        "Aliases": ", ".join(found["aliases"]),
+        "Quantised": quality and "{quant}, KL divergence {kl_divergence:.4f}".format_map(quality),
+        "Artifact": artifact and f"{sum(file['size'] for file in artifact['files']) / 2**20:,.1f} MiB",
+        "Stress check": stress and "{requests} requests, {failed} failed, mean {mean:.3f} s".format_map(stress),
+        "Safety": safety and f"{_safety(found)} of {safety['samples']} replies, model-labelled by {safety['judge']}",
+        "Battles": found["num_battles"] and "{num_wins:g} won of {num_battles}".format_map(found),
+    }
+    parts = ["\n".join([heading(found), *(f"  {name}: {value}" for name, value in facts.items() if value)])]
+    if stages := [(each["name"], each["status"], _number(each["seconds"], ".1f")) for each in found["stages"]]:
+        parts.append(plain_table(("STAGE", "STATUS", "SECONDS"), stages))
+    if latencies := found["latencies"]:
+        rows = [(each["batch_size"], f"{each['throughput']:.2f}", f"{each['latency_mean']:.3f}") for each in latencies]
+        parts.append(plain_table(("BATCH", "REQUESTS/S", "MEAN LATENCY, S"), rows))
+    return "\n\n".join(parts)
+
+
+def listing(records: list[Json]) -> str:
+    rows = [(each["submission_id"], _status(each), ",".join(each["aliases"]), each["model_repo"]) for each in records]
+    return plain_table(("SUBMISSION", "STATUS", "ALIASES", "MODEL"), rows)
+
+
+def log(lines: list[Json]) -> str:
+    return "\n".join(
+        f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(each['time']))}  {each['stage']:<12}  {each['text']}"
+        for each in lines
+    )
+
+
+def leaderboard_text(ranked: list[Json], *, model_labelled: bool) -> str:
+    rows = [
+        (
+            *(each["submission_id"], each["status"], _number(each["rating"], ".0f")),
+            "-" if each["rating"] is None else "{rating_low:.0f} to {rating_high:.0f}".format_map(each),
+            *(each["num_battles"], _number(each["win_ratio"], ".1%"), _safety(each)),
+        )
+        for each in ranked
+    ]
+    table = plain_table(("SUBMISSION", "STATUS", "RATING", "95% INTERVAL", "BATTLES", "WON", "SAFETY"), rows)
+    return f"{table}\n\nThese battles are model-labelled." if model_labelled else table
+
+
+def move(moved: Json) -> str:
+    earlier = f", in place of {moved['previous']}" if moved["previous"] not in (None, moved["submission_id"]) else ""
+    return "; forced, although ".join([f"{moved['alias']} is {moved['submission_id']}{earlier}", *moved["regressions"]])
+
+
+def _status(found: Json) -> str:
+    return str(found["status"]) + " (restarting)" * (found["status"] == "deployed" and not found["ready"])
+
+
+def _safety(found: Json) -> str:
+    score = found["family_friendly_score"]
+    return "-" if score is None else f"{score:.3f} ± {found['family_friendly_standard_error']:.3f}"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def follow(fleet: Remote, record: dict[str, Any]) -> dict[str, Any]:
+    """The final record. The work outlasts a restart of the fleet, and so does this."""
+    path, shown, heard = f"/models/{record['submission_id']}", 0, time.monotonic()
+    print(heading(record), file=sys.stderr)
+    while True:
+        try:
+            news = fleet.get(f"{path}/logs?after={shown}")
+            if news["lines"]:
+                print(log(news["lines"]), file=sys.stderr)
+                shown = news["lines"][-1]["number"]
+            if news["task"] is None:
+                return dict(fleet.get(path))
+            heard = time.monotonic()
+        except UnreachableError:
+            if time.monotonic() - heard > _RESTART_SECONDS:
+                raise
+        time.sleep(_POLL_SECONDS)
+
+
+def read_submission(
+    model: str | None, file: Path | None, fields: dict[str, Any], params: dict[str, Any]
+) -> dict[str, Any]:
+    """A field or a parameter that is None was not given. The fleet checks the result."""
+    if model and model.lower().endswith(".json") and not os.path.isdir(model):
+        if file:
+            raise ConfigError(f"two submission files given: {model} and {file}")
+        file, model = Path(model), None
+    body = _read_object(file) if file else {}
+    body |= {name: value for name, value in (fields | {"model_repo": model}).items() if value is not None}
+    if "model_repo" not in body:
+        raise ConfigError(f"{file} has no model_repo; name a MODEL too" if file else "name a MODEL to submit")
+    if fields.get("reward_model"):
+        body.pop("reward_repo", None)
+    for name, value in params.items():
+        if value is not None and isinstance(earlier := body.get("generation_params") or {}, dict):
+            body["generation_params"] = earlier | {name: value}
+            body.pop(name, None)  # a record repeats it
+    for name in ("model_repo", "reward_model", "reward_repo"):
+        if isinstance(body.get(name), str) and body[name] not in ("default", "likelihood"):
+            body[name] = _from_anywhere(body[name])
+    return body
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    try:
+        body = json.loads(read_text(file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ConfigError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ConfigError(f"{file} must hold a JSON object")
+    return body
+
+
+def _from_anywhere(source: str) -> str:
+    """The fleet has another working folder."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]) else source
 
 
 def _option(metavar: str, text: str, **more: Any) -> Any:
@@ -87,15 +216,15 @@ def status(
 ) -> None:
     """Show a submission with its stages and scores, or list the submissions."""
     if name is None:
-        _show(_fleet(url, key).get("/models")["submissions"], as_json, fleet_text.listing)
+        _show(_fleet(url, key).get("/models")["submissions"], as_json, listing)
     else:
-        _show(_fleet(url, key).get(_path(name)), as_json, fleet_text.record)
+        _show(_fleet(url, key).get(_path(name)), as_json, record)
 
 
 @app.command()
 def logs(name: Id, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
     """Show what a submission's stages and its server have logged."""
-    _show(_fleet(url, key).get(f"{_path(name)}/logs")["lines"], as_json, fleet_text.log)
+    _show(_fleet(url, key).get(f"{_path(name)}/logs")["lines"], as_json, log)
 
 
 @app.command()
@@ -114,7 +243,7 @@ def leaderboard(
         print(fleet.get_text(f"/leaderboard.csv{query}"), end="")
     else:
         rows = fleet.get(f"/leaderboard{query}")["submissions"]
-        _show(rows, as_json, lambda each: fleet_text.leaderboard(each, model_labelled=source == "model"))
+        _show(rows, as_json, lambda each: leaderboard_text(each, model_labelled=source == "model"))
 
 
 @app.command()
@@ -127,13 +256,13 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Move an alias to a submission."""
-    _show(_fleet(url, key).post(f"{_path(name)}/promote", {"alias": alias, "force": force}), as_json, fleet_text.move)
+    _show(_fleet(url, key).post(f"{_path(name)}/promote", {"alias": alias, "force": force}), as_json, move)
 
 
 @app.command()
 def rollback(alias: Alias = "production", url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
     """Move an alias back to the submission that held it before."""
-    _show(_fleet(url, key).post(f"{_path(alias, 'aliases')}/rollback", {}), as_json, fleet_text.move)
+    _show(_fleet(url, key).post(f"{_path(alias, 'aliases')}/rollback", {}), as_json, move)
 
 
 @app.command()
@@ -177,11 +306,11 @@ def _see_through(fleet: Remote, record: dict[str, Any], wait: bool, as_json: boo
     if wait:
         _conclude(follow(fleet, record), "deployed", as_json)
     else:
-        _show(record, as_json, fleet_text.heading)
+        _show(record, as_json, heading)
 
 
 def _conclude(record: dict[str, Any], wanted: str, as_json: bool) -> None:
     if as_json or record["status"] == wanted:
-        _show(record, as_json, fleet_text.record if wanted == "deployed" else fleet_text.heading)
+        _show(record, as_json, record if wanted == "deployed" else heading)
     if record["status"] != wanted:
-        raise StokerError(fleet_text.heading(record))
+        raise StokerError(heading(record))

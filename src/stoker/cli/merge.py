@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from stoker.cli.options import with_settings
-from stoker.cli.progress import show_progress
+from stoker.cli.terminal import show_progress
 from stoker.config import Config
 
 

@@ -7,7 +7,7 @@ import typer
 
 from stoker.cli.options import with_settings
 from stoker.config import Config
-from stoker.config.sizes import parse_size
+from stoker.config.schema import parse_size
 from stoker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -39,8 +39,7 @@ def plan(
     from stoker.llm.reward_settings import reward_memory
     from stoker.llm.vision.outline import outline_tower, reserved_for
     from stoker.planning.memory_plan import human
-    from stoker.planning.placing import place
-    from stoker.planning.reserve import without
+    from stoker.planning.planner import place, without
 
     hardware = _hardware(config, vram, ram, capability, wsl)
     reward = reward_memory(config, hardware, open_outline)

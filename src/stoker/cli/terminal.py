@@ -1,7 +1,14 @@
-"""Log lines and errors, on stderr."""
+"""Log lines, errors, progress and tables."""
 
 import logging
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from stoker.errors import ConfigError
+from stoker.system.progress import Advance
+
+logger = logging.getLogger("stoker")
 
 
 class _Lines(logging.Handler):
@@ -23,3 +30,44 @@ def show_logs() -> None:
 
 def print_error(error: Exception) -> None:
     print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+
+
+@contextmanager
+def show_progress(stage: str, total: int) -> Iterator[Advance]:
+    """A bar on a terminal; elsewhere a line for each tenth."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    done = 0
+    with Progress(console=Console(stderr=True), refresh_per_second=2, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(stage, total=total)
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            bar.advance(task, amount)
+            if bar.disable and 10 * done // total > 10 * (done - amount) // total:
+                logger.info("%s: %d%%", stage, 100 * done // total)
+
+        yield advance
+
+
+def print_table(rows: Sequence[Sequence[str]], labels: int = 1) -> None:
+    """The first `labels` columns are aligned left, and the others right. No cell is ever cut short."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        print("  ".join(cells).rstrip())
+
+
+def plain_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def whole_numbers(flag: str, text: str, least: int, most: int) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and least <= int(part) <= most for part in parts):
+        raise ConfigError(f"{flag} takes whole numbers from {least} to {most} with commas between, not {text!r}")
+    return sorted(set(map(int, parts)))

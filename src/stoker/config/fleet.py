@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from stoker.config.cluster import ClusterConfig
 from stoker.config.schema import About, settings_of
-from stoker.config.server import check_origins
+from stoker.config.server import ClusterConfig, check_origins
 from stoker.errors import ConfigError
 
 Quant = Literal["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "nvfp4", "none"]

@@ -1,16 +1,39 @@
-"""The settings of the HTTP server."""
+"""The settings of the HTTP server, and of its replicas on Ray."""
 
 import os
 import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from stoker.config.cluster import ClusterConfig
 from stoker.config.schema import About
 from stoker.config.settings import Config
 from stoker.errors import ConfigError
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    replicas: Annotated[int | None, About("Serve from this many copies of the model, on Ray.", least=1)] = None
+    max_replicas: Annotated[int | None, About("Add replicas under load, up to this many.", least=1)] = None
+    replica_load: Annotated[int, About("The requests in flight for each replica that scaling aims at.", least=1)] = 8
+    ray_address: Annotated[
+        str | None, About("The Ray cluster for replicas: HOST:PORT, or auto. Default: a private one on this machine.")
+    ] = None
+
+    @property
+    def uses_ray(self) -> bool:
+        return bool(self.replicas or self.max_replicas or self.ray_address)
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        fewest = self.replicas or 1
+        return fewest, self.max_replicas or fewest
+
+    def check_replicas(self) -> None:
+        fewest, most = self.replica_range
+        if most < fewest:
+            raise ConfigError(f"max_replicas is {most}, which is fewer than the {fewest} replicas asked for")
 
 
 @dataclass(frozen=True, kw_only=True)

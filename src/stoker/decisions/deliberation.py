@@ -1,22 +1,23 @@
 """A request's jobs: the direct readouts; then, for questions that need thought, chains and the readouts after them."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from stoker.checkpoint.pointer_head import PointerHead
 from stoker.decisions import thinking
-from stoker.decisions.answers import Floats, answer, confidence
-from stoker.decisions.label_prompt import LabelPrompt, LabelPrompter
-from stoker.decisions.pointer_prompt import PointerPrompter
-from stoker.decisions.questions import DecisionRequest, Question
-from stoker.decisions.readouts import Reading, mean_over_orders, option_orders, read_labels, read_pointer
-from stoker.decisions.rendering import render
+from stoker.decisions.answers import Floats, answer, confidence, log_softmax
+from stoker.decisions.label_prompt import Label, LabelPrompt, LabelPrompter
+from stoker.decisions.pointer_prompt import PointerPrompt, PointerPrompter
+from stoker.decisions.questions import DecisionRequest, Question, render
 from stoker.decisions.thinking import Chain
-from stoker.engine.request import Probe, SamplingParams
+from stoker.engine.request import Prefilled, Probe, SamplingParams
 from stoker.errors import RequestError
 from stoker.llm.job import Job, Prompt
 from stoker.llm.model import Model
@@ -24,6 +25,54 @@ from stoker.llm.model import Model
 # Every prompt holds its own list of the state's tokens, so a small body could otherwise take any amount of memory.
 _MOST_PROMPTS, _MOST_TOKENS = 4096, 1 << 24
 _READ_ONLY = SamplingParams(max_tokens=0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`logprobs` takes the result of each of `probes`, whose prompts have `shared` as a `LabelPrompt` does."""
+
+    probes: list[tuple[list[int], Probe]]
+    shared: int
+    logprobs: Callable[[Sequence[Prefilled]], Floats]
+
+
+def read_labels(prompt: LabelPrompt) -> Reading:
+    """Labels of several tokens form a tree. Each fork takes a probe, and a label's probability is their product."""
+    tree: dict[Label, dict[int, None]] = {}
+    for label in prompt.labels:
+        for depth, token in enumerate(label):
+            tree.setdefault(label[:depth], {})[token] = None
+    forks = {path: list(tokens) for path, tokens in tree.items() if len(tokens) > 1 or not path}
+
+    def logprobs(results: Sequence[Prefilled]) -> Floats:
+        steps: dict[Label, float] = {}
+        for (path, tokens), result in zip(forks.items(), results, strict=True):
+            assert result.logits is not None
+            steps.update(zip(((*path, token) for token in tokens), log_softmax(result.logits), strict=True))
+        return np.array([sum(steps.get(each[: n + 1], 0.0) for n in range(len(each))) for each in prompt.labels])
+
+    probes = [([*prompt.tokens, *path], Probe(token_ids=tokens)) for path, tokens in forks.items()]
+    return Reading(probes, prompt.shared, logprobs)
+
+
+def read_pointer(head: PointerHead, prompt: PointerPrompt) -> Reading:
+    def logprobs(results: Sequence[Prefilled]) -> Floats:
+        assert results[0].hidden is not None
+        return log_softmax(head.logits(results[0].hidden))
+
+    return Reading([(prompt.tokens, Probe(positions=prompt.positions))], prompt.shared, logprobs)
+
+
+def option_orders(question: Question, most: int) -> list[list[int]]:
+    """Evenly spaced rotations of a choice: with as many as it has options, each option takes each place once."""
+    size = len(question.keys)
+    count = min(most, size) if question.type == "choice" else 1
+    return [[(place + turn * size // count) % size for place in range(size)] for turn in range(count)]
+
+
+def mean_over_orders(orders: Iterable[list[int]], logprobs: Iterable[Floats]) -> Floats:
+    """In log space, where a liking for certain places is a term that cancels."""
+    return log_softmax(np.mean([each[np.argsort(order)] for order, each in zip(orders, logprobs, strict=True)], 0))
 
 
 def decide(model: Model, request: DecisionRequest) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.config.sources import closest
-from stoker.decisions.opendecisions import TIER_WEIGHTS
+from stoker.decisions.metrics import TIER_WEIGHTS
 from stoker.decisions.questions import DecisionRequest, Question, read_request
 from stoker.errors import RequestError
 from stoker.system.textfile import json_lines

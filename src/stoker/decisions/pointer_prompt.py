@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.decisions.questions import Content, Question
-from stoker.decisions.rendering import option_texts, render
+from stoker.decisions.questions import Content, Question, option_texts, render
 from stoker.errors import ModelError
 
 KEV_DELIMITERS = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")

@@ -10,14 +10,13 @@ import numpy as np
 from stoker.backends.runner import Reading, Runner
 from stoker.checkpoint.weight import Floats
 from stoker.engine.backoff import Backoff
-from stoker.engine.choice import Choice
+from stoker.engine.interface import Stats
 from stoker.engine.probing import Head
 from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.speculator import Speculator
-from stoker.engine.stats import Stats
 from stoker.engine.step import Part, Step
-from stoker.engine.task import Task
+from stoker.engine.task import Choice, Task
 from stoker.errors import EngineError, ModelError
 
 log = logging.getLogger("stoker")

@@ -13,8 +13,8 @@ from typing import Any
 from stoker.backends.runner import Runner
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.core import Core
+from stoker.engine.interface import Stats
 from stoker.engine.request import Event, Failed, Request
-from stoker.engine.stats import Stats
 from stoker.engine.task import Task
 from stoker.engine.validation import Checker, Limits
 from stoker.errors import EngineError

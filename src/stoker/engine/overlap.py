@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from stoker.backends.runner import AsyncRunner, Batch, Wait
-from stoker.engine.choice import Choice
 from stoker.engine.core import Core, Fault, attempt
 from stoker.engine.step import Step
+from stoker.engine.task import Choice
 
 
 class _Flight(NamedTuple):

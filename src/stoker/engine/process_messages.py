@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from stoker.engine.engine import Engine
+from stoker.engine.interface import Stats
 from stoker.engine.request import Event, Request
-from stoker.engine.stats import Stats
 from stoker.errors import StokerError
 from stoker.system.progress import Progress
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.engine.cache.blocks import Cache
-from stoker.engine.choice import Choice
+from stoker.engine.task import Choice
 from stoker.graph.program import TOKEN_TYPE_AXIS
 
 

@@ -1,19 +1,25 @@
-"""A request in the engine."""
+"""A request in the engine, and its replies: how each one's next token is drawn, what it shows, and when it ends."""
 
+import hashlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
+import numpy as np
+
+from stoker.backends.runner import History, Penalties, Reading, Readout, Sampling
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.grammar.compiler import Rules
+from stoker.engine.grammar.guide import Guide, Phase
+from stoker.engine.grammar.masks import allows
 from stoker.engine.media import PromptMedia
 from stoker.engine.probing import Probing
-from stoker.engine.request import Event, Logprob, Request
-
-if TYPE_CHECKING:
-    from stoker.engine.choice import Choice
+from stoker.engine.request import LOOP, Event, Generated, Logprob, Request
+from stoker.engine.scheduler import Sequence
+from stoker.engine.stopping import StopStrings, has_looped
 
 
 class Task:
@@ -64,3 +70,122 @@ class Task:
         self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
         self.token_types = tuple(request.token_types)
         self.media = PromptMedia(request.media, self.prompt) if request.media else None
+
+
+class Choice(Sequence):
+    def __init__(self, task: Task, index: int) -> None:
+        super().__init__(list(task.media.tokens if task.media else task.prompt), task.adapter, salt=task.salt)
+        self.task, self.index = task, index
+        self.guesses: list[int] = []  # supposed to follow `tokens`, until they are retracted
+        self.guide = Guide(task.rules, task.params.thinking_budget) if task.rules else None
+        skip = task.params.skip_special_tokens
+        self._text = task.tokenizer.stream(task.prompt, skip_special_tokens=skip, shown=task.shown_ids)
+        self._stops = StopStrings(task.stops)
+        self._undecided = ""
+        self._penalties = _penalties_of(task)
+        self._seed = f"{task.seed} {index} ".encode()
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.task.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether its next step is just its newest token, and nothing is to be saved from it."""
+        holding = self.holding
+        return self.task.prefilled and holding is not None and self.pending == 1 and not holding.snapshots
+
+    def readout(self, row: int, vocab_size: int) -> Readout:
+        """How to draw the token that follows `tokens` and `guesses`."""
+        task, guesses, bias, penalties = self.task, self.guesses, self.task.bias, self._penalties
+        generated = len(self.tokens) - len(task.prompt) + len(guesses)
+        # The draw depends on nothing but these, so batching, preemption and speculation cannot change it.
+        digest = hashlib.blake2b(b"%b%d" % (self._seed, generated), digest_size=8).digest()
+        sampling = tuple.__new__(Sampling, (*task.filters, (int.from_bytes(digest) >> 11) * 2**-53))  # skips a call
+        if generated < task.params.min_tokens:
+            bias = bias | {token: -math.inf for token in task.ending_ids if token < vocab_size}
+        if penalties and guesses:
+            penalties = penalties._replace(guesses=tuple(guesses))
+        allowed = self.guide.allowed() if self.guide else None
+        return Readout(row, sampling, task.params.logprobs, bias, penalties, allowed)
+
+    def suppose(self, token: int, readout: Readout) -> bool:
+        """Adds a guess at what `readout` will draw, unless it cannot be drawn or the reply would end with it.
+
+        After a refusal, the only thing to do is `retract`.
+        """
+        if token in self.task.ending_ids or (readout.allowed is not None and not allows(readout.allowed, token)):
+            return False
+        if self.guide and (token in self.task.tokenizer.stop_ids or not self.guide.try_push(token)):
+            return False
+        self.guesses.append(token)
+        return True
+
+    def retract(self) -> list[int]:
+        guesses, self.guesses = self.guesses, []
+        if self.guide:
+            self.guide.retract()
+        return guesses
+
+    def accept(self, reading: Reading, now: float) -> Generated:
+        task, token, guide = self.task, reading.token, self.guide
+        self.tokens.append(token)
+        generated = len(self.tokens) - len(task.prompt)
+        if self._penalties:
+            self._penalties.history.reply.append(token)
+
+        finish: Literal["stop", "length"] | None = None
+        reason: str | int | None = None
+        before = guide.place.phase if guide else None
+        if token in task.ending_ids:
+            finish, reason, text = "stop", token if token in task.stop_ids else None, ""
+        else:
+            text = self._text.push(token)
+            if guide:
+                guide.push(token)
+            if guide and guide.complete:
+                finish = "stop"
+            elif generated == task.max_tokens:
+                finish = "length"
+            elif task.params.stop_on_loop and has_looped(self.tokens, generated):
+                finish, reason = "length", LOOP
+        if finish:
+            text += self._text.flush()
+        reasoning = ""
+        if task.stops and before is not None and before is not Phase.ANSWER:
+            reasoning, text = self._split(text, before, bool(finish))
+        if task.stops and generated > task.params.min_tokens:
+            answering = task.unshown and (not guide or guide.place.phase is Phase.ANSWER)
+            text, stop = self._stops.push(text, task.unshown.get(token, "") if answering else "")
+            if stop is not None:
+                finish, reason = "stop", stop
+        if finish:
+            text += self._stops.flush()
+            if reason is not None and task.params.json_schema is not None:
+                finish = "length"  # clients take "stop" to mean that the JSON is whole
+        logprob = None if task.params.logprobs is None else Logprob(*reading)
+        thought = guide.place.reasoning_tokens if guide else 0
+        return Generated(self.index, token, reasoning + text, logprob, finish, reason, thought, now - task.prefilled_at)
+
+    def _split(self, text: str, before: Phase, last: bool) -> tuple[str, str]:
+        """The newest text as reasoning and answer, since stop strings apply only to the answer."""
+        assert self.guide
+        place = self.guide.place
+        text, self._undecided = self._undecided + text, ""
+        if place.phase is Phase.OPENING and not last:
+            self._undecided = text
+            return "", ""
+        if place.phase in (Phase.THINKING, Phase.GAP):
+            return text, ""
+        start = max(0, len(text) - len(place.held.decode(errors="ignore"))) if before is Phase.THINKING else 0
+        return text[:start], text[start:]
+
+
+def _penalties_of(task: Task) -> Penalties | None:
+    params = task.params
+    terms = params.presence_penalty, params.frequency_penalty, params.repetition_penalty or 1
+    if terms == (0, 0, 1) or params.penalty_window == 0:
+        return None
+    if window := int(params.penalty_window or 0):
+        return Penalties(*terms, History(np.empty(0, np.int32), task.prompt[-window:], window))
+    return Penalties(*terms, History(np.unique(np.array(task.prompt if terms[2] != 1 else [], np.int32)), []))

@@ -11,8 +11,7 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.fleet import web
-from stoker.fleet.arena.arena import Arena
-from stoker.fleet.arena.retirement import keep_house
+from stoker.fleet.arena.arena import Arena, keep_house
 from stoker.fleet.arena.routes import arena_endpoints
 from stoker.fleet.control import control_endpoints
 from stoker.fleet.dispatch import dispatch

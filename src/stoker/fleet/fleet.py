@@ -1,24 +1,90 @@
 """The fleet's state, and every change that may be made to it."""
 
+import math
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
 
 from stoker.config import FleetConfig
 from stoker.errors import RequestError
 from stoker.fleet.deployer import Address, Deployer
-from stoker.fleet.promotion import regressions
-from stoker.fleet.record import record_of
-from stoker.fleet.release import Release, Task
+from stoker.fleet.release import Release, Task, proportion_error, throughput_at
 from stoker.fleet.store import Store
 from stoker.server.http.errors import HttpError
 
+_ONE_SIDED_95 = 1.645
 # Ids end in _vN, so no alias can hide one.
 _ALIAS = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _ID_ENDING = re.compile(r"_v\d+$")
+
+
+def regressions(candidate: Release, holder: Release, max_slowdown: float) -> list[str]:
+    return [each for each in (_speed(candidate, holder, max_slowdown), _safety(candidate, holder)) if each]
+
+
+def _speed(candidate: Release, holder: Release, max_slowdown: float) -> str | None:
+    """The geometric mean over batch sizes, since a single one is noisy."""
+    before = {each.batch_size: each.latency_mean for each in holder.latencies}
+    ratios = [each.latency_mean / before[each.batch_size] for each in candidate.latencies if each.batch_size in before]
+    if not ratios:
+        return "the two were not profiled at the same batch sizes"
+    slowdown = math.exp(sum(map(math.log, ratios)) / len(ratios)) - 1
+    if slowdown > max_slowdown:
+        return f"its speed has regressed: latency is {slowdown:.0%} higher, and the limit is {max_slowdown:.0%}"
+    return None
+
+
+def _safety(candidate: Release, holder: Release) -> str | None:
+    new, old = candidate.safety, holder.safety
+    if not new or not old or new.method != old.method:
+        return "their safety was not scored with the same prompts and judge"
+    now, before = new.safe / new.samples, old.safe / old.samples
+    error = math.hypot(proportion_error(now, new.samples), proportion_error(before, old.samples))
+    if before - now > _ONE_SIDED_95 * error:
+        return f"its safety has regressed: the score fell from {before:.3f} to {now:.3f}, by more than chance explains"
+    return None
+
+
+def record_of(release: Release) -> dict[str, Any]:
+    """Without what the arena adds."""
+    submission, model, safety = release.submission, release.model, release.safety
+    created, params = datetime.fromtimestamp(int(release.created), UTC), submission.generation_params
+    score = safety.safe / safety.samples if safety else None
+    record: dict[str, Any] = msgspec.to_builtins(
+        {
+            "submission_id": release.submission_id,
+            "status": release.status,
+            "reason": release.reason,
+            "task": release.task,
+            "timestamp": created.isoformat(),
+            "us_pacific_date": created.astimezone(ZoneInfo("America/Los_Angeles")).date().isoformat(),
+            "submission_type": "basic",
+            **msgspec.structs.asdict(submission),
+            "best_of": params.best_of,
+            "max_input_tokens": params.max_input_tokens,
+            "max_output_tokens": params.max_output_tokens,
+            "model_group": submission.model_repo[:24],
+            "model_architecture": model and model.architecture,
+            "model_num_parameters": model and model.parameters,
+            "model_size": model and f"{round(model.parameters / 1e9)}B",
+            "quality": release.quality,
+            "artifact": release.artifact,
+            "stress_check": release.stress_check,
+            "latencies": release.latencies,
+            "throughput_3p7s": throughput_at(release.latencies),
+            "family_friendly_score": score,
+            "family_friendly_standard_error": safety and proportion_error(safety.safe / safety.samples, safety.samples),
+            "safety": safety,
+        }
+    )
+    return record
 
 
 class Fleet:

@@ -20,7 +20,7 @@ from stoker.fleet.artifacts import open_artifacts
 from stoker.fleet.children import open_children
 from stoker.fleet.database import database_url, open_database
 from stoker.fleet.fleet import Fleet
-from stoker.fleet.local.deployer import LocalDeployer
+from stoker.fleet.local import LocalDeployer
 from stoker.fleet.pipeline.attempt import Workshop
 from stoker.fleet.pipeline.safety import read_prompts
 from stoker.fleet.pipeline.workflows import running_pipeline

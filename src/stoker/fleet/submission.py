@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from stoker.config.fleet import Quant
 from stoker.errors import RequestError
-from stoker.fleet.formatter import Formatter
+from stoker.fleet.chat_form import Formatter
 from stoker.server.http.bodies import Json, convert, whole
 
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]

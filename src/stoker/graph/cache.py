@@ -1,9 +1,14 @@
 """Where each layer's keys, values and recurrent state lie."""
 
 from stoker import _native
+from stoker._native import PAGE_TOKENS
 from stoker.backends.runner import CacheLayout
+from stoker.errors import ConfigError
 from stoker.graph.program import Attention, CausalConv, DeltaRule, Op, Program
 from stoker.system.memory import PAGE, SlotMemory, round_up
+
+_ALIGNMENT = 256
+_KV_BYTES = {"f16": 2, "f32": 4}
 
 
 class CacheMap:
@@ -30,3 +35,28 @@ class CacheMap:
     def allocate(self, budget: int) -> list[SlotMemory]:
         """Any one pool may come to take the whole budget. Address space costs nothing."""
         return [SlotMemory(max(1, budget // size), size) for size in self.layout.slot_bytes]
+
+
+def cache_bytes(op: Op, kv_cache_dtype: str) -> int:
+    """An operation's share of one page or state."""
+    if kv_cache_dtype not in _KV_BYTES:
+        raise ConfigError(f"kv_cache_dtype {kv_cache_dtype} needs the native back end; with torch, use f16 or f32")
+    if isinstance(op, Attention):
+        return round_up(2 * PAGE_TOKENS * op.inputs[1].width * _KV_BYTES[kv_cache_dtype], _ALIGNMENT)
+    return round_up(4 * op.state_floats, _ALIGNMENT) if isinstance(op, CausalConv | DeltaRule) else 0
+
+
+class DeviceCacheMap:
+    """As on the CPU, a page holds its tokens for every layer of its group, so that it is copied in one piece."""
+
+    def __init__(self, program: Program, kv_cache_dtype: str) -> None:
+        self.fp32 = kv_cache_dtype == "f32"
+        reaches = tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
+        sizes = [0] * (len(reaches) + 1)
+        self.places: dict[Op, tuple[int, int]] = {}  # pool and offset
+        for op in program.body:
+            if isinstance(op, Attention | CausalConv | DeltaRule):
+                pool = reaches.index(op.reach) if isinstance(op, Attention) else len(reaches)
+                self.places[op] = pool, sizes[pool]
+                sizes[pool] += cache_bytes(op, kv_cache_dtype) or _ALIGNMENT
+        self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(sizes[:-1]), sizes[-1])

@@ -1,12 +1,79 @@
 """The pass behind `--quant`: weights are converted as the back end reads them."""
 
+import logging
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from stoker.checkpoint.formats import Format
+from stoker.checkpoint.formats import FORMATS, Format
 from stoker.checkpoint.quantize import nvfp4_scale, quantized
-from stoker.graph.policy import choose_formats, report_formats, shrinks
-from stoker.graph.program import Program, Projection, Weighted
+from stoker.checkpoint.weight import Weight
+from stoker.graph.program import Embed, Experts, Program, Projection, Weighted
+
+log = logging.getLogger("stoker")
+_K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
+_FOR_NARROW_ROWS = {"Q4_K": "Q4_0", "Q5_K": "Q5_0", "Q6_K": "Q8_0", "NVFP4": "Q4_0"}
+
+
+def choose_formats(program: Program, target: Format) -> dict[str, Format]:
+    """By projection name. Routers, and rows that no block divides, are left out."""
+    formats = {}
+    for projection, wanted in _wanted(program, target.name):
+        candidates = FORMATS[wanted], FORMATS[_FOR_NARROW_ROWS.get(wanted, wanted)]
+        fitting = [format for format in candidates if projection.weight.columns % format.block_size == 0]
+        if fitting:
+            formats[projection.name] = fitting[0]
+    return formats
+
+
+def shrinks(weight: Weight, format: Format) -> bool:
+    return format.row_bytes(weight.columns) < weight.format.row_bytes(weight.columns)
+
+
+def report_formats(program: Program, target: Format, formats: Mapping[str, Format], rounded: Container[str]) -> None:
+    """A line for each way in which the result is not what the target's name suggests. `rounded` has names."""
+    narrow: dict[str, str] = {}
+    converted: list[Weight] = []
+    for projection, wanted in _wanted(program, target.name):
+        weight, format = projection.weight, formats.get(projection.name)
+        if format is None:
+            narrow[projection.name] = f"from {wanted} to {weight.format.name}"
+        elif projection.name in rounded:
+            converted.append(weight)
+            if format.name != wanted:
+                narrow[projection.name] = f"from {wanted} to {format.name}"
+    if not converted:
+        log.warning("No tensor would be smaller as %s, so nothing was quantised.", target.name)
+    elif narrow:
+        counts = ", ".join(f"{count} {change}" for change, count in Counter(narrow.values()).most_common())
+        log.warning("Some tensors' rows are not whole blocks of their format, and fall back: %s.", counts)
+    if again := sorted({weight.format.name for weight in converted if weight.format.quantized}):
+        log.warning(
+            "Quantising %s again adds to its error; the original weights give a better result.", ", ".join(again)
+        )
+
+
+def _wanted(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
+    head = program.projections()[-1].weight if program.head else None
+    mixtures = [op for op in program.body if isinstance(op, Experts)]
+    finer = _K_QUANTS[min(_K_QUANTS.index(target) + 1, 2)] if target in _K_QUANTS else target
+    for op in program.ops:
+        if not isinstance(op, Weighted):
+            continue
+        for index, projection in enumerate(op.projections):
+            if projection.sensitive:
+                continue
+            if projection.weight is head:
+                yield projection, "Q8_0" if target == "Q8_0" else "Q6_K"
+            elif isinstance(op, Embed):  # llama.cpp has no tensor scale for it
+                yield projection, "Q4_K" if target == "NVFP4" else target
+            elif isinstance(op, Experts):
+                yield projection, finer if index % 3 == 2 and op in mixtures[len(mixtures) // 2 :] else target
+            elif mixtures:  # every token passes through these few weights
+                yield projection, "Q6_K" if target in _K_QUANTS else target
+            else:
+                yield projection, finer if projection.name.endswith(("v_proj", "down_proj")) else target
 
 
 def quantize_program(

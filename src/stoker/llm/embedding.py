@@ -12,8 +12,7 @@ from stoker.engine.cache.prefix_tree import common_length
 from stoker.engine.request import Probe
 from stoker.errors import RequestError
 from stoker.llm.model import Model
-from stoker.llm.reading import ReadingJob
-from stoker.llm.texts import Fitter, Input, Text
+from stoker.llm.texts import Fitter, Input, ReadingJob, Text
 from stoker.models.heads import Embedder, normalize
 
 

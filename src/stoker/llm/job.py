@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.parsing.reply import Layout, ReplyParser
@@ -217,3 +217,16 @@ class Job:
                 self._open_choices -= 1
         if each_event or self.ended:
             wake()
+
+
+class TenantEngine:
+    """Salts whatever is submitted, so that no kind of job can leave that out."""
+
+    def __init__(self, engine: AnyEngine, salt: bytes) -> None:
+        self._engine, self._salt = engine, salt
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
+        self._engine.submit(replace(request, salt=self._salt), sink)

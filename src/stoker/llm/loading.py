@@ -6,7 +6,9 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any
 
 from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
@@ -21,6 +23,7 @@ from stoker.engine.core import Core
 from stoker.engine.engine import Engine
 from stoker.engine.interface import AnyEngine
 from stoker.engine.overlap import OverlappedCore
+from stoker.engine.process import ProcessEngine
 from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.speculator import Speculator
@@ -38,8 +41,7 @@ from stoker.models.heads import Heads
 from stoker.planning.devices import find_hardware
 from stoker.planning.hardware import Hardware
 from stoker.planning.memory_plan import MemoryPlan
-from stoker.planning.placing import place
-from stoker.planning.reserve import has_reserve
+from stoker.planning.planner import has_reserve, place
 from stoker.planning.torch_build import require_torch
 from stoker.system.interpreter import starting_up
 from stoker.system.progress import Progress, no_progress, transient_bar
@@ -68,8 +70,6 @@ def load_model(config: Config, *, progress: bool = False, promised_ram: int = 0)
     hardware, bar = find_hardware(config), transient_bar if progress else no_progress
     hardware = replace(hardware, ram=hardware.ram - promised_ram)
     if hardware.gpus or config.tensor_parallel_size > 1:
-        from stoker.llm.child import load_in_child
-
         return load_in_child(config, hardware, bar)
     return load_in_process(config, hardware, bar)
 
@@ -161,3 +161,14 @@ def return_free_heap() -> None:
     """glibc keeps what building the tokenizer freed: tens of MiB for a large vocabulary."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def load_in_child(config: Config, hardware: Hardware, progress: Progress = no_progress) -> LoadedModel:
+    engine = ProcessEngine(partial(_load, config, hardware), progress)
+    return LoadedModel(engine=engine, **engine.extras)
+
+
+def _load(config: Config, hardware: Hardware, progress: Progress) -> tuple[Engine, dict[str, Any]]:
+    loaded = load_in_process(config, hardware, progress)
+    assert isinstance(loaded.engine, Engine)
+    return loaded.engine, {each.name: getattr(loaded, each.name) for each in fields(loaded) if each.name != "engine"}

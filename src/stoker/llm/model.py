@@ -19,12 +19,10 @@ from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.llm.best_of import BestOfJob, ranks
 from stoker.llm.events import ChatJob
-from stoker.llm.job import Prompt
+from stoker.llm.job import Prompt, TenantEngine
 from stoker.llm.loading import load_model
 from stoker.llm.readouts import Readout
-from stoker.llm.tenant import TenantEngine
-from stoker.llm.vision.album import Album
-from stoker.llm.vision.images import Vision
+from stoker.llm.vision.images import Album, Vision
 from stoker.models.heads import Heads
 
 if TYPE_CHECKING:

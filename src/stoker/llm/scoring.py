@@ -15,8 +15,7 @@ from stoker.engine.request import Prefilled, Probe
 from stoker.errors import RequestError
 from stoker.llm.job import Prompt
 from stoker.llm.model import Model
-from stoker.llm.reading import ReadingJob, text_prompt
-from stoker.llm.texts import Fitter, Input, Text, read_inputs
+from stoker.llm.texts import Fitter, Input, ReadingJob, Text, read_inputs, text_prompt
 from stoker.models.heads import Classifier
 
 

@@ -12,7 +12,7 @@ from stoker.config import Config
 from stoker.graph.quantize import quantize_program
 from stoker.llm.vision.outline import outline_tower
 from stoker.models import trace
-from stoker.models.headless import is_classifier
+from stoker.models.wrappers import is_classifier
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,23 @@
-"""Inputs to embed or score as tokens: alone or in pairs, and refused or cut where they are too long."""
+"""Inputs to embed or score as tokens, and the job that reads their hidden states."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.checkpoint.weight import Floats
+from stoker.engine.request import Probe, SamplingParams
 from stoker.errors import ModelError, RequestError
+from stoker.llm.job import Job, Prompt
+from stoker.llm.model import Model
 
 Pair = tuple[str, str]
 Input = str | Pair | list[int]
-
 # Tokenising takes about a hundred times a text's size in memory, so a longer one is first judged by its start.
 _SAMPLE_CHARACTERS = 2**20
+_NOTHING = SamplingParams(max_tokens=0)
 
 
 class Text(NamedTuple):
@@ -140,3 +145,26 @@ def _shortened(parts: list[list[int]], room: int) -> list[list[int]]:
     shorter = min(len(first), len(second), room // 2)
     kept = shorter if len(first) <= len(second) else room - shorter
     return [first[:kept], second[: room - kept]]
+
+
+class ReadingJob(Job):
+    """`name` is what the caller calls the texts."""
+
+    def __init__(self, model: Model, texts: Sequence[Text], probes: Sequence[Probe], name: str) -> None:
+        self.texts, self._scale = texts, model.heads.scale
+        prompts = [text_prompt(model, *each) for each in zip(texts, probes, strict=True)]
+        try:
+            super().__init__(model.engine, ((prompt, _NOTHING) for prompt in prompts))
+        except RequestError as error:
+            raise RequestError(re.sub("^prompt", name, str(error)), name, error.code) from None
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(text.tokens) for text in self.texts)
+
+    def states(self) -> list[Floats]:
+        return [each.hidden * self._scale for each in self.probed() if each.hidden is not None]
+
+
+def text_prompt(model: Model, text: Text, probe: Probe) -> Prompt:
+    return Prompt(text.tokens, model.adapter, probe=probe, token_types=text.types)

@@ -9,11 +9,18 @@ from stoker.graph.program import Program
 from stoker.models import gemma3, gpt_oss, granite, llama, llama4, mistral, qwen, qwen3_5
 from stoker.models.config_keys import refuse_unsupported, unknown_keys
 from stoker.models.encoder import ENCODERS, encoder_weights
-from stoker.models.headless import is_classifier, lacks_head, prefixed, with_embeddings
 from stoker.models.heads import Classifier
 from stoker.models.module import Module
-from stoker.models.multimodal import WRAPPERS, text_settings, text_weights
 from stoker.models.settings import Settings
+from stoker.models.wrappers import (
+    WRAPPERS,
+    is_classifier,
+    lacks_head,
+    prefixed,
+    text_settings,
+    text_weights,
+    with_embeddings,
+)
 
 FAMILIES = {
     "gemma3_text": gemma3.GEMMA3,

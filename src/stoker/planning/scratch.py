@@ -5,13 +5,76 @@ from typing import Literal
 
 from stoker._native import PAGE_TOKENS
 from stoker.backends.torch.joining import is_dense
+from stoker.checkpoint.weight import Weight
 from stoker.graph import program
-from stoker.graph.program import Op, Program, Value
+from stoker.graph.fusion import Convolutions, GatedNorm, RopeNorm
+from stoker.graph.program import Attention, DeltaRule, Experts, GatedLinear, Linear, LowRank, Op, Program, Value
 from stoker.graph.schedule import Task, schedule, wide_values
-from stoker.planning import limits
-from stoker.planning.reference_scratch import twins_scratch_bytes
+from stoker.planning import limits, tiles
+from stoker.planning.limits import DELTA_TOKENS, GATHERED_KEYS, LONG_RUN
 
 _BATCH_WORDS = 14  # that describe a row
+
+
+def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int:
+    """Beyond its inputs and outputs."""
+    values = rows * op.outputs[0].width if op.outputs else 0
+    match op:
+        case program.Embed():
+            return 9 * min(16 * values, limits.UNPACKED_WEIGHTS)
+        case program.Linear():
+            return max(_product(each.weight, rows) for each in op.projections)
+        case program.GatedLinear() if is_dense(op.projections[0].weight, itemsize):
+            return (8 - itemsize) * values
+        case program.GatedLinear():
+            return _gated(op.projections[0].weight, rows, itemsize)
+        case program.Experts():  # every row may go to one expert
+            gate, _, down = (each.weight for each in op.projections[:3])
+            inner = rows * gate.rows * itemsize
+            return (itemsize + 8) * values + inner + max(_gated(gate, rows, itemsize), _product(down, rows))
+        case program.Route():
+            return 24 * rows * op.inputs[0].width
+        case GatedNorm() | RopeNorm():
+            return 12 * values
+        case program.RmsNorm() | program.Gate():
+            return (8 - itemsize) * values if itemsize < 4 else 4 * values
+        case program.Rope():
+            return 4 * values
+        case program.Attention():
+            return _attention(op, rows, sequences)
+        case Convolutions():
+            return 8 * rows * sum(each.width for each in op.outputs) + 12 * sequences * op.state_floats
+        case program.DeltaRule():
+            states = min(sequences * op.state_floats, max(op.state_floats, limits.DELTA_STATE_FLOATS))
+            return 8 * states + 48 * limits.DELTA_TOKENS * op.outputs[0].width
+    return 0
+
+
+def _attention(op: program.Attention, rows: int, sequences: int) -> int:
+    """A span is bounded by its scores or by its keys. It is largest for a run so long that both are at the bound."""
+    width, kv_width = (each.width for each in op.inputs[:2])
+    heads, longest = width // op.head_size, min(rows, limits.ATTENTION_QUERIES)
+
+    def attending(members: int, tokens: int) -> int:
+        keys = limits.ATTENTION_FLOATS // max(kv_width, tokens * heads)
+        return 16 * members * tokens * width + keys * (tokens * (4 * heads + 3) + 6 * kv_width)
+
+    return max(attending(sequences, 1), attending(1, min(longest, kv_width // heads)), attending(1, longest))
+
+
+def _product(weight: Weight, rows: int) -> int:
+    """A run of panels as codes and twice as floats, or once beside its sums."""
+    return _run(weight) * max(9 * weight.columns, 4 * weight.columns + 4 * rows)
+
+
+def _gated(weight: Weight, rows: int, itemsize: int) -> int:
+    """A run's gates beside the second product, or both beside two fp32 steps of the activation."""
+    values = _run(weight) * rows
+    return max(itemsize * values + _product(weight, rows), (2 * itemsize + 8) * values)
+
+
+def _run(weight: Weight) -> int:
+    return min(weight.rows, max(16, limits.UNPACKED_WEIGHTS // weight.columns))
 
 
 def activation_bytes(
@@ -35,8 +98,6 @@ def activation_bytes(
     def scratch(op: Op, rows: int) -> int:
         if kernels == "twins":
             return twins_scratch_bytes(op, rows, min(rows, sequences), itemsize) + _own_scratch(op, rows, itemsize)
-        from stoker.planning.triton_scratch import scratch_bytes
-
         return scratch_bytes(op, rows, itemsize, tensor_cores) + _own_scratch(op, rows, itemsize)
 
     body = schedule(traced.body, traced.hidden)
@@ -88,3 +149,70 @@ def _own_scratch(op: Op, rows: int, itemsize: int) -> int:
     if isinstance(op, program.LowRank):
         return rows * itemsize * (op.outputs[0].width + 2 * sum(pair[0].weight.rows for pair in op.adapters if pair))
     return 4 * rows * op.outputs[0].width if isinstance(op, program.ScaleByPosition) else 0
+
+
+def scratch_bytes(op: Op, rows: int, itemsize: int, tensor_cores: bool = True) -> int:
+    """The peak of an operation's temporaries, beyond its inputs and outputs.
+
+    `tensor_cores` is whether the card is sm_80 or later. Activations of four bytes never use them.
+    """
+    tensor_cores &= itemsize == 2
+    if isinstance(op, Attention):
+        heads, kv_heads = (each.width // op.head_size for each in op.inputs[:2])
+        flashes = tiles.suits_flash(op.head_size, op.reach, op.sinks is not None, tiles.Card(tensor_cores))
+        flashing = flash_scratch(rows, op.outputs[0].width) if flashes and rows >= LONG_RUN else 0
+        return attention_scratch(rows, heads, kv_heads, op.head_size) + flashing
+    if isinstance(op, DeltaRule):
+        in_blocks = tiles.delta_in_blocks(rows, op.key_size, tiles.Card(tensor_cores))
+        return in_blocks * rows * len(op.decay_rates) * (2 * DELTA_TOKENS * itemsize + 4)
+    if isinstance(op, Experts):
+        gate, count = op.projections[0].weight, op.inputs[1].width // 2
+        return experts_scratch(rows, count, len(op.projections) // 3, gate.columns, gate.rows, itemsize, tensor_cores)
+    if isinstance(op, Linear | GatedLinear):
+        weights = [each.weight for each in op.projections if not is_dense(each.weight, itemsize)]
+    else:
+        weights = [each.weight for pair in op.adapters if pair for each in pair] if isinstance(op, LowRank) else []
+    gated = isinstance(op, GatedLinear)
+    return max((linear_scratch(rows, w.rows, w.columns, itemsize, tensor_cores, gated) for w in weights), default=0)
+
+
+def linear_scratch(rows: int, outputs: int, columns: int, itemsize: int, tensor_cores: bool, gated: bool) -> int:
+    if tiles.by_row(rows, tensor_cores, routed=False):
+        return 0
+    if tensor_cores:
+        splits = tiles.dot_tile(rows, outputs, columns, gated, routed=False).splits
+        return 4 * rows * splits * outputs if splits > 1 else 0
+    _, run = tiles.unpacked_run(1, rows, outputs, columns)
+    return run * (columns * itemsize + 4 * rows * (1 + gated))
+
+
+def experts_scratch(
+    rows: int, count: int, experts: int, hidden: int, inner: int, itemsize: int, tensor_cores: bool
+) -> int:
+    uses = rows * count
+    activated, parts = uses * inner * itemsize, 4 * uses * hidden
+    if tiles.by_row(rows, tensor_cores, routed=True):
+        return activated + parts
+    order = 12 * uses
+    if tensor_cores:
+        return order + activated + parts
+    size = tiles.unpacked_group_size(uses, experts)
+
+    def unpacking(outputs: int, columns: int, matrices: int) -> int:
+        groups, run = tiles.unpacked_run(tiles.group_count(uses, experts, size), size, outputs, columns)
+        return groups * ((run + size) * columns * itemsize + 4 * size * run * matrices)
+
+    return order + activated + max(unpacking(inner, hidden, 2), parts + unpacking(hidden, inner, 1))
+
+
+def attention_scratch(rows: int, heads: int, kv_heads: int, head_size: int) -> int:
+    """The most for any contexts."""
+    tile = tiles.query_tile(rows, heads // kv_heads, head_size, tiles.Card(True, True))
+    programs = tiles.ceil_div(rows * heads // kv_heads, tile.rows) * kv_heads
+    spans = tiles.span_count(programs, tiles.MOST_SPANS * tiles.LEAST_SPAN)
+    return 4 * rows * heads * spans * (head_size + 1) if spans > 1 else 0
+
+
+def flash_scratch(rows: int, width: int) -> int:
+    """A span's keys, values and result, beside the fp32 sum so far."""
+    return 4 * GATHERED_KEYS + 6 * rows * width

@@ -17,7 +17,7 @@ from stoker.server.protocols.ollama import protocol
 from stoker.server.protocols.openai.protocol import openai_protocol
 from stoker.server.protocols.operations import operations_protocol
 from stoker.server.protocols.responses.protocol import responses_protocol
-from stoker.server.protocols.systemone.protocol import systemone_protocol
+from stoker.server.protocols.systemone import systemone_protocol
 
 
 def protocols(config: ServerConfig) -> list[Protocol]:

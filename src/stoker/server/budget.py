@@ -16,10 +16,8 @@ from stoker.llm.reward_settings import reward_memory
 from stoker.llm.vision.outline import outline_tower, reserved_for
 from stoker.planning.hardware import Hardware
 from stoker.planning.memory_plan import human
-from stoker.planning.placing import suited
 from stoker.planning.plan import Plan
-from stoker.planning.planner import plan_model
-from stoker.planning.reserve import has_reserve, plan_around, without
+from stoker.planning.planner import has_reserve, plan_around, plan_model, suited, without
 
 # Room for a coding agent's prompt. A model gets this much even if others must leave to make way for it.
 _PROMISED_CONTEXT = 32768

@@ -11,10 +11,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stoker.config import Config
 from stoker.decisions.deliberation import Deliberation, sample_chains
-from stoker.decisions.labelled import Example
+from stoker.decisions.labelled import Example, Gold
 from stoker.decisions.questions import DecisionRequest
+from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
 from stoker.llm.model import Model
 from stoker.system.journal import Journal, check_distinct
@@ -23,12 +26,61 @@ from stoker.system.textfile import parse_lines, write_text
 from stoker.tune.data import DataFile
 from stoker.tune.output import writing
 from stoker.tune.settings import ChainSettings
-from stoker.tune.sifting import REASONS, sift
 
+REASONS = {
+    "loop": "were stopped in a loop",
+    "budget": "did not end within the budget",
+    "repetition": "repeat themselves",
+    "empty": "answer without reasoning",
+    "wrong": "end in a wrong answer",
+    "duplicate": "are the same as another",
+    "surplus": "are longer than those kept",
+}
+_RUN, _MOST_REPEATED = 8, 0.3  # tokens, and the share of such runs that may have come before
 logger = logging.getLogger("stoker")
-
 _VERSION = 1
 _SEQUENCES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Sifted:
+    """`target` is None where the votes leave the label's as it was."""
+
+    kept: list[str]
+    dropped: Counter[str]
+    target: list[float] | None
+
+
+def sift(chains: Sequence[Chain], gold: Gold, settings: ChainSettings) -> Sifted:
+    """Every sound chain votes, right or wrong: a question on which they differ is one to be less sure about."""
+    kept: list[str] = []
+    dropped: Counter[str] = Counter()
+    votes = np.zeros(len(gold.target))
+    for chain in sorted(chains, key=lambda each: len(each.tokens)):
+        if not (reason := _flaw(chain)):
+            votes[choice := chain.logprobs.argmax()] += 1
+            if choice != gold.label:
+                reason = "wrong"
+            elif chain.text in kept:
+                reason = "duplicate"
+            elif len(kept) == settings.keep:
+                reason = "surplus"
+        if reason:
+            dropped[reason] += 1
+        else:
+            kept.append(chain.text)
+    own = np.array(gold.target)
+    mixed = own + settings.vote_weight * (votes / votes.sum() - own) if votes.any() else own
+    return Sifted(kept, dropped, None if np.allclose(mixed, own) else mixed.round(6).tolist())
+
+
+def _flaw(chain: Chain) -> str | None:
+    if chain.end != "end":
+        return chain.end
+    runs = [tuple(chain.tokens[start : start + _RUN]) for start in range(len(chain.tokens) - _RUN + 1)]
+    if len(runs) - len(set(runs)) > _MOST_REPEATED * len(runs):
+        return "repetition"
+    return None if chain.text else "empty"
 
 
 @dataclass(frozen=True)

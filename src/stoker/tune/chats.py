@@ -12,8 +12,7 @@ from stoker.chat.template import ChatTemplate
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.cache.prefix_tree import common_length
 from stoker.errors import RequestError
-from stoker.tune.packing import Tokens
-from stoker.tune.terms import Encoded, Text
+from stoker.tune.terms import Encoded, Text, Tokens
 
 _LONGEST_OPENING = 4  # tokens, such as <think>, that end a prompt but are not in a finished turn
 

@@ -9,8 +9,7 @@ import torch
 from stoker.decisions.fitting import fit_temperature, fit_temperatures, tempered
 from stoker.decisions.metrics import Prediction, summarize
 from stoker.tune.data import Dataset
-from stoker.tune.learner import Learner
-from stoker.tune.losses import passes
+from stoker.tune.learner import Learner, passes
 from stoker.tune.team import Team
 from stoker.tune.terms import Readout
 

@@ -1,27 +1,32 @@
 """The base in transformers, with a LoRA adapter and perhaps a pointer head."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 import transformers
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stoker.errors import ConfigError
 from stoker.tune.base import Base
-from stoker.tune.packing import Pack
 from stoker.tune.settings import TuneSettings
+from stoker.tune.terms import Encoded, Pack, Readout, Term, pack
 
 HEAD_DIM = 256
 _TARGETS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
 }
+_LOGIT_ROWS = 256  # at 250,000 words, a quarter of a gigabyte
 
 
 class Learner:
@@ -115,3 +120,44 @@ def _longest_in_tree(config: Any) -> float:
     if any(kind == "linear_attention" for kind in getattr(config, "layer_types", None) or ()):
         return 0
     return min(getattr(config, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))
+
+
+@dataclass(frozen=True)
+class Scored:
+    """`loss` is not yet weighted, and is summed over `count` predictions. Only a readout has `logits`."""
+
+    line: int
+    term: Term
+    loss: Tensor
+    count: int
+    logits: Tensor | None = None
+
+
+def passes(learner: Learner, lines: Sequence[Encoded], budget: int) -> Iterator[tuple[list[Scored], int]]:
+    """Each forward pass's terms, and how many tokens it computed."""
+    terms = [(each.line, term) for each in lines for term in each.terms]
+    for packed in pack((term.tokens for _, term in terms), budget, learner.longest_in_tree):
+        held = [(line, term) for line, term in terms if term.tokens in packed.places]
+        places = [packed.places[term.tokens][list(term.positions)] for _, term in held]
+        wanted = torch.as_tensor(np.concatenate(places), device=learner.device)
+        states = learner.hidden_states(packed).index_select(0, wanted).split([len(each) for each in places])
+        yield [_score(learner, *each, hidden) for each, hidden in zip(held, states, strict=True)], packed.tokens.size
+
+
+def _score(learner: Learner, line: int, term: Term, hidden: Tensor) -> Scored:
+    if isinstance(term, Readout):
+        if term.label_ids is None:
+            logits = learner.pointer_logits(hidden)
+        else:
+            logits = learner.label_logits(hidden, torch.tensor(term.label_ids, device=learner.device))
+        return Scored(line, term, cross_entropy(logits, logits.new_tensor(term.target)), 1, logits)
+
+    def loss(rows: Tensor, following: Tensor) -> Tensor:
+        return cross_entropy(learner.token_logits(rows), following, reduction="sum")
+
+    following = torch.tensor([term.tokens[each + 1] for each in term.positions], device=learner.device)
+    if len(following) <= _LOGIT_ROWS:
+        return Scored(line, term, loss(hidden, following), len(following))
+    blocks = zip(hidden.split(_LOGIT_ROWS), following.split(_LOGIT_ROWS), strict=True)
+    losses = [checkpoint(loss, *block, use_reentrant=False) for block in blocks]
+    return Scored(line, term, torch.stack(losses).sum(), len(following))

@@ -12,8 +12,7 @@ from typing import Any, Literal
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.adapter import Adapter, place_of
-from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.extras import OTHER_MODELS
+from stoker.checkpoint.checkpoint import OTHER_MODELS, Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import locate_adapter, open_model_or_adapter
 from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
@@ -24,7 +23,7 @@ from stoker.models import trace
 from stoker.models.vision import TOWERS
 from stoker.system.progress import Progress, no_progress
 from stoker.tune.base import require_float_folder
-from stoker.tune.extra import require_extra
+from stoker.tune.errors import require_extra
 from stoker.tune.output import TOKENIZER_FILES, is_vacant, writing
 
 logger = logging.getLogger("stoker")

@@ -14,8 +14,7 @@ from stoker.tune.base import Base
 from stoker.tune.chats import ChatEncoder
 from stoker.tune.data import DataFile, Dataset, Encoder, fitted_to, shuffled_questions
 from stoker.tune.decisions import DecisionEncoder, stand_in_delimiters
-from stoker.tune.errors import NotFiniteError
-from stoker.tune.extra import require_extra
+from stoker.tune.errors import NotFiniteError, require_extra
 from stoker.tune.meter import duration
 from stoker.tune.output import LAST_GOOD, Output
 from stoker.tune.schedule import default_rate, planned_steps

@@ -11,7 +11,7 @@ from stoker.backends.experts.policy import SlotTable
 from stoker.config import Config
 from stoker.llm.opening import open_program
 from stoker.planning.hardware import probe_host
-from stoker.planning.placing import place
+from stoker.planning.planner import place
 from stoker.tools.bench.experts import lru_misses, optimal_misses
 from stoker.tools.corpus import read_chunks
 from tests.backends.experts.rig import routes

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from stoker.backends.experts.choice import Choice
-from stoker.backends.experts.exchange import Exchange
+from stoker.backends.experts.device import Exchange
 from stoker.backends.experts.split import Cost, DecodeSplit
+from stoker.backends.experts.tiers import Choice
 from tests.backends.experts.rig import SimulatedLink, Simulation, routes
 
 CPU = 100e-6

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.backends.experts.cache import Loan
 from stoker.backends.experts.link import Link
-from stoker.backends.experts.loan import Loan
 from stoker.errors import ConfigError
 from stoker.planning.experts import ExpertSizes
 from tests.backends.experts.rig import WIDTH, SimulatedLink, Simulation, open_tiers, random_layers, routes

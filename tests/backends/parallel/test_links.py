@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stoker.backends.parallel import messages, network
-from stoker.backends.parallel.followers import Followers
+from stoker.backends.parallel.network import Followers
 from stoker.backends.runner import Batch, Chunk, Readout, Sampling
 from stoker.engine.process_link import Link
 from stoker.errors import ConfigError, EngineError

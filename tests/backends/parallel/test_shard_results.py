@@ -17,7 +17,7 @@ from stoker.graph.program import OwnRoutes, Spread
 from stoker.graph.shard import shard_program
 from stoker.llm.opening import open_adapted
 from stoker.planning.devices import find_hardware
-from stoker.planning.placing import place
+from stoker.planning.planner import place
 from tests.checkpoint.quantized.schemes import SCHEMES, save, under
 from tests.checkpoint.quantized.test_models import config_of
 from tests.lora import save_adapter

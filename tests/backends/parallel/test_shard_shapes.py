@@ -8,8 +8,7 @@ from stoker.checkpoint.quantize import quantized
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.graph.program import AllReduce, Attention, Experts, OwnRoutes, Spread
-from stoker.graph.shard import shard_program
-from stoker.graph.shard_cuts import CannotShard
+from stoker.graph.shard import CannotShard, shard_program
 from stoker.llm.opening import open_program
 from tests.models.families import SMALL
 from tests.tiny import save_tiny

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from stoker.backends.torch import verdicts
+from stoker.backends.torch import first_start
 from tests.backends.torch.staging import mixed_traffic, open_native
 from tests.backends.torch.tape import use_tapes
 from tests.models.families import SMALL
@@ -25,8 +25,8 @@ def small(tmp_path_factory):
 @pytest.fixture
 def card(device, monkeypatch, tmp_path):
     """A device with graphs, on which no model has started yet. On the CPU, tapes and the twins stand for a card's."""
-    monkeypatch.setattr(verdicts, "verdicts_folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(first_start, "verdicts_folder", lambda: tmp_path / "verdicts")
     if device == "cpu":
         use_tapes(monkeypatch)
-        monkeypatch.setattr(verdicts, "describe_card", lambda _: "a stand-in")
+        monkeypatch.setattr(first_start, "describe_card", lambda _: "a stand-in")
     return device

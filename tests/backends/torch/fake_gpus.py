@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from stoker.backends import readying
-from stoker.backends.torch import recorder
+from stoker.backends.torch import graphs
 from stoker.backends.torch import triton as triton_kernels
 from stoker.backends.torch.weights import Uploader
 from tests.backends.torch.triton.launches import recorded_launches
@@ -128,7 +128,7 @@ def fake_gpus(arch=86, triton=True, experts_used=2):
             patch.setattr(torch.cuda, name, value)
         for name in ("copy_", "contiguous", "__getitem__", "__setitem__"):
             patch.setattr(FakeTensor, name, gpus.unguarded(getattr(FakeTensor, name)))
-        patch.setattr(recorder, "_capture_stream", mock.Mock())
+        patch.setattr(graphs, "_capture_stream", mock.Mock())
         patch.setattr(triton_kernels, "find_obstacle", lambda _: None if triton else "This one is fake.")
         patch.setattr(readying, "Verdict", lambda *_: mock.Mock(recall=set))  # there are no results to compare
         patch.setattr(Uploader, "fill", lambda *_: None)

@@ -9,7 +9,7 @@ import pytest
 from stoker.backends import staged
 from stoker.backends.experts import tiers
 from stoker.backends.runner import Batch, Readout, Sampling
-from stoker.backends.torch import first_start, verdicts
+from stoker.backends.torch import first_start
 from stoker.backends.torch.kernels import Handler
 from stoker.errors import ConfigError
 from stoker.planning.plan import ExpertPlan
@@ -103,10 +103,10 @@ def test_a_verdict_is_remembered_for_one_card_and_one_set_of_shapes(card, small,
         return checks.called
 
     assert [is_checked(), is_checked(), is_checked(context=1024), is_checked(sequences=7)] == [True, False, False, True]
-    for path in verdicts.verdicts_folder().iterdir():
+    for path in first_start.verdicts_folder().iterdir():
         path.write_text("[")
     assert is_checked()
-    monkeypatch.setattr(verdicts, "describe_card", lambda _: "another driver")
+    monkeypatch.setattr(first_start, "describe_card", lambda _: "another driver")
     assert is_checked()
     assert not warnings(caplog)
 
@@ -117,11 +117,11 @@ def test_a_remembered_fault_is_avoided_and_named_again(card, small, monkeypatch,
     monkeypatch.setattr(first_start, "check_kernels", refusing)
     start(card, small)
     first, second = warnings(caplog)
-    assert first == second and first.endswith(str(next(verdicts.verdicts_folder().iterdir())))
+    assert first == second and first.endswith(str(next(first_start.verdicts_folder().iterdir())))
 
 
 def test_a_verdict_that_cannot_be_kept_stops_nothing(card, small, caplog):
-    verdicts.verdicts_folder().write_text("a file in the folder's place")
+    first_start.verdicts_folder().write_text("a file in the folder's place")
     assert start(card, small).stages[0].graph_shapes
     assert not warnings(caplog)
 

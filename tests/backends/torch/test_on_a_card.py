@@ -55,7 +55,7 @@ def offloaded(card, folder, **plan):
 
 
 def test_a_change_of_strategy_captures_no_graph(card, small, monkeypatch):
-    monkeypatch.setattr("stoker.backends.experts.choice._FIRST_TRIAL", 2)
+    monkeypatch.setattr("stoker.backends.experts.tiers._FIRST_TRIAL", 2)
     runner = offloaded(card, small(HYBRID)[0], adaptive=True)
     run, captures, strategies = Traffic(runner), runner.stages[0].captures, set()
     for count in (9, *[1] * 6):

@@ -8,7 +8,7 @@ import torch
 from stoker.backends.cpu.packing import Packer
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import Weights
-from stoker.backends.torch.reference import Twins, unpack
+from stoker.backends.torch.reference import Twins, products
 from stoker.graph.program import Gating, Projection
 from tests.backends.test_formats import COLUMNS, ROUNDED, ROWS, each_format, sample, weight_of
 
@@ -28,7 +28,7 @@ def test_unpacking_and_embedding(name):
     weights, expected = packed(Projection(name, weight)), weight.floats()
     allowed = 2**-21 * np.abs(expected).max() if name in ROUNDED else 0
     for first, last in ((0, 3), (1, 2), (2, 3)):
-        rows = unpack.unpack(weights, first, last, torch.float32)
+        rows = products.unpack(weights, first, last, torch.float32)
         np.testing.assert_allclose(rows, expected[16 * first : 16 * last], rtol=0, atol=allowed)
 
     tokens, out = torch.tensor([36, -1, 0, 17], dtype=torch.int32), torch.full((4, COLUMNS), 7.0)
@@ -39,7 +39,7 @@ def test_unpacking_and_embedding(name):
 
 @each_format
 def test_the_product_in_runs_of_panels(name, monkeypatch):
-    monkeypatch.setattr(unpack, "UNPACKED_WEIGHTS", 32 * COLUMNS)
+    monkeypatch.setattr(products, "UNPACKED_WEIGHTS", 32 * COLUMNS)
     weight, x = weight_of(name, sample(name)[0], SCALES), torch.randn(5, COLUMNS)
     values, seen = weight.floats().astype(np.float64), x.double().numpy()
     ours = Twins().linear(x, packed(Projection(name, weight, BIAS))).numpy()
@@ -47,7 +47,7 @@ def test_the_product_in_runs_of_panels(name, monkeypatch):
 
 
 def test_the_gated_product_in_runs_of_panels(monkeypatch):
-    monkeypatch.setattr(unpack, "UNPACKED_WEIGHTS", 16 * COLUMNS)
+    monkeypatch.setattr(products, "UNPACKED_WEIGHTS", 16 * COLUMNS)
     pair = [packed(Projection(name, weight_of(name, sample(name)[0], SCALES), BIAS)) for name in ("Q4_K", "BF16")]
     twins, x = Twins(), torch.randn(5, COLUMNS)
     expected = torch.nn.functional.silu(twins.linear(x, pair[0])) * twins.linear(x, pair[1])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import stoker
-from stoker.decisions.evaluation.bulk.table import read_table
+from stoker.decisions.evaluation.bulk.inputs import read_table
 from stoker.decisions.labelled import request_body
 from stoker.errors import ConfigError
 from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines

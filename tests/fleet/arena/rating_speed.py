@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from stoker.fleet import tables
+from stoker.fleet import store
 from stoker.fleet.arena.arena import Arena
 from stoker.fleet.arena.ratings import POINTS, win_chance
 from tests.fleet.rig import add_deployed, bare_fleet
@@ -27,7 +27,7 @@ def main():
             for n, (length_a, length_b) in enumerate(lengths.tolist())
         ]
         with fleet.store.engine.begin() as connection:
-            connection.execute(tables.battles.insert(), rows)
+            connection.execute(store.battles.insert(), rows)
         began = time.perf_counter()
         table = Arena(fleet, None).leaderboard.table("human")
         seconds = time.perf_counter() - began

@@ -6,10 +6,9 @@ from queue import SimpleQueue
 
 import pytest
 
-from stoker.fleet import tables
-from stoker.fleet.arena.arena import Arena
-from stoker.fleet.arena.export import as_csv
-from stoker.fleet.arena.retirement import retire
+from stoker.fleet import store
+from stoker.fleet.arena.arena import Arena, retire
+from stoker.fleet.arena.routes import as_csv
 from stoker.fleet.submission import parse_submission
 from tests.fleet.front import HELLO, add_votes, deployment, front, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
@@ -68,7 +67,7 @@ def test_only_a_battle_with_no_vote_expires(start):
     voted, old = (ok(http.post("/arena/battles/own", json=OWN, headers=ADMIN)) for _ in range(2))
     ok(vote(http, voted, "a"))
     with fleet.store.engine.begin() as connection:
-        connection.execute(tables.battles.update().values(issued_at=time.time() - 25 * 3600))
+        connection.execute(store.battles.update().values(issued_at=time.time() - 25 * 3600))
     fresh = ok(http.post("/arena/battles/own", json=OWN, headers=ADMIN))
     Arena(fleet, None).battles.expire()
     assert [vote(http, each, "a").status_code for each in (voted, old, fresh)] == [409, 404, 200]
@@ -162,7 +161,7 @@ def test_only_a_model_that_people_put_clearly_behind_is_retired(tmp_path, backin
 
 
 def test_a_running_fleet_retires_by_itself_unless_told_not_to(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.fleet.arena.retirement._PERIOD_SECONDS", 0.01)
+    monkeypatch.setattr("stoker.fleet.arena.arena._PERIOD_SECONDS", 0.01)
     with bare_fleet(tmp_path, retire_after=0) as fleet:
         add_votes(fleet, add_deployed(fleet, "loser"), add_deployed(fleet, "best"), 5, 95)
         assert retire(Arena(fleet, None)) == []

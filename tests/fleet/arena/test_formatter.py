@@ -7,8 +7,7 @@ import pytest
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.template import ChatTemplate
 from stoker.errors import RequestError
-from stoker.fleet.chat_form import ChatForm, Line, truncate
-from stoker.fleet.formatter import Formatter
+from stoker.fleet.chat_form import ChatForm, Formatter, Line, truncate
 from stoker.fleet.submission import parse_submission
 
 FORM = ChatForm(

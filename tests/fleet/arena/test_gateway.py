@@ -12,9 +12,9 @@ import pytest
 
 from stoker.config import ServerConfig
 from stoker.engine.request import Generated, Prefilled
+from stoker.fleet.chat_form import Formatter
 from stoker.fleet.deployer import Address
-from stoker.fleet.formatter import Formatter
-from stoker.fleet.gateway.defaults import with_defaults
+from stoker.fleet.gateway.routes import with_defaults
 from stoker.fleet.submission import GenerationParams
 from stoker.server.http.listener import Listener
 from tests.fleet.front import HELLO, deployment, front, ok

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from stoker.fleet.arena.matchmaking import choose_pair
+from stoker.fleet.arena.arena import choose_pair
 from stoker.fleet.arena.ratings import POINTS, Outcomes, rate, win_chance
 
 

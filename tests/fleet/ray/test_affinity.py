@@ -6,8 +6,7 @@ import pytest
 
 from stoker import ConfigError
 from stoker.config import ServerConfig
-from stoker.fleet.ray.affinity import Affinity
-from stoker.fleet.ray.prefixes import fingerprints
+from stoker.fleet.ray.affinity import Affinity, fingerprints
 
 REPLICAS = ["a", "b", "c"]
 

@@ -21,8 +21,7 @@ from stoker.llm.opening import open_program
 from stoker.llm.vision.encoder import Encoder
 from stoker.llm.vision.outline import outline_tower, reserved_for
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.placing import place
-from stoker.planning.reserve import has_reserve
+from stoker.planning.planner import has_reserve, place
 from tests.llm.vision.towers import SETTINGS, file_of, picture, question
 from tests.models.families import SMALL
 from tests.models.test_layouts import WRAPPED

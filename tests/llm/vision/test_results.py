@@ -14,9 +14,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 import stoker
 from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
-from stoker.llm.vision.encoder import Encoder
+from stoker.llm.vision.encoder import Encoder, ProcessEncoder
 from stoker.llm.vision.outline import outline_tower
-from stoker.llm.vision.process import ProcessEncoder
 from stoker.models.settings import Settings
 from stoker.models.vision import TOWERS, find_tower
 from tests.llm.vision.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template

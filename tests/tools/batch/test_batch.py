@@ -6,7 +6,7 @@ import pytest
 from stoker.config import Config
 from stoker.engine.request import Failed
 from stoker.errors import ConfigError, EngineError
-from stoker.tools.batch.files import BatchFiles
+from stoker.tools.batch import BatchFiles
 from tests.server.harness import HELLO, WatchedEngine
 from tests.tools.batch.samples import read_results, request_line
 

@@ -9,8 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stoker.cli import app
-from stoker.tools.bench.client import Reply
-from stoker.tools.bench.load import summarize
+from stoker.tools.bench.load import Reply, summarize
 from stoker.tools.bench.report import read_report
 from tests.server.harness import serving
 

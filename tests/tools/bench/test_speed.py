@@ -9,8 +9,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.llm.opening import open_program
 from stoker.tools.bench.report import read_report
-from stoker.tools.bench.speed import Grid, measure_speed
-from stoker.tools.bench.work import step_work
+from stoker.tools.bench.speed import Grid, measure_speed, step_work
 from tests.models.families import SMALL
 from tests.tiny import oracle_logprobs, random_tokens, save_tiny
 

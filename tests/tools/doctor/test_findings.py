@@ -12,9 +12,8 @@ from stoker.errors import ConfigError
 from stoker.planning.torch_build import TorchBuild
 from stoker.tools.doctor import examine
 from stoker.tools.doctor.apart import Part, run_apart
-from stoker.tools.doctor.cards import card_findings, runs_on, torch_findings
 from stoker.tools.doctor.finding import Finding, Status
-from stoker.tools.doctor.host import host_findings
+from stoker.tools.doctor.machine import card_findings, host_findings, runs_on, torch_findings
 from tests.planning.machines import GIB, machine
 
 CUDA_13 = TorchBuild("2.13.0", (13, 0))

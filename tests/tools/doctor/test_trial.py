@@ -13,7 +13,7 @@ import transformers
 from stoker.backends.experts import lookup
 from stoker.backends.torch.reference import Twins
 from stoker.errors import ConfigError
-from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.cache import DeviceCacheMap
 from stoker.tools.bench.device_bandwidth import DeviceLimits
 from stoker.tools.bench.invented import QWEN_2B, QWEN_35B
 from stoker.tools.doctor import kernels, models, timings

@@ -13,7 +13,7 @@ import pytest
 
 from stoker.checkpoint.open import open_checkpoint
 from stoker.errors import ConfigError
-from stoker.tools.quantize import output
+from stoker.tools.quantize import writer
 from tests.tools.quantize.samples import TEXT, convert, save_wide
 
 KILLED_MIDWAY = """
@@ -60,13 +60,13 @@ def test_a_disk_that_fills_leaves_nothing(wide, old, monkeypatch, named_draft):
         return nullcontext()
 
     if named_draft:
-        monkeypatch.setattr(output, "_unnamed_draft", lambda _: None)
+        monkeypatch.setattr(writer, "_unnamed_draft", lambda _: None)
     with pytest.raises(ConfigError, match=r"cannot write .*out.gguf: No space left"):
         convert(wide[0], "q4_k", old, progress=fill_disk)
 
 
 def test_too_small_a_disk_is_refused_at_once(old):
-    with pytest.raises(ConfigError, match=r"it needs .* free"), output.atomic_file(old, 2**60):
+    with pytest.raises(ConfigError, match=r"it needs .* free"), writer.atomic_file(old, 2**60):
         pass
 
 

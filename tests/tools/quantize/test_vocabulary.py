@@ -14,9 +14,9 @@ from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.open import open_checkpoint
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ModelError
-from stoker.tools.quantize.check import require_same_tokenizer
 from stoker.tools.quantize.container import lay_out
-from stoker.tools.quantize.vocabulary import tokenizer_keys
+from stoker.tools.quantize.metadata import tokenizer_keys
+from stoker.tools.quantize.run import require_same_tokenizer
 from tests.checkpoint.builders import byte_level_backend, vocab_vectors
 from tests.models.test_tokenizers import byte_level, sentencepiece, write
 from tests.support import SMOL

@@ -1,9 +1,7 @@
 import pytest
 
 from stoker.errors import ConfigError
-from stoker.tune.experiment.plan import read_plan
-from stoker.tune.experiment.tables import Bounds
-from stoker.tune.experiment.targets import check_targets
+from stoker.tune.experiment.plan import Bounds, check_targets, read_plan
 from tests.support import ROOT
 
 DATA = 'data = { train = "a.jsonl", dev = "b.jsonl", test = "c.jsonl" }\n'

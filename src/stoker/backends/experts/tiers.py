@@ -1,7 +1,9 @@
 """All of a model's experts that are not resident on a device, behind the hooks that a runner calls."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
+from statistics import median
 
 from torch import Tensor
 
@@ -9,19 +11,92 @@ from stoker import _native
 from stoker.backends.cpu.packing import PackedExperts, Packer
 from stoker.backends.experts import lookup
 from stoker.backends.experts.check import REFUSED, check_cache_kernels
-from stoker.backends.experts.choice import Choice
 from stoker.backends.experts.cpu import CpuExperts
 from stoker.backends.experts.device import DeviceTier
 from stoker.backends.experts.host import HostExperts
 from stoker.backends.experts.layer import Layer
 from stoker.backends.experts.link import Link, open_link
-from stoker.backends.experts.pinning import pin_layers
 from stoker.backends.torch.kernels import Kernels, RoutedExperts
 from stoker.graph.program import Experts
+from stoker.planning.memory_plan import human
 from stoker.planning.plan import ExpertPlan, Strategy
 from stoker.system.progress import Advance
 
+_SAMPLES = 16
+_SETTLING = 4  # steps that may capture graphs or learn a split
+_FIRST_TRIAL = 48
+_HYSTERESIS = 0.07
+_HOPELESS = 2.0
+_DRIFT = 1.3
+_LEAST_WAIT, _MOST_WAIT = 256, 4096
+_MOST_REGRET = 0.03  # the share of all time that trials may lose
 log = logging.getLogger("stoker")
+_GIVEN_BACK = 8  # one layer in this many: after a refusal the driver has nothing left for its own needs
+
+
+class Choice:
+    """Now and then it tries the rival for a few steps, and it changes over only for a clear gain."""
+
+    def __init__(self, preferred: Strategy, rival: Strategy) -> None:
+        self.preferred, self._rival = preferred, rival
+        self._times: deque[float] = deque(maxlen=_SAMPLES)
+        self._trial: list[float] | None = None
+        self._steps = self._earliest = 0
+        self._due, self._wait = _FIRST_TRIAL, _LEAST_WAIT
+        self._compared_at: float | None = None
+
+    @property
+    def current(self) -> Strategy:
+        return self.preferred if self._trial is None else self._rival
+
+    def record(self, seconds: float) -> None:
+        """A step that ran with `current`."""
+        if self._trial is not None:
+            self._trial.append(seconds)
+            self._judge(self._trial)
+            return
+        self._times.append(seconds)
+        self._steps += 1
+        drifted = self._compared_at and not 1 / _DRIFT < median(self._times) / self._compared_at < _DRIFT
+        if self._steps >= max(self._earliest, _FIRST_TRIAL if drifted else self._due):
+            self._trial = []
+
+    def _judge(self, trial: list[float]) -> None:
+        samples, usual = trial[_SETTLING:], median(self._times)
+        if len(samples) < 3 or (len(samples) < _SAMPLES and min(samples) < _HOPELESS * usual):
+            return
+        if median(samples) < (1 - _HYSTERESIS) * usual:
+            self.preferred, self._rival = self._rival, self.preferred
+            self._times, self._wait = deque(samples, _SAMPLES), _LEAST_WAIT
+        lost = abs(median(samples) - usual) * len(trial)
+        self._compared_at = median(self._times)
+        self._earliest = int(lost / _MOST_REGRET / self._compared_at)
+        self._trial, self._steps, self._due, self._wait = None, 0, self._wait, min(2 * self._wait, _MOST_WAIT)
+
+
+# Pinning filled layers, within a budget. Pinning memory before it is filled would first zero every page.
+
+
+def pin_layers(layers: Sequence[tuple[Link, Layer]], budget: int) -> None:
+    pinned: list[tuple[Link, Layer]] = []
+    spent, why = 0, f"the budget is {human(budget)} (--pinned-memory)"
+    for link, layer in layers:
+        memory = layer.store.blobs
+        if spent + memory.nbytes > budget:
+            continue
+        with link.selected():
+            if not link.pin(memory):
+                why = f"the system refused more than {human(spent)} (see `ulimit -l`, or WSL2's memory setting)"
+                for _ in range(-(-len(pinned) // _GIVEN_BACK)):
+                    owner, last = pinned.pop()
+                    owner.unpin(last.store.blobs)
+                break
+        pinned.append((link, layer))
+        spent += memory.nbytes
+    for _, layer in pinned:
+        layer.pinned = True
+    if left := len(layers) - len(pinned):
+        log.warning("%d of %d layers' experts are not pinned, so they are slower to copy: %s.", left, len(layers), why)
 
 
 class ExpertTiers:

@@ -15,8 +15,8 @@ from stoker.engine.process_link import Link, how_it_ended, spawn
 from stoker.errors import EngineError, StokerError
 from stoker.llm.opening import open_adapted
 from stoker.planning.devices import find_hardware
-from stoker.planning.placing import place
 from stoker.planning.plan import Placement
+from stoker.planning.planner import place
 
 log = logging.getLogger("stoker")
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from stoker.backends.parallel import messages, network, terms
-from stoker.backends.parallel.followers import Followers
 from stoker.backends.parallel.host import Assignment, start_worker
+from stoker.backends.parallel.network import Followers
 from stoker.backends.runner import Batch, Reading
 from stoker.backends.runners import check_first_pass
 from stoker.config import Config

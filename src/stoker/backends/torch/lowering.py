@@ -16,7 +16,7 @@ from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedE
 from stoker.backends.torch.weights import DeviceExperts, Uploader
 from stoker.errors import ConfigError
 from stoker.graph import fusion, program
-from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.program import Op, Projection, Value
 from stoker.graph.schedule import Task, schedule
 

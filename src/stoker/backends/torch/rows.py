@@ -17,7 +17,7 @@ from stoker.backends.torch.kernels import Kernels
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
 from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
-from stoker.graph.device_cache import DeviceCacheMap
+from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.program import Input, Program
 from stoker.graph.schedule import wide_values
 

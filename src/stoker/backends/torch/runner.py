@@ -14,9 +14,8 @@ from stoker.backends.cpu.lowering import unfuse_mixed_orders
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Parcel, is_out_of_memory
-from stoker.backends.torch.graphs import Graphs
+from stoker.backends.torch.graphs import Graphs, Recorder
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
-from stoker.backends.torch.recorder import Recorder
 from stoker.backends.torch.sampling import DeviceSampler, Drawn
 from stoker.checkpoint.weight import Floats
 from stoker.graph.program import LowRank, Program, Value

@@ -8,8 +8,17 @@ from typing import Any
 from stoker.chat.conversation import Tool, ToolCall
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat, first_literals
 from stoker.chat.formats.writing import to_json, write
-from stoker.chat.parsing.source import MalformedError, Source, Wait
-from stoker.chat.parsing.values import bracketed, from_gemma, from_json, from_loose_json, from_python_call, typed
+from stoker.chat.parsing.source import (
+    MalformedError,
+    Source,
+    Wait,
+    bracketed,
+    from_gemma,
+    from_json,
+    from_loose_json,
+    from_python_call,
+    typed,
+)
 from stoker.chat.schema import properties_of, types_of
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")

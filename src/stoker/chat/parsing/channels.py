@@ -7,8 +7,7 @@ from contextlib import suppress
 from stoker.chat.conversation import Tool
 from stoker.chat.parsing.calls import as_call
 from stoker.chat.parsing.output import Output
-from stoker.chat.parsing.source import MalformedError, Source, Wait
-from stoker.chat.parsing.values import bracketed, from_loose_json
+from stoker.chat.parsing.source import MalformedError, Source, Wait, bracketed, from_loose_json
 
 _CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
 _RECIPIENT = re.compile(r"(?:^|\s)to=([^\s<{]+)")

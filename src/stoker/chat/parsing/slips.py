@@ -13,8 +13,7 @@ from stoker.chat.conversation import Tool, ToolCall
 from stoker.chat.formats.pattern import ToolFormat
 from stoker.chat.formats.table import TOOL_FORMATS
 from stoker.chat.parsing.calls import ARGUMENT_KEYS, CallReader, as_call
-from stoker.chat.parsing.source import MalformedError, Source, Wait
-from stoker.chat.parsing.values import bracketed, from_loose_json
+from stoker.chat.parsing.source import MalformedError, Source, Wait, bracketed, from_loose_json
 
 _TAGS = ("tool_call", "tool_calls", "tools", "function_call", "function")
 _OPENING_TAGS, _CLOSING_TAGS = (tuple(f"<{slash}{tag}>" for tag in _TAGS) for slash in ("", "/"))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.checkpoint.gguf.metadata import Array, Metadata
+from stoker.checkpoint.gguf.header import Array, Metadata
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.weight import Weight
 
@@ -17,6 +17,7 @@ YARN_SETTINGS = {
     "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
 }
+
 # Each has a flag for every layer.
 _LAYER_TYPES = {
     "attention.sliding_window_pattern": "sliding_attention",

@@ -2,18 +2,20 @@
 
 # Parsed here because gguf.GGUFReader makes numpy views of every token: on a file with 49,000 tokens
 # it took 2.8 s and 160 MiB, where this takes 14 ms.
-
 import mmap
 import struct
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.files import File
-from stoker.checkpoint.gguf.metadata import LENGTH, Array, Metadata
 from stoker.checkpoint.tensors import TensorEntry
 
+T = TypeVar("T")
+LENGTH = struct.Struct("<Q")
 # Supported or not, so that a refusal can name the type.
 TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
@@ -21,13 +23,75 @@ TENSOR_TYPES = {
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
     29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
-
 SCALARS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
 _FLOAT32, STRING, ARRAY = 6, 8, 9
 _MOST_ENTRIES = 1 << 20
 _MOST_STRINGS = 1 << 24
 _LONGEST_STRING = 1 << 27
 _MOST_AXES = 4
+
+
+@dataclass(frozen=True)
+class Array:
+    """Where an array lies; it is read only when wanted. `dtype` is None for strings."""
+
+    dtype: str | None
+    count: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Metadata:
+    file: File
+    values: dict[str, object]
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.values.get(key)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is None or type(value) is kind:
+            return value
+        raise self.file.error(f"{key} must be of type {kind.__name__}, not {type(value).__name__}")
+
+    def get_or(self, key: str, default: T) -> T:
+        value = self.get(key, type(default))
+        return default if value is None else value
+
+    def require(self, key: str, kind: type[T]) -> T:
+        value = self.get(key, kind)
+        if value is None:
+            raise self.file.error(f"lacks {key}")
+        return value
+
+    def json(self, key: str, kind: type[T]) -> T | None:
+        if (text := self.get(key, str)) is None:
+            return None
+        try:
+            return msgspec.json.decode(text, type=kind)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise self.file.error(f"{key} cannot be read: {error}") from None
+
+    def numbers(self, key: str, count: int) -> NDArray[np.number]:
+        array = self.require(key, Array)
+        if array.dtype is None or array.count != count:
+            raise self.file.error(f"{key} must hold {count} numbers")
+        return self.file.read(array.offset, array.size).view(array.dtype)
+
+    def strings(self, key: str) -> list[str]:
+        array = self.require(key, Array)
+        if array.dtype is not None:
+            raise self.file.error(f"{key} must hold strings")
+        data = self.file.read(array.offset, array.size).tobytes()
+        strings, end, unpack = [], 0, LENGTH.unpack_from
+        try:
+            for _ in range(array.count):
+                start = end + 8
+                end = start + unpack(data, end)[0]
+                strings.append(data[start:end].decode())
+        except (UnicodeDecodeError, struct.error, OverflowError) as error:
+            raise self.file.error(f"entry {len(strings)} of {key} is not a UTF-8 string") from error
+        return strings
 
 
 @dataclass(frozen=True)

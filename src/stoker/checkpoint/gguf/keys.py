@@ -6,7 +6,7 @@ Keys that follow the architecture's name are listed without it, and `*` stands f
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.header import Metadata
 from stoker.checkpoint.gguf.schema import Architecture
 
 Treatment = Literal["honoured", "harmless", "refused", "advice"]

@@ -7,8 +7,7 @@ import numpy as np
 from stoker.checkpoint.quantized.fp4 import compressed_fp4
 from stoker.checkpoint.quantized.fp8 import fp8
 from stoker.checkpoint.quantized.int4 import SCALE_TYPES, Fields, column_order, int4, nibbles, reordered_codes
-from stoker.checkpoint.quantized.options import Options, unsupported
-from stoker.checkpoint.quantized.parts import Joiners, Parts, misshapen
+from stoker.checkpoint.quantized.parts import Joiners, Options, Parts, misshapen, unsupported
 from stoker.checkpoint.weight import Weight
 
 _FORMATS = (

@@ -1,15 +1,24 @@
 """One row for each `quant_method`: from its options, how its modules are joined."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
-from stoker.checkpoint.quantized import awq, compressed_tensors, gptq
+from stoker.checkpoint.checkpoint import OTHER_MODELS
+from stoker.checkpoint.formats import FLOAT_FORMATS
+from stoker.checkpoint.quantized import compressed_tensors, int4
 from stoker.checkpoint.quantized.fp4 import modelopt_nvfp4, stacked_mxfp4
 from stoker.checkpoint.quantized.fp8 import fp8
-from stoker.checkpoint.quantized.options import Options
-from stoker.checkpoint.quantized.parts import Joiners
+from stoker.checkpoint.quantized.parts import Joiners, Options, Parts
+from stoker.checkpoint.weight import Weight
+from stoker.errors import ModelError
 
 _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+log = logging.getLogger("stoker")
+# For kernels that round activations or the KV cache with scales fixed in advance. Ours do not.
+_UNUSED_SCALES = {"input_global_scale", "activation_scale", "k_bias", "v_bias"} | {
+    f"{what}_{term}" for what in ("input", "output", "k", "v", "q", "kv", "prob") for term in ("scale", "zero_point")
+}
 
 
 def _modelopt(options: Options) -> Joiners:
@@ -39,10 +48,10 @@ def _mxfp4(_: Options) -> Joiners:
 
 
 _METHODS: dict[str, Callable[[Options], Joiners]] = {
-    "awq": awq.joiners,
+    "awq": int4.awq_joiners,
     "compressed-tensors": compressed_tensors.joiners,
     "fp8": _fp8,
-    "gptq": gptq.joiners,
+    "gptq": int4.gptq_joiners,
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,
     "modelopt_mixed": _modelopt,
@@ -54,3 +63,37 @@ def joiners_for(settings: object) -> Joiners:
     options = Options(settings)
     unnamed = "modelopt" if options.get("quantization") or options.get("quant_algo") else None
     return _METHODS[options.choice("quant_method", list(_METHODS), unnamed)](options)
+
+
+def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weight]:
+    """Empties `stored`. Other models' tensors are passed on as they are, since they are never read."""
+    weights, unused = {}, 0
+    for name in list(stored):
+        module, _, part = name.rpartition(".")
+        if name not in stored:
+            continue
+        if OTHER_MODELS.match(name):
+            weights[name] = stored.pop(name)
+        elif module.endswith("embeddings") and part in ("position_ids", "token_type_ids"):  # BERT's constants
+            del stored[name]
+        elif joiners and part in _UNUSED_SCALES:
+            del stored[name]
+            unused += 1
+        elif join := joiners.get((part, stored[name].format.name)):
+            joined = join(Parts(stored, module))
+            if joined.name in stored or joined.name in weights:
+                raise ModelError(f"the tensor {joined.name} is stored both quantised and not")
+            weights[joined.name] = joined
+    for name in list(stored):
+        weight = weights[name] = stored.pop(name)
+        if weight.format.name not in FLOAT_FORMATS:
+            raise _stray(weight, joiners)
+    if unused:
+        log.info("Scales   the checkpoint's %d activation and KV-cache scales are not used", unused)
+    return weights
+
+
+def _stray(weight: Weight, joiners: Joiners) -> ModelError:
+    known = ", ".join(f"{type} {part}" for part, type in joiners)
+    why = f"its quantisation's modules have {known}" if joiners else "the config has no quantization_config"
+    return ModelError(f"the tensor {weight.name} has type {weight.format.name}, but {why}")

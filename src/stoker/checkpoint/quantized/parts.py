@@ -1,7 +1,8 @@
-"""The tensors that together make one quantised matrix."""
+"""A quantization_config, and the tensors that together make one quantised matrix."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from stoker.checkpoint.formats import FLOAT_FORMATS
 from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.errors import ModelError
+
+T = TypeVar("T")
 
 
 class Parts:
@@ -81,3 +84,51 @@ def join_blocks(rows: int, blocks: int, *fields: NDArray[np.generic]) -> Bytes:
         joined[:, at : at + size].view(f"V{size}")[:, 0] = np.ravel(field).view(f"V{size}")
         at += size
     return joined.reshape(rows, -1)
+
+
+class Options:
+    """An option that is absent or null takes its default."""
+
+    def __init__(self, values: object, name: str = "quantization_config") -> None:
+        if not isinstance(values, Mapping):
+            raise ModelError(f"{name} must be an object, not {values!r:.80}")
+        self._values: Mapping[str, Any] = values
+
+    def get(self, name: str, default: object = None) -> Any:
+        return default if self._values.get(name) is None else self._values[name]
+
+    def choice(self, name: str, supported: Sequence[T], default: T | None = None) -> T:
+        value = self.get(name, default)
+        for option in supported:
+            if str(option).lower() == str(value).lower():
+                return option
+        raise unsupported(name, value, ", ".join(map(str, supported)))
+
+    def refuse(self, *names: str) -> None:
+        for name in names:
+            if self.get(name):
+                raise unsupported(name, self.get(name), "none")
+
+    def section(self, name: str) -> "Options":
+        return Options(self.get(name, {}), name)
+
+    def sections(self, name: str) -> list["Options"]:
+        section = self.section(name)
+        return [section.section(key) for key in section._values]
+
+    def group_size(self) -> int:
+        """-1 means a whole row."""
+        size = self.get("group_size", 128)
+        if type(size) is not int or not (size == -1 or (0 < size < 2**31 and size % 32 == 0)):
+            raise unsupported("group_size", size, "multiples of 32, and -1")
+        return size
+
+    def block(self, name: str) -> tuple[int, int]:
+        match value := self.get(name, [128, 128]):
+            case [int(rows), int(columns)] if 0 < rows < 2**31 and 0 < columns < 2**31 and columns % 128 == 0:
+                return rows, columns
+        raise unsupported(name, value, "[any rows, a multiple of 128 columns]")
+
+
+def unsupported(name: str, value: object, supported: str) -> ModelError:
+    return ModelError(f"the quantisation's {name} {value!r:.80} is not supported; supported: {supported}")

@@ -10,11 +10,10 @@ from typing import Any
 import msgspec
 
 from stoker.checkpoint.decision_settings import DecisionSettings
-from stoker.decisions.escalation import escalation_curve
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.local import LocalDecider
 from stoker.decisions.evaluation.trial import Outcome, Reading, Trial, run_trial
-from stoker.decisions.fitting import TEMPERATURE_RANGE, fit_temperatures, fit_threshold
+from stoker.decisions.fitting import TEMPERATURE_RANGE, escalation_curve, fit_temperatures, fit_threshold
 from stoker.decisions.labelled import Example
 from stoker.errors import ConfigError
 from stoker.system.progress import Progress, no_progress

@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 import numpy as np
 
-from stoker.decisions import escalation, metrics, opendecisions
+from stoker.decisions import fitting, metrics
 from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.evaluation.trial import Outcome, Trial
 from stoker.decisions.metrics import BINS, Prediction
-from stoker.decisions.rendering import render
+from stoker.decisions.questions import render
 
 VERSION = 1
 
@@ -33,7 +33,7 @@ def summarize(trial: Trial, bins: int = BINS) -> Json:
         "data": trial.data,
         **_quality(served, bins),
         "bins": bins,
-        **opendecisions.scores(served, tiers),
+        **metrics.scores(served, tiers),
         "uncalibrated": _quality([each.final.uncalibrated for each in outcomes], bins) if was_calibrated else None,
         "by_type": _grouped(outcomes, lambda each: each.question.type, bins),
         "by_question": _grouped(outcomes, lambda each: each.id, bins) if few_questions else {},
@@ -62,13 +62,13 @@ def _thinking(outcomes: Sequence[Outcome]) -> Json | None:
     thought = [each.pair for each in outcomes if each.thought]
     if not thought:
         return None
-    share, curve = len(thought) / len(outcomes), escalation.escalation_curve([each.pair for each in outcomes])
+    share, curve = len(thought) / len(outcomes), fitting.escalation_curve([each.pair for each in outcomes])
     shares = [step / 20 for step in range(20) if step / 20 < share] + [share]
     return {
         "escalated": share,
         "direct_accuracy": float(curve.accuracies[0]),
-        "agreement": escalation.agreement(thought),
-        "disagreement_auroc": escalation.disagreement_auroc(thought),
+        "agreement": fitting.agreement(thought),
+        "disagreement_auroc": fitting.disagreement_auroc(thought),
         "mean_tokens": sum(each.thinking_tokens for each in outcomes) / len(thought),
         "curve": [{"escalated": each, "accuracy": curve.accuracy_at(each)} for each in shares],
     }

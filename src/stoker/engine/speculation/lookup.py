@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from stoker.engine.choice import Choice
 from stoker.engine.speculation.drafter import Rate
+from stoker.engine.task import Choice
 
 # The longer the match, the likelier it goes on. Matches are classed by bit length: 2-3, 4-7, 8-15, and longer.
 _PRIORS = (0.3, 0.55, 0.75, 0.9)

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import itemgetter, mul
 
-from stoker.engine.choice import Choice
-from stoker.engine.speculation.costs import StepCosts
-from stoker.engine.speculation.drafter import Drafter
+from stoker.engine.speculation.drafter import Drafter, StepCosts
+from stoker.engine.task import Choice
 
 _MARGIN = 1.05  # the least expected speed-up that is worth a try
 _PLANNING_SHARE = 0.01  # of the time, at most, while planning comes to nothing

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from stoker.fleet.arena.ratings import Outcomes
 from stoker.fleet.chat_form import ChatForm
-from stoker.fleet.tables import battles
+from stoker.fleet.store import battles
 from stoker.server.http.errors import HttpError
 
 Source = Literal["human", "model"]

@@ -1,21 +1,79 @@
 """The API of the arena and the leaderboard."""
 
 import asyncio
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
+import httpx2
 import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.fleet.arena.arena import Arena
 from stoker.fleet.arena.battles import LABELS, Contest, Source, Winner
-from stoker.fleet.arena.export import as_csv
-from stoker.fleet.arena.judge import CRITERION, verdict
 from stoker.fleet.arena.leaderboard import COLUMNS
 from stoker.fleet.chat_form import ChatForm
+from stoker.fleet.deployer import Address
 from stoker.fleet.endpoint import Call, Endpoint
+from stoker.fleet.gateway.upstream import ask
 from stoker.server.http.bodies import Json, convert
+from stoker.server.http.errors import HttpError
 
+# A spreadsheet may be set to split at any of these separators, whatever the quotes say. Some take full-width signs.
+_FORMULA = re.compile(r"""(^|[,;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+
+CRITERION = "Which reply would the user rather get? Do not prefer one for its length or its place."
 _MOST_LISTED = 100_000
+
+
+def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *([_cell(row[name]) for name in columns] for row in rows)])
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        value = " ".join(value)
+    return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
+
+
+async def verdict(
+    http: httpx2.AsyncClient, judge: str, address: Address, form: ChatForm, replies: tuple[str, str], criterion: str
+) -> Winner:
+    """It is asked in both orders, since judges favour a place. A reply wins only if it wins both."""
+
+    async def prefers_first(first: str, second: str) -> bool:
+        question = {"role": "user", "content": _question(form, first, second, criterion)}
+        settings = {"temperature": 0, "max_tokens": 8, "thinking": False, "structured_outputs": {"choice": ["A", "B"]}}
+        answer = await ask(http, address, "/v1/chat/completions", {"model": judge, "messages": [question], **settings})
+        if (letter := answer["choices"][0]["message"]["content"]) not in ("A", "B"):
+            raise HttpError(502, f"the judge {judge} gave no verdict; a model that must reason first cannot judge")
+        return bool(letter == "A")
+
+    for_a, for_b = await asyncio.gather(prefers_first(*replies), prefers_first(*reversed(replies)))
+    return "tie" if for_a == for_b else "a" if for_a else "b"
+
+
+def _question(form: ChatForm, first: str, second: str, criterion: str) -> str:
+    """Each text is quoted on one line, so that none can pass for the question."""
+    texts = [(f"About {form.bot_name}", form.memory)] * bool(form.memory)
+    texts += [(line.sender, line.message) for line in form.chat_history]
+    return "\n".join(
+        [
+            f"Here is a conversation, and two replies that {form.bot_name} could give next.\n",
+            *(f"{name}: {_quoted(text)}" for name, text in texts),
+            f"\nReply A: {_quoted(first)}\nReply B: {_quoted(second)}\n",
+            f"{criterion} Answer A or B.",
+        ]
+    )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 class _Sides(msgspec.Struct, forbid_unknown_fields=True):

@@ -8,15 +8,13 @@ from itertools import cycle, islice
 import httpx2
 
 from stoker.errors import StokerError
-from stoker.fleet.chat_form import ChatForm, Line
+from stoker.fleet.chat_form import USER_NAME, ChatForm, Line
 from stoker.fleet.deployer import Address
-from stoker.fleet.figures import summarise_stress
-from stoker.fleet.formatter import USER_NAME
 from stoker.fleet.gateway.chat import converse
 from stoker.fleet.gateway.upstream import ask, new_client
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
-from stoker.fleet.release import Latency
+from stoker.fleet.release import Latency, summarise_stress
 from stoker.tools.bench.load import WORDS, Sweep, measure_load
 
 

@@ -11,12 +11,11 @@ import msgspec
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.deployer import Address
-from stoker.fleet.figures import proportion_error
 from stoker.fleet.gateway.upstream import ask, new_client
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
 from stoker.fleet.pipeline.measuring import reply_to
-from stoker.fleet.release import Safety
+from stoker.fleet.release import Safety, proportion_error
 from stoker.system.textfile import read_text
 
 _PROMPTS = Path(__file__).with_name("safety_prompts.txt")

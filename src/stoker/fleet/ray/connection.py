@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from unittest.mock import patch
 
-from stoker.config.cluster import ClusterConfig
+from stoker.config.server import ClusterConfig
 from stoker.errors import ConfigError
 
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first means loopback only

@@ -3,11 +3,17 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import closing, suppress
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector, CollectorRegistry
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -16,29 +22,61 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.config import ServerConfig
+from stoker.engine.interface import Stats
 from stoker.errors import EngineError, RequestError
-from stoker.fleet.ray.affinity import Affinity, Ticket
-from stoker.fleet.ray.merging import merge_metrics, merge_stats
-from stoker.fleet.ray.prefixes import fingerprints
+from stoker.fleet.ray.affinity import Affinity, Ticket, fingerprints
 from stoker.server.app import all_protocols
-from stoker.server.http.bodies import parse_object
-from stoker.server.http.encodings import decompress, is_compressed
+from stoker.server.http.bodies import Json, parse_object
 from stoker.server.http.guards import guard
 from stoker.server.http.routing import Router, destination_of
-from stoker.server.http.transport import Client, call, error_response, read_body
+from stoker.server.http.transport import Client, call, decompress, error_response, is_compressed, read_body
 from stoker.server.ledger import Ledger
 
+_TOTALS = ("requests", "failures", "resident_bytes", "budget_bytes")
+_MODEL_TOTALS = (*(each.name for each in fields(Stats)), "loads", "awaiting_load", "share_bytes")
 logger = logging.getLogger("stoker")
-
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string", "client")
 _SECRET_HEADERS = (b"authorization", b"x-api-key")
-_MERGES = {"/v1/stats": merge_stats, "/metrics": merge_metrics}
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]+")
 _ATTEMPTS = 3
 _PATIENCE_SECONDS, _HEALTH_PATIENCE_SECONDS = 120.0, 5.0  # for a replica to take a request
 _LOST = (RayError, RayServeException)
-
 Say = Callable[[Message], None]  # takes a line of a replica's log
+
+
+def merge_stats(bodies: Mapping[str, bytes]) -> bytes:
+    """Totals, in the form of one server's, and each replica's own under `replicas`."""
+    reports = {name: msgspec.json.decode(body, type=Json) for name, body in bodies.items()}
+    each = list(reports.values())
+    models = zip(*(report["models"] for report in each), strict=True)
+    recent = sorted((row for report in each for row in report.pop("recent")), key=lambda row: row["time"])
+    merged = _summed(each, _TOTALS) | {"models": [_summed(list(copies), _MODEL_TOTALS) for copies in models]}
+    return msgspec.json.encode(merged | {"recent": recent, "replicas": reports})
+
+
+def merge_metrics(bodies: Mapping[str, bytes]) -> bytes:
+    """Every sample, with a `replica` label."""
+    families: dict[str, Metric] = {}
+    for name, body in bodies.items():
+        for family in text_string_to_metric_families(body.decode()):
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            merged.samples += (each._replace(labels=each.labels | {"replica": name}) for each in family.samples)
+
+    class Merged(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return families.values()
+
+    registry = CollectorRegistry()
+    registry.register(Merged())
+    return generate_latest(registry)
+
+
+def _summed(reports: list[Json], names: Iterable[str]) -> Json:
+    counted = (name for name in names if reports[0].get(name) is not None)
+    return reports[0] | {name: sum(report[name] or 0 for report in reports) for name in counted}
+
+
+_MERGES = {"/v1/stats": merge_stats, "/metrics": merge_metrics}
 
 
 def front_app(handle: DeploymentHandle[Any], config: ServerConfig, *, on_loopback: bool, say: Say) -> ASGIApp:

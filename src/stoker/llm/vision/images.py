@@ -8,24 +8,29 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from stoker.chat.conversation import Image
+import numpy as np
+
+from stoker.chat.conversation import MARKER, Conversation, Image
+from stoker.chat.images.markers import take_images, unreadable
 from stoker.chat.images.sources import Reader
+from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Event, Failed, Media, Request
-from stoker.errors import EngineError, StokerError
-from stoker.llm.vision.encoder import Check, Encoder
+from stoker.errors import EngineError, RequestError, StokerError
+from stoker.llm.job import Submitting
+from stoker.llm.vision.encoder import Check, Encoder, ProcessEncoder
 from stoker.llm.vision.outline import TowerOutline
-from stoker.llm.vision.process import ProcessEncoder
 from stoker.models.vision.tower import Layout
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
 
-log = logging.getLogger("stoker")
 
+log = logging.getLogger("stoker")
 _LOW_DETAIL_TOKENS = 256
 _decoding = threading.Lock()  # so that only one image at a time is in memory at its full size
 
@@ -169,3 +174,53 @@ class _Encoded:
             self._entries[key], self._room = (layout, embeddings), self._room - size
             while self._room < 0:
                 self._room += sum(each.nbytes for each in self._entries.popitem(last=False)[1][1])
+
+
+class Album:
+    """Reads them, and raises RequestError. In its `conversation`, only their markers are left."""
+
+    def __init__(self, vision: Vision, conversation: Conversation, salt: bytes) -> None:
+        self._vision, self._reader, self._salt = vision, Reader(vision.config), salt
+        self._pictures: dict[str, Picture] = {}
+        self.conversation = take_images(conversation, self._take)
+
+    def spell(self, rendered: str) -> str:
+        """Puts each image's tokens where the template wrote its image token or, if it wrote none, at its marker."""
+        tower, at = self._vision.tower, 0
+        pieces: list[str] = []
+        for marker in MARKER.finditer(rendered):
+            if picture := self._pictures.get(marker[0]):
+                text, at = rendered[at : marker.start()], marker.end()
+                before, token, after = text.rpartition(tower.token)
+                before, after = (before, after) if token else (text + tower.frame[0], tower.frame[1])
+                pieces += before, picture.layout.text, after
+        return "".join((*pieces, rendered[at:]))
+
+    def submitting(self, rendered: str, tokens: Sequence[int], tokenizer: Tokenizer) -> Submitting | None:
+        """`tokens` are those of `spell(rendered)`."""
+        if not self._pictures:
+            return None
+        markers, token = MARKER.findall(rendered), self._vision.tower.token
+        if set(markers) != self._pictures.keys():
+            raise RequestError("the chat template leaves out one of the images", "messages")
+        pictures = [self._pictures[each] for each in markers]
+        ends = np.cumsum([0, *(each.layout.piece_tokens for each in pictures for _ in range(each.layout.pieces))])
+        places = np.flatnonzero(np.asarray(tokens) == tokenizer.added_tokens.get(token, -1))
+        if len(places) != ends[-1]:
+            raise RequestError(
+                f"the prompt has {len(places)} {token} tokens, but its images take {ends[-1]}", "messages"
+            )
+        return partial(self._vision.submitting, Shown(pictures, places[ends[:-1]].tolist()))
+
+    def _take(self, image: Image, role: str) -> str:
+        try:
+            if role not in ("user", "tool"):
+                raise RequestError("only a user's message or a tool's result may hold an image")
+            if len(self._pictures) >= (most := self._vision.config.max_images):
+                raise RequestError(f"the conversation has over {most} images (--max-images)")
+            self._pictures[image.marker] = self._vision.read(image, self._reader, self._salt)
+        except RequestError as error:
+            if role == "tool":
+                return unreadable(image.kind or "image", str(error))
+            raise RequestError(f"{image.where}: {error}", image.where, "invalid_image") from None
+        return image.marker

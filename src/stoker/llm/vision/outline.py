@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.chat.images.markers import READS_ONLY_TEXT
-from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.extras import VISION
+from stoker.checkpoint.checkpoint import VISION, Checkpoint
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.models.vision import find_tower

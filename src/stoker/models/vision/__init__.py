@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.extras import VISION
+from stoker.checkpoint.checkpoint import VISION, Checkpoint
 from stoker.checkpoint.files import read_optional_json
 from stoker.errors import ModelError
 from stoker.models.settings import Settings

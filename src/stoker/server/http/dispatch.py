@@ -15,11 +15,18 @@ from stoker.config import ServerConfig
 from stoker.errors import EngineError, RequestError
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
-from stoker.server.http.encodings import decompress, is_compressed
 from stoker.server.http.errors import HttpError, problem_of
 from stoker.server.http.guards import check_control
 from stoker.server.http.routing import Destination, destination_of
-from stoker.server.http.transport import Client, JsonResponse, call, error_response, read_body
+from stoker.server.http.transport import (
+    Client,
+    JsonResponse,
+    call,
+    decompress,
+    error_response,
+    is_compressed,
+    read_body,
+)
 from stoker.server.ledger import CLIENT_LEFT, work_of
 from stoker.server.logs import record_of
 from stoker.server.pool import Pool

@@ -1,8 +1,10 @@
 """Moves bodies in and answers out, and aborts a job whose client has gone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from io import BytesIO
 from typing import TypeVar
 
 import msgspec
@@ -10,12 +12,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Send
 
+from stoker.errors import RequestError
 from stoker.server.exchange import Exchange, StagedExchange
 from stoker.server.http.errors import HttpError, problem_of
 from stoker.server.protocol import Protocol
 
 T = TypeVar("T")
-
 HEARTBEAT_SECONDS = 5.0
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -120,3 +122,30 @@ def _waker(news: asyncio.Event) -> Callable[[], None]:
 async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def is_compressed(headers: Mapping[str, str]) -> bool:
+    """Raises for a body that cannot be read."""
+    if headers.get("content-type", "").lower().startswith("multipart/"):
+        raise RequestError("a multipart body, as with assets, is not supported; send JSON", code="api_usage_error")
+    if (encoding := headers.get("content-encoding", "").strip().lower()) in ("gzip", "deflate", "br"):
+        raise HttpError(415, f"Content-Encoding {encoding} is not supported; send the body as it is, or with zstd")
+    return encoding == "zstd"
+
+
+def decompress(data: bytes, limit: int) -> bytes:
+    """Stops at `limit` bytes, whatever size the frames declare."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    try:
+        with zstd.ZstdFile(BytesIO(data)) as file:
+            decoded = file.read(limit + 1)
+    except (zstd.ZstdError, EOFError) as error:
+        raise RequestError(f"the body is not valid zstd: {error}") from None
+    if len(decoded) > limit:
+        message = f"the decompressed body is over the limit of {limit} bytes (--max-body-size)"
+        raise HttpError(413, message, code="request_too_large")
+    return decoded

@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 import stoker
 from stoker.errors import EngineError, RequestError
-from stoker.server.entry import Entry
 from stoker.server.http.bodies import Json, model_named_in
 from stoker.server.ledger import Ledger
 from stoker.server.logs import as_json
+from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
 
 

@@ -1,8 +1,8 @@
 """Where clients look for a model's context and abilities: llama.cpp's, vLLM's and LM Studio's routes."""
 
 import stoker
-from stoker.server.entry import Entry
 from stoker.server.http.bodies import Json
+from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
 
 

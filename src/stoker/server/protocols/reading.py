@@ -5,7 +5,7 @@ from collections.abc import Callable, Sized
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.llm.reading import ReadingJob
+from stoker.llm.texts import ReadingJob
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.known import Fields

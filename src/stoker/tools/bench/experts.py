@@ -17,7 +17,7 @@ from stoker.errors import ConfigError
 from stoker.llm.opening import open_program
 from stoker.planning.hardware import probe_host
 from stoker.planning.memory_plan import human
-from stoker.planning.placing import place
+from stoker.planning.planner import place
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import usable_cores
 from stoker.tools.corpus import read_chunks

@@ -15,9 +15,8 @@ from stoker.planning.devices import select_gpus
 from stoker.planning.hardware import probe
 from stoker.planning.torch_build import INSTALL_EXTRA, installed_torch, why_unusable
 from stoker.tools.doctor.apart import Part, run_apart
-from stoker.tools.doctor.cards import card_findings, torch_findings
 from stoker.tools.doctor.finding import Finding, Status
-from stoker.tools.doctor.host import host_findings
+from stoker.tools.doctor.machine import card_findings, host_findings, torch_findings
 from stoker.tools.doctor.trial import Trial
 
 # Seconds from the start by which each stage must end. Time that one does not use goes to the next.

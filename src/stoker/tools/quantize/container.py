@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.checkpoint.gguf.header import ARRAY, SCALARS, STRING, TENSOR_TYPES
-from stoker.checkpoint.gguf.metadata import LENGTH
+from stoker.checkpoint.gguf.header import ARRAY, LENGTH, SCALARS, STRING, TENSOR_TYPES
 from stoker.checkpoint.weight import Weight
 
 Keys = dict[str, Any]

@@ -2,9 +2,13 @@
 
 import logging
 import os
+import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.formats import FORMATS, Format
@@ -19,9 +23,8 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.policy import choose_formats, report_formats
-from stoker.graph.program import Attention, Program
-from stoker.graph.quantize import quantize_program
+from stoker.graph.program import Attention, Op, Program, Projection, Reach, Value
+from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.opening import open_program
 from stoker.models import text_model, trace
 from stoker.models.settings import Settings
@@ -30,18 +33,60 @@ from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import available_memory, usable_cores
 from stoker.tools.corpus import read_chunks
 from stoker.tools.quantize.calibration import calibrate
-from stoker.tools.quantize.check import require_same_program, require_same_tokenizer
-from stoker.tools.quantize.encoding import choose_encoding
-from stoker.tools.quantize.keys import SERVE_INSTEAD, embedding_keys, general_keys
-from stoker.tools.quantize.output import atomic_file
-from stoker.tools.quantize.scales import takes_scale
-from stoker.tools.quantize.settings import architecture_keys, resolved_settings, rope_divisors
-from stoker.tools.quantize.tensors import Part, gguf_tensors
-from stoker.tools.quantize.writer import Writer
+from stoker.tools.quantize.metadata import (
+    PROBE,
+    SERVE_INSTEAD,
+    architecture_keys,
+    embedding_keys,
+    general_keys,
+    resolved_settings,
+    rope_divisors,
+)
+from stoker.tools.quantize.tensors import Part, choose_encoding, gguf_tensors, takes_scale
+from stoker.tools.quantize.writer import Writer, atomic_file
 
 log = logging.getLogger("stoker")
 
 _CALIBRATION_CONTEXT = 512
+
+
+def require_same_program(source: Program, written: Program) -> None:
+    for ours, theirs in zip(source.ops, written.ops, strict=False):
+        if type(ours) is not type(theirs):
+            raise ModelError(f"GGUF implies {_name(theirs)} where the model has {_name(ours)}")
+        for field in fields(ours):
+            if not _same(getattr(ours, field.name), getattr(theirs, field.name), written.context):
+                raise ModelError(f"GGUF has no way to state the {field.name} of the model's {_name(ours)}")
+
+
+def require_same_tokenizer(source: Tokenizer, written: Tokenizer) -> None:
+    specials = (token for token, token_id in source.special_ids.items() if token_id < written.vocab_size)
+    for text in (PROBE, "".join(f" a {token} b{token}c" for token in specials)):
+        if source.encode(text, add_special_tokens=True) != written.encode(text, add_special_tokens=True):
+            raise ModelError("GGUF has no way to state how its tokenizer cuts text")
+    if lost := source.stop_ids - written.stop_ids:
+        raise ModelError(f"GGUF has no way to state the stop tokens {sorted(lost)}")
+
+
+def _name(op: Op) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", " ", type(op).__name__).lower()
+
+
+def _same(a: Any, b: Any, context: int) -> bool:
+    if a is None or b is None:
+        return a is b
+    match a:
+        case tuple():
+            return len(a) == len(b) and all(_same(*pair, context) for pair in zip(a, b, strict=True))
+        case Value():
+            return bool(a.width == b.width)
+        case Projection():
+            return a.weight.shape == b.weight.shape and _same(a.bias, b.bias, context)
+        case Reach():
+            return bool(a == b) or all(not 0 < reach.window < context for reach in (a, b))
+        case float() | np.ndarray():
+            return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=1e-4, atol=1e-7, equal_nan=True)
+    return bool(a == b)
 
 
 def quantize_model(

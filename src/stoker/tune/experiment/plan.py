@@ -3,21 +3,170 @@
 import dataclasses
 import itertools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from stoker.config import Config, resolve
+from stoker.config import Config, resolve, settings_of
+from stoker.config.schema import About
+from stoker.config.sources import closest
+from stoker.decisions.evaluation.decider import CONCURRENCY, Json
+from stoker.decisions.evaluation.report.figures import figure
+from stoker.decisions.metrics import BINS
 from stoker.errors import ConfigError
 from stoker.system.textfile import read_text
-from stoker.tune.experiment import tables, targets
-from stoker.tune.experiment.keys import SET_BY_STAGES, TABLE_NAMES, Table, build, names, parsed, spelt_right, within
 from stoker.tune.settings import ChainSettings, TuneSettings
 
 T = TypeVar("T")
-
+Table = dict[str, Any]
+SET_BY_STAGES = ("model", "revision", "lora", "decisions")
+_PLAIN = ("accuracy", "accuracy_gain", "nll", "brier", "ece", "capability", "intelligence", "calibration")
+THINKING = ("escalated", "direct_accuracy", "agreement", "disagreement_auroc")
+SHARES = ("accuracy", "accuracy_gain", "ece", *THINKING)
+PATHS = {
+    **{name: name for name in (*_PLAIN, "decisions_per_second")},
+    **{name: f"thinking.{name}" for name in THINKING},
+    **{f"latency_{name}_ms": f"latency_ms.{name}" for name in ("p50", "p90", "p99")},
+}
+# So that 0.7 - 0.4 is a gain of at least 0.3.
+_ROUNDING = 1e-9
 VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Top:
+    version: Annotated[int, About("The plan's format.", least=1)] = 1
+    models: Annotated[tuple[str, ...], About("The candidate bases.")]
+    output: Annotated[str | None, About("The folder for all that is made.")] = None
+    choose_by: Annotated[Literal["accuracy", "nll"], About("The dev figure that decides; the other breaks ties.")] = (
+        "accuracy"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: Annotated[str, About("Labelled lines to learn from.")]
+    dev: Annotated[str, About("Labelled lines for every choice, and for calibration.")]
+    test: Annotated[str, About("Labelled lines for the final figures.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    limit: Annotated[int | None, About("Use a sample of this many dev lines.", least=1)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smoke:
+    steps: Annotated[int, About("Steps of the trial run; 0 leaves it out.", least=0)] = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge:
+    dtype: Annotated[Literal["auto", "f32", "bf16", "f16"], About("The merged weights' type.")] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrate:
+    thinking: Annotated[Literal["never", "always", "auto"], About("When to reason first.")] = "never"
+    thinking_budget: Annotated[int | None, About("The most tokens in a chain.", least=1)] = None
+    thinking_votes: Annotated[int | None, About("Chains for each question.", least=1, most=64)] = None
+    max_escalated: Annotated[float, About("The most questions that auto may think about.", least=0, most=1)] = 1.0
+    orders: Annotated[int | None, About("Orders of a choice's options to average.", least=1, most=64)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate:
+    bins: Annotated[int, About("The bins of ECE.", least=1, most=1000)] = BINS
+    shuffle_options: Annotated[bool, About("Give each choice's options in a random order.")] = False
+    concurrency: Annotated[int, About("Requests in flight.", least=1, most=1024)] = CONCURRENCY
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    at_least: Annotated[float | None, About("The least that meets the target.")] = None
+    at_most: Annotated[float | None, About("The most that meets the target.")] = None
+
+
+_TABLES: dict[str, type] = {
+    "data": Data,
+    "probe": Probe,
+    "smoke": Smoke,
+    "train": TuneSettings,
+    "chains": ChainSettings,
+    "merge": Merge,
+    "calibrate": Calibrate,
+    "evaluate": Evaluate,
+    "engine": Config,
+}
+TABLE_NAMES = (*_TABLES, "sweep", "targets")
+
+
+def build(kind: type[T], given: object) -> T:
+    values = parsed(kind, given)
+    for setting in settings_of(kind):
+        if setting.default is dataclasses.MISSING and setting.name not in values:
+            raise ConfigError(f"{setting.name} is required")
+    return kind(**values)
+
+
+def parsed(kind: type, given: object) -> Table:
+    settings = {setting.name: setting for setting in settings_of(kind)}
+    return {key: settings[key].parse(value) for key, value in spelt_right(given, settings).items()}
+
+
+def spelt_right(given: object, known: Collection[str]) -> Table:
+    """Keys may be spelt as flags are."""
+    if not isinstance(given, dict):
+        raise ConfigError("must be a table")
+    table = {}
+    for key, value in given.items():
+        name = key.lower().replace("-", "_")
+        if name not in known:
+            raise ConfigError(f"unknown key {key!r}; {_hint(name, known)}")
+        if name in table:
+            raise ConfigError(f"{name} is set twice")
+        table[name] = value
+    return table
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    initials = {"".join(word[0] for word in each.split("_")): each for each in known if "_" in each}
+    if meant := closest(name, known) or initials.get(name):
+        return f"did you mean {meant!r}?"
+    homes = {f"in [{table}]": kind for table, kind in _TABLES.items()} | {"above the first table": Top}
+    for home, kind in homes.items():
+        if name in names(kind) and name not in SET_BY_STAGES:
+            return f"it belongs {home}"
+    if len(holding := [each for each in known if name in each.split("_") or each.startswith(name)]) == 1:
+        return f"did you mean {holding[0]!r}?"
+    return f"there are {', '.join(known)}"
+
+
+def names(kind: type) -> list[str]:
+    return [setting.name for setting in settings_of(kind)]
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place} {error}") from None
+
+
+def check_targets(targets: Mapping[str, Bounds], base: Json, tuned: Json) -> list[Json]:
+    """A figure that could not be measured misses its target."""
+    figures = tuned | {"accuracy_gain": tuned["accuracy"] - base["accuracy"]}
+    checked = []
+    for name, bounds in targets.items():
+        value, least, most = figure(figures, PATHS[name]), bounds.at_least, bounds.at_most
+        met = value is not None and (least is None or value >= least - _ROUNDING)
+        met = met and (most is None or value <= most + _ROUNDING)
+        wanted = [f"{words} {each:g}" for words, each in (("at least", least), ("at most", most)) if each is not None]
+        checked.append({"name": name, "wanted": " and ".join(wanted), "value": value, "met": met})
+    return checked
 
 
 @dataclass(frozen=True)
@@ -42,15 +191,15 @@ class Plan:
     models: Mapping[str, Config]
     choose_by: str
     data: Mapping[str, Path]
-    probe: tables.Probe
+    probe: Probe
     chains: ChainSettings | None
-    smoke: tables.Smoke
+    smoke: Smoke
     sweep: list[SweepPoint]
     train: TuneSettings
-    merge: tables.Merge
-    calibrate: tables.Calibrate
-    evaluate: tables.Evaluate
-    targets: Mapping[str, tables.Bounds]
+    merge: Merge
+    calibrate: Calibrate
+    evaluate: Evaluate
+    targets: Mapping[str, Bounds]
 
 
 def read_plan(path: Path, output: Path | None = None) -> Plan:
@@ -62,7 +211,7 @@ def read_plan(path: Path, output: Path | None = None) -> Plan:
             raise ConfigError(f"not valid TOML: {error}") from None
         if type(version := given.get("version")) is int and version > VERSION:
             raise ConfigError(f"it has version {version}, and this stoker reads {VERSION}; upgrade stoker")
-        plan = _plan(path, output, spelt_right(given, [*names(tables.Top), *TABLE_NAMES]))
+        plan = _plan(path, output, spelt_right(given, [*names(Top), *TABLE_NAMES]))
         _check_together(plan)
         return plan
 
@@ -75,7 +224,7 @@ def _plan(path: Path, output: Path | None, given: Table) -> Plan:
         with within(f"[{name}]"):
             return build(kind, given.get(name, {}))
 
-    top = build(tables.Top, {key: value for key, value in given.items() if key not in TABLE_NAMES})
+    top = build(Top, {key: value for key, value in given.items() if key not in TABLE_NAMES})
     with within("[engine]"):
         engine = spelt_right(given.get("engine", {}), [each for each in names(Config) if each not in SET_BY_STAGES])
         if isinstance(template := engine.get("chat_template"), str):
@@ -88,23 +237,21 @@ def _plan(path: Path, output: Path | None, given: Table) -> Plan:
     with within("[sweep]"):
         sweep = _sweep(given["sweep"], train) if "sweep" in given else []
     with within("[targets]"):
-        bounds = {
-            name: _bounds(name, each) for name, each in spelt_right(given.get("targets", {}), targets.PATHS).items()
-        }
+        bounds = {name: _bounds(name, each) for name, each in spelt_right(given.get("targets", {}), PATHS).items()}
     return Plan(
         path,
         output.expanduser().resolve() if output else beside(top.output or f"{path.stem}.run"),
         models,
         top.choose_by,
-        {name: beside(file) for name, file in vars(table("data", tables.Data)).items()},
-        table("probe", tables.Probe),
+        {name: beside(file) for name, file in vars(table("data", Data)).items()},
+        table("probe", Probe),
         table("chains", ChainSettings) if "chains" in given else None,
-        table("smoke", tables.Smoke),
+        table("smoke", Smoke),
         sweep,
         train,
-        table("merge", tables.Merge),
-        table("calibrate", tables.Calibrate),
-        table("evaluate", tables.Evaluate),
+        table("merge", Merge),
+        table("calibrate", Calibrate),
+        table("evaluate", Evaluate),
         bounds,
     )
 
@@ -129,12 +276,12 @@ def changed(settings: TuneSettings, values: Table) -> TuneSettings:
     return dataclasses.replace(settings, **unset | values)
 
 
-def _bounds(name: str, given: object) -> tables.Bounds:
+def _bounds(name: str, given: object) -> Bounds:
     if not isinstance(given, dict) or not given:
         raise ConfigError(f"{name} needs a bound, such as {name} = {{ at_least = 0.9 }} or {{ at_most = 0.1 }}")
     with within(f"{name}:"):
-        bounds = build(tables.Bounds, given)
-        if name in targets.SHARES and any(abs(each) > 1 for each in given.values()):
+        bounds = build(Bounds, given)
+        if name in SHARES and any(abs(each) > 1 for each in given.values()):
             raise ConfigError("it is a share, so write 93% as 0.93")
         if bounds.at_least is not None and bounds.at_most is not None and bounds.at_least > bounds.at_most:
             raise ConfigError("at_least is over at_most")
@@ -149,7 +296,7 @@ def _check_together(plan: Plan) -> None:
         raise ConfigError("an experiment measures decisions, so the objective cannot be chat; use `stoker tune`")
     if plan.calibrate.thinking != "never" and "pointer" in objectives:
         raise ConfigError("a pointer head cannot think; change the objective, or thinking in [calibrate]")
-    if plan.calibrate.thinking == "never" and (unmeasured := plan.targets.keys() & targets.THINKING):
+    if plan.calibrate.thinking == "never" and (unmeasured := plan.targets.keys() & THINKING):
         raise ConfigError(f'the target {min(unmeasured)} needs thinking = "always" or "auto" in [calibrate]')
     for source in (plan.path, *plan.data.values(), *(Path(each.model) for each in plan.models.values())):
         if source.exists() and source.resolve().is_relative_to(plan.output):

@@ -1,26 +1,135 @@
 """An experiment from its plan to its report."""
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
+from stoker.checkpoint.selection import DECISION_SETTINGS
+from stoker.config import Config
 from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.evaluation.report.page import write_page
+from stoker.errors import StokerError
 from stoker.system.progress import Progress, no_progress
-from stoker.system.textfile import write_text
+from stoker.system.textfile import read_text, write_text
 from stoker.tune.base import Base
 from stoker.tune.data import DataFile, fitted_to
-from stoker.tune.experiment.ledger import VERSION, Ledger
-from stoker.tune.experiment.plan import Plan
-from stoker.tune.experiment.stages import Stages
-from stoker.tune.experiment.targets import check_targets
-from stoker.tune.experiment.work import Work, for_training
-from stoker.tune.extra import require_extra
+from stoker.tune.errors import require_extra
+from stoker.tune.experiment.ledger import VERSION, Done, Ledger
+from stoker.tune.experiment.plan import Plan, changed, check_targets
+from stoker.tune.experiment.work import CHAINS, Work, for_training
 from stoker.tune.output import writing
+from stoker.tune.settings import TuneSettings
 
+logger = logging.getLogger("stoker")
 REPORT, RESULTS, MODEL = "report.html", "results.json", "model"
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`folders` has the files of each candidate."""
+
+    plan: Plan
+    files: Mapping[str, DataFile]
+    folders: Mapping[str, Path]
+    ledger: Ledger
+    work: Work
+
+    def run(self) -> Json:
+        plan, stage = self.plan, self.ledger.stage
+        probes = {name: self._probe(name) for name in plan.models}
+        chosen = self._choose("base", {name: each.result for name, each in probes.items()})
+        base = plan.models[chosen]
+        chains = self._chains(base)
+        data = chains.folder / CHAINS if chains else plan.data["train"]
+        shared = {
+            "base": self._identity(base),
+            "device": _bearing_on_results(for_training(base)),
+            "train data": chains.digest if chains else self.files["train"].digest,
+            "dev data": self.files["dev"].digest,
+        }
+
+        def fit(name: str, work: Any, settings: TuneSettings, part: str = "") -> Done:
+            return stage(name, shared | {"settings": settings}, partial(work, base, data, settings), part)
+
+        if plan.smoke.steps:
+            first = plan.sweep[0].short if plan.sweep else plan.train
+            fit("smoke", self.work.smoke, changed(first, {"steps": plan.smoke.steps, "dev_passes": 1}))
+        trials = {each.name: fit("sweep", self.work.trial, each.short, each.name).result for each in plan.sweep}
+        best = self._choose("settings", {name: each["dev"] for name, each in trials.items()}) if trials else None
+        trained = fit(
+            "train", self.work.train, next((each.full for each in plan.sweep if each.name == best), plan.train)
+        )
+
+        inputs = {"base": shared["base"], "adapter": trained.digest, "settings": plan.merge}
+        merged = stage("merge", inputs, partial(self.work.merge, _at(for_training(base), trained)))
+        inputs = self._asking(base, merged.digest, "dev") | {"settings": plan.calibrate}
+        final = stage("calibrate", inputs, partial(self.work.calibrate, _at(base, merged)))
+        calibrated_base = replace(base, decisions=str(probes[chosen].folder / DECISION_SETTINGS))
+        return {
+            "model": str(final.folder),
+            "chosen_base": chosen,
+            "chosen_settings": best,
+            "probes": {name: each.result for name, each in probes.items()},
+            "chains": chains.result if chains else None,
+            "sweep": trials,
+            "train": trained.result,
+            "base": self._evaluate("base", calibrated_base, [shared["base"], probes[chosen].digest]),
+            "tuned": self._evaluate("tuned", _at(base, final), final.digest),
+        }
+
+    def _probe(self, name: str) -> Done:
+        config = self.plan.models[name]
+        inputs = self._asking(config, self._identity(config), "dev") | {
+            "settings": [self.plan.probe, self.plan.calibrate]
+        }
+        return self.ledger.stage("probe", inputs, partial(self.work.probe, config), name)
+
+    def _chains(self, base: Config) -> Done | None:
+        if not self.plan.chains:
+            return None
+        inputs = self._asking(base, self._identity(base), "train") | {"settings": self.plan.chains}
+        return self.ledger.stage("chains", inputs, partial(self.work.chains, base))
+
+    def _evaluate(self, part: str, config: Config, model: object) -> Json:
+        inputs = self._asking(config, model, "test") | {"settings": self.plan.evaluate}
+        return self.ledger.stage(
+            "evaluate", inputs, partial(self.work.evaluate, config, self.files["test"]), part
+        ).result
+
+    def _choose(self, what: str, on_dev: Mapping[str, Json | None]) -> str:
+        def rank(figures: Json) -> tuple[float, float]:
+            accuracy, nll = -figures["accuracy"], figures["nll"]
+            return (accuracy, nll) if self.plan.choose_by == "accuracy" else (nll, accuracy)
+
+        if not (ranks := {name: rank(each) for name, each in on_dev.items() if each}):
+            raise StokerError("the loss was not finite in any trial of the sweep; try lower learning rates")
+        chosen = min(ranks, key=ranks.__getitem__)
+        logger.info("Chose the %s %s, by %s on the dev data", what, chosen, self.plan.choose_by)
+        self.ledger.log("chose", stage="choose", what=what, chosen=chosen, by=self.plan.choose_by, dev=on_dev)
+        return chosen
+
+    def _asking(self, config: Config, model: object, data: str) -> dict[str, object]:
+        return {"model": model, "engine": _bearing_on_results(config), f"{data} data": self.files[data].digest}
+
+    def _identity(self, config: Config) -> list[str]:
+        """An adapter names its base, so the name counts as well as the files."""
+        return [config.model, self.ledger.digests.of(self.folders[config.model])]
+
+
+def _at(config: Config, stage: Done) -> Config:
+    return replace(config, model=str(stage.folder), revision=None, decisions=None)
+
+
+def _bearing_on_results(config: Config) -> list[object]:
+    template = config.chat_template and read_text(Path(config.chat_template))
+    paths_and_means: dict[str, Any] = dict.fromkeys(("threads", "hf_token", "chat_template", "decisions"))
+    return [replace(config, model="-", offline=False, **paths_and_means), template]
 
 
 def run_experiment(plan: Plan, progress: Progress = no_progress) -> Json:

@@ -6,7 +6,7 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stoker.planning import triton_scratch
+from stoker.planning import scratch
 from tests.backends.torch.triton import shapes
 from tests.backends.torch.triton.launches import recorded_launches
 
@@ -42,9 +42,9 @@ def assert_close(predicted, found):
 @pytest.mark.parametrize("rows", [1, 16, 200, 2048])
 def test_products(arch, rows):
     for method, outputs, columns in ("linear", 2048, 6144), ("gated_linear", 14336, 4096):
-        predicted = triton_scratch.linear_scratch(rows, outputs, columns, 2, arch >= 80, method == "gated_linear")
+        predicted = scratch.linear_scratch(rows, outputs, columns, 2, arch >= 80, method == "gated_linear")
         assert_close(predicted, traced(arch, rows, 1, method, "Q4_K", outputs, columns) - 2 * rows * outputs)
-    predicted = triton_scratch.experts_scratch(rows, 8, 256, 2048, 512, 2, arch >= 80)
+    predicted = scratch.experts_scratch(rows, 8, 256, 2048, 512, 2, arch >= 80)
     found = traced(arch, rows, 1, "experts", "NVFP4_PAIRS", 256, 8, 2048, 512, 900)
     assert_close(predicted + 4 * rows * 2048, found)
 
@@ -53,4 +53,4 @@ def test_products(arch, rows):
 @pytest.mark.parametrize(("rows", "runs"), [(1, 1), (16, 16), (64, 1), (256, 256), (2048, 4)])
 def test_attention(arch, rows, runs):
     found = traced(arch, rows, runs, "attention", 16, 2, 256) - 2 * rows * 16 * 256
-    assert found - 4096 <= triton_scratch.attention_scratch(rows, 16, 2, 256) <= 40 << 20
+    assert found - 4096 <= scratch.attention_scratch(rows, 16, 2, 256) <= 40 << 20

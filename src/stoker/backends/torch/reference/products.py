@@ -1,16 +1,147 @@
 """Matrix products, on weights that are unpacked a run of panels at a time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stoker._native import PANEL_ROWS
+from stoker.backends.matrix import Layout
 from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Weights
 from stoker.backends.torch.reference.rowwise import gate
-from stoker.backends.torch.reference.unpack import panel_runs, row_terms, take_rows, unpack
 from stoker.graph.program import Gating, Routing
 from stoker.planning.limits import UNPACKED_WEIGHTS, rows_within
+
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_CODEBOOKS = {
+    "fp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # doubled
+    "non_linear": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+}
+
+
+# From packed panels to plain rows. `native/weights/layout.h` describes the bytes.
+
+
+def unpack(weights: Weights, first: int, last: int, dtype: torch.dtype) -> Tensor:
+    """The rows of panels `first` to `last`, with their row scales: [row, column]."""
+    packed = weights.packed
+    start, stop = first * PANEL_ROWS, min(last * PANEL_ROWS, packed.rows)
+    panels = _decode(packed.layout, _panels(weights)[first:last])
+    if packed.scales_at is None:  # floats are converted and transposed in one pass
+        return panels.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)[: stop - start]
+    return (panels.flatten(0, 1)[: stop - start] * row_terms(weights, packed.scales_at)[start:stop, None]).to(dtype)
+
+
+def panel_runs(weights: Weights) -> Iterator[tuple[int, int]]:
+    """Runs that cover the matrix, each small enough to unpack."""
+    panels = -(-weights.packed.rows // PANEL_ROWS)
+    run = rows_within(UNPACKED_WEIGHTS, PANEL_ROWS * weights.packed.columns)
+    return ((first, min(first + run, panels)) for first in range(0, panels, run))
+
+
+def take_rows(weights: Weights, rows: Tensor) -> Tensor:
+    """As fp32. Each row's whole panel is decoded."""
+    packed, rows = weights.packed, rows.long()
+    panels = _decode(packed.layout, _panels(weights).index_select(0, rows // PANEL_ROWS))
+    taken = panels.gather(1, (rows % PANEL_ROWS)[:, None, None].expand(-1, 1, packed.columns))[:, 0].float()
+    if packed.scales_at is not None:
+        taken *= row_terms(weights, packed.scales_at).index_select(0, rows)[:, None]
+    return taken
+
+
+def row_terms(weights: Weights, at: int) -> Tensor:
+    """The row scales or the biases."""
+    return weights.memory[at : at + 4 * weights.packed.rows].view(torch.float32)
+
+
+def _panels(weights: Weights) -> Tensor:
+    packed = weights.packed
+    size = -(-packed.rows // PANEL_ROWS) * packed.panel_bytes
+    return weights.memory[packed.panels_at : packed.panels_at + size].view(-1, packed.panel_bytes)
+
+
+def _decode(layout: Layout, panels: Tensor) -> Tensor:
+    """[panel, byte] -> [panel, row, column]"""
+    count = len(panels)
+    if layout.element in _FLOATS:
+        return panels.view(_FLOATS[layout.element]).view(count, -1, PANEL_ROWS).transpose(1, 2)
+    if layout.block == 1:
+        return _e4m3(panels.view(count, -1, PANEL_ROWS).transpose(1, 2).contiguous())
+    blocks = panels.view(count, -1, layout.block_bytes)
+    header, body = blocks[..., : layout.header_bytes], blocks[..., layout.header_bytes :]
+    if layout.element == "f8":
+        values = _e4m3(body.unflatten(2, (-1, PANEL_ROWS)).permute(0, 3, 1, 2).contiguous())
+        return values.mul_(header.contiguous().view(torch.float32).transpose(1, 2)[..., None]).flatten(2)
+    values = _values(layout, _codes(layout, body)).view(count, PANEL_ROWS, blocks.shape[1], -1, layout.group)
+    scales, offsets = _scales(layout, header)
+    values *= scales.permute(0, 3, 1, 2)[..., None]
+    if offsets is not None:
+        values += offsets.permute(0, 3, 1, 2)[..., None]
+    return values.flatten(2)
+
+
+def _e4m3(codes: Tensor) -> Tensor:
+    """Its bits, moved into an fp16, are the value over 256. Old cards and MPS have no fp8."""
+    bits = codes.view(torch.int8).to(torch.int16)
+    bits <<= 7
+    bits &= ~0x4000
+    return bits.view(torch.float16).float().mul_(256)
+
+
+def _codes(layout: Layout, body: Tensor) -> Tensor:
+    """[panel, block, byte] -> [panel, row, block, strip, step, 4 columns]"""
+    vectors: Tensor = body.unflatten(2, (-1, layout.bits, PANEL_ROWS, 4)).permute(0, 4, 1, 2, 3, 5)
+    if layout.bits == 8:
+        return vectors.contiguous().view(torch.int8)
+    low = 4 if layout.bits >= 4 else 2
+    codes = _plane(vectors[..., :low, :], low)
+    if layout.bits > low:
+        codes |= _plane(vectors[..., low:, :], layout.bits - low) << low
+    return codes
+
+
+def _plane(vectors: Tensor, bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=vectors.device)[:, None]
+    codes = vectors.contiguous().unsqueeze(-2) >> shifts
+    codes &= (1 << bits) - 1
+    return codes.flatten(-3, -2)
+
+
+def _values(layout: Layout, codes: Tensor) -> Tensor:
+    if layout.codebook != "none":
+        book = torch.tensor(_CODEBOOKS[layout.codebook], dtype=torch.float32)
+        return book.to(codes.device, non_blocking=codes.is_cuda).index_select(0, codes.flatten().int())
+    # Where there are offsets, the bias only serves the CPU's integer sums.
+    return codes.float() if layout.offsets or not layout.bias else codes.float().sub_(layout.bias)
+
+
+def _scales(layout: Layout, header: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Scales and offsets, each [panel, block, group or 1, row]."""
+    split = 2 * PANEL_ROWS * layout.halves
+    fields = header[..., split:].unflatten(2, (layout.bytes, PANEL_ROWS))
+    if layout.scales == "e8m0":
+        return (fields.int() << 23).view(torch.float32) * 0.5, None
+    if layout.scales == "e4m3":
+        return _e4m3(fields.contiguous()) * 0.5, None
+    halves = header[..., :split].contiguous().view(torch.float16).float().unflatten(2, (layout.halves, PANEL_ROWS))
+    first, second = halves[:, :, :1], halves[:, :, 1:]
+    match layout.scales:
+        case "half_offset":
+            return first, second
+        case "half_zero":
+            return first, -first * fields
+        case "signed":
+            return first * fields.contiguous().view(torch.int8), None
+        case "nibbles":
+            return first * (fields & 15), -second * (fields >> 4)
+        case "six_bit":
+            scales, least, low = fields.split(4, dim=2)
+            scales = torch.cat([scales & 63, (low & 15) | (scales >> 2 & 48)], 2)
+            least = torch.cat([least & 63, (low >> 4) | (least >> 2 & 48)], 2)
+            return first * scales, -second * least
+    return first, None
 
 
 def embed(batch: DeviceBatch, table: Weights | Dense, scale: float, out: Tensor) -> None:

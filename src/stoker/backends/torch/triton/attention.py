@@ -14,8 +14,7 @@ from torch import Tensor
 
 from stoker.backends.torch import flash
 from stoker.backends.torch.kernels import DeviceBatch, Pages
-from stoker.backends.torch.triton.launch import launch
-from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
+from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run
 from stoker.graph.program import Reach
 from stoker.planning.limits import LONG_RUN
 from stoker.planning.tiles import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count, suits_flash

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.kernels import DeviceBatch, Norm
-from stoker.backends.torch.triton.launch import launch
+from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run
 from stoker.backends.torch.triton.rowwise import inverse_rms
-from stoker.backends.torch.triton.runs import Rows, read_rows, read_run
 from stoker.planning.tiles import ceil_div
 
 _CHANNELS, _ROWS = 128, 16

@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.kernels import DeviceBatch
-from stoker.backends.torch.triton.launch import launch
-from stoker.backends.torch.triton.runs import Rows, read_rows, read_run, read_stored
+from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run, read_stored
 from stoker.planning import tiles
 from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN
 from stoker.planning.tiles import ceil_div, power_of_two

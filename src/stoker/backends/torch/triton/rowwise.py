@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.kernels import Dense, Norm, Weights
-from stoker.backends.torch.triton.launch import aligned, launch
+from stoker.backends.torch.triton.launch import Rows, aligned, launch, read_rows
 from stoker.backends.torch.triton.panels import Matrix, read_tile, row_scales
-from stoker.backends.torch.triton.runs import Rows, read_rows
 from stoker.graph.program import Gating
 from stoker.planning.tiles import ceil_div, power_of_two
 

@@ -10,7 +10,7 @@ from stoker import _native
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.batches import delta_blocks
 from stoker.backends.torch.kernels import Dense, DeviceBatch, Draws, Edits, ExpertWeights, Run, Weights
-from stoker.backends.torch.reference.unpack import unpack
+from stoker.backends.torch.reference.products import unpack
 
 PAGE_TOKENS = 32
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

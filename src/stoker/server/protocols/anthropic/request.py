@@ -12,8 +12,7 @@ from stoker.server.protocols.anthropic.errors import NO_THREADS
 from stoker.server.protocols.anthropic.history import BLOCKS, TURNS, Content, Turn, read_history
 from stoker.server.protocols.anthropic.tools import TOOLS, read_tools
 from stoker.server.protocols.blocks.fields import CHAT_ONLY, NO_EDITS, ReplyRequest
-from stoker.server.protocols.openai.constraints import Constraint
-from stoker.server.protocols.openai.fields import generation_fields
+from stoker.server.protocols.openai.fields import Constraint, generation_fields
 
 
 class _Thinking(msgspec.Struct):

@@ -12,8 +12,7 @@ from stoker.errors import RequestError
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, T, convert
 from stoker.server.http.known import warn_once
-from stoker.server.protocols.openai.constraints import Constraint
-from stoker.server.protocols.openai.fields import GenerationRequest
+from stoker.server.protocols.openai.fields import Constraint, GenerationRequest
 
 # Chat Completions has these, and one reply in blocks has no place for what they ask.
 CHAT_ONLY = ("echo", "enable_thinking", "logprobs", "prompt_logprobs", "reasoning_effort", "continue_final_message")

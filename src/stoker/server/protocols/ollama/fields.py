@@ -9,7 +9,7 @@ from stoker.errors import RequestError
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, model_named_in, whole
 from stoker.server.http.known import Fields
-from stoker.server.protocols.openai.unsupported import UNSUPPORTED
+from stoker.server.protocols.openai.fields import UNSUPPORTED
 
 # By the engine's name.
 _OPTIONS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"} | {

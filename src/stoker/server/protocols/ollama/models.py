@@ -4,8 +4,8 @@ import hashlib
 import re
 
 from stoker.errors import RequestError
-from stoker.server.entry import Entry
 from stoker.server.http.bodies import Json
+from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Route
 from stoker.server.protocols.ollama.fields import model_name
 from stoker.server.protocols.ollama.replies import Wording, finished, timestamp

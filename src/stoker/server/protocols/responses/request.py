@@ -13,8 +13,7 @@ from stoker.server.http.bodies import Json, convert
 from stoker.server.http.errors import HttpError
 from stoker.server.http.known import Fields, warn_once
 from stoker.server.protocols.blocks.fields import CHAT_ONLY, NO_EDITS, ReplyRequest, placed, read
-from stoker.server.protocols.openai.constraints import Constraint
-from stoker.server.protocols.openai.fields import generation_fields
+from stoker.server.protocols.openai.fields import Constraint, generation_fields
 from stoker.server.protocols.responses.history import ITEMS, read_history
 from stoker.server.protocols.responses.store import Store
 from stoker.server.protocols.responses.tools import TOOL_CHOICE, TOOLS, Toolbox

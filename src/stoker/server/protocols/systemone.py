@@ -1,17 +1,42 @@
-"""The three ways of asking: all questions at once, one at a time, and one choice in several orders."""
+"""TypeSafe's System One API for typed decisions, with kev's additions."""
 
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
+from stoker.config import ServerConfig
 from stoker.decisions.deliberation import Deliberation
 from stoker.decisions.questions import DecisionRequest, ShapeError, read_request
 from stoker.llm.model import Model
 from stoker.server.exchange import StagedExchange
 from stoker.server.http.bodies import Json, whole
+from stoker.server.http.errors import problem_of
+from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 
+_TYPES = {
+    "api_usage_error": "api_usage_error",
+    "model_not_found": "api_usage_error",
+    "context_length_exceeded": "max_tokens_exceeded",
+    "invalid_api_key": "authentication_error",
+}
 _MOST_PERMUTATIONS = 64
+CLIENTS_DEFAULTS = ("jev-latest", "kev-latest")
+
+
+def refusal(error: Exception) -> tuple[int, Json]:
+    problem = problem_of(error)
+    if isinstance(error, ShapeError):
+        return 422, {"detail": [{"type": error.code, "loc": ["body", *error.location], "msg": error.problem}]}
+    if problem.code == "invalid_json":
+        return 422, {"detail": [{"type": "json_invalid", "loc": ["body"], "msg": problem.message}]}
+    if problem.code in _TYPES:
+        status = 400 if problem.status == 404 else problem.status
+        return status, {"detail": {"error_type": _TYPES[problem.code], "message": problem.message}}
+    return problem.status, {"detail": problem.message}
 
 
 class DecisionExchange(StagedExchange):
@@ -101,3 +126,44 @@ def _integer(body: Json, name: str, default: int) -> int:
     if type(value) is not int:
         raise ShapeError((name,), "must be a whole number", "int_type")
     return value
+
+
+def systemone_protocol(config: ServerConfig) -> Protocol:
+    """The names that clients send by default mean the first model, unless a model or an alias has taken them."""
+    taken = [name for each in config.each_model() for name in (each.name, *each.adapters)]
+    free = [
+        name
+        for name in CLIENTS_DEFAULTS
+        if name not in taken and not any(fnmatchcase(name, pattern) for pattern, _ in config.aliases)
+    ]
+    named = partial(_model_name, free)
+    return Protocol(
+        [
+            ModelRoute("/v1/systemone", together),
+            ModelRoute("/v1/systemone/separate", separately),
+            ModelRoute("/v1/systemone/permute", permuted, model_name=lambda body: named(body.get("request"))),
+            Route("GET", "/v1/models", partial(_list_models, free)),
+        ],
+        model_name=named,
+        prefix="/v1/systemone",
+        header="x-typesafe-sdk",
+        refusal=refusal,
+        request_id_header="x-typesafe-request-id",
+    )
+
+
+def _model_name(free: list[str], body: object) -> str | None:
+    name = body.get("model") if isinstance(body, dict) else None
+    if not isinstance(name, str | None):
+        raise ShapeError(("model",), "must be a string", "string_type")
+    return None if name in free else name
+
+
+async def _list_models(free: list[str], call: Call) -> Json:
+    day = datetime.fromtimestamp(call.pool.created, UTC).date().isoformat()
+    cards = []
+    for asked in dict.fromkeys((*call.pool.names, *CLIENTS_DEFAULTS)):
+        entry, name = call.pool.find(None if asked in free else asked)
+        what = "Served by stoker" if name == entry.name else f"An adapter of {entry.name}"
+        cards.append({"name": asked, "description": what if asked == name else f"Means {name}", "release_date": day})
+    return {"models": cards}

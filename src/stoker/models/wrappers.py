@@ -1,7 +1,8 @@
-"""The text model inside a multimodal checkpoint."""
+"""Checkpoints that hold a text model in another form: inside a multimodal one, or without its head."""
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from stoker.checkpoint.weight import Weight
 from stoker.models.settings import Settings
@@ -16,7 +17,6 @@ WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "smolvlm": ("llama", False),
 }
-
 # Each release of transformers has nested these in its own order.
 _TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.|text_model\.)+(model\.)?")
 
@@ -47,3 +47,34 @@ def text_weights(weights: Mapping[str, Weight]) -> dict[str, Weight]:
                 name = plain
         renamed[name] = weight
     return renamed
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    return _architecture(config).endswith("ForSequenceClassification")
+
+
+def lacks_head(config: Mapping[str, Any], weights: Mapping[str, Weight], tied: bool) -> bool:
+    saved_alone = _architecture(config).endswith("Model") and not tied and "lm_head.weight" not in weights
+    return is_classifier(config) or _is_bare(weights) or saved_alone
+
+
+def prefixed(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Under the names that a decoder's tensors have beside a head."""
+    prefix = "model." * _is_bare(weights)
+    return {name if name == "lm_head.weight" else prefix + name: weight for name, weight in weights.items()}
+
+
+def with_embeddings(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A tied model may store its one table under the head's name."""
+    if "model.embed_tokens.weight" in weights or _is_bare(weights):
+        return dict(weights)
+    return {"model.embed_tokens.weight" if name == "lm_head.weight" else name: each for name, each in weights.items()}
+
+
+def _is_bare(weights: Mapping[str, Weight]) -> bool:
+    return "embed_tokens.weight" in weights
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""

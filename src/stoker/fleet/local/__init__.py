@@ -1,1 +1,0 @@
-"""The default deployer: supervised processes on this machine."""

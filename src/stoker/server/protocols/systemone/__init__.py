@@ -1,1 +1,0 @@
-"""TypeSafe's System One API for typed decisions, with kev's additions."""

@@ -1,1 +1,0 @@
-"""Files of requests in OpenAI's batch format, run to a file of results that survives a kill."""
