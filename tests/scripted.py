@@ -16,7 +16,7 @@ import tokenizers
 from huggingface_hub import snapshot_download
 
 import stoker
-from stoker.backends.runner import CacheLayout, Reading
+from stoker.backends.runner import Reading
 from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import tool_format_of
 from stoker.chat.formats.writing import write_calls
@@ -28,6 +28,7 @@ from stoker.engine.core import Core
 from stoker.engine.engine import Engine
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.validation import Limits
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 from stoker.llm.model import Model
 from tests.server.harness import NAME, WatchedEngine, serving

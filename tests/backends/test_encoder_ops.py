@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources, Segment
-from stoker.backends.runner import CacheLayout, Chunk
+from stoker.backends.runner import Chunk
 from stoker.backends.torch.batches import Bounds, Description
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
+from stoker.graph.cache import CacheLayout
 from stoker.graph.ops import Ops
 
 LENGTHS = [1, 33, 600, 7, 40, 64, 1]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from stoker import _native
-from stoker.backends.cpu.packing import Packer
 from stoker.checkpoint.formats import FORMATS, GGUF_FORMATS
 from stoker.checkpoint.weight import Weight
+from stoker.graph.packing import Packer
 from stoker.graph.program import Projection
 from tests.checkpoint.quantized.schemes import (
     F8,

@@ -5,11 +5,11 @@ import logging
 import os
 import time
 
-from stoker.backends.runner import CacheLayout
 from stoker.engine.cache.blocks import CacheBudget
 from stoker.engine.engine import Engine
 from stoker.engine.validation import Limits
 from stoker.errors import EngineError, ModelError
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 from tests.engine.fake import VOCAB, Letters, new_core
 

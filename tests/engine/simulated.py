@@ -2,9 +2,10 @@
 
 import random
 
-from stoker.backends.runner import CacheLayout, Reading
+from stoker.backends.runner import Reading
 from stoker.engine.cache.blocks import CacheBudget
 from stoker.engine.request import Failed
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 
 LAYOUT = CacheLayout(32, (Reach(),), (1,))

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from stoker.backends.runner import CacheLayout, Chunk
+from stoker.backends.runner import Chunk
 from stoker.engine.cache.blocks import CacheBudget
 from stoker.engine.media import PromptMedia
 from stoker.engine.request import Failed, Group, Media, Probe
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 from tests.engine.fake import add, finish, new_core
 from tests.engine.test_scheduler import AMPLE, FULL, LAYOUTS, RECURRENT, tokens

@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pytest
 
-from stoker.backends.runner import CacheLayout
 from stoker.engine.cache import slots
 from stoker.engine.cache.blocks import Cache, CacheBudget
 from stoker.engine.request import Failed, Group, Media, Probe
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 from tests.engine import simulated
 from tests.engine.fake import VOCAB, Eager, FlakyRunner, add, finish, new_core, replies

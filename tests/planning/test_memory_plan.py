@@ -1,8 +1,8 @@
 import pytest
 
-from stoker.backends.runner import CacheLayout
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Reach
 from stoker.planning.memory_plan import plan_memory
 

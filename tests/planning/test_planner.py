@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from stoker.backends.cpu.packing import matrix_of
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.graph.cache import DeviceCacheMap
+from stoker.graph.packing import matrix_of
 from stoker.graph.pipeline import split
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.planner import place

@@ -9,39 +9,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from stoker.checkpoint.weight import Floats
-from stoker.graph.program import Reach
+from stoker.graph.cache import CacheLayout
 
 NO_PAGE = -1
-
-
-@dataclass(frozen=True)
-class CacheLayout:
-    """Layers with the same reach form a group, with its own pages. Recurrent layers share one state a sequence.
-
-    Each group is a pool of equal slots. States are the pool after the last group.
-    """
-
-    page_tokens: int
-    reaches: tuple[Reach, ...]
-    page_bytes: tuple[int, ...]
-    state_bytes: int = 0
-
-    @property
-    def slot_bytes(self) -> tuple[int, ...]:
-        return (*self.page_bytes, self.state_bytes) if self.state_bytes else self.page_bytes
-
-    def pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
-
-    def peak_pages(self, reach: Reach, tokens: int, step_tokens: int) -> int:
-        """The most pages that a sequence holds on its way to `tokens`."""
-        held = self.pages(tokens)
-        return min(held, self.pages(reach.window + step_tokens) + 1) if reach.window else held
-
-    def peak_bytes(self, tokens: int, step_tokens: int) -> int:
-        """With a spare page and state, from which a cached prefix is copied."""
-        groups = zip(self.reaches, self.page_bytes, strict=True)
-        return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)
 
 
 # A step makes one for each sequence, and these take a third of a dataclass's time.

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from stoker.backends.cpu.loading import load_native
+from stoker.backends.pipeline import LogitsRunner
 from stoker.backends.runner import Batch, Chunk, Readout, Runner
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.pipeline import LogitsRunner
 from stoker.graph.program import Program
 from stoker.planning.devices import find_hardware
 from stoker.planning.memory_plan import MemoryPlan

@@ -8,9 +8,9 @@ import torch
 from stoker import _native
 from stoker.backends.cpu.loading import compute_pool, report_experts
 from stoker.backends.cpu.lowering import Resources
-from stoker.backends.cpu.packing import Packer
 from stoker.backends.cpu.runner import NativeRunner
 from stoker.backends.experts.tiers import ExpertTiers
+from stoker.backends.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of
 from stoker.backends.readying import capture_graphs, make_ready
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds
@@ -25,11 +25,12 @@ from stoker.backends.torch.triton import load_kernels
 from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.cache import CacheMap, DeviceCacheMap
-from stoker.graph.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of, split
+from stoker.graph.packing import Packer
+from stoker.graph.pipeline import split
 from stoker.graph.program import Experts, Op, Program
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Placement, Stage
 from stoker.system.memory import SlotMemory
 from stoker.system.progress import Progress, no_progress

@@ -216,7 +216,7 @@ def bw(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure RAM, disk, PCIe and the expert kernels, alone and contended."""
-    from stoker.planning.memory_plan import human
+    from stoker.config.schema import human
     from stoker.tools.bench.bandwidth import measure_bandwidths
 
     if quant and not model:

@@ -84,6 +84,6 @@ def _models_text(models: list[dict[str, Any]]) -> str:
 
 
 def _size(size: int | None) -> str:
-    from stoker.planning.memory_plan import human
+    from stoker.config.schema import human
 
     return "-" if size is None else human(size)

@@ -33,12 +33,12 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a model would go and how much memory it would take, from its config and headers alone."""
+    from stoker.config.schema import human
     from stoker.llm.draft import draft_config
     from stoker.llm.opening import open_outline
     from stoker.llm.report import describe_model, describe_plan
     from stoker.llm.reward_settings import reward_memory
     from stoker.llm.vision.outline import outline_tower, reserved_for
-    from stoker.planning.memory_plan import human
     from stoker.planning.planner import place, without
 
     hardware = _hardware(config, vram, ram, capability, wsl)

@@ -1,6 +1,7 @@
 """Turns a settings class's annotations into parsers and checks."""
 
 import dataclasses
+import math
 import os
 import re
 import types
@@ -136,3 +137,9 @@ def _setting(field: dataclasses.Field[Any]) -> Setting:
     choices = typing.get_args(annotation) if origin is Literal else ()
     kind = str if choices else origin or annotation
     return Setting(field.name, kind, choices, field.default, secret=not field.repr, about=about)
+
+
+def human(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KiB"

@@ -18,9 +18,9 @@ from typing import Any
 
 from stoker.engine import process_messages as messages
 from stoker.engine.interface import Stats
-from stoker.engine.process_link import how_it_ended, spawn
 from stoker.engine.request import Event, Failed, Generated, Request
 from stoker.errors import EngineError, StokerError
+from stoker.system.children import how_it_ended, spawn
 from stoker.system.progress import Advance, Progress, no_progress
 
 log = logging.getLogger("stoker")

@@ -13,9 +13,9 @@ from queue import SimpleQueue
 
 from stoker.engine import process_messages as messages
 from stoker.engine.engine import Engine
-from stoker.engine.process_link import Link
 from stoker.engine.request import Event, Failed
 from stoker.errors import EngineError, StokerError
+from stoker.system.children import Link
 from stoker.system.progress import Advance
 
 log = logging.getLogger("stoker")

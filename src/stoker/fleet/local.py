@@ -13,6 +13,7 @@ from typing import Any
 import httpx2
 
 from stoker.config import Config, FleetConfig, ServerConfig
+from stoker.config.schema import human
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.artifacts import Artifacts, remove_folder
 from stoker.fleet.children import Child, Children
@@ -24,7 +25,6 @@ from stoker.llm.opening import open_adapted, open_program
 from stoker.llm.reward_settings import reward_memory
 from stoker.llm.vision.outline import outline_tower, reserved_for
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Plan
 from stoker.planning.planner import plan_model
 from stoker.server.budget import budget_of

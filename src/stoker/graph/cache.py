@@ -1,10 +1,11 @@
 """Where each layer's keys, values and recurrent state lie."""
 
+from dataclasses import dataclass
+
 from stoker import _native
 from stoker._native import PAGE_TOKENS
-from stoker.backends.runner import CacheLayout
 from stoker.errors import ConfigError
-from stoker.graph.program import Attention, CausalConv, DeltaRule, Op, Program
+from stoker.graph.program import Attention, CausalConv, DeltaRule, Op, Program, Reach
 from stoker.system.memory import PAGE, SlotMemory, round_up
 
 _ALIGNMENT = 256
@@ -60,3 +61,33 @@ class DeviceCacheMap:
                 self.places[op] = pool, sizes[pool]
                 sizes[pool] += cache_bytes(op, kv_cache_dtype) or _ALIGNMENT
         self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(sizes[:-1]), sizes[-1])
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """Layers with the same reach form a group, with its own pages. Recurrent layers share one state a sequence.
+
+    Each group is a pool of equal slots. States are the pool after the last group.
+    """
+
+    page_tokens: int
+    reaches: tuple[Reach, ...]
+    page_bytes: tuple[int, ...]
+    state_bytes: int = 0
+
+    @property
+    def slot_bytes(self) -> tuple[int, ...]:
+        return (*self.page_bytes, self.state_bytes) if self.state_bytes else self.page_bytes
+
+    def pages(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def peak_pages(self, reach: Reach, tokens: int, step_tokens: int) -> int:
+        """The most pages that a sequence holds on its way to `tokens`."""
+        held = self.pages(tokens)
+        return min(held, self.pages(reach.window + step_tokens) + 1) if reach.window else held
+
+    def peak_bytes(self, tokens: int, step_tokens: int) -> int:
+        """With a spare page and state, from which a cached prefix is copied."""
+        groups = zip(self.reaches, self.page_bytes, strict=True)
+        return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)

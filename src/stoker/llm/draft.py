@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.engine.cache.blocks import Cache, CacheBudget
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
@@ -13,7 +14,6 @@ from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Program
 from stoker.llm.opening import open_program
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Placement
 from stoker.system.progress import Progress
 

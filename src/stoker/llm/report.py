@@ -6,10 +6,10 @@ from stoker import _native
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.graph.program import Program
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.hardware import Hardware
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Plan
 
 Lines = Iterator[tuple[str, str]]

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from stoker.backends.cpu.lowering import activation_bytes
-from stoker.backends.runner import CacheLayout
 from stoker.config import Config
-from stoker.graph.cache import CacheMap
+from stoker.config.schema import human
+from stoker.graph.buffers import activation_bytes
+from stoker.graph.cache import CacheLayout, CacheMap
 from stoker.graph.program import Program
 from stoker.planning.experts import ExpertSizes, expert_ops
-from stoker.planning.memory_plan import SHARE_OF_FREE, human, plan_memory
+from stoker.planning.memory_plan import SHARE_OF_FREE, plan_memory
 from stoker.planning.plan import Budget, Dtype, ExpertPlan, Placement, Plan, Stage
 
 _USABLE_CONTEXT = 4096  # worth reading experts from disk for

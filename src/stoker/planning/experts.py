@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from stoker.backends.cpu.packing import PackedExperts
+from stoker.config.schema import human
+from stoker.errors import ConfigError
+from stoker.graph.packing import PackedExperts
 from stoker.graph.program import Experts, Op
 
 # Copying this much takes milliseconds, beside which the launches for one wave of prefill are cheap.
@@ -64,3 +66,11 @@ class ExpertSizes:
 
     def cache_slots(self, device_bytes: int) -> int:
         return max(0, min(sum(self.counts), (device_bytes - self.staging_bytes) // max(1, self.slot_bytes)))
+
+
+def check_host_budget(sizes: ExpertSizes, budget: int | None) -> None:
+    if budget is not None and budget < sizes.least_host_bytes:
+        raise ConfigError(
+            f"expert_memory is {human(budget)}, but one step may need all {sizes.least_slots} experts of a layer; "
+            f"give at least {-(-sizes.least_host_bytes // 2**20)}MiB"
+        )

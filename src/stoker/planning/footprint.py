@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from stoker.backends.cpu import lowering
-from stoker.backends.cpu.packing import matrix_of
 from stoker.graph.cache import DeviceCacheMap, cache_bytes
+from stoker.graph.packing import matrix_of
 from stoker.graph.program import Attention, Embed, Experts, LowRank, Op, Program, Weighted
 from stoker.planning import scratch as sizes
 from stoker.planning.experts import ExpertSizes

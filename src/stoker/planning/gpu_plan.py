@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
 from stoker.planning.cpu_plan import disk_notice
@@ -15,7 +16,7 @@ from stoker.planning.experts import ExpertSizes
 from stoker.planning.footprint import Footprint
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.ledger import EXPERT_SLOTS, HOST_EXPERTS, WHOLE, Demand, Ledger, Runs
-from stoker.planning.memory_plan import SHORTEST_CONTEXT, MemoryPlan, human
+from stoker.planning.memory_plan import SHORTEST_CONTEXT, MemoryPlan
 from stoker.planning.plan import Budget, Dtype, ExpertPlan, Placement, Plan, Stage, Strategy
 
 # A context that was not set: worth another GPU, worth moving weights off the GPUs, and the least.

@@ -1,12 +1,12 @@
 """How memory is shared out, as a pure function of the model, the settings and what is free."""
 
-import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from stoker.backends.runner import CacheLayout
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
+from stoker.graph.cache import CacheLayout
 
 _MAX_IDLE_BYTES = 2 << 30
 SHARE_OF_FREE = 0.8
@@ -20,12 +20,6 @@ class MemoryPlan:
     idle_bytes: int
     snapshot_bytes: int
     pool_slots: tuple[int, ...] | None = None  # of each pool, where memory is not taken as it is needed
-
-
-def human(size: float) -> str:
-    if size >= 2**30:
-        return f"{size / 2**30:.1f} GiB"
-    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KiB"
 
 
 def check_context(config: Config, own_context: int) -> None:

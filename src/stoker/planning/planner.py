@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from stoker.backends.experts.host import check_host_budget
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
 from stoker.graph.shard import shard_program
 from stoker.planning.cpu_plan import plan_cpu
 from stoker.planning.devices import idle_flags, map_layers
-from stoker.planning.experts import ExpertSizes
+from stoker.planning.experts import ExpertSizes, check_host_budget
 from stoker.planning.hardware import Hardware
-from stoker.planning.memory_plan import check_context, human
+from stoker.planning.memory_plan import check_context
 from stoker.planning.plan import Plan
 
 _ITEM = "vision"

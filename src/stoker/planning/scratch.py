@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from stoker._native import PAGE_TOKENS
-from stoker.backends.torch.joining import is_dense
 from stoker.checkpoint.weight import Weight
 from stoker.graph import program
 from stoker.graph.fusion import Convolutions, GatedNorm, RopeNorm
+from stoker.graph.joining import is_dense
 from stoker.graph.program import Attention, DeltaRule, Experts, GatedLinear, Linear, LowRank, Op, Program, Value
 from stoker.graph.schedule import Task, schedule, wide_values
 from stoker.planning import limits, tiles

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.cache import CacheMap
 from stoker.graph.program import Program
@@ -15,7 +16,6 @@ from stoker.llm.opening import open_adapted, open_program
 from stoker.llm.reward_settings import reward_memory
 from stoker.llm.vision.outline import outline_tower, reserved_for
 from stoker.planning.hardware import Hardware
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Plan
 from stoker.planning.planner import has_reserve, plan_around, plan_model, suited, without
 

@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from stoker.config import Config, ServerConfig
+from stoker.config.schema import human
 from stoker.engine.interface import Stats
 from stoker.errors import ConfigError, EngineError, StokerError
 from stoker.llm.loading import return_free_heap
 from stoker.llm.model import Model
 from stoker.llm.survey import Facts, survey
 from stoker.planning.devices import find_hardware
-from stoker.planning.memory_plan import human
 from stoker.server.budget import Share, budget_of, share_out
 from stoker.server.http.bodies import unknown_model
 from stoker.server.http.errors import HttpError

@@ -19,7 +19,7 @@ def serve(
         log_as_json()
         progress = False
     if config.node_rank:
-        from stoker.backends.parallel.host import run_workers
+        from stoker.llm.workers import run_workers
 
         run_workers(config)
         return

@@ -1,8 +1,10 @@
 """An output file that is only appended to, and so is also the record of what has been done."""
 
 import fcntl
+import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,3 +74,10 @@ class Journal(ABC):
 def check_distinct(output: Path, *inputs: Path | None) -> None:
     if output.exists() and any(each and each.exists() and output.samefile(each) for each in inputs):
         raise ConfigError(f"the output {output} is the input file; choose another")
+
+
+def name_of(content: bytes, copies: Counter[bytes]) -> str:
+    """A digest. `copies` counts the contents named so far, so that equal lines get names of their own."""
+    digest = hashlib.sha256(content).digest()
+    copies[digest] += 1
+    return hashlib.sha256(b"%b%d" % (digest, copies[digest])).hexdigest()[:32]

@@ -1,6 +1,5 @@
 """Files of requests in OpenAI's batch format, run to a file of results that is also the record of what is done."""
 
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -20,7 +19,7 @@ from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
 from stoker.server.http.errors import describe
 from stoker.server.protocols.openai.routes import ROUTES
-from stoker.system.journal import Journal, check_distinct
+from stoker.system.journal import Journal, check_distinct, name_of
 from stoker.system.textfile import read_text
 
 ID_PREFIX = "batch_req_"
@@ -38,13 +37,6 @@ class Line:
 
     def parse(self) -> Json:
         return parse_object(self.data, "the line")
-
-
-def name_of(content: bytes, copies: Counter[bytes]) -> str:
-    """A digest. `copies` counts the contents named so far, so that equal lines get names of their own."""
-    digest = hashlib.sha256(content).digest()
-    copies[digest] += 1
-    return hashlib.sha256(b"%b%d" % (digest, copies[digest])).hexdigest()[:32]
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from stoker.backends.pipeline import LogitsRunner
 from stoker.backends.runner import Chunk
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
 from stoker.errors import ConfigError
-from stoker.graph.pipeline import LogitsRunner
 from stoker.system.textfile import read_text
 
 _PREFIX_CHARACTERS_A_TOKEN = 16

@@ -9,8 +9,8 @@ import pytest
 from stoker.backends.parallel import messages, network
 from stoker.backends.parallel.network import Followers
 from stoker.backends.runner import Batch, Chunk, Readout, Sampling
-from stoker.engine.process_link import Link
 from stoker.errors import ConfigError, EngineError
+from stoker.system.children import Link
 
 TERMS = messages.Terms((9,), 64, 16, 4)
 

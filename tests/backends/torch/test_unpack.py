@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from stoker.backends.cpu.packing import Packer
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import Weights
 from stoker.backends.torch.reference import Twins, products
+from stoker.graph.packing import Packer
 from stoker.graph.program import Gating, Projection
 from tests.backends.test_formats import COLUMNS, ROUNDED, ROWS, each_format, sample, weight_of
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources, Segment
-from stoker.backends.cpu.packing import Packer
 from stoker.backends.cpu.runner import run_head, shared_pool
 from stoker.checkpoint.files import unchanged_files
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.graph.cache import CacheMap
+from stoker.graph.packing import Packer
 from stoker.graph.program import Linear, LowRank, Op, Program, Projection, Value
 from stoker.system.memory import Arena, untouched
 

@@ -4,14 +4,14 @@ import logging
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources
-from stoker.backends.cpu.packing import Packer
 from stoker.backends.cpu.runner import NativeRunner, shared_pool
 from stoker.backends.experts.host import HostExperts
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ModelError
 from stoker.graph.cache import CacheMap
+from stoker.graph.packing import Packer
 from stoker.graph.program import Program
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Placement
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import core_siblings, usable_cores

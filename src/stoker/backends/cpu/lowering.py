@@ -1,6 +1,5 @@
 """Turning a list of operations into a native plan."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -9,18 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.backends.cpu.packing import PackedExperts, Packer
 from stoker.checkpoint.weight import Floats
 from stoker.graph import program
+from stoker.graph.buffers import assign_buffers
 from stoker.graph.cache import CacheMap
 from stoker.graph.ops import ExpertStore
+from stoker.graph.packing import PackedExperts, Packer
 from stoker.graph.program import Gating, Op, Projection, Value
 from stoker.system.memory import SlotMemory, untouched
 
 Ints = NDArray[np.int32]
 PlaceExperts = Callable[[PackedExperts, Packer], ExpertStore]
-
-_FIXED_SCRATCH = 48 << 20  # logits, and attention's partial results
 _LONGEST_DECODING_CHUNK = 33  # a token and its guesses
 
 
@@ -40,35 +38,6 @@ class Resources:
     cache: CacheMap
     pools: Sequence[SlotMemory]
     place_experts: PlaceExperts
-
-
-def assign_buffers(ops: Sequence[Op], kept: Sequence[Value]) -> dict[Value, Value]:
-    """For each value, the first that used its buffer. A buffer is reused once its value has been read for good."""
-    last_use = {value: op for op in ops for value in (*op.outputs, *op.inputs) if value not in kept}
-    owners = {value: value for value in kept}
-    free: defaultdict[int, list[Value]] = defaultdict(list)
-    for op in ops:
-        for value in op.outputs:
-            if value not in owners:
-                owners[value] = free[value.width].pop() if free[value.width] else value
-        for value in dict.fromkeys((*op.inputs, *op.outputs)):
-            if last_use.get(value) is op:
-                free[value.width].append(owners[value])
-    return owners
-
-
-def activation_bytes(traced: program.Program, rows: int) -> int:
-    """The buffers, and the scratch of the hungriest operation: quantised inputs, and each routed use of an expert."""
-
-    def scratch(op: Op) -> int:
-        if isinstance(op, program.Experts):
-            return op.inputs[1].width // 2 * (6 * op.projections[0].weight.rows + 4 * op.outputs[0].width)
-        if isinstance(op, program.EncoderAttention):  # keys and values, in pages that may be half empty
-            return 16 * op.inputs[1].width
-        return 2 * sum(value.width for value in op.inputs)
-
-    buffers = sum(4 * value.width for value in set(assign_buffers(traced.body, [traced.hidden]).values()))
-    return rows * (buffers + max(map(scratch, traced.body))) + _FIXED_SCRATCH
 
 
 class Segment:
@@ -191,15 +160,3 @@ class Segment:
 
 def native_gating(gating: Gating) -> _native.Gating:
     return _native.Gating(_native.Activation[gating.activation], gating.limit)
-
-
-def unfuse_mixed_orders(op: Op) -> list[Op]:
-    """A pass: projections that store their columns in different orders cannot share one input."""
-    if not isinstance(op, program.Linear | program.GatedLinear):
-        return [op]
-    orders = [projection.weight.column_order for projection in op.projections]
-    if len({None if order is None else order.tobytes() for order in orders}) == 1:
-        return [op]
-    linear, *rest = op.unfused() if isinstance(op, program.GatedLinear) else (op,)
-    parts = zip(linear.outputs, op.projections, strict=True)
-    return [*(program.Linear(op.inputs, (output,), (projection,)) for output, projection in parts), *rest]

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.backends.cpu.lowering import Resources, Segment, unfuse_mixed_orders
-from stoker.backends.cpu.packing import Packer
+from stoker.backends.cpu.lowering import Resources, Segment
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import CacheMap
+from stoker.graph.joining import unfuse_mixed_orders
+from stoker.graph.packing import Packer
 from stoker.graph.program import Input, Program
 
 # The pool's lock is not fair: without a pause, an engine that waits for it would not get its turn.

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.backends.cpu.lowering import Resources, Segment, unfuse_mixed_orders
+from stoker.backends.cpu.lowering import Resources, Segment
 from stoker.backends.runner import NO_PAGE, Batch, Chunk, Penalties, Reading, Readout, Sampling
 from stoker.checkpoint.weight import Floats
+from stoker.graph.joining import unfuse_mixed_orders
 from stoker.graph.program import Program
 
 _LARGEST = np.finfo(np.float32).max

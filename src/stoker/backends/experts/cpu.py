@@ -4,10 +4,10 @@ import numpy as np
 
 from stoker import _native
 from stoker.backends.cpu.lowering import native_gating
-from stoker.backends.cpu.packing import PackedExperts
 from stoker.backends.experts.policy import Ints
 from stoker.checkpoint.weight import Floats
 from stoker.graph.ops import ExpertStore
+from stoker.graph.packing import PackedExperts
 from stoker.graph.program import Experts
 from stoker.system.memory import untouched
 

@@ -13,9 +13,9 @@ from stoker.backends.experts.layer import Layer
 from stoker.backends.experts.link import Link, Mark
 from stoker.backends.experts.policy import Ints, after_prompt
 from stoker.backends.experts.split import Cost, DecodeSplit, PrefillSplit
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.planning.experts import ExpertSizes
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import ExpertPlan, Strategy
 
 _SURE_USES = 16  # an expert that is expected this often in a step is sent before its router has run

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.backends.cpu.packing import PackedExperts, Packer
 from stoker.backends.experts.policy import Ints, SlotTable
 from stoker.checkpoint.files import uncached_reads
 from stoker.checkpoint.weight import Bytes
-from stoker.errors import ConfigError
 from stoker.graph.ops import ExpertStore
+from stoker.graph.packing import PackedExperts, Packer
 from stoker.graph.program import Op
-from stoker.planning.experts import ExpertSizes, expert_ops
-from stoker.planning.memory_plan import human
+from stoker.planning.experts import ExpertSizes, check_host_budget, expert_ops
 from stoker.system.memory import PAGE, Arena
 
 _LEAST_READERS = 8  # an SSD needs several reads in flight, however few the cores
@@ -80,14 +78,6 @@ class ResidentExperts:
     def __init__(self, experts: PackedExperts, packer: Packer) -> None:
         self.blobs = packer.place_experts(experts)
         self.slots = np.arange(experts.count, dtype=np.int32)
-
-
-def check_host_budget(sizes: ExpertSizes, budget: int | None) -> None:
-    if budget is not None and budget < sizes.least_host_bytes:
-        raise ConfigError(
-            f"expert_memory is {human(budget)}, but one step may need all {sizes.least_slots} experts of a layer; "
-            f"give at least {-(-sizes.least_host_bytes // 2**20)}MiB"
-        )
 
 
 class HostExperts:

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from stoker.backends.cpu.lowering import PagedStore
-from stoker.backends.cpu.packing import PackedExperts
 from stoker.backends.experts.cpu import CpuExperts
 from stoker.backends.experts.link import Copies
 from stoker.backends.experts.policy import Ints
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import ExpertWeights, Kernels
 from stoker.graph.ops import ExpertStore
+from stoker.graph.packing import PackedExperts
 from stoker.graph.program import Experts
 
 

@@ -8,7 +8,6 @@ from statistics import median
 from torch import Tensor
 
 from stoker import _native
-from stoker.backends.cpu.packing import PackedExperts, Packer
 from stoker.backends.experts import lookup
 from stoker.backends.experts.check import REFUSED, check_cache_kernels
 from stoker.backends.experts.cpu import CpuExperts
@@ -17,8 +16,9 @@ from stoker.backends.experts.host import HostExperts
 from stoker.backends.experts.layer import Layer
 from stoker.backends.experts.link import Link, open_link
 from stoker.backends.torch.kernels import Kernels, RoutedExperts
+from stoker.config.schema import human
+from stoker.graph.packing import PackedExperts, Packer
 from stoker.graph.program import Experts
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import ExpertPlan, Strategy
 from stoker.system.progress import Advance
 

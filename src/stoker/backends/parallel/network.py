@@ -14,8 +14,8 @@ import msgspec
 from stoker.backends.parallel import messages
 from stoker.backends.parallel.terms import difference
 from stoker.engine.process_host import give_up
-from stoker.engine.process_link import Link, how_it_ended
 from stoker.errors import ConfigError, EngineError
+from stoker.system.children import Link, how_it_ended
 
 log = logging.getLogger("stoker")
 LOOPBACK = "127.0.0.1"

@@ -8,8 +8,8 @@ import numpy as np
 
 import stoker
 from stoker.backends.parallel.messages import Terms
-from stoker.backends.runner import CacheLayout
 from stoker.config import Config
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import LowRank, Program, Weighted
 from stoker.planning.memory_plan import MemoryPlan
 from stoker.planning.plan import Placement

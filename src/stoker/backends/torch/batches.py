@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.backends.runner import NO_PAGE, CacheLayout, Chunk
+from stoker.backends.runner import NO_PAGE, Chunk
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.kernels import DeviceBatch, Run
 from stoker.checkpoint.weight import Floats
+from stoker.graph.cache import CacheLayout
 from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
 
 Ints = NDArray[np.int32]

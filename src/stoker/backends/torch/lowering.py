@@ -11,12 +11,12 @@ from torch import Tensor
 from stoker.backends.torch import encoder
 from stoker.backends.torch.batches import Step
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.joining import is_dense, joinable, joined
 from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
 from stoker.backends.torch.weights import DeviceExperts, Uploader
 from stoker.errors import ConfigError
 from stoker.graph import fusion, program
 from stoker.graph.cache import DeviceCacheMap
+from stoker.graph.joining import is_dense, joinable, joined
 from stoker.graph.program import Op, Projection, Value
 from stoker.graph.schedule import Task, schedule
 

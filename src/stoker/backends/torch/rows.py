@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.backends.cpu.lowering import unfuse_mixed_orders
 from stoker.backends.runner import Chunk
 from stoker.backends.torch.batches import Bounds, Description
 from stoker.backends.torch.device import Device
@@ -18,6 +17,7 @@ from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
 from stoker.backends.torch.weights import Uploader
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import DeviceCacheMap
+from stoker.graph.joining import unfuse_mixed_orders
 from stoker.graph.program import Input, Program
 from stoker.graph.schedule import wide_values
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends.cpu.lowering import unfuse_mixed_orders
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
 from stoker.backends.torch.batches import Bounds, Description, Step
 from stoker.backends.torch.device import Parcel, is_out_of_memory
@@ -18,6 +17,7 @@ from stoker.backends.torch.graphs import Graphs, Recorder
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
 from stoker.backends.torch.sampling import DeviceSampler, Drawn
 from stoker.checkpoint.weight import Floats
+from stoker.graph.joining import unfuse_mixed_orders
 from stoker.graph.program import LowRank, Program, Value
 from stoker.graph.schedule import wide_values
 from stoker.planning.limits import GraphShape, counted_replies, head_rows

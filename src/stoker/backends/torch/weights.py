@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from stoker import _native
-from stoker.backends.cpu.packing import PackedExperts, matrix_of
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.joining import is_dense
 from stoker.backends.torch.kernels import Dense, ExpertWeights, Kernels, Weights
 from stoker.checkpoint.weight import Bytes, Weight
+from stoker.graph.joining import is_dense
+from stoker.graph.packing import PackedExperts, matrix_of
 from stoker.graph.program import Experts, Projection
 from stoker.planning.limits import rows_within
 from stoker.system.progress import Advance

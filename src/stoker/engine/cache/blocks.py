@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from stoker.backends.runner import NO_PAGE, CacheLayout, CacheMemory
+from stoker.backends.runner import NO_PAGE, CacheMemory
 from stoker.engine.cache.prefix_tree import Match, PrefixTree
 from stoker.engine.cache.slots import SlotPool
+from stoker.graph.cache import CacheLayout
 from stoker.planning.memory_plan import MemoryPlan
 
 

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from stoker.backends.runner import NO_PAGE, CacheLayout
+from stoker.backends.runner import NO_PAGE
 from stoker.engine.cache.slots import SlotPool
+from stoker.graph.cache import CacheLayout
 
 Tokens = tuple[int, ...]
 

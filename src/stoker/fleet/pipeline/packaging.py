@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from stoker.config.schema import human
 from stoker.errors import StokerError
 from stoker.fleet.artifacts import remove_folder
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.safety import check_judge
 from stoker.fleet.release import Artifact, ModelFacts, Quality
 from stoker.fleet.sources import files_of
-from stoker.planning.memory_plan import human
 
 QUALITY_TEXT = Path(__file__).with_name("quality.txt")
 

@@ -13,13 +13,13 @@ from stoker.backends.cpu.rows import NativeRows
 from stoker.checkpoint.checkpoint import VISION
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.weight import Bytes, Floats
-from stoker.engine.process_link import Link, how_it_ended, spawn
 from stoker.errors import EngineError, ModelError
 from stoker.graph.program import Program
 from stoker.llm.vision.outline import TowerOutline, state_of_files, tower_dtype
 from stoker.models.module import Module
 from stoker.models.vision.tower import place_embeddings
 from stoker.planning.torch_build import require_torch
+from stoker.system.children import Link, how_it_ended, spawn
 from stoker.system.resources import usable_cores
 
 Check = Callable[[], None]

@@ -7,11 +7,11 @@ from pathlib import Path
 from stoker.chat.images.markers import READS_ONLY_TEXT
 from stoker.checkpoint.checkpoint import VISION, Checkpoint
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.models.vision import find_tower
 from stoker.models.vision.tower import Tower
 from stoker.planning.devices import find_hardware
-from stoker.planning.memory_plan import human
 
 _MIB = 1 << 20
 # Allowances for a process of its own: PyTorch in RAM, and a CUDA context with its kernels.

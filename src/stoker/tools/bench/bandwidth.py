@@ -15,12 +15,12 @@ import numpy as np
 
 from stoker import _native
 from stoker.backends.cpu.loading import compute_pool
-from stoker.backends.cpu.packing import PackedExperts
 from stoker.backends.experts.cpu import CpuExperts
 from stoker.checkpoint.files import File, uncached_reads
 from stoker.checkpoint.hub import download_folder
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.graph.packing import PackedExperts
 from stoker.graph.program import Experts
 from stoker.llm.opening import open_program
 from stoker.planning.devices import find_hardware

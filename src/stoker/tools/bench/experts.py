@@ -13,10 +13,10 @@ from stoker.backends.cpu.loading import load_native
 from stoker.backends.experts.host import HostExperts
 from stoker.backends.runner import Chunk
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.llm.opening import open_program
 from stoker.planning.hardware import probe_host
-from stoker.planning.memory_plan import human
 from stoker.planning.planner import place
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import usable_cores

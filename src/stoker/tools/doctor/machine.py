@@ -9,8 +9,8 @@ from pathlib import Path
 
 import stoker
 from stoker import _native
+from stoker.config.schema import human
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.memory_plan import human
 from stoker.planning.torch_build import TorchBuild, reinstall_advice, why_unusable
 from stoker.system.resources import core_siblings, read_setting
 from stoker.tools.doctor.finding import Finding, Status

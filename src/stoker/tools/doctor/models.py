@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.backends.cpu.loading import load_native
+from stoker.backends.pipeline import LogitsRunner
 from stoker.backends.runner import Chunk
 from stoker.backends.staged import kernel_set, load_staged
 from stoker.backends.torch.runner import TorchRunner
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import EngineError
-from stoker.graph.pipeline import LogitsRunner
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.memory_plan import MemoryPlan
 from stoker.planning.plan import Dtype, ExpertPlan, Placement, Stage

@@ -12,19 +12,19 @@ import numpy as np
 import tokenizers
 import torch
 
-from stoker.backends.runner import CacheLayout
 from stoker.backends.runners import build_runner
 from stoker.backends.staged import kernel_set
 from stoker.backends.torch.device import Device
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.engine.engine import Engine
 from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
 from stoker.engine.validation import Limits
 from stoker.errors import ConfigError, EngineError
+from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Embed, Experts, Op, Program, Weighted
 from stoker.llm.loading import new_core
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Placement
 from stoker.tools.bench.device_bandwidth import DeviceLimits, measure_device_limits
 from stoker.tools.doctor.finding import Finding, Status

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.memory_plan import human
 from stoker.planning.plan import Dtype, Plan
 from stoker.planning.planner import plan_model
 from stoker.tools.bench.invented import QWEN_2B, QWEN_35B, Shape, miniature

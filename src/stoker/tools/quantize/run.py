@@ -22,13 +22,13 @@ from stoker.checkpoint.selection import gguf_parts
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
+from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Attention, Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.opening import open_program
 from stoker.models import text_model, trace
 from stoker.models.settings import Settings
-from stoker.planning.memory_plan import human
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import available_memory, usable_cores
 from stoker.tools.corpus import read_chunks

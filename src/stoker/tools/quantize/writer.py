@@ -14,8 +14,8 @@ import numpy as np
 
 from stoker.checkpoint.quantize import row_runs
 from stoker.checkpoint.weight import Bytes, Weight
+from stoker.config.schema import human
 from stoker.errors import ConfigError
-from stoker.planning.memory_plan import human
 from stoker.system.progress import Progress
 from stoker.tools.quantize.calibration import Importance
 from stoker.tools.quantize.container import Keys, lay_out

@@ -14,8 +14,8 @@ from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.labelled import request_body
 from stoker.decisions.questions import Question, read_questions, read_request
 from stoker.errors import ConfigError, RequestError
+from stoker.system.journal import name_of
 from stoker.system.textfile import json_lines, parse_lines, read_text
-from stoker.tools.batch import name_of
 
 SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _TEXT_COLUMNS = ("text", "state")

@@ -8,7 +8,8 @@ import numpy as np
 
 from stoker._native import PANEL_ROWS
 from stoker.checkpoint.weight import Bytes, Floats, Weight
-from stoker.graph.program import Projection
+from stoker.graph import program
+from stoker.graph.program import Op, Projection
 
 
 def is_dense(weight: Weight, itemsize: int) -> bool:
@@ -43,3 +44,15 @@ def joined(parts: Sequence[Projection]) -> Projection:
     first, scales = weights[0], terms([each.row_scales for each in weights])
     weight = Weight(first.name, first.format, (spans[-1][1], first.columns), read, scales, first.column_order)
     return Projection(parts[0].name, weight, terms([part.bias for part in parts]))
+
+
+def unfuse_mixed_orders(op: Op) -> list[Op]:
+    """A pass: projections that store their columns in different orders cannot share one input."""
+    if not isinstance(op, program.Linear | program.GatedLinear):
+        return [op]
+    orders = [projection.weight.column_order for projection in op.projections]
+    if len({None if order is None else order.tobytes() for order in orders}) == 1:
+        return [op]
+    linear, *rest = op.unfused() if isinstance(op, program.GatedLinear) else (op,)
+    parts = zip(linear.outputs, op.projections, strict=True)
+    return [*(program.Linear(op.inputs, (output,), (projection,)) for output, projection in parts), *rest]

@@ -3,6 +3,8 @@
 import logging
 import os
 import pickle
+import signal
+import subprocess
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
@@ -11,10 +13,16 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 import msgspec
 
 from stoker.backends.parallel import host, messages, network, terms
-from stoker.engine.process_link import Link
+from stoker.backends.parallel.host import READY, STOPPED, Assignment, start_worker
+from stoker.backends.parallel.terms import local_ranks
+from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, StokerError
 from stoker.graph.shard import shard_program
 from stoker.llm.opening import open_adapted
+from stoker.planning.devices import find_hardware
+from stoker.planning.plan import Placement
+from stoker.planning.planner import place
+from stoker.system.children import Link, how_it_ended
 
 if TYPE_CHECKING:
     from stoker.backends.parallel.rank import Rank
@@ -133,3 +141,46 @@ class _Worker:
     def _exit(self, outcome: str | StokerError) -> NoReturn:
         self._tell(outcome)
         os._exit(0 if outcome == host.STOPPED else 1)  # the main thread may be inside a collective
+
+
+def run_workers(config: Config) -> None:
+    """Until host 0 stops, or this process is told to. If host 0 restarts its engine, they join it again."""
+    config, plan = place(config, open_adapted(config)[1], find_hardware(config))
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        while reason := _run_once(config, plan.placement):
+            log.error("%s; joining again", reason)
+
+
+def _run_once(config: Config, placement: Placement) -> str | None:
+    """Why they should be started again, if they should."""
+    ranks, joined, ready = local_ranks(config), False, 0
+    news: SimpleQueue[str | StokerError] = SimpleQueue()
+    processes = []
+    log.info("Ranks    %s, joining %s:%d", ", ".join(map(str, ranks)), config.master_addr, config.master_port)
+    try:
+        for rank in ranks:
+            process, link = start_worker(Assignment(config, placement, rank), own_session=True)
+            processes.append(process)
+            threading.Thread(target=_listen, args=(rank, process, link, news), daemon=True).start()
+        while (item := news.get()) != STOPPED:
+            if isinstance(item, EngineError) and joined:
+                return str(item)
+            if isinstance(item, StokerError):
+                raise item
+            joined = True
+            if item == READY and (ready := ready + 1) == len(ranks):
+                log.info("Ready    host 0 takes the requests")
+        return None
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _listen(rank: int, process: subprocess.Popen[bytes], link: Link, news: SimpleQueue[str | StokerError]) -> None:
+    while message := link.receive():
+        news.put(pickle.loads(message))
+    link.close()
+    news.put(EngineError(f"rank {rank} {how_it_ended(process.wait())}"))
