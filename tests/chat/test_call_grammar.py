@@ -13,7 +13,7 @@ from stoker.chat.formats.grammar import call_grammar
 from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Request, SamplingParams
 from tests.engine.schemas import DEFINITIONS, random_object
@@ -39,7 +39,7 @@ class Bound:
         self.form = form = TOOL_FORMATS[name]
         self.tokenizer = tokenizer_for(" ".join(literals(form.opening + form.call + form.closing)), small=True)
         thoughts = REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else None
-        self.layout = Layout(form, tools, thoughts, parallel_calls=not thoughts)
+        self.layout = ReplyFormat(form, tools, thoughts, parallel_calls=not thoughts)
         grammar = call_grammar(self.layout, self.tokenizer.special_ids, SamplingParams(**constraint), required=required)
         request = Request("", [0], SamplingParams(grammar=grammar))
         self.start = Grammars(self.tokenizer, self.tokenizer.vocab_size).compile(request).matcher

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
-from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.chat.reading import read_tools
 from stoker.chat.reply_plan import start_of
 
@@ -66,7 +66,7 @@ def test_every_fixture_parses_exactly_under_any_chunking():
         reasoning = REASONING_FORMATS.get(thoughts)
         prompt = fixture.generation_prompt or model.default_generation_prompt
         start = start_of(reasoning, Conversation((Message("user", ""),)), prompt)
-        layout = Layout(TOOL_FORMATS[calls], read_tools(list(fixture.tools)), reasoning, start)
+        layout = ReplyFormat(TOOL_FORMATS[calls], read_tools(list(fixture.tools)), reasoning, start)
         finish = "length" if "truncated" in fixture.tags else "stop"
         chunkings = {"one": [text], "token": list(text), **{f"rand:{seed}:8": cut(text, seed) for seed in (1, 2, 3)}}
         streams = {name: parse(layout, pieces, finish) for name, pieces in chunkings.items()}

@@ -9,7 +9,7 @@ from stoker.chat.conversation import Conversation, Message, Tool, ToolCall
 from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.chat.reply_plan import start_of
 from stoker.chat.template import ChatTemplate
 from tests.chat.templates import FORMATS, NAMES, source_of
@@ -38,7 +38,7 @@ CALL = '<tool_call>\n{"name": "write_all", "arguments": {}}\n</tool_call>'
 
 
 def layout_of(name, **options):
-    return Layout(
+    return ReplyFormat(
         TOOL_FORMATS[name], TOOLS, REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else THINK, **options
     )
 
@@ -71,7 +71,7 @@ def test_the_format_is_picked_from_the_template_and_reads_what_that_writes(name)
     turn = history.partition("Qasked")[2]
     if template.tool_abilities.form.bare == "{":  # a call with no marker must start the reply
         turn = turn[turn.index("{") :]
-    layout = Layout(template.tool_abilities.form, TOOLS, template.abilities.reasoning)
+    layout = ReplyFormat(template.tool_abilities.form, TOOLS, template.abilities.reasoning)
     assert parse(layout, turn)[2] == [("write", arguments)], turn
 
 

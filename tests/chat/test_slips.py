@@ -5,7 +5,7 @@ import pytest
 from stoker.chat.conversation import Tool
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.chat.parsing.source import Source
 from tests.chat.test_parsing import layout_of, parse
 
@@ -134,7 +134,7 @@ def test_other_json_is_an_answer(text):
 
 
 def test_no_slip_gets_round_a_grammar_or_a_limit():
-    for layout in (Layout(HERMES, [Tool("write", strict=True)]), layout_of("hermes", constrained=True)):
+    for layout in (ReplyFormat(HERMES, [Tool("write", strict=True)]), layout_of("hermes", constrained=True)):
         assert parse(layout, JSON) == ("", JSON, [])
     assert parse(layout_of("hermes"), JSON, "length") == ("", JSON, [])
 
@@ -167,7 +167,7 @@ def test_a_broken_header_keeps_thinking_out_of_the_answer(text, expected):
 
 
 def test_think_tags_count_beside_a_models_own_markers():
-    layout = Layout(HERMES, reasoning=REASONING_FORMATS["[THINK]"])
+    layout = ReplyFormat(HERMES, reasoning=REASONING_FORMATS["[THINK]"])
     assert parse(layout, "<think>Hm.</think>Yes") == parse(layout, "[THINK]Hm.[/THINK]Yes") == ("Hm.", "Yes", [])
 
 

@@ -12,7 +12,7 @@ from stoker.tune.base import Base
 from stoker.tune.learner import Learner
 from stoker.tune.settings import TuneSettings
 from stoker.tune.team import Team
-from stoker.tune.terms import Encoded, Readout, Text, pack
+from stoker.tune.terms import Encoded, OptionLoss, Text, pack
 from stoker.tune.trainer import Optimizer
 from tests.tiny import random_tokens, save_tiny
 
@@ -55,7 +55,7 @@ def lines():
     shared, result = random_tokens(12), []
     for index, length in enumerate((5, 9, 14, 30, 290)):
         tokens = (*shared, *random_tokens(length, seed=index + 1))
-        readout = Readout("readout", tokens, [len(tokens) - 1], [7, 3, 9], 0.6, "q", "choice", 0, [0.7, 0.2, 0.1])
+        readout = OptionLoss("readout", tokens, [len(tokens) - 1], [7, 3, 9], 0.6, "q", "choice", 0, [0.7, 0.2, 0.1])
         result.append(Encoded(index, [readout, Text("chain", tokens, range(11, len(tokens) - 1), 0.4 / length)], 1.0))
     return result
 

@@ -7,7 +7,7 @@ from stoker import _native
 
 
 @dataclass(frozen=True)
-class Layout:
+class MatrixLayout:
     element: Literal["integer", "f32", "f16", "bf16", "f8"]
     bits: int
     bias: int
@@ -32,7 +32,7 @@ class Layout:
 class Packed:
     """Places are in bytes, from the start of the memory or blob that holds it. Row scales and biases are floats."""
 
-    layout: Layout
+    layout: MatrixLayout
     rows: int
     columns: int
     panels_at: int
@@ -43,7 +43,7 @@ class Packed:
     def of(cls, matrix: _native.Matrix, rows: int, columns: int, at: int = 0) -> Self:
         scales_at = at + matrix.scales_at if matrix.biases_at > matrix.scales_at else None
         biases_at = at + matrix.biases_at if matrix.nbytes > matrix.biases_at else None
-        return cls(Layout(**matrix.layout), rows, columns, at, scales_at, biases_at)
+        return cls(MatrixLayout(**matrix.layout), rows, columns, at, scales_at, biases_at)
 
     @property
     def panel_bytes(self) -> int:

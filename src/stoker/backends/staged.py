@@ -19,7 +19,7 @@ from stoker.backends.torch.graphs import CudaRecorder, Recorder
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.kernels import Handler, Kernels
 from stoker.backends.torch.lowering import DeviceResources
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton import load_kernels
 from stoker.backends.torch.weights import Uploader
@@ -143,7 +143,7 @@ def kernels_for(device: Device, dtype: torch.dtype) -> Kernels:
 
 def kernel_set(device: str, dtype: str) -> str:
     """The name of the kernels that a stage on `device` would get."""
-    return "twins" if isinstance(kernels_for(Device(device), getattr(torch, dtype)), Twins) else "triton"
+    return "reference" if isinstance(kernels_for(Device(device), getattr(torch, dtype)), ReferenceKernels) else "triton"
 
 
 def recorders_for(device: Device, kernels: Kernels) -> Callable[[], Recorder] | None:
@@ -224,7 +224,7 @@ class _Builder:
         sizes = table.rows, table.columns, rows, sequences, placement.memory.context, self._guesses
         bounds = Bounds(cache.layout, slots, *sizes, prompts)
         with device.at_work():
-            kernels = kernels_for(device, dtype) if self._config.triton else Twins(dtype)
+            kernels = kernels_for(device, dtype) if self._config.triton else ReferenceKernels(dtype)
             if kernels.capturable:
                 kernels = GuardedKernels(kernels, dtype).kernels
             pools = [device.reserve(shape) for shape in zip(slots, cache.layout.slot_bytes, strict=True)]

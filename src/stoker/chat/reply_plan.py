@@ -6,7 +6,7 @@ from stoker.chat.conversation import Conversation
 from stoker.chat.formats.grammar import call_grammar
 from stoker.chat.formats.pattern import ReasoningFormat, literals
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, THINK
-from stoker.chat.parsing.reply import Layout, Start
+from stoker.chat.parsing.reply import ReplyFormat, Start
 from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.template import ChatTemplate, wants_thinking
 from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer
@@ -25,7 +25,7 @@ class ReplyPlan:
     """`layout` is None for a reply that can only be text. `shown_ids` are the special tokens among its markers."""
 
     params: SamplingParams
-    layout: Layout | None
+    layout: ReplyFormat | None
     reasoning: Reasoning | None
     shown_ids: tuple[int, ...]
     check: ReplyCheck | None  # for the schemas that a grammar of calls has replaced
@@ -41,7 +41,7 @@ def plan_reply(
     thoughts = declared or (None if constrained else _undeclared_reasoning(tokenizer))
     form = template.tool_abilities.form if conversation.tools else HERMES
     start = start_of(thoughts, conversation, prompt)
-    layout = Layout(form, tools, thoughts, start, conversation.parallel_calls, constrained)
+    layout = ReplyFormat(form, tools, thoughts, start, conversation.parallel_calls, constrained)
     markers = _markers(layout)
     shown = {text: token for text, token in tokenizer.special_ids.items() if text in markers}
     if conversation.tools and not tools:  # they stay in the prompt, so that its cache does too
@@ -114,7 +114,7 @@ def _budget(template: ChatTemplate, conversation: Conversation) -> int | None:
     return None if template.efforts.graded else _BUDGETS.get(conversation.effort or "")
 
 
-def _markers(layout: Layout) -> str:
+def _markers(layout: ReplyFormat) -> str:
     form, thoughts = layout.form, layout.reasoning
     found = [*literals(form.opening + form.call + form.closing)] if layout.tools else []
     if thoughts:

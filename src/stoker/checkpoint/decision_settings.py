@@ -13,7 +13,7 @@ from stoker.system.textfile import read_text, write_text
 VERSION = 1
 
 QuestionType = Literal["noul", "choice", "score"]
-Layout = Literal["state_first", "question_first"]
+PromptOrder = Literal["state_first", "question_first"]
 Temperatures = dict[QuestionType, Annotated[float, Meta(ge=1e-3, le=1e3)]]
 
 QUESTION_TYPES: tuple[QuestionType, ...] = get_args(QuestionType)
@@ -27,7 +27,7 @@ class DecisionSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     `auto` thinks about a question whose confidence, after the temperature, is under `thinking_threshold`.
     """
 
-    layout: Layout = "state_first"
+    layout: PromptOrder = "state_first"
     orders: Annotated[int, Meta(ge=1, le=64)] = 1
     temperatures: Temperatures = {}
     thinking: Literal["never", "always", "auto"] = "never"

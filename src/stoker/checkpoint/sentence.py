@@ -32,7 +32,7 @@ _POOLED = "sentence_embedding"
 
 
 @dataclass(frozen=True)
-class Stage:
+class SentenceModule:
     """A module that follows the pooling. Without `weights`, it normalises."""
 
     folder: Path
@@ -51,10 +51,10 @@ class Wording:
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class SentenceModules:
     pooling: tuple[Pooling, ...]
     pools_prompt: bool
-    stages: tuple[Stage, ...]
+    stages: tuple[SentenceModule, ...]
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def read_wording(folder: Path) -> Wording:
     return Wording(prompts, default, transformer.do_lower_case, "message" in (transformer.modality_config or {}))
 
 
-def read_pipeline(folder: Path) -> Pipeline:
+def read_pipeline(folder: Path) -> SentenceModules:
     modules = _modules(folder)
     kinds = [each.kind for each in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or modules[0].path or not {"Dense", "Normalize"} >= set(kinds[2:]):
@@ -141,16 +141,16 @@ def read_pipeline(folder: Path) -> Pipeline:
     pooling = _checked(config, _Pooling, path)
     given = [pooling.pooling_mode] if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
     modes = given or [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)] or ["mean"]
-    return Pipeline(tuple(modes), pooling.include_prompt, tuple(_stage(folder, each) for each in modules[2:]))
+    return SentenceModules(tuple(modes), pooling.include_prompt, tuple(_stage(folder, each) for each in modules[2:]))
 
 
-def _stage(folder: Path, module: _Module) -> Stage:
+def _stage(folder: Path, module: _Module) -> SentenceModule:
     folder, dense = folder / module.path, module.kind == "Dense"
     config = (read_json if dense else read_optional_json)(folder / "config.json")
     for side in ("module_input_name", "module_output_name"):
         if config.get(side) not in (None, _POOLED):
             raise model_error(folder / "config.json", f"its {side} is {config[side]!r}; only {_POOLED} is supported")
-    return Stage(folder, config, read_safetensors(File(folder / "model.safetensors")) if dense else None)
+    return SentenceModule(folder, config, read_safetensors(File(folder / "model.safetensors")) if dense else None)
 
 
 def _modules(folder: Path) -> list[_Module]:

@@ -175,16 +175,16 @@ class Tokenizer:
 
     @cached_property
     def _unbreaking(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A twin that shares the vocabulary, and drops each break once it has looked for the added tokens.
+        """A reference that shares the vocabulary, and drops each break once it has looked for the added tokens.
 
         With it, the real id of each added token that it numbers differently.
         """
-        own, twin = self.backend, tokenizers.Tokenizer(self.backend.model)
+        own, reference = self.backend, tokenizers.Tokenizer(self.backend.model)
         steps = [tokenizers.normalizers.Replace(TOKEN_BREAK, ""), *([] if own.normalizer is None else [own.normalizer])]
-        twin.normalizer = tokenizers.normalizers.Sequence(steps)
-        twin.pre_tokenizer, twin.post_processor = own.pre_tokenizer, own.post_processor
+        reference.normalizer = tokenizers.normalizers.Sequence(steps)
+        reference.pre_tokenizer, reference.post_processor = own.pre_tokenizer, own.post_processor
         added = dict(sorted(own.get_added_tokens_decoder().items()))
-        twin.add_tokens(
+        reference.add_tokens(
             [
                 tokenizers.AddedToken(
                     each.content,
@@ -196,8 +196,8 @@ class Tokenizer:
                 for each in added.values()
             ]
         )
-        ids = ((twin.token_to_id(each.content), real) for real, each in added.items())
-        return twin, {theirs: real for theirs, real in ids if theirs is not None and theirs != real}
+        ids = ((reference.token_to_id(each.content), real) for real, each in added.items())
+        return reference, {theirs: real for theirs, real in ids if theirs is not None and theirs != real}
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         stream = self.stream((), skip_special_tokens=skip_special_tokens)

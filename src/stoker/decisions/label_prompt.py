@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.reply_plan import start_of
 from stoker.chat.template import ChatTemplate
-from stoker.checkpoint.decision_settings import Layout
+from stoker.checkpoint.decision_settings import PromptOrder
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.decisions.questions import Content, Question, option_names, option_texts, render
 from stoker.engine.cache.prefix_tree import common_length
@@ -97,7 +97,7 @@ class LabelPrompt:
 
 
 class LabelPrompter:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, layout: Layout = "state_first") -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, layout: PromptOrder = "state_first") -> None:
         self._tokenizer, self._template, self._layout = tokenizer, template, layout
         self._reasoning = template.abilities.reasoning
         self._encode_shared = lru_cache(2)(self._encode)

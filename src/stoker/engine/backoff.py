@@ -19,7 +19,7 @@ _PAGING_REMEDIES = 3
 _SMALLEST_PAGING_CHUNK = 64
 
 
-class Work(NamedTuple):
+class StepSize(NamedTuple):
     """A step's cost grows no faster than the fastest-growing of these."""
 
     sequences: int
@@ -29,7 +29,7 @@ class Work(NamedTuple):
     attention: int
 
     @classmethod
-    def of(cls, batch: Batch) -> "Work":
+    def of(cls, batch: Batch) -> "StepSize":
         tokens = keys = attention = 0
         for chunk in batch.chunks:
             count = len(chunk.tokens)
@@ -46,7 +46,7 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class _Cost:
-    work: Work
+    work: StepSize
     seconds: float
     samples: int = 1
 
@@ -59,7 +59,7 @@ class PagingWatch:
         self._ceilings: dict[tuple[int, ...], float] = {}
         self._streaks = {False: (0, 0.0), True: (0, 0.0)}
 
-    def is_slow(self, work: Work, seconds: float, *, backed_off: bool) -> bool:
+    def is_slow(self, work: StepSize, seconds: float, *, backed_off: bool) -> bool:
         """While `backed_off`, nothing is learned: the device may still be paging a little."""
         kind = (work.decodes, *(int(2 * math.log2(part)) for part in work))
         cost = self._costs.get(kind)
@@ -81,7 +81,7 @@ class PagingWatch:
                 self._costs[kind] = _Cost(work, seconds)
         return slow
 
-    def take_alarm(self, work: Work) -> bool:
+    def take_alarm(self, work: StepSize) -> bool:
         steps, seconds = self._streaks[work.decodes]
         if steps < _STEPS or seconds < _SECONDS:
             return False
@@ -92,7 +92,7 @@ class PagingWatch:
         self._costs.clear()
         self._ceilings.clear()
 
-    def _ceiling(self, work: Work, *, shrunk: bool) -> float:
+    def _ceiling(self, work: StepSize, *, shrunk: bool) -> float:
         """The most that a new kind of step should cost, judging by the known ones.
 
         Half a chunk costs between half as much and, if experts are copied for it, as much; `shrunk` takes the middle.
@@ -119,7 +119,7 @@ class _Change(NamedTuple):
     """The limits before it."""
 
     chunk: int
-    seats: int
+    room_for: int
     shed: bool
     for_paging: bool
 
@@ -140,13 +140,13 @@ class Backoff:
         """Makes the next step smaller than this one, or frees memory for it. False if neither can be done."""
         scheduler, sequences = self._scheduler, len(batch.chunks)
         prefill = sum(len(chunk.tokens) for chunk in batch.chunks if len(chunk.tokens) > 1)
-        change = _Change(scheduler.chunk, scheduler.seats, False, False)
+        change = _Change(scheduler.chunk, scheduler.max_sequences, False, False)
         if prefill > sequences and (scheduler.causal or sequences > 1):
             scheduler.chunk = prefill // 2
             remedy = f"cut the prefill chunk to {scheduler.chunk} tokens"
         elif sequences > 1:
-            scheduler.seats = sequences // 2
-            remedy = f"cut the running sequences to {scheduler.seats}"
+            scheduler.max_sequences = sequences // 2
+            remedy = f"cut the running sequences to {scheduler.max_sequences}"
         elif shed := self._shed():
             change, remedy = change._replace(shed=True), shed
         else:  # the request is to blame, and those after it should not pay
@@ -163,7 +163,7 @@ class Backoff:
 
     def after_step(self, batch: Batch, seconds: float) -> None:
         if self._watch:
-            work, seconds = Work.of(batch), max(0.0, seconds - (seconds_without_a_core() - self._waited))
+            work, seconds = StepSize.of(batch), max(0.0, seconds - (seconds_without_a_core() - self._waited))
             remedies = sum(change.for_paging for change in self._changes)
             if self._watch.is_slow(work, seconds, backed_off=remedies > 0):
                 self._undo_at = max(self._undo_at, self._clock() + _UNDO_SECONDS)
@@ -178,9 +178,12 @@ class Backoff:
                 if not self._changes:
                     self._say("The engine is back to full steps.", level=logging.INFO)
 
-    def _relieve(self, work: Work) -> bool:
+    def _relieve(self, work: StepSize) -> bool:
         scheduler, shed = self._scheduler, self._shed()
-        change, remedies = _Change(scheduler.chunk, scheduler.seats, shed is not None, True), [shed] if shed else []
+        change, remedies = (
+            _Change(scheduler.chunk, scheduler.max_sequences, shed is not None, True),
+            [shed] if shed else [],
+        )
         largest = scheduler.chunk if work.decodes else min(scheduler.chunk, work.tokens)
         if (chunk := max(_SMALLEST_PAGING_CHUNK, largest // 2)) < scheduler.chunk:
             scheduler.chunk = chunk
@@ -214,7 +217,7 @@ class Backoff:
 
     def _undo(self) -> None:
         change = self._changes.pop()
-        self._scheduler.chunk, self._scheduler.seats = change.chunk, change.seats
+        self._scheduler.chunk, self._scheduler.max_sequences = change.chunk, change.max_sequences
         if change.shed and (restore := getattr(self._runner, "restore_memory", None)):
             try:
                 restore()

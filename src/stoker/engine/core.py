@@ -16,7 +16,7 @@ from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.step import Part, Step
-from stoker.engine.task import Choice, Task
+from stoker.engine.task import ChoiceState, Task
 from stoker.errors import EngineError, ModelError
 
 log = logging.getLogger("stoker")
@@ -64,7 +64,7 @@ class Core:
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._drafted = self._accepted = 0
         self._compute_seconds = 0.0
         if speculator:
-            scheduler.on_leave = lambda sequence: speculator.forget(cast(Choice, sequence))
+            scheduler.on_leave = lambda sequence: speculator.forget(cast(ChoiceState, sequence))
 
     @property
     def busy(self) -> bool:
@@ -121,7 +121,7 @@ class Core:
 
     def step(self) -> None:
         scheduler = self.scheduler
-        scheduled = cast(list[tuple[Choice, int]], scheduler.schedule())
+        scheduled = cast(list[tuple[ChoiceState, int]], scheduler.schedule())
         self._fail_stranded()
         if not scheduled:
             return
@@ -159,7 +159,7 @@ class Core:
 
     def _fail_stranded(self) -> None:
         while self.scheduler.stranded:
-            choice = cast(Choice, self.scheduler.stranded.pop())
+            choice = cast(ChoiceState, self.scheduler.stranded.pop())
             if choice in choice.task.choices:
                 self.fail(choice.task, "the cache is too small to hold this sequence")
 
@@ -185,7 +185,7 @@ class Core:
             else:
                 self._apply(part, readings[start:end], now)
 
-    def _finish(self, choice: Choice) -> None:
+    def _finish(self, choice: ChoiceState) -> None:
         self.scheduler.remove(choice)
         choice.task.choices.remove(choice)
         if not choice.task.choices:
@@ -204,7 +204,7 @@ class Core:
             detail = fault.cause.partition("\n")[0]
             self.fail(step.parts[0].choice.task, f"there is not enough memory to compute one token. {detail}".strip())
 
-    def _gather(self, choice: Choice, states: Floats) -> None:
+    def _gather(self, choice: ChoiceState, states: Floats) -> None:
         task, probing = choice.task, choice.task.probing
         assert probing
         if not np.isfinite(states).all():
@@ -243,7 +243,7 @@ class Core:
         for event in (*events, *steps):
             self._emit(task, event)
 
-    def _prefilled(self, choice: Choice, now: float) -> Prefilled:
+    def _prefilled(self, choice: ChoiceState, now: float) -> Prefilled:
         task, cached = choice.task, choice.cached_tokens or 0
         assert task.started_at is not None
         task.prefilled, task.prefilled_at, choice.logits_from = True, now, None
@@ -284,8 +284,8 @@ class Core:
             self.abort(task.id, reusable=False)
 
 
-def _first_choice(task: Task) -> Choice:
-    first = Choice(task, 0)
+def _first_choice(task: Task) -> ChoiceState:
+    first = ChoiceState(task, 0)
     first.logits_from = None if task.params.prompt_logprobs is None else 0
     if task.probing:
         first.logits_from = task.probing.next_position
@@ -296,7 +296,7 @@ def _first_choice(task: Task) -> Choice:
     return first
 
 
-def _why_no_token(choices: Sequence[Choice]) -> str:
+def _why_no_token(choices: Sequence[ChoiceState]) -> str:
     for choice in choices:
         if choice.guide and choice.guide.matcher and (error := choice.guide.matcher.error):
             return f"the grammar could not be followed: {error}"

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from stoker.backends.runner import AsyncRunner, Batch, Wait
 from stoker.engine.core import Core, Fault, attempt
 from stoker.engine.step import Step
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 
 
 class _Flight(NamedTuple):
@@ -19,7 +19,7 @@ class _Flight(NamedTuple):
 
     step: Step
     wait: Wait
-    awaited: dict[Choice, int]
+    awaited: dict[ChoiceState, int]
     began: float
 
 
@@ -55,7 +55,7 @@ class OverlappedCore(Core):
     def _schedule(self) -> Step:
         scheduler, awaited, now = self.scheduler, self._flight.awaited if self._flight else {}, self._clock()
         step = Step(scheduler.cache, self.runner.vocab_size, scheduler.causal)
-        for choice, count in cast(list[tuple[Choice, int]], scheduler.schedule()):
+        for choice, count in cast(list[tuple[ChoiceState, int]], scheduler.schedule()):
             step.add(choice, count)
             if choice.awaited:
                 step.batch.chunks[-1].drawn = awaited[choice]

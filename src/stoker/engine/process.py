@@ -65,7 +65,7 @@ class Child:
                     raise report.ended
                 for note in report.notes:
                     match note:
-                        case messages.Stage(name, total):
+                        case messages.ProgressStarted(name, total):
                             advances.append(stage.enter_context(progress(name, total)))
                         case messages.Advanced(None):
                             stage.close()

@@ -56,7 +56,7 @@ class _Reporter(logging.Handler):
 
     @contextmanager
     def progress(self, stage: str, total: int) -> Iterator[Advance]:
-        self.note(messages.Stage(stage, total))
+        self.note(messages.ProgressStarted(stage, total))
         try:
             yield lambda amount: self.note(messages.Advanced(amount))
         finally:

@@ -39,7 +39,7 @@ class Logged(NamedTuple):
     text: str
 
 
-class Stage(NamedTuple):
+class ProgressStarted(NamedTuple):
     name: str
     total: int
 
@@ -60,7 +60,7 @@ class Answer(NamedTuple):
     error: StokerError | None = None
 
 
-Note = Logged | Stage | Advanced | Ready | Answer
+Note = Logged | ProgressStarted | Advanced | Ready | Answer
 FlatEvent = tuple[int, Callable[..., Event], tuple[Any, ...]]
 
 

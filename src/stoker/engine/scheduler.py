@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
-from stoker.engine.cache.blocks import Cache, Holding
+from stoker.engine.cache.blocks import BlockTable, Cache
 from stoker.engine.cache.prefix_tree import common_length
 
 # Recurrent state is also saved this often, for prompts that carry no marks.
@@ -14,8 +14,8 @@ _SNAPSHOT_INTERVAL = 512
 
 
 @dataclass(eq=False)
-class Stem:
-    """The first `length` tokens of several sequences. The `leader` computes them and leaves a copy in `holding`.
+class SharedPrefix:
+    """The first `length` tokens of several sequences. The `leader` computes them and leaves a copy in `block_table`.
 
     That is kept while any is `waiting` to fork from it, so nothing depends on the prefix cache.
     """
@@ -23,12 +23,12 @@ class Stem:
     length: int
     waiting: set["Sequence"]
     leader: "Sequence | None" = None
-    holding: Holding | None = None
+    block_table: BlockTable | None = None
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Tokens to compute. `holding` is None while it waits.
+    """Tokens to compute. `block_table` is None while it waits.
 
     Logits are needed from position `logits_from`, so no more than that can come from the cache. `marks` are the
     positions worth a snapshot, and so is its end if it is `resumable`. A token that is `awaited` is still being drawn,
@@ -39,9 +39,9 @@ class Sequence:
     adapter: int = -1
     logits_from: int | None = None
     marks: set[int] = field(default_factory=set)
-    holding: Holding | None = None
+    block_table: BlockTable | None = None
     cached_tokens: int | None = None
-    stem: Stem | None = None
+    prefix: SharedPrefix | None = None
     resumable: bool = True
     salt: bytes = b""
     place: int = 0  # in line: the lowest goes first
@@ -54,20 +54,20 @@ class Sequence:
 
     @property
     def computed(self) -> int:
-        return self.holding.computed if self.holding else 0
+        return self.block_table.computed if self.block_table else 0
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) + self.awaited - (self.holding.computed if self.holding else 0)
+        return len(self.tokens) + self.awaited - (self.block_table.computed if self.block_table else 0)
 
     @property
     def due(self) -> int:
         """What it may compute in one step."""
-        return self.stem.length - self.computed if self.stem and self.stem.leader is self else self.pending
+        return self.prefix.length - self.computed if self.prefix and self.prefix.leader is self else self.pending
 
     @property
     def blocked(self) -> bool:
-        return bool(self.stem and self.stem.leader)
+        return bool(self.prefix and self.prefix.leader)
 
     @property
     def reusable(self) -> int:
@@ -76,7 +76,7 @@ class Sequence:
 
 
 class Scheduler:
-    """`seats` and `chunk` bound the sequences and the prefill tokens of a step, and fall while memory is short.
+    """`max_sequences` and `chunk` bound the sequences and the prefill tokens of a step, and fall while memory is short.
 
     `stranded` has the sequences that the cache cannot hold even alone. It is for the caller to remove them.
     A model that is not `causal` gets each sequence in one step.
@@ -89,9 +89,9 @@ class Scheduler:
         self.preemptions = 0
         self._reached = 0  # the furthest place that has been admitted
         self._refused: Sequence | None = None  # trying costs a copy, so it tries again only once another has left
-        self.seats, self.chunk, self.max_tokens = min(max_sequences, max_tokens), max_tokens, max_tokens
+        self.max_sequences, self.chunk, self.max_tokens = min(max_sequences, max_tokens), max_tokens, max_tokens
         self.stranded: list[Sequence] = []
-        self._stems: list[Stem] = []  # those with a leader or a holding
+        self._prefixes: list[SharedPrefix] = []  # those with a leader or a block table
         self.on_leave: Callable[[Sequence], None] = lambda _: None
 
     def __bool__(self) -> bool:
@@ -111,16 +111,16 @@ class Scheduler:
             texts = [each.tokens for each in alike]
             length = min(common_length(min(texts), max(texts)), *(each.reusable for each in alike))
             if self.causal and length and len(alike) > 1:
-                stem = Stem(length, set(alike))
+                prefix = SharedPrefix(length, set(alike))
                 for each in alike:
-                    each.stem = stem
+                    each.prefix = prefix
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences and how many tokens of each, with room made for them."""
-        while len(self.running) > self.seats:
+        while len(self.running) > self.max_sequences:
             self.preempt(self.running[-1])
-        for stem in self._stems[:]:
-            self._tend(stem)
+        for prefix in self._prefixes[:]:
+            self._tend(prefix)
         self._admit()
         counts = self._share_budget()
         step = [(sequence, count) for sequence, count in counts.items() if count and self._make_room(sequence, count)]
@@ -132,136 +132,136 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, count: int, guesses: int = 0) -> None:
         """After any `guesses`, `settle` must follow."""
-        holding = sequence.holding
-        assert holding
-        holding.computed += count + guesses
-        if count > 1 or holding.snapshots:
-            self.cache.publish(sequence.root, sequence.tokens, holding)
+        block_table = sequence.block_table
+        assert block_table
+        block_table.computed += count + guesses
+        if count > 1 or block_table.snapshots:
+            self.cache.publish(sequence.root, sequence.tokens, block_table)
         if not guesses and self.cache.windows:
-            self.cache.slide(holding)
+            self.cache.slide(block_table)
 
     def settle(self, sequence: Sequence) -> None:
         """Takes back the guesses that did not become its tokens."""
-        assert sequence.holding
-        self.cache.settle(sequence.holding, len(sequence.tokens) - 1)
-        self.cache.slide(sequence.holding)
+        assert sequence.block_table
+        self.cache.settle(sequence.block_table, len(sequence.tokens) - 1)
+        self.cache.slide(sequence.block_table)
 
     def abandon_step(self, sequence: Sequence) -> None:
         """Pages are only appended to, but a step that failed may have left a recurrent state half updated."""
-        assert sequence.holding
+        assert sequence.block_table
         if self.cache.layout.state_bytes:
             self.preempt(sequence, reusable=False)
         else:
-            self.cache.settle(sequence.holding, sequence.computed)
+            self.cache.settle(sequence.block_table, sequence.computed)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Starts `child` from what `parent` has computed or, if there is no room, puts it first in line."""
-        if parent.holding and len(self.running) < self.seats:
-            child.holding = self.cache.fork(parent.holding)
-        if child.holding:
+        if parent.block_table and len(self.running) < self.max_sequences:
+            child.block_table = self.cache.fork(parent.block_table)
+        if child.block_table:
             self.running.append(child)
         else:
             self.waiting.appendleft(child)
 
     def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
-        if stem := sequence.stem:
-            stem.waiting.discard(sequence)
-            if stem.leader is sequence or not stem.waiting:
-                self._release(stem)
-        if sequence.holding is None:
+        if prefix := sequence.prefix:
+            prefix.waiting.discard(sequence)
+            if prefix.leader is sequence or not prefix.waiting:
+                self._release(prefix)
+        if sequence.block_table is None:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self._refused = None
         if reusable:
-            self.cache.publish(sequence.root, sequence.tokens, sequence.holding, last=sequence.resumable)
-        self.cache.close(sequence.holding)
-        sequence.holding = None
+            self.cache.publish(sequence.root, sequence.tokens, sequence.block_table, last=sequence.resumable)
+        self.cache.close(sequence.block_table)
+        sequence.block_table = None
         self.on_leave(sequence)
 
     def preempt(self, sequence: Sequence, *, reusable: bool = True) -> None:
         self.remove(sequence, reusable=reusable)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
-        if sequence.stem:
-            sequence.stem.waiting.add(sequence)
+        if sequence.prefix:
+            sequence.prefix.waiting.add(sequence)
 
     def _admit(self) -> None:
-        seats = self.seats - len(self.running)
-        if not seats or not self.waiting:
+        room_for = self.max_sequences - len(self.running)
+        if not room_for or not self.waiting:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         # Forks and whole texts come in crowds. They take no memory until a step has room for them.
-        crowd = [each for each in prefilling if each.stem and not each.blocked] if self.causal else self.running
+        crowd = [each for each in prefilling if each.prefix and not each.blocked] if self.causal else self.running
         room = self.chunk - sum(each.pending for each in crowd)
-        for sequence in list(islice((each for each in self.waiting if not each.blocked), seats)):
+        for sequence in list(islice((each for each in self.waiting if not each.blocked), room_for)):
             if sequence is self._refused or (not self.causal and self.running and sequence.pending > room):
                 return
-            if sequence.blocked or (sequence.stem and sequence.stem.holding and room <= 0):
+            if sequence.blocked or (sequence.prefix and sequence.prefix.block_table and room <= 0):
                 continue
             if any(self._should_wait_for(sequence, other) for other in prefilling):
                 continue
             if not self._start(sequence):
                 return
             prefilling.append(sequence)
-            if not self.causal or (sequence.stem and not sequence.blocked):
+            if not self.causal or (sequence.prefix and not sequence.blocked):
                 room -= sequence.pending
 
     def _start(self, sequence: Sequence) -> bool:
-        stem, match = sequence.stem, self.cache.match(sequence.root, sequence.tokens[: sequence.reusable])
-        if stem and stem.holding and match.length <= stem.length:
-            sequence.holding = self.cache.fork(stem.holding)
+        prefix, match = sequence.prefix, self.cache.match(sequence.root, sequence.tokens[: sequence.reusable])
+        if prefix and prefix.block_table and match.length <= prefix.length:
+            sequence.block_table = self.cache.fork(prefix.block_table)
         else:
-            sequence.holding = self.cache.open(match)
-        if not sequence.holding and not self.running:  # holding the prefix and its copy at once may not fit
-            for each in self._stems[:]:
+            sequence.block_table = self.cache.open(match)
+        if not sequence.block_table and not self.running:  # holding the prefix and its copy at once may not fit
+            for each in self._prefixes[:]:
                 self._release(each)
             self.cache.flush()
-            sequence.holding = self.cache.open(match := self.cache.match(sequence.root, ()))
-            if not sequence.holding:
+            sequence.block_table = self.cache.open(match := self.cache.match(sequence.root, ()))
+            if not sequence.block_table:
                 self.stranded.append(sequence)
                 return False
         # Admitting more than can finish its prefill would only lead to preemption.
-        if sequence.holding and self.running and not self._can_finish([*self.running, sequence]):
-            self.cache.close(sequence.holding)
-            sequence.holding = None
-        if not sequence.holding:
+        if sequence.block_table and self.running and not self._can_finish([*self.running, sequence]):
+            self.cache.close(sequence.block_table)
+            sequence.block_table = None
+        if not sequence.block_table:
             self._refused = sequence
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        if not stem or match.seen < stem.length:
+        if not prefix or match.seen < prefix.length:
             sequence.marks.add(match.seen)  # prompts diverge here, and more may follow
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._reached = max(self._reached, sequence.place)
-        if stem:
-            stem.waiting.remove(sequence)
-            if not stem.waiting:
-                self._release(stem)
-            elif not stem.holding and sequence.computed <= stem.length:
-                stem.leader = sequence
-                self._stems.append(stem)
-                self._tend(stem)
+        if prefix:
+            prefix.waiting.remove(sequence)
+            if not prefix.waiting:
+                self._release(prefix)
+            elif not prefix.block_table and sequence.computed <= prefix.length:
+                prefix.leader = sequence
+                self._prefixes.append(prefix)
+                self._tend(prefix)
         return True
 
-    def _tend(self, stem: Stem) -> None:
+    def _tend(self, prefix: SharedPrefix) -> None:
         """Lets the leader go on once it has reached the end. If a copy finds no room, the next in line will lead."""
-        leader = stem.leader
-        if leader and leader.holding and leader.computed == stem.length:
-            stem.leader, stem.holding = None, self.cache.fork(leader.holding)
-            if stem.holding:
-                self.cache.publish(leader.root, leader.tokens, stem.holding, last=True)
+        leader = prefix.leader
+        if leader and leader.block_table and leader.computed == prefix.length:
+            prefix.leader, prefix.block_table = None, self.cache.fork(leader.block_table)
+            if prefix.block_table:
+                self.cache.publish(leader.root, leader.tokens, prefix.block_table, last=True)
             else:
-                self._release(stem)
+                self._release(prefix)
 
-    def _release(self, stem: Stem) -> None:
-        if stem in self._stems:
-            self._stems.remove(stem)
-        if stem.holding:
-            self.cache.close(stem.holding)
+    def _release(self, prefix: SharedPrefix) -> None:
+        if prefix in self._prefixes:
+            self._prefixes.remove(prefix)
+        if prefix.block_table:
+            self.cache.close(prefix.block_table)
             self._refused = None
-        stem.leader = stem.holding = None
+        prefix.leader = prefix.block_table = None
 
     def _should_wait_for(self, sequence: Sequence, other: Sequence) -> bool:
         """Whether `other` is about to compute a page of the same prefix."""
@@ -278,9 +278,9 @@ class Scheduler:
         layout = self.cache.layout
         pages = [0] * len(layout.reaches)
         for sequence in sequences:
-            assert sequence.holding
+            assert sequence.block_table
             length = len(sequence.tokens) + 1
-            for group, (reach, table) in enumerate(zip(layout.reaches, sequence.holding.tables, strict=True)):
+            for group, (reach, table) in enumerate(zip(layout.reaches, sequence.block_table.tables, strict=True)):
                 pages[group] += min(layout.pages(length) - len(table), layout.peak_pages(reach, length, self.chunk))
         return self.cache.has_room(pages)
 
@@ -307,22 +307,22 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempts the youngest until there is room, or until that is `sequence` itself."""
-        while sequence.holding and not self.cache.grow(sequence.holding, sequence.holding.computed + count):
+        while sequence.block_table and not self.cache.grow(sequence.block_table, sequence.block_table.computed + count):
             if len(self.running) > 1:
                 self.preempt(self.running[-1])
-            elif held := [stem for stem in self._stems if stem.holding]:
+            elif held := [prefix for prefix in self._prefixes if prefix.block_table]:
                 self._release(held[-1])
             else:
                 self.stranded.append(sequence)
                 return False
-        return sequence.holding is not None
+        return sequence.block_table is not None
 
     def _plan_snapshots(self, sequence: Sequence, count: int) -> None:
-        assert sequence.holding
+        assert sequence.block_table
         positions = range(sequence.computed + count, sequence.computed, -1)
         marked = [position for position in positions if position in sequence.marks]
         regular = [position for position in positions if position % _SNAPSHOT_INTERVAL == 0 and count > 1]
         # Most useful first, as the budget may not hold them all.
         for position in dict.fromkeys(marked + regular):
-            self.cache.plan_snapshot(sequence.holding, position)
-        sequence.holding.snapshots.sort()
+            self.cache.plan_snapshot(sequence.block_table, position)
+        sequence.block_table.snapshots.sort()

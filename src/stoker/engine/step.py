@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.engine.cache.blocks import Cache
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 from stoker.graph.program import TOKEN_TYPE_AXIS
 
 
@@ -18,13 +18,13 @@ class Part(Struct, gc=False):
     then a new token for each of `drawing`, then one after each guess. `probed` is its share of the batch's states.
     """
 
-    choice: Choice
+    choice: ChoiceState
     count: int
     last: bool
     shift: int
     scored: Sequence[int] = ()
     probed: slice | None = None
-    drawing: Sequence[Choice] = ()
+    drawing: Sequence[ChoiceState] = ()
     guesses: Sequence[int] = ()
 
 
@@ -39,10 +39,10 @@ class Step:
         self.guesses = 0
         self._cache, self._vocab_size, self._causal, self._rows = cache, vocab_size, causal, 0
 
-    def add(self, choice: Choice, count: int) -> Part:
-        task, holding = choice.task, choice.holding
-        assert holding
-        start, end = holding.computed, holding.computed + count
+    def add(self, choice: ChoiceState, count: int) -> Part:
+        task, block_table = choice.task, choice.block_table
+        assert block_table
+        start, end = block_table.computed, block_table.computed + count
         part = Part(choice, count, end >= len(choice.tokens), self._rows - start)
         if task.probing:
             if rows := [part.shift + at for at in task.probing.positions_within(start, end)]:
@@ -55,7 +55,9 @@ class Step:
         if part.last and task.max_tokens:
             self.wanted.append(self._rows + count - 1)
         tokens = choice.tokens[start:end] or [0]  # which stands for one that is still being drawn
-        chunk = Chunk(tokens, start, holding.tables, holding.state, holding.snapshots, choice.adapter, self._causal)
+        chunk = Chunk(
+            tokens, start, block_table.tables, block_table.state, block_table.snapshots, choice.adapter, self._causal
+        )
         if task.media:
             task.media.fill(chunk)
         if not self._causal:
@@ -76,30 +78,30 @@ class Step:
             part.drawing = (choice,)
             readouts.append(choice.readout(row, self._vocab_size))
             if not task.prefilled:
-                part.drawing = choice, *(Choice(task, index) for index in range(1, task.params.n))
+                part.drawing = choice, *(ChoiceState(task, index) for index in range(1, task.params.n))
                 readouts += (each.readout(row, self._vocab_size) for each in part.drawing[1:])
 
     def guess(self, draft: list[int]) -> None:
         """Adds guesses to the newest part, which has been asked."""
         part, chunk = self.parts[-1], self.batch.chunks[-1]
         choice = part.choice
-        assert choice.holding
+        assert choice.block_table
         part.guesses = self._add_guesses(choice, draft)
-        chunk.tokens, chunk.snapshots = [*chunk.tokens, *part.guesses], [*chunk.snapshots, *choice.holding.undo]
+        chunk.tokens, chunk.snapshots = [*chunk.tokens, *part.guesses], [*chunk.snapshots, *choice.block_table.undo]
         if choice.task.media:
             choice.task.media.fill(chunk)
         self._rows += len(part.guesses)
         self.guesses += len(part.guesses)
 
-    def _add_guesses(self, choice: Choice, draft: list[int]) -> list[int]:
+    def _add_guesses(self, choice: ChoiceState, draft: list[int]) -> list[int]:
         """As many as could be drawn, and as the cache has room for without preempting anything."""
-        holding, readouts = choice.holding, self.batch.readouts
-        assert holding
+        block_table, readouts = choice.block_table, self.batch.readouts
+        assert block_table
         taken = 0
         for token in draft:
             if not 0 <= token < self._vocab_size or not choice.suppose(token, readouts[-1]):
                 break
-            if not self._cache.grow_by_guess(holding, len(choice.tokens) + taken):
+            if not self._cache.grow_by_guess(block_table, len(choice.tokens) + taken):
                 break
             taken += 1
             readouts.append(choice.readout(self._rows - 1 + taken, self._vocab_size))

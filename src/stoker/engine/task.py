@@ -65,14 +65,14 @@ class Task:
         self.submitted_at = time.perf_counter()
         self.started_at: float | None = None
         self.prefilled_at = 0.0
-        self.choices: list[Choice] = []  # those in the scheduler
+        self.choices: list[ChoiceState] = []  # those in the scheduler
         self.rules, self.group, self.salt, self.turn = rules, request.group, request.salt, request.turn
         self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
         self.token_types = tuple(request.token_types)
         self.media = PromptMedia(request.media, self.prompt) if request.media else None
 
 
-class Choice(Sequence):
+class ChoiceState(Sequence):
     def __init__(self, task: Task, index: int) -> None:
         super().__init__(list(task.media.tokens if task.media else task.prompt), task.adapter, salt=task.salt)
         self.task, self.index = task, index
@@ -92,8 +92,8 @@ class Choice(Sequence):
     @property
     def decoding(self) -> bool:
         """Whether its next step is just its newest token, and nothing is to be saved from it."""
-        holding = self.holding
-        return self.task.prefilled and holding is not None and self.pending == 1 and not holding.snapshots
+        block_table = self.block_table
+        return self.task.prefilled and block_table is not None and self.pending == 1 and not block_table.snapshots
 
     def readout(self, row: int, vocab_size: int) -> Readout:
         """How to draw the token that follows `tokens` and `guesses`."""

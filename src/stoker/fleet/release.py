@@ -104,7 +104,7 @@ class Release(Struct, frozen=True, kw_only=True):
     safety: Safety | None = None
 
 
-class Stage(Struct, frozen=True, kw_only=True):
+class ReleaseStage(Struct, frozen=True, kw_only=True):
     """`seconds` is of the last attempt. There is a further attempt whenever the control process ended during one."""
 
     name: str

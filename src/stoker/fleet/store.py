@@ -12,7 +12,7 @@ import msgspec
 import sqlalchemy as sa
 
 from stoker.config.sources import closest
-from stoker.fleet.release import LogLine, Release, Stage, Status
+from stoker.fleet.release import LogLine, Release, ReleaseStage, Status
 from stoker.fleet.submission import Submission
 from stoker.server.http.errors import HttpError
 
@@ -145,8 +145,8 @@ class Store:
             self._write(promotions.delete().filter_by(alias=alias), *rows)
             self._read_aliases()
 
-    def stages(self, submission_id: str) -> list[Stage]:
-        return msgspec.convert(self._read(stages, "started", submission_id=submission_id), list[Stage])
+    def stages(self, submission_id: str) -> list[ReleaseStage]:
+        return msgspec.convert(self._read(stages, "started", submission_id=submission_id), list[ReleaseStage])
 
     def begin_stage(self, release: Release, name: str) -> None:
         key = {"submission_id": release.submission_id, "run": release.run, "name": name}

@@ -15,7 +15,7 @@ _MIXERS = program.Attention | program.EncoderAttention | program.CausalConv | pr
 
 
 @dataclass(frozen=True)
-class Task:
+class KernelCall:
     """An operation, perhaps a fused one. Routes are two values: experts and shares."""
 
     op: Op
@@ -24,14 +24,14 @@ class Task:
     frees: tuple[Value, ...] = ()
 
 
-def schedule(ops: Sequence[Op], kept: Value) -> list[Task]:
-    tasks: list[Task] = []
+def schedule(ops: Sequence[Op], kept: Value) -> list[KernelCall]:
+    tasks: list[KernelCall] = []
     routes: dict[Value, tuple[Value, ...]] = {}
     for op in fuse([op for op in ops if not isinstance(op, program.EndLayer | program.Input)], kept):
         if isinstance(op, program.Route | program.OwnRoutes):
             routes[op.outputs[0]] = tuple(replace(op.outputs[0], width=op.outputs[0].width // 2) for _ in range(2))
         sides = (tuple(part for v in side for part in routes.get(v, (v,))) for side in (op.inputs, op.outputs))
-        tasks.append(Task(op, next(sides), next(sides)))
+        tasks.append(KernelCall(op, next(sides), next(sides)))
     last_use = {value: index for index, task in enumerate(tasks) for value in task.inputs + task.outputs}
     for task in tasks:
         if isinstance(task.op, program.Linear | Convolutions):  # their outputs may be columns of one tensor

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.chat.conversation import Conversation
-from stoker.chat.parsing.reply import Layout, ReplyParser
+from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.chat.reply_check import ReplyCheck
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import (
@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
     marks: Sequence[int] = ()
     reasoning: Reasoning | None = None
     shown_ids: Sequence[int] = ()
-    layout: Layout | None = None
+    layout: ReplyFormat | None = None
     probe: Probe | None = None
     media: Sequence[Media] = ()
     submitting: Submitting | None = None

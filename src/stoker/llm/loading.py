@@ -34,7 +34,7 @@ from stoker.graph.program import Program
 from stoker.llm.draft import describe_draft, load_speculator, open_draft
 from stoker.llm.heads import read_heads
 from stoker.llm.opening import open_adapted
-from stoker.llm.readouts import Readout, open_readouts
+from stoker.llm.readouts import DecisionHead, open_readouts
 from stoker.llm.report import describe_adapters, describe_model, describe_plan
 from stoker.llm.vision.outline import TowerOutline, outline_tower, reserved_for, tower_dtype
 from stoker.models.heads import Heads
@@ -55,7 +55,7 @@ class LoadedModel:
     engine: AnyEngine
     tokenizer: Tokenizer
     adapters: Mapping[str, tuple[int, str | None, str | None]]  # by name: its index, and its own chat templates
-    readouts: Mapping[str, Readout] = field(default_factory=dict)  # by name, the model's own too
+    readouts: Mapping[str, DecisionHead] = field(default_factory=dict)  # by name, the model's own too
     heads: Heads = field(default_factory=Heads)
     tower: TowerOutline | str = READS_ONLY_TEXT  # or why images are refused
 

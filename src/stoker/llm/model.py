@@ -21,8 +21,8 @@ from stoker.llm.best_of import BestOfJob, ranks
 from stoker.llm.events import ChatJob
 from stoker.llm.job import Prompt, TenantEngine
 from stoker.llm.loading import load_model
-from stoker.llm.readouts import Readout
-from stoker.llm.vision.images import Album, Vision
+from stoker.llm.readouts import DecisionHead
+from stoker.llm.vision.images import PromptImages, Vision
 from stoker.models.heads import Heads
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class Model:
     template: ChatTemplate
     adapter: int = -1
     variants: Mapping[str, tuple[int, ChatTemplate]] = field(default_factory=dict)
-    readout: Readout = field(default_factory=Readout)
-    variant_readouts: Mapping[str, Readout] = field(default_factory=dict)
+    readout: DecisionHead = field(default_factory=DecisionHead)
+    variant_readouts: Mapping[str, DecisionHead] = field(default_factory=dict)
     heads: Heads = field(default_factory=Heads)
     vision: Vision | None = None
     why_no_images: str = READS_ONLY_TEXT
@@ -110,7 +110,7 @@ class Model:
         if name == self.name:
             return self
         adapter, template = self.variants[name]
-        readout = self.variant_readouts.get(name, Readout())
+        readout = self.variant_readouts.get(name, DecisionHead())
         return replace(self, name=name, adapter=adapter, template=template, variants={}, readout=readout)
 
     def salted(self, cache_salt: str) -> Self:
@@ -163,21 +163,21 @@ class Model:
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text, with a placeholder for each token of its images."""
-        conversation, album = self._read_images(conversation)
+        conversation, pictures = self._read_images(conversation)
         rendered = self.template.render(conversation)
-        return album.spell(rendered) if album else rendered
+        return pictures.spell(rendered) if pictures else rendered
 
-    def _read_images(self, conversation: Conversation) -> tuple[Conversation, Album | None]:
+    def _read_images(self, conversation: Conversation) -> tuple[Conversation, PromptImages | None]:
         if self.vision and any(message.images for message in conversation.messages):
-            album = Album(self.vision, conversation, self.salt)
-            return album.conversation, album
+            pictures = PromptImages(self.vision, conversation, self.salt)
+            return pictures.conversation, pictures
         return without_images(conversation, self.why_no_images), None
 
     def _marked(self, conversation: Conversation, add_special_tokens: bool) -> tuple[str, Prompt]:
-        conversation, album = self._read_images(conversation)
-        rendered, spell = self.template.render(conversation), album.spell if album else str
+        conversation, pictures = self._read_images(conversation)
+        rendered, spell = self.template.render(conversation), pictures.spell if pictures else str
         tokens = self.text_prompt(text := spell(rendered), add_special_tokens=add_special_tokens)
-        submitting = album.submitting(rendered, tokens, self.tokenizer) if album else None
+        submitting = pictures.submitting(rendered, tokens, self.tokenizer) if pictures else None
         prompt = Prompt(tokens, self.adapter, submitting=submitting)
         if not self.engine.uses_marks:
             return text, prompt

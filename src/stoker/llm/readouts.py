@@ -24,7 +24,7 @@ from stoker.models import state_scale
 
 
 @dataclass(frozen=True)
-class Readout:
+class DecisionHead:
     """Without a `head`, the logits of labels are read. `tokenizer` is the one that was saved beside the head."""
 
     settings: DecisionSettings = field(default_factory=DecisionSettings)
@@ -34,14 +34,14 @@ class Readout:
 
 def open_readouts(
     config: Config, checkpoint: Checkpoint, program: Program, adapters: Mapping[str, Adapter]
-) -> dict[str, Readout]:
+) -> dict[str, DecisionHead]:
     """An adapter takes nothing from its base's folder, since a calibration suits only the weights it was fitted on."""
     folders = {config.name: checkpoint.path} | {name: each.folder for name, each in adapters.items()}
     readouts = {}
     for name, folder in folders.items():
         own = partial(_own_settings, folder, None if name in adapters else checkpoint.decisions)
         settings = _given_settings(config.decisions, own) if config.decisions and name == config.name else own()
-        readouts[name] = Readout(settings or DecisionSettings())
+        readouts[name] = DecisionHead(settings or DecisionSettings())
         if head := read_pointer_head(folder):
             fitted = _fitted(head, folder, checkpoint, program)
             readouts[name] = replace(readouts[name], head=fitted, tokenizer=_saved_tokenizer(folder))

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from stoker.checkpoint.files import model_error
-from stoker.checkpoint.sentence import Pipeline, Pooling, Stage, Wording
+from stoker.checkpoint.sentence import Pooling, SentenceModule, SentenceModules, Wording
 from stoker.checkpoint.weight import Floats
 from stoker.errors import ModelError
 from stoker.models.module import Module
@@ -65,7 +65,7 @@ class Embedder:
     max_tokens: int | None = None
 
     @classmethod
-    def declared(cls, pipeline: Pipeline, wording: Wording, width: int, max_tokens: int | None) -> "Embedder":
+    def declared(cls, pipeline: SentenceModules, wording: Wording, width: int, max_tokens: int | None) -> "Embedder":
         size, steps = width * len(pipeline.pooling), []
         for stage in pipeline.stages:
             steps.append(step := normalize if stage.weights is None else _dense(stage, size))
@@ -82,7 +82,7 @@ class Embedder:
         return self.steps[-1:] == (normalize,)
 
 
-def _dense(stage: Stage, size: int) -> Dense:
+def _dense(stage: SentenceModule, size: int) -> Dense:
     config, root = Settings(stage.config), Module(stage.weights or {})
     known = {
         f"torch.nn.modules.{'linear' if name == 'Identity' else 'activation'}.{name}": name for name in _ACTIVATIONS

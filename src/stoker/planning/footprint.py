@@ -52,7 +52,7 @@ class Footprint:
     ) -> int:
         if backend == "native":
             return lowering.activation_bytes(self._program, tokens)
-        peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "twins")
+        peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "reference")
         if gpu is None or gpu.device == "mps":
             return peak
         # Only start-up will tell whether Triton runs.

@@ -15,7 +15,7 @@ from stoker.planning.devices import map_layers
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.footprint import Footprint
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.ledger import EXPERT_SLOTS, HOST_EXPERTS, WHOLE, Demand, Ledger, Runs
+from stoker.planning.ledger import EXPERT_SLOTS, HOST_EXPERTS, WHOLE, Demand, MemoryLedger, Runs
 from stoker.planning.memory_plan import SHORTEST_CONTEXT, MemoryPlan
 from stoker.planning.plan import Budget, Dtype, ExpertPlan, Placement, Plan, Stage, Strategy
 
@@ -41,7 +41,7 @@ _RELAXED: dict[str, Any] = {
 class Arrangement:
     """Without `fixed` layers, they are shared out anew among `gpus` as the demand changes."""
 
-    ledger: Ledger
+    ledger: MemoryLedger
     demand: Demand
     gpus: tuple[Gpu, ...]
     fixed: Runs | None = None
@@ -69,7 +69,7 @@ class Arrangement:
         return replace(self, demand=replace(self.demand, **changes))  # type: ignore[arg-type]
 
 
-def candidates(ledger: Ledger) -> Iterator[Arrangement]:
+def candidates(ledger: MemoryLedger) -> Iterator[Arrangement]:
     """Each asks for as little as it can. The last is the smallest on the GPUs."""
     config, model, gpus = ledger.config, ledger.model, ledger.hardware.gpus
     roomy, tight, cramped = _least_demands(ledger)
@@ -97,7 +97,7 @@ def candidates(ledger: Ledger) -> Iterator[Arrangement]:
             yield Arrangement(ledger, demand, gpus, ledger.assign(demand, gpus, spill=True))
 
 
-def _least_demands(ledger: Ledger) -> list[Demand]:
+def _least_demands(ledger: MemoryLedger) -> list[Demand]:
     config = ledger.config
     snapshots = min(_LEAST_SNAPSHOTS, config.prefix_cache_n or _LEAST_SNAPSHOTS) if config.reuses_prefixes else 0
     step_tokens = config.max_num_batched_tokens or max(_LEAST_STEP_TOKENS, config.max_num_seqs or 0)
@@ -163,7 +163,7 @@ def _grow_cache(chosen: Arrangement) -> Arrangement:
     return holding(options[count - 1]) if count else chosen
 
 
-def refusal(ledger: Ledger) -> ConfigError:
+def refusal(ledger: MemoryLedger) -> ConfigError:
     budgets = min((each.budgets for each in candidates(ledger)), key=lambda all: sum(max(0, -b.slack) for b in all))
     worst = min(budgets, key=lambda budget: budget.slack)
     largest = sorted(worst.items.items(), key=lambda item: -item[1])[:3]
@@ -174,7 +174,7 @@ def refusal(ledger: Ledger) -> ConfigError:
     )
 
 
-def _cures(ledger: Ledger) -> list[str]:
+def _cures(ledger: MemoryLedger) -> list[str]:
     config = ledger.config
 
     def fits(**changes: Any) -> bool:
@@ -197,7 +197,7 @@ def _cures(ledger: Ledger) -> list[str]:
 def plan_gpus(config: Config, program: Program, hardware: Hardware, draft: Program | None) -> Plan:
     model = Footprint(program, config.kv_cache_dtype)
     drafter = Footprint(draft, config.kv_cache_dtype) if draft else None
-    ledger = Ledger(config, hardware, model, drafter, _dtype(config, hardware))
+    ledger = MemoryLedger(config, hardware, model, drafter, _dtype(config, hardware))
     if chosen := next((each for each in candidates(ledger) if each.fits), None):
         return _plan(grow(chosen))
     raise refusal(ledger)

@@ -40,7 +40,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class MemoryLedger:
     config: Config
     hardware: Hardware
     model: Footprint

@@ -9,14 +9,14 @@ from stoker.graph import program
 from stoker.graph.fusion import Convolutions, GatedNorm, RopeNorm
 from stoker.graph.joining import is_dense
 from stoker.graph.program import Attention, DeltaRule, Experts, GatedLinear, Linear, LowRank, Op, Program, Value
-from stoker.graph.schedule import Task, schedule, wide_values
+from stoker.graph.schedule import KernelCall, schedule, wide_values
 from stoker.planning import limits, tiles
 from stoker.planning.limits import DELTA_TOKENS, GATHERED_KEYS, LONG_RUN
 
 _BATCH_WORDS = 14  # that describe a row
 
 
-def twins_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int:
+def reference_scratch_bytes(op: Op, rows: int, sequences: int, itemsize: int) -> int:
     """Beyond its inputs and outputs."""
     values = rows * op.outputs[0].width if op.outputs else 0
     match op:
@@ -82,7 +82,7 @@ def activation_bytes(
     tokens: int,
     sequences: int,
     dtype: str,
-    kernels: Literal["triton", "twins"] = "triton",
+    kernels: Literal["triton", "reference"] = "triton",
     tensor_cores: bool = True,
     graphs_prompts: bool = True,
 ) -> int:
@@ -96,8 +96,8 @@ def activation_bytes(
         return value.width * (4 if value in wide else itemsize)
 
     def scratch(op: Op, rows: int) -> int:
-        if kernels == "twins":
-            return twins_scratch_bytes(op, rows, min(rows, sequences), itemsize) + _own_scratch(op, rows, itemsize)
+        if kernels == "reference":
+            return reference_scratch_bytes(op, rows, min(rows, sequences), itemsize) + _own_scratch(op, rows, itemsize)
         return scratch_bytes(op, rows, itemsize, tensor_cores) + _own_scratch(op, rows, itemsize)
 
     body = schedule(traced.body, traced.hidden)
@@ -117,7 +117,9 @@ def activation_bytes(
     return peak
 
 
-def _peak(tasks: Sequence[Task], rows: int, size: Callable[[Value], int], scratch: Callable[[Op, int], int]) -> int:
+def _peak(
+    tasks: Sequence[KernelCall], rows: int, size: Callable[[Value], int], scratch: Callable[[Op, int], int]
+) -> int:
     """Any row may be wanted, as when a prompt is scored."""
     live: dict[Value, int] = {}
     peak = 0

@@ -7,7 +7,7 @@ from stoker.server import page
 from stoker.server.http.dispatch import Dispatcher
 from stoker.server.http.guards import guard
 from stoker.server.http.routing import Router
-from stoker.server.ledger import Ledger
+from stoker.server.ledger import RequestLedger
 from stoker.server.logs import recorded
 from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
@@ -32,11 +32,11 @@ def protocols(config: ServerConfig) -> list[Protocol]:
     ]
 
 
-def all_protocols(config: ServerConfig, ledger: Ledger) -> list[Protocol]:
+def all_protocols(config: ServerConfig, ledger: RequestLedger) -> list[Protocol]:
     return [*protocols(config), operations_protocol(ledger), probes.PROTOCOL, page.PROTOCOL]
 
 
 def create_app(pool: Pool, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
-    ledger = Ledger()
+    ledger = RequestLedger()
     guarded = guard(Dispatcher(pool, config), config, on_loopback=on_loopback)
     return Router(recorded(guarded, ledger, logged=config.log_requests), all_protocols(config, ledger))

@@ -14,7 +14,7 @@ _RECENT = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class EngineUsage:
     """What the engine did for a request, by its own clock. Of several prompts, the times are the longest."""
 
     prompt_tokens: int
@@ -40,10 +40,10 @@ class Record:
     id: str | None = None
     seconds: float = 0.0
     load_seconds: float = 0.0
-    work: Work | None = None
+    work: EngineUsage | None = None
 
 
-def work_of(*jobs: Job) -> Work | None:
+def work_of(*jobs: Job) -> EngineUsage | None:
     """Also of a job that was cut short."""
     prefills, lasts = [], {}
     counts: Counter[tuple[str, int]] = Counter()
@@ -57,7 +57,7 @@ def work_of(*jobs: Job) -> Work | None:
         return None
     slowest = max(lasts, key=lambda key: lasts[key].decode_seconds, default=None)
     seconds, steps = (lasts[slowest].decode_seconds, counts[slowest] - 1) if slowest else (0.0, 0)
-    return Work(
+    return EngineUsage(
         prompt_tokens=sum(len(request.prompt) for job in jobs for request in job.requests),
         cached_tokens=sum(each.cached_tokens for each in prefills),
         generated_tokens=counts.total() + sum(job.discarded_tokens for job in jobs),
@@ -81,7 +81,7 @@ class Histogram:
         self.total += seconds
 
 
-class Ledger:
+class RequestLedger:
     """Only the event loop touches it."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.server.http.routing import destination_of
-from stoker.server.ledger import CLIENT_LEFT, Ledger, Record
+from stoker.server.ledger import CLIENT_LEFT, Record, RequestLedger
 from stoker.server.protocol import ModelRoute
 
 logger = logging.getLogger("stoker")
@@ -21,7 +21,7 @@ def record_of(scope: Scope) -> Record:
     return cast(Record, scope[_SCOPE_KEY])
 
 
-def recorded(app: ASGIApp, ledger: Ledger, *, logged: bool) -> ASGIApp:
+def recorded(app: ASGIApp, ledger: RequestLedger, *, logged: bool) -> ASGIApp:
     async def recorded_app(scope: Scope, receive: Receive, send: Send) -> None:
         route, began = destination_of(scope).route, time.monotonic()
         path = quote(scope["path"][:100], errors="replace")  # a client must not be able to start a line of the log

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from stoker.server.ledger import SECONDS, Ledger
+from stoker.server.ledger import SECONDS, RequestLedger
 from stoker.server.pool import Pool
 
 # By the name in an entry's report: the metric's name, and its help.
@@ -41,7 +41,7 @@ _STAGES = {
 
 
 class _ServerCollector(Collector):
-    def __init__(self, pool: Pool, ledger: Ledger) -> None:
+    def __init__(self, pool: Pool, ledger: RequestLedger) -> None:
         self._pool, self._ledger = pool, ledger
 
     def collect(self) -> Iterator[Metric]:
@@ -68,7 +68,7 @@ class _ServerCollector(Collector):
         yield from stages.values()
 
 
-def exposition(pool: Pool, ledger: Ledger) -> Response:
+def exposition(pool: Pool, ledger: RequestLedger) -> Response:
     registry = CollectorRegistry()
     registry.register(_ServerCollector(pool, ledger))
     ProcessCollector(registry=registry)

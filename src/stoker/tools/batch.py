@@ -94,7 +94,7 @@ class Results(Journal):
         self.failed += result.get("error") is not None
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, model: Model, results: Results, on_result: Callable[[], None]) -> None:
         self._model = model
         self._results = results
@@ -180,7 +180,7 @@ class BatchFiles:
 
     def run(self, model: Model, on_result: Callable[[], None]) -> None:
         # Twice what can run, so that the engine always has a request waiting.
-        Runner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.sequences)
+        BatchRunner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.sequences)
 
     def close(self) -> None:
         self.results.close()

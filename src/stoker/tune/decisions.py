@@ -12,7 +12,7 @@ from stoker.decisions.pointer_prompt import KEV_DELIMITERS, PointerPrompter
 from stoker.decisions.questions import Content, Question
 from stoker.engine.cache.prefix_tree import common_length
 from stoker.errors import RequestError
-from stoker.tune.terms import Encoded, Readout, Term, Text
+from stoker.tune.terms import Encoded, OptionLoss, Term, Text
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class DecisionEncoder:
             terms.append(self._direct(state, name, question, gold, share * (self.readout_weight if reasons else 1)))
         return Encoded(example.line, terms, 1.0)
 
-    def _direct(self, state: Content, name: str, question: Question, gold: Gold, weight: float) -> Readout:
+    def _direct(self, state: Content, name: str, question: Question, gold: Gold, weight: float) -> OptionLoss:
         prompt = self.prompter.prompt(state, question)
         positions, ids = _labels(prompt) if isinstance(prompt, LabelPrompt) else (prompt.positions, None)
         tokens = tuple(prompt.tokens)
-        return Readout("readout", tokens, positions, ids, weight, name, question.type, gold.label, gold.target)
+        return OptionLoss("readout", tokens, positions, ids, weight, name, question.type, gold.label, gold.target)
 
     def _chains(self, state: Content, name: str, question: Question, gold: Gold, weight: float) -> Iterator[Term]:
         assert isinstance(self.prompter, LabelPrompter)
@@ -52,7 +52,7 @@ class DecisionEncoder:
             tokens = tuple(prompt.tokens)
             written = range(len(thinking.tokens) - 1, len(tokens) - 1)  # with the closing, so that it learns to stop
             yield Text("chain", tokens, written, weight / len(written))
-            yield Readout("after_chain", tokens, *_labels(prompt), weight, name, question.type, gold.label, one_hot)
+            yield OptionLoss("after_chain", tokens, *_labels(prompt), weight, name, question.type, gold.label, one_hot)
 
     def _continuation(self, thinking: LabelPrompt, chain: str) -> list[int]:
         """Spelt as the model would write it there, with the space that follows a heading."""

@@ -11,7 +11,7 @@ from stoker.decisions.metrics import Prediction, summarize
 from stoker.tune.data import Dataset
 from stoker.tune.learner import Learner, passes
 from stoker.tune.team import Team
-from stoker.tune.terms import Readout
+from stoker.tune.terms import OptionLoss
 
 _LINES_AT_ONCE = 256
 
@@ -34,7 +34,7 @@ def score_dev(learner: Learner, data: Dataset, team: Team, budget: int) -> DevRe
         lines = [data.encode(index) for index in own[start : start + _LINES_AT_ONCE]]
         for each in (each for scored, _ in passes(learner, lines, budget) for each in scored):
             losses.append((each.loss.item(), each.count))
-            if isinstance(term := each.term, Readout) and each.logits is not None:
+            if isinstance(term := each.term, OptionLoss) and each.logits is not None:
                 probabilities = each.logits.cpu().double().softmax(-1).numpy()
                 prediction = Prediction(term.type, probabilities, term.label, term.target)
                 answered.append((each.line, term.question, prediction))

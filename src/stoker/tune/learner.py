@@ -19,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from stoker.errors import ConfigError
 from stoker.tune.base import Base
 from stoker.tune.settings import TuneSettings
-from stoker.tune.terms import Encoded, Pack, Readout, Term, pack
+from stoker.tune.terms import Encoded, OptionLoss, Pack, Term, pack
 
 HEAD_DIM = 256
 _TARGETS = {
@@ -145,7 +145,7 @@ def passes(learner: Learner, lines: Sequence[Encoded], budget: int) -> Iterator[
 
 
 def _score(learner: Learner, line: int, term: Term, hidden: Tensor) -> Scored:
-    if isinstance(term, Readout):
+    if isinstance(term, OptionLoss):
         if term.label_ids is None:
             logits = learner.pointer_logits(hidden)
         else:

@@ -83,7 +83,7 @@ def _rows(group: Sequence[Tokens]) -> Pack:
 
 
 @dataclass(frozen=True)
-class Readout:
+class OptionLoss:
     """Cross-entropy over a question's options: the logits of `label_ids`, or without them the pointer head's."""
 
     name: Literal["readout", "after_chain"]
@@ -107,7 +107,7 @@ class Text:
     weight: float
 
 
-Term = Readout | Text
+Term = OptionLoss | Text
 
 
 @dataclass(frozen=True)

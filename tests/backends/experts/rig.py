@@ -7,9 +7,9 @@ import torch
 
 from stoker import _native
 from stoker.backends.cpu.runner import shared_pool
-from stoker.backends.experts.link import Link
+from stoker.backends.experts.link import DeviceLink
 from stoker.backends.experts.tiers import ExpertTiers
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.graph.program import Experts, Gating, Projection, Value
@@ -40,8 +40,10 @@ def open_tiers(ops, strategy, slots, link=None, kernels=None, **plan):
     sizes = ExpertSizes.of(ops)
     budget = {"cpu": sizes.staging_bytes + slots * sizes.slot_bytes}
     plan = ExpertPlan(strategy, device_bytes=budget, **{"pinned_bytes": sizes.total_bytes} | plan)
-    tiers = ExpertTiers(plan, ops, shared_pool(1), _native.instruction_sets()[0], 512, lambda *_: link or Link("cpu"))
-    layers = [tiers.routed(op, "cpu", kernels or Twins()) for op in ops]
+    tiers = ExpertTiers(
+        plan, ops, shared_pool(1), _native.instruction_sets()[0], 512, lambda *_: link or DeviceLink("cpu")
+    )
+    layers = [tiers.routed(op, "cpu", kernels or ReferenceKernels()) for op in ops]
     tiers.load()
     return tiers, layers
 
@@ -63,7 +65,7 @@ class _Point:
     copies: tuple = ()
 
 
-class SimulatedLink(Link):
+class SimulatedLink(DeviceLink):
     """Virtual clocks for the host and two streams. It is also the device's kernels and the CPU's, which only take time.
 
     Times are seconds for one expert, each off by a random factor. While nothing adapts, `copy` may be an array, which

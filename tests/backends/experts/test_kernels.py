@@ -8,7 +8,7 @@ import torch
 
 from stoker.backends.experts import lookup
 from stoker.backends.experts.check import check_cache_kernels
-from stoker.backends.experts.link import Link
+from stoker.backends.experts.link import DeviceLink
 from stoker.backends.experts.policy import SlotTable
 from tests.backends.experts.rig import routes
 
@@ -23,7 +23,7 @@ print(check.check_cache_kernels(ours, steps=5))
 """
 
 
-def test_the_twin_is_the_hosts_policy():
+def test_the_reference_is_the_hosts_policy():
     table, state = SlotTable([16] * 3, 20), lookup.CacheState.empty([16] * 3, 20, torch.device("cpu"))
     for ours, theirs in ((state.recent, table._recent), (state.steady, table._steady)):
         theirs[:] = np.random.default_rng(0).random(theirs.shape)  # ties may be broken either way
@@ -37,13 +37,13 @@ def test_the_twin_is_the_hosts_policy():
 
 
 def test_the_check_notices_a_gather_that_does_nothing():
-    link = Link("cpu")
+    link = DeviceLink("cpu")
     link.gather = lambda *_: None
     assert "does not hold its expert" in check_cache_kernels(link)
 
 
 @pytest.mark.slow
-def test_the_kernels_match_their_twins_in_the_interpreter():
+def test_the_kernels_match_their_references_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     assert subprocess.check_output([sys.executable, "-c", _INTERPRET], env=environment, text=True) == "None\n"
 

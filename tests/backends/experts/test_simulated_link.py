@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from stoker.backends.experts.device import Exchange
+from stoker.backends.experts.device import TransferBuffers
 from stoker.backends.experts.split import Cost, DecodeSplit
-from stoker.backends.experts.tiers import Choice
+from stoker.backends.experts.tiers import StrategyTuner
 from tests.backends.experts.rig import SimulatedLink, Simulation, routes
 
 CPU = 100e-6
@@ -23,7 +23,7 @@ def with_fixed_share(share):
     simulation, misses = Simulation(SimulatedLink(np.array(SLOWNESSES) * CPU, CPU), "hybrid"), np.arange(33)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DecodeSplit, "margin", np.inf)
-        patch.setattr(Exchange, "note", lambda *_: None)
+        patch.setattr(TransferBuffers, "note", lambda *_: None)
         for fixed, steps in ((1, TRACE[SETTLED - 40 : SETTLED]), (share, TRACE[SETTLED:])):
             quotas = np.round(fixed * misses).astype(np.int32)
             patch.setattr(DecodeSplit, "revise", lambda self, quotas=quotas: setattr(self, "quotas", quotas))
@@ -71,7 +71,7 @@ def test_auto_finds_the_quicker_strategy(first, wake, copy, best):
 
 
 def test_noise_does_not_flip_the_strategy_and_a_change_does():
-    rng, choice, history = np.random.default_rng(0), Choice("offload", "hybrid"), []
+    rng, choice, history = np.random.default_rng(0), StrategyTuner("offload", "hybrid"), []
     for times in [{"offload": 1, "hybrid": 1.02}] * 20_000 + [{"offload": 2, "hybrid": 1.02}] * 100:
         history.append(choice.current)
         choice.record(times[choice.current] * rng.lognormal(0, 0.05))
@@ -80,7 +80,7 @@ def test_noise_does_not_flip_the_strategy_and_a_change_does():
 
 
 def test_trials_of_a_hopeless_rival_cost_little():
-    choice, spent = Choice("hybrid", "offload"), 0
+    choice, spent = StrategyTuner("hybrid", "offload"), 0
     for _ in range(20_000):
         spent += (seconds := 1 if choice.current == "hybrid" else 20)
         choice.record(seconds)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from stoker.backends.experts.cache import Loan
-from stoker.backends.experts.link import Link
+from stoker.backends.experts.link import DeviceLink
 from stoker.errors import ConfigError
 from stoker.planning.experts import ExpertSizes
 from tests.backends.experts.rig import WIDTH, SimulatedLink, Simulation, open_tiers, random_layers, routes
@@ -41,7 +41,7 @@ def test_each_strategy_computes_the_experts(strategy, host):
 
 @pytest.mark.parametrize("wait", ["device_waits", "host_waits"])
 def test_the_stand_in_shows_a_missing_wait(wait):
-    link = Link("cpu")
+    link = DeviceLink("cpu")
     setattr(link, wait, lambda mark: None)
     with pytest.raises(AssertionError):
         check_steps(*open_tiers(OPS, "offload", 12, link))
@@ -62,7 +62,7 @@ def test_offloaded_decoding_never_waits_for_the_device():
 
 
 def test_a_refusal_to_pin_is_survived_and_leaves_a_margin(caplog):
-    link, pinned = Link("cpu"), []
+    link, pinned = DeviceLink("cpu"), []
     link.pin = lambda memory: memory.any(1).all() and len(pinned) < 2 and not pinned.append(memory)
     link.unpin = lambda memory: pinned.pop()
     tiers, layers = open_tiers(OPS, "hybrid", 12, link)
@@ -149,7 +149,7 @@ def test_a_reserve_that_is_not_free_again_is_done_without(monkeypatch, caplog):
 
 
 def test_a_failed_copy_leaves_no_false_hit():
-    link = Link("cpu")
+    link = DeviceLink("cpu")
     tiers, layers = open_tiers(OPS, "offload", 36, link)
     gather, link.gather = link.gather, None
     with pytest.raises(TypeError):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from stoker.backends import staged
 from stoker.backends.experts import lookup
 from stoker.backends.torch.kernels import DeviceBatch, Run
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 
 aten = torch.ops.aten
 # Each waits for the device, or brings host data that a replay would not refresh.
@@ -62,16 +62,16 @@ def one_launch(kernel):
 
 
 class Blind:
-    """The twins as a GPU's kernels would be: each is one launch, which learns of the batch only from its tensors."""
+    """The references as a GPU's kernels would be: each is one launch, which learns of the batch only from its tensors."""
 
     capturable = True
 
     def __init__(self, dtype):
-        self._twins = Twins(dtype)
+        self._references = ReferenceKernels(dtype)
 
     def __getattr__(self, name):
         def kernel(*args):
-            return getattr(self._twins, name)(*(_reread(a) if isinstance(a, DeviceBatch) else a for a in args))
+            return getattr(self._references, name)(*(_reread(a) if isinstance(a, DeviceBatch) else a for a in args))
 
         return one_launch(kernel)
 

@@ -116,10 +116,10 @@ MODELS = {"35b": QWEN_35B, "2b": QWEN_2B, "32b": SHAPES["32b-q4"]}
         ("35b", 2048, 1, 86, "triton"),
         pytest.param("35b", 8192, 64, 86, "triton", marks=slow),
         pytest.param("35b", 2048, 1, 70, "triton", marks=slow),
-        pytest.param("35b", 2048, 1, 86, "twins", marks=slow),
+        pytest.param("35b", 2048, 1, 86, "reference", marks=slow),
         pytest.param("2b", 2048, 256, 86, "triton", marks=slow),
         pytest.param("32b", 2048, 16, 70, "triton", marks=slow),
-        pytest.param("2b", 4096, 1, 70, "twins", marks=slow),
+        pytest.param("2b", 4096, 1, 70, "reference", marks=slow),
     ],
 )
 def test_the_predicted_activation_peak(no_warm_up, model, tokens, sequences, arch, kernels):

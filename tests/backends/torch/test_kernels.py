@@ -1,4 +1,4 @@
-"""Every kernel against its reference. On a card these are Triton's; on the CPU, the twins in 16 bits."""
+"""Every kernel against its reference. On a card these are Triton's; on the CPU, the references in 16 bits."""
 
 import pytest
 import torch

@@ -11,7 +11,7 @@ from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.backends.torch import weights
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Handler
-from stoker.backends.torch.reference import Twins, attention, recurrent
+from stoker.backends.torch.reference import ReferenceKernels, attention, recurrent
 from stoker.errors import ConfigError, EngineError
 from stoker.graph.program import Op, RmsNorm, RopeAngles, Tally
 from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged
@@ -195,7 +195,7 @@ BATCH = Batch([Chunk([1, 2], 0, [[0]], 0)], [Readout(1, 5, 0)])
 def test_a_failed_step_leaves_the_runner_usable(bounded, monkeypatch, error, expected):
     before = bounded.step(BATCH)
     with monkeypatch.context() as patch, pytest.raises(expected) as caught:
-        patch.setattr(Twins, "attention", failing(error))
+        patch.setattr(ReferenceKernels, "attention", failing(error))
         bounded.step(BATCH)
     assert caught.type is expected
     assert bounded.step(BATCH) == before
@@ -212,7 +212,7 @@ def test_spare_memory_is_not_offered_twice_for_one_step(bounded, monkeypatch):
 
 def test_a_poisoned_context_is_fatal(bounded, monkeypatch):
     error = RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging consider...")
-    monkeypatch.setattr(Twins, "attention", failing(error))
+    monkeypatch.setattr(ReferenceKernels, "attention", failing(error))
     monkeypatch.setattr(Device, "synchronize", failing(error))
     with pytest.raises(EngineError, match=r"illegal memory access was encountered$"):
         bounded.step(BATCH)

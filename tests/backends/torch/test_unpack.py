@@ -1,4 +1,4 @@
-"""The twins' products, for every format, against the native decoder."""
+"""The references' products, for every format, against the native decoder."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import torch
 
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import Weights
-from stoker.backends.torch.reference import Twins, products
+from stoker.backends.torch.reference import ReferenceKernels, products
 from stoker.graph.packing import Packer
 from stoker.graph.program import Gating, Projection
 from tests.backends.test_formats import COLUMNS, ROUNDED, ROWS, each_format, sample, weight_of
@@ -32,7 +32,7 @@ def test_unpacking_and_embedding(name):
         np.testing.assert_allclose(rows, expected[16 * first : 16 * last], rtol=0, atol=allowed)
 
     tokens, out = torch.tensor([36, -1, 0, 17], dtype=torch.int32), torch.full((4, COLUMNS), 7.0)
-    Twins().embed(SimpleNamespace(tokens=tokens), weights, 2.0, out)
+    ReferenceKernels().embed(SimpleNamespace(tokens=tokens), weights, 2.0, out)
     np.testing.assert_allclose(out[[0, 2, 3]] / 2, expected[[36, 0, 17]], rtol=0, atol=allowed)
     assert (out[1] == 7).all()
 
@@ -42,13 +42,13 @@ def test_the_product_in_runs_of_panels(name, monkeypatch):
     monkeypatch.setattr(products, "UNPACKED_WEIGHTS", 32 * COLUMNS)
     weight, x = weight_of(name, sample(name)[0], SCALES), torch.randn(5, COLUMNS)
     values, seen = weight.floats().astype(np.float64), x.double().numpy()
-    ours = Twins().linear(x, packed(Projection(name, weight, BIAS))).numpy()
+    ours = ReferenceKernels().linear(x, packed(Projection(name, weight, BIAS))).numpy()
     assert (np.abs(ours - (seen @ values.T + BIAS)) / (np.abs(seen) @ np.abs(values).T + BIAS)).max() < 4e-6
 
 
 def test_the_gated_product_in_runs_of_panels(monkeypatch):
     monkeypatch.setattr(products, "UNPACKED_WEIGHTS", 16 * COLUMNS)
     pair = [packed(Projection(name, weight_of(name, sample(name)[0], SCALES), BIAS)) for name in ("Q4_K", "BF16")]
-    twins, x = Twins(), torch.randn(5, COLUMNS)
-    expected = torch.nn.functional.silu(twins.linear(x, pair[0])) * twins.linear(x, pair[1])
-    torch.testing.assert_close(twins.gated_linear(x, *pair, Gating()), expected)
+    references, x = ReferenceKernels(), torch.randn(5, COLUMNS)
+    expected = torch.nn.functional.silu(references.linear(x, pair[0])) * references.linear(x, pair[1])
+    torch.testing.assert_close(references.gated_linear(x, *pair, Gating()), expected)

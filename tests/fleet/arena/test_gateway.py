@@ -330,7 +330,7 @@ def test_a_real_model_decides_chats_and_is_listed_under_its_alias(llm, tmp_path)
         assert 62 <= len(llm._model.tokenize(reply["model_input"])) <= 64
         assert reply["model_input"].endswith("capital of France?\nBot:") and "\n" not in reply["model_output"]
 
-        for name in ("twin", "judge"):
+        for name in ("reference", "judge"):
             add_deployed(fleet, name, served.url, generation_params=params)
         judged = {"judge": "judge_v1", "conversation": HELLO}
         assert ok(http.post("/arena/battles/judged", json=judged, headers=ADMIN))["winner"] in ("a", "b", "tie")

@@ -161,13 +161,13 @@ def test_the_same_content_shares_its_cache_and_memory_and_other_content_never_do
     edit_config(shutil.copytree(folder, tmp_path / "rescaled"), use_rslora=True)
     save_adapter(tmp_path / "retrained", tiny.model, seed=5, lora_alpha=16)
     lora = {"wide": tiny.lora["wide"], "rescaled": tmp_path / "rescaled", "retrained": tmp_path / "retrained"}
-    with stoker.LLM(tiny.base, lora=lora | {"twin": folder}, **EXACT) as llm:
-        *distinct, twin = (llm.generate(PROMPT, adapter=name, **SAMPLING) for name in (None, *lora, "twin"))
+    with stoker.LLM(tiny.base, lora=lora | {"reference": folder}, **EXACT) as llm:
+        *distinct, reference = (llm.generate(PROMPT, adapter=name, **SAMPLING) for name in (None, *lora, "reference"))
     assert [each.cached_tokens for each in distinct] == [0] * 4
     assert len({each.choices[0].logprobs[0].top for each in distinct}) == 4
-    assert (twin.cached_tokens, twin.choices) == (len(PROMPT) - 1, distinct[1].choices)
+    assert (reference.cached_tokens, reference.choices) == (len(PROMPT) - 1, distinct[1].choices)
 
     program = open_program(Config(model=str(tiny.base)))[1]
-    twins = [open_adapter(str(path)) for path in (folder, lora["wide"])]
+    references = [open_adapter(str(path)) for path in (folder, lora["wide"])]
     size = sum(4 * each.numel() for name, each in tiny.oracles["wide"].named_parameters() if "lora_" in name)
-    assert adapt_program(program, twins).weight_bytes()["adapters"] == size
+    assert adapt_program(program, references).weight_bytes()["adapters"] == size

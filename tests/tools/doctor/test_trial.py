@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from stoker.backends.experts import lookup
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.errors import ConfigError
 from stoker.graph.cache import DeviceCacheMap
 from stoker.tools.bench.device_bandwidth import DeviceLimits
@@ -35,7 +35,7 @@ def the_35b():
 
 
 def test_a_wrong_or_crashing_kernel_is_named(monkeypatch):
-    class Faulty(Twins):
+    class Faulty(ReferenceKernels):
         def rope(self, *args):
             return 1.01 * super().rope(*args)
 

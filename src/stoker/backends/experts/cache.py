@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.experts.link import Link
+from stoker.backends.experts.link import DeviceLink
 from stoker.backends.experts.lookup import CacheState
 from stoker.planning.experts import ExpertSizes
 from stoker.system.memory import round_up
@@ -89,7 +89,7 @@ class DeviceCache:
     slots: int
     _borrowing: bool
 
-    def __init__(self, link: Link, sizes: ExpertSizes, slots: int, lent: int = 0) -> None:
+    def __init__(self, link: DeviceLink, sizes: ExpertSizes, slots: int, lent: int = 0) -> None:
         self._link, self._sizes, self._planned, self._lent = link, sizes, slots, lent
         self.allocations = 0
         self._allocate(slots)

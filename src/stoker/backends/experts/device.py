@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stoker.backends.experts.cache import DeviceCache
 from stoker.backends.experts.layer import Layer
-from stoker.backends.experts.link import Link, Mark
+from stoker.backends.experts.link import DeviceLink, Mark
 from stoker.backends.experts.policy import Ints, after_prompt
 from stoker.backends.experts.split import Cost, DecodeSplit, PrefillSplit
 from stoker.config.schema import human
@@ -21,10 +21,10 @@ from stoker.planning.plan import ExpertPlan, Strategy
 _SURE_USES = 16  # an expert that is expected this often in a step is sent before its router has run
 
 
-class Exchange:
+class TransferBuffers:
     """Its buffers serve every layer. Each layer first waits for a download, and so for all that used them before."""
 
-    def __init__(self, link: Link, rows: int, width: int, routed: int, experts: int) -> None:
+    def __init__(self, link: DeviceLink, rows: int, width: int, routed: int, experts: int) -> None:
         self.link = link
         self._inputs = link.buffer(rows * (width + routed), torch.float32)
         self._indexes = link.buffer(2 * (rows * routed + experts), torch.int32)
@@ -74,7 +74,7 @@ def distinct(chosen: Ints) -> int:
 
 
 class Decode:
-    def __init__(self, cache: DeviceCache, exchange: Exchange, sizes: ExpertSizes) -> None:
+    def __init__(self, cache: DeviceCache, exchange: TransferBuffers, sizes: ExpertSizes) -> None:
         self._cache, self._exchange, self._link, self._sizes = cache, exchange, exchange.link, sizes
         self._every_miss = torch.arange(sizes.least_slots + 1, dtype=torch.int32, device=self._link.device)
         self._splits: dict[tuple[int, bool], DecodeSplit] = {}
@@ -180,7 +180,9 @@ class Decode:
 class Prefill:
     """Cached experts are used in place. The other routed ones pass through staging in waves, or stay with the CPU."""
 
-    def __init__(self, cache: DeviceCache, exchange: Exchange, sizes: ExpertSizes, layers: Sequence[Layer]) -> None:
+    def __init__(
+        self, cache: DeviceCache, exchange: TransferBuffers, sizes: ExpertSizes, layers: Sequence[Layer]
+    ) -> None:
         self._cache, self._exchange, self._link, self._layers = cache, exchange, exchange.link, layers
         self._wave = sizes.wave_slots
         self._splits = {pinned: PrefillSplit(sizes.slot_bytes, pinned) for pinned in (False, True)}
@@ -268,7 +270,7 @@ def _fewest_first(wanted: np.typing.NDArray[np.bool_], uses: Ints) -> Ints:
 
 
 class DeviceTier:
-    def __init__(self, link: Link, layers: list[Layer], plan: ExpertPlan, device: str, rows: int) -> None:
+    def __init__(self, link: DeviceLink, layers: list[Layer], plan: ExpertPlan, device: str, rows: int) -> None:
         budget = plan.device_bytes[device]
         sizes = ExpertSizes.of(layer.op for layer in layers)
         least = sizes.staging_bytes if plan.strategy == "cpu" else sizes.least_device_bytes
@@ -284,7 +286,7 @@ class DeviceTier:
         slots = 0 if plan.strategy == "cpu" else sizes.cache_slots(budget)
         lent = min(plan.lent_bytes.get(device, 0) // sizes.slot_bytes, sum(sizes.counts) - slots) if slots else 0
         self.cache = DeviceCache(link, sizes, slots, lent)
-        self._exchange = Exchange(link, rows, width, routed, sizes.least_slots)
+        self._exchange = TransferBuffers(link, rows, width, routed, sizes.least_slots)
         self._decode = Decode(self.cache, self._exchange, sizes)
         self._prefill = Prefill(self.cache, self._exchange, sizes, layers)
 

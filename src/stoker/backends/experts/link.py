@@ -25,7 +25,7 @@ class _Deferred:
         self.time, self.copies = time, copies
 
 
-class Link:
+class DeviceLink:
     """For a device with no streams, such as the CPU standing for a GPU.
 
     A copy that a GPU would make in the background is put off until it is waited for, so a missing wait shows here too.
@@ -71,11 +71,11 @@ class Link:
         return _Deferred(self.now(), [(target, source.clone()) for target, source in copies])
 
     def device_waits(self, mark: Mark) -> None:
-        Link.copy(self, mark.copies)
+        DeviceLink.copy(self, mark.copies)
         mark.copies = ()
 
     def host_waits(self, mark: Mark) -> None:
-        Link.device_waits(self, mark)
+        DeviceLink.device_waits(self, mark)
 
     def seconds(self, start: Mark, end: Mark) -> float | None:
         """None until the device has reached `end`. It never waits."""
@@ -85,7 +85,7 @@ class Link:
         """Waits for the device, and gives the system what tensors have freed."""
 
 
-class CudaLink(Link):
+class CudaLink(DeviceLink):
     def __init__(self, device: str, triton: bool) -> None:
         super().__init__(device)
         self._side = torch.cuda.Stream(self.device)
@@ -162,5 +162,5 @@ def _unregister(memory: Bytes) -> None:
     _runtime().cudaHostUnregister(memory.ctypes.data)
 
 
-def open_link(device: str, triton: bool) -> Link:
-    return CudaLink(device, triton) if device.startswith("cuda") else Link(device)
+def open_link(device: str, triton: bool) -> DeviceLink:
+    return CudaLink(device, triton) if device.startswith("cuda") else DeviceLink(device)

@@ -14,7 +14,7 @@ from stoker.backends.experts.cpu import CpuExperts
 from stoker.backends.experts.device import DeviceTier
 from stoker.backends.experts.host import HostExperts
 from stoker.backends.experts.layer import Layer
-from stoker.backends.experts.link import Link, open_link
+from stoker.backends.experts.link import DeviceLink, open_link
 from stoker.backends.torch.kernels import Kernels, RoutedExperts
 from stoker.config.schema import human
 from stoker.graph.packing import PackedExperts, Packer
@@ -34,7 +34,7 @@ log = logging.getLogger("stoker")
 _GIVEN_BACK = 8  # one layer in this many: after a refusal the driver has nothing left for its own needs
 
 
-class Choice:
+class StrategyTuner:
     """Now and then it tries the rival for a few steps, and it changes over only for a clear gain."""
 
     def __init__(self, preferred: Strategy, rival: Strategy) -> None:
@@ -77,8 +77,8 @@ class Choice:
 # Pinning filled layers, within a budget. Pinning memory before it is filled would first zero every page.
 
 
-def pin_layers(layers: Sequence[tuple[Link, Layer]], budget: int) -> None:
-    pinned: list[tuple[Link, Layer]] = []
+def pin_layers(layers: Sequence[tuple[DeviceLink, Layer]], budget: int) -> None:
+    pinned: list[tuple[DeviceLink, Layer]] = []
     spent, why = 0, f"the budget is {human(budget)} (--pinned-memory)"
     for link, layer in layers:
         memory = layer.store.blobs
@@ -112,7 +112,7 @@ class ExpertTiers:
         pool: _native.ThreadPool,
         isa: str,
         step_tokens: int,
-        links: Callable[[str, bool], Link] = open_link,
+        links: Callable[[str, bool], DeviceLink] = open_link,
     ) -> None:
         self.host = HostExperts(ops, plan.host_bytes, pool.threads)
         self.place_experts = self.host.place
@@ -120,9 +120,9 @@ class ExpertTiers:
         self._plan, self._threads, self._rows, self._open_link = plan, pool.threads, step_tokens, links
         self._packer = Packer()
         self._cpu = CpuExperts(pool, isa, ops[0].inputs[0].width if ops else 1)
-        self._layers: dict[str, tuple[Link, list[Layer]]] = {}
-        self._choices: dict[int, Choice] = {}
-        self._timing: tuple[Choice, float] | None = None
+        self._layers: dict[str, tuple[DeviceLink, list[Layer]]] = {}
+        self._choices: dict[int, StrategyTuner] = {}
+        self._timing: tuple[StrategyTuner, float] | None = None
 
     def routed(self, op: Experts, device: str, kernels: Kernels) -> RoutedExperts:
         if device not in self._layers:
@@ -179,7 +179,7 @@ class ExpertTiers:
         self._timing = None
         if strategy is None and decoding and len(self.strategies) > 1:
             if (size := rows.bit_length()) not in self._choices:
-                self._choices[size] = Choice(*self.strategies)
+                self._choices[size] = StrategyTuner(*self.strategies)
             strategy, self._timing = self._choices[size].current, (self._choices[size], self._now())
         for tier in self.devices.values():
             tier.begin_step((strategy or self._plan.strategy) if decoding else None)

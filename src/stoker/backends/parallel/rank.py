@@ -71,7 +71,7 @@ class Sums:
 
 def kernel_identity(config: Config, placement: Placement) -> dict[str, str]:
     """Ranks with different kernels would warm up and capture different steps."""
-    kernels = staged.kernel_set(placement.stages[0].device, placement.dtype) if config.triton else "twins"
+    kernels = staged.kernel_set(placement.stages[0].device, placement.dtype) if config.triton else "reference"
     return {
         "PyTorch's version": torch.__version__.partition("+")[0],
         "the set of kernels": kernels,

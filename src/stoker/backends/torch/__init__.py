@@ -1,1 +1,1 @@
-"""The GPU back end. Each kernel is written in Triton, and has a twin in plain PyTorch."""
+"""The GPU back end. Each kernel is written in Triton, and has a reference in plain PyTorch."""

@@ -38,7 +38,7 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepInputs:
     """All that operations read besides their inputs."""
 
     batch: DeviceBatch
@@ -97,19 +97,21 @@ class Description:
         tables = _tables(chunks, firsts, firsts + counts, run_count, bounds)
         self.parcel = Parcel([*by_row, runs, selected, adapters, np.minimum(owners, 0)[:, None], tables])
 
-    def send(self, device: Device) -> Step:
+    def send(self, device: Device) -> StepInputs:
         embeddings = None if self.embeddings is None else device.send(Parcel([self.embeddings]))[0]
         *fields, tables = device.send(self.parcel)
         return self.step(fields, tables, embeddings)
 
-    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None) -> Step:
+    def step(self, fields: Sequence[Tensor], tables: Tensor, embeddings: Tensor | None) -> StepInputs:
         """`fields` and `tables` are the parcel's tensors."""
         tokens, positions, turns, owners, snapshots, stops, blocks, runs, wanted, adapters, padding = fields
         most = self._shape.run_tokens if self._shape else int(self._runs[:, 1].max())
         runs_on_host = [] if self._shape else list(map(Run._make, self._runs.tolist()))
         by_row = tokens, positions, turns, owners, snapshots, stops, blocks
         batch = DeviceBatch(*by_row, runs, tables.permute(1, 2, 0), most, runs_on_host, self._snapshots)
-        return Step(batch, wanted, adapters if self._adapted else None, padding if self._shape else None, embeddings)
+        return StepInputs(
+            batch, wanted, adapters if self._adapted else None, padding if self._shape else None, embeddings
+        )
 
 
 def delta_blocks(runs: Ints, snapshots: Ints) -> tuple[Ints, Ints]:

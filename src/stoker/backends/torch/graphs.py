@@ -8,14 +8,14 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from stoker.backends.torch.batches import Bounds, Description, Step
+from stoker.backends.torch.batches import Bounds, Description, StepInputs
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.lowering import Instruction, execute
 from stoker.graph.program import Value
 from stoker.planning.limits import GraphShape
 
-Work = Callable[[], object]
-Recorder = Callable[[Work], Work]
+Launches = Callable[[], object]
+Recorder = Callable[[Launches], Launches]
 """Calls its argument, whose launches it may only record, and returns what replays them. Recordings share memory."""
 
 
@@ -26,7 +26,7 @@ class CudaRecorder:
         torch.cuda.empty_cache()  # the allocator cannot make room during a capture
         self._device, self._pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
 
-    def __call__(self, work: Work) -> Work:
+    def __call__(self, work: Launches) -> Launches:
         graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self._device), gc.isenabled()
         stream.wait_stream(torch.cuda.current_stream())
         gc.disable()  # freeing an old graph would spoil the capture
@@ -81,7 +81,7 @@ class Graphs:
         self._words = device.empty([words], torch.int32).zero_()
         self._embeddings = device.empty([self._most_rows, bounds.width], torch.float32).zero_()
         self._buffers: dict[tuple[int, int, torch.dtype], Tensor] = {}
-        self._chains: dict[tuple[int, ...], tuple[list[Work], Step, Tensor]] = {}
+        self._chains: dict[tuple[int, ...], tuple[list[Launches], StepInputs, Tensor]] = {}
 
     def __contains__(self, shape: GraphShape) -> bool:
         return self._key(shape) in self._chains
@@ -101,7 +101,9 @@ class Graphs:
         self._chains[key] = chain, step, result
         return True
 
-    def run(self, described: Description, shape: GraphShape, feed: Callable[[Step], None]) -> tuple[Step, Tensor]:
+    def run(
+        self, described: Description, shape: GraphShape, feed: Callable[[StepInputs], None]
+    ) -> tuple[StepInputs, Tensor]:
         """`feed` may change the step's tokens. The result lasts until the next run."""
         chain, step, result = self._chains[self._key(shape)]
         self._device.write(described.parcel, self._words)
@@ -128,8 +130,8 @@ class Graphs:
                 start = index + 1
         yield self._body[start:], None
 
-    def _chain(self, step: Step, record: Recorder) -> tuple[list[Work], Tensor]:
-        chain: list[Work] = []
+    def _chain(self, step: StepInputs, record: Recorder) -> tuple[list[Launches], Tensor]:
+        chain: list[Launches] = []
         values: dict[Value, Tensor] = {}
         arriving: dict[Value, Tensor] = {}
 
@@ -160,6 +162,6 @@ class Graphs:
         return self._buffers[key][: len(tensor)].copy_(tensor)
 
 
-def _rehearse(work: Work) -> Work:
+def _rehearse(work: Launches) -> Launches:
     work()
     return lambda: None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker.backends.torch.device import is_out_of_memory
 from stoker.backends.torch.kernels import DeviceBatch, ExpertWeights, Kernels, Pages
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 
 log = logging.getLogger("stoker")
 
@@ -55,10 +55,10 @@ class GuardedKernels:
 
     def _bind(self) -> None:
         for name in KERNELS:
-            setattr(self, name, getattr(Twins(self._dtype) if name in self.wrong else self._kernels, name))
+            setattr(self, name, getattr(ReferenceKernels(self._dtype) if name in self.wrong else self._kernels, name))
 
     def _compare(self, name: str, seen: set[object], pages: int, states: int, *arguments: Any) -> Any:
-        own, fallback = getattr(self._kernels, name), getattr(Twins(self._dtype), name)
+        own, fallback = getattr(self._kernels, name), getattr(ReferenceKernels(self._dtype), name)
         if name in self.wrong:
             return fallback(*arguments)
         if (kind := (name, _kind(arguments))) in seen:
@@ -73,7 +73,7 @@ class GuardedKernels:
                 written = [target if name in ("embed", "adjust") else target[:states]]
             copies = [each.clone() for each in written]
             theirs[place] = Pages(copies[0], copies[1], target.group) if isinstance(target, Pages) else copies[0]
-        expected, before = getattr(Twins(torch.float32), name)(*theirs), [each.clone() for each in written]
+        expected, before = getattr(ReferenceKernels(torch.float32), name)(*theirs), [each.clone() for each in written]
         try:
             found = own(*arguments)
             pairs = zip([*_listed(found), *written], [*_listed(expected), *copies], strict=True)

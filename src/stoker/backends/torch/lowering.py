@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch import encoder
-from stoker.backends.torch.batches import Step
+from stoker.backends.torch.batches import StepInputs
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
 from stoker.backends.torch.weights import DeviceExperts, Uploader
@@ -18,7 +18,7 @@ from stoker.graph import fusion, program
 from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.joining import is_dense, joinable, joined
 from stoker.graph.program import Op, Projection, Value
-from stoker.graph.schedule import Task, schedule
+from stoker.graph.schedule import KernelCall, schedule
 
 Compute = Callable[..., Sequence[Tensor]]
 """From the step and a task's inputs, its outputs."""
@@ -53,7 +53,7 @@ class Instruction(NamedTuple):
     supplier: Capturable | None
 
 
-def execute(instructions: Sequence[Instruction], step: Step, values: dict[Value, Tensor]) -> None:
+def execute(instructions: Sequence[Instruction], step: StepInputs, values: dict[Value, Tensor]) -> None:
     for compute, inputs, outputs, frees, _ in instructions:
         values.update(zip(outputs, compute(step, *[values[each] for each in inputs]), strict=True))
         for each in frees:
@@ -82,7 +82,7 @@ class Lowering:
             return lambda _, *inputs: (experts(*inputs),), experts
         return None
 
-    def _compute(self, task: Task) -> Compute:
+    def _compute(self, task: KernelCall) -> Compute:
         op, kernels, constant = task.op, self._resources.kernels, self._resources.device.constant
         match op:
             case program.Embed():
@@ -153,7 +153,7 @@ class Lowering:
         device, kernels, scale = self._resources.device, self._resources.kernels, op.scale
         table = self._resources.uploader.place(op.projections[0])
 
-        def embed(step: Step) -> Sequence[Tensor]:
+        def embed(step: StepInputs) -> Sequence[Tensor]:
             out = step.embeddings
             if out is None:
                 out = device.empty((len(step.batch.tokens), op.outputs[0].width), torch.float32)
@@ -170,7 +170,7 @@ class Lowering:
         ]
         widths = [value.width for value in op.outputs]
 
-        def linear(_: Step, x: Tensor) -> Sequence[Tensor]:
+        def linear(_: StepInputs, x: Tensor) -> Sequence[Tensor]:
             x, outputs = take(x), dict[int, Tensor]()
             for weights, fp32, group in products:
                 out = kernels.linear(x, weights, fp32)
@@ -185,7 +185,7 @@ class Lowering:
         if any(is_dense(each.weight, own.dtype.itemsize) for each in op.projections):
             linear = self._linear(op.unfused()[0])
 
-            def gated(step: Step, x: Tensor) -> Sequence[Tensor]:
+            def gated(step: StepInputs, x: Tensor) -> Sequence[Tensor]:
                 gates, ups = linear(step, x)
                 return (own.kernels.gate(gates, ups, gating),)
 
@@ -209,7 +209,7 @@ class Lowering:
             weights = [np.resize(each.weight, each.inputs[0].width) for each in op.norms]
             norm, head_size = Norm(constant(np.concatenate(weights)), op.norms[0].epsilon), len(op.norms[0].weight)
 
-        def convolutions(step: Step, *parts: Tensor) -> Sequence[Tensor]:
+        def convolutions(step: StepInputs, *parts: Tensor) -> Sequence[Tensor]:
             out = kernels.causal_conv(step.batch, _side_by_side(parts), taps, states, norm, head_size)
             return out.split_with_sizes(widths, 1)
 
@@ -223,7 +223,7 @@ class Lowering:
         ups = constant(np.concatenate([up.weight.floats().T for _, up in pairs.values()]), dtype)
         owners = constant(np.repeat(list(pairs), [down.weight.rows for down, _ in pairs.values()]), torch.int32)
 
-        def low_rank(step: Step, x: Tensor, out: Tensor) -> Sequence[Tensor]:
+        def low_rank(step: StepInputs, x: Tensor, out: Tensor) -> Sequence[Tensor]:
             if step.adapters is not None:
                 adapters = step.adapters.index_select(0, step.wanted) if wanted else step.adapters
                 out += (x.to(dtype) @ downs).masked_fill_(adapters[:, None] != owners, 0) @ ups
@@ -254,7 +254,7 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return first.as_strided((len(first), width), first.stride())
 
 
-def _without_padding(step: Step, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def _without_padding(step: StepInputs, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return chosen if step.padding is None else chosen | step.padding, shares
 
 

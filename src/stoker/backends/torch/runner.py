@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker.backends.runner import Batch, Chunk, Reading, Wait
-from stoker.backends.torch.batches import Bounds, Description, Step
+from stoker.backends.torch.batches import Bounds, Description, StepInputs
 from stoker.backends.torch.device import Parcel, is_out_of_memory
 from stoker.backends.torch.graphs import Graphs, Recorder
 from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
@@ -28,7 +28,7 @@ log = logging.getLogger("stoker")
 class _Forward(NamedTuple):
     """A body that has been started. `places` has each wanted row's place in `hidden`, unless that has every row."""
 
-    step: Step
+    step: StepInputs
     hidden: Tensor
     places: dict[int, int] | None
 
@@ -146,13 +146,13 @@ class TorchRunner:
         places = {row: index for index, row in enumerate(wanted)} if self._hidden.wanted else None
         return _Forward(*self._eagerly(Description(chunks, wanted, self.bounds)), places)
 
-    def _eagerly(self, described: Description) -> tuple[Step, Tensor]:
+    def _eagerly(self, described: Description) -> tuple[StepInputs, Tensor]:
         step, values = described.send(self.device), dict[Value, Tensor]()
         self._feed(described, step)
         execute(self._body, step, values)
         return step, values[self._hidden]
 
-    def _feed(self, described: Description, step: Step) -> None:
+    def _feed(self, described: Description, step: StepInputs) -> None:
         """Puts tokens that the host has not yet seen in their rows, which hold zeros."""
         if described.fed:
             assert self._drawn is not None

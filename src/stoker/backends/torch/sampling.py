@@ -14,7 +14,7 @@ from torch import Tensor
 from stoker.backends.runner import History, Penalties, Reading, Readout, Sampling
 from stoker.backends.torch.device import Device, Parcel, Words
 from stoker.backends.torch.kernels import Draws, Edits, Kernels
-from stoker.backends.torch.reference import sampling as twin
+from stoker.backends.torch.reference import sampling as reference
 from stoker.checkpoint.weight import Floats
 
 _IN_PROMPT, _IN_REPLY = 1, 2
@@ -160,7 +160,7 @@ class DeviceSampler:
         if edits:
             self._kernels.adjust(logits, Edits(counts, *sent[-len(edits) :]))
         draws = Draws(sent[0], settings)
-        return twin.draw(logits, draws, rewrite) if rewrite else self._kernels.draw(logits, draws)
+        return reference.draw(logits, draws, rewrite) if rewrite else self._kernels.draw(logits, draws)
 
 
 def _scored(readout: Readout, token: int, scores: list[float]) -> Reading:

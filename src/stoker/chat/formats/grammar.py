@@ -8,7 +8,7 @@ from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat
 from stoker.chat.formats.tool_schema import UNUSABLE, enforced_schema, refusal
 from stoker.chat.formats.writing import to_json, write
-from stoker.chat.parsing.reply import Layout
+from stoker.chat.parsing.reply import ReplyFormat
 from stoker.engine.grammar.json_grammar import JsonGrammar, Nodes, Unnamed, choices, json_value
 from stoker.engine.grammar.lark import ANY_TEXT, Lark, quoted, regex, text_without
 from stoker.engine.grammar.schema import Schema, normalise
@@ -133,7 +133,7 @@ class _Expression(NamedTuple):
     text: str
 
 
-def call_grammar(layout: Layout, special_ids: Mapping[str, int], params: SamplingParams, *, required: bool) -> str:
+def call_grammar(layout: ReplyFormat, special_ids: Mapping[str, int], params: SamplingParams, *, required: bool) -> str:
     """Unless a call is `required` the reply may be an answer instead, bound by whatever constraint `params` has."""
     lark, form, reasoning = Lark(special_ids), layout.form, layout.reasoning
     lead = reasoning.answer if reasoning and layout.start in ("before", "within") else ""

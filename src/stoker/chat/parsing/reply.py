@@ -26,7 +26,7 @@ _NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplyFormat:
     """What a reply may hold. Calls are looked for only if there are `tools`.
 
     A `constrained` answer is never taken for a call that has slipped out of its format.
@@ -41,7 +41,7 @@ class Layout:
 
 
 class ReplyParser:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ReplyFormat) -> None:
         self._layout, self._source = layout, Source()
         form, tools = layout.form, layout.tools
         self._output = Output(form.padding if tools else "", layout.parallel_calls)

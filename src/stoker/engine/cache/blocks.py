@@ -28,7 +28,7 @@ class CacheBudget:
 
 
 @dataclass(eq=False, slots=True)
-class Holding:
+class BlockTable:
     """What one sequence holds. Its first `computed` tokens are in there.
 
     Pages are only ever appended to, and a partly filled one is copied before it is shared, so no write needs a check.
@@ -80,14 +80,14 @@ class Cache:
     def match(self, key: Hashable, tokens: Sequence[int]) -> Match:
         return self._tree.match(key, tokens)
 
-    def open(self, match: Match) -> Holding | None:
-        """A holding that starts with the matched prefix, or None if there is no room."""
+    def open(self, match: Match) -> BlockTable | None:
+        """A block table that starts with the matched prefix, or None if there is no room."""
         tables = [[node.pages[group] for node in match.nodes] for group in range(len(self._pools))]
-        return self.fork(Holding(tables, -1 if match.snapshot is None else match.snapshot, match.length))
+        return self.fork(BlockTable(tables, -1 if match.snapshot is None else match.snapshot, match.length))
 
-    def fork(self, source: Holding) -> Holding | None:
+    def fork(self, source: BlockTable) -> BlockTable | None:
         length, size = source.computed, self.layout.page_tokens
-        shared = Holding([], source.state if source.state < 0 else self._states.hold(source.state), length)
+        shared = BlockTable([], source.state if source.state < 0 else self._states.hold(source.state), length)
         for pool, reach, table in zip(self._pools, self.layout.reaches, source.tables, strict=True):
             first = reach.first_key(length) // size
             shared.tables.append(
@@ -104,83 +104,83 @@ class Cache:
             shared.state = _private_copy(self._states, shared.state) if length else self._states.allocate()
         return shared
 
-    def grow(self, holding: Holding, length: int) -> bool:
+    def grow(self, block_table: BlockTable, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing."""
-        if not holding.tables or length <= len(holding.tables[0]) * self.layout.page_tokens:
+        if not block_table.tables or length <= len(block_table.tables[0]) * self.layout.page_tokens:
             return True
-        missing = self.layout.pages(length) - len(holding.tables[0])
+        missing = self.layout.pages(length) - len(block_table.tables[0])
         if not self._make_room(missing, 0):
             return False
-        for pool, table in zip(self._pools, holding.tables, strict=True):
+        for pool, table in zip(self._pools, block_table.tables, strict=True):
             table += (pool.allocate() for _ in range(missing))
         return True
 
-    def plan_snapshot(self, holding: Holding, position: int) -> None:
+    def plan_snapshot(self, block_table: BlockTable, position: int) -> None:
         """Sets a slot aside for the state before `position`, if one can be spared."""
         size = self.layout.state_bytes
-        if not self.reuses or (len(holding.snapshots) + 1) * size > self.budget.snapshots:
+        if not self.reuses or (len(block_table.snapshots) + 1) * size > self.budget.snapshots:
             return
-        self._trim_snapshots(len(holding.snapshots) + 1)
+        self._trim_snapshots(len(block_table.snapshots) + 1)
         if self._make_room(0, 1):
-            holding.snapshots.append((position, self._states.allocate()))
+            block_table.snapshots.append((position, self._states.allocate()))
 
-    def grow_by_guess(self, holding: Holding, position: int) -> bool:
+    def grow_by_guess(self, block_table: BlockTable, position: int) -> bool:
         """Makes room for a token at `position` that `settle` may take back, or changes nothing."""
-        new_page = bool(holding.tables) and len(holding.tables[0]) < self.layout.pages(position + 1)
+        new_page = bool(block_table.tables) and len(block_table.tables[0]) < self.layout.pages(position + 1)
         if (new_page or self.layout.state_bytes) and not self._make_room(new_page, 1):
             return False
-        self.grow(holding, position + 1)
+        self.grow(block_table, position + 1)
         if self.layout.state_bytes:
-            holding.undo.append((position, self._states.allocate()))
+            block_table.undo.append((position, self._states.allocate()))
             # These come and go at every step, and faulting one in costs more than a token.
-            self._states.warm_slots = max(self._states.warm_slots, len(holding.undo))
+            self._states.warm_slots = max(self._states.warm_slots, len(block_table.undo))
         return True
 
-    def settle(self, holding: Holding, length: int) -> None:
+    def settle(self, block_table: BlockTable, length: int) -> None:
         """Keeps the first `length` tokens, and frees what was set aside for more. Nothing may have slid meanwhile."""
-        while holding.undo:
-            position, slot = holding.undo.pop()
-            if position == length < holding.computed:
-                holding.state, slot = slot, holding.state
+        while block_table.undo:
+            position, slot = block_table.undo.pop()
+            if position == length < block_table.computed:
+                block_table.state, slot = slot, block_table.state
             self._states.release(slot)
-        holding.computed = length
-        for pool, table in zip(self._pools, holding.tables, strict=True):
+        block_table.computed = length
+        for pool, table in zip(self._pools, block_table.tables, strict=True):
             while len(table) > self.layout.pages(length):
                 pool.release(table.pop())
 
     def copy_state(self, source: int, target: int) -> None:
         self._states.copy(source, target)
 
-    def publish(self, key: Hashable, tokens: Sequence[int], holding: Holding, *, last: bool = False) -> None:
+    def publish(self, key: Hashable, tokens: Sequence[int], block_table: BlockTable, *, last: bool = False) -> None:
         """Offers what has been computed to later prompts. The `last` time, the live state becomes a snapshot."""
-        if not self.reuses or not holding.computed:
+        if not self.reuses or not block_table.computed:
             return
         if last and self.layout.state_bytes:
-            holding.snapshots.append((holding.computed, self._states.hold(holding.state)))
-        self._tree.insert(key, tokens[: holding.computed], holding.tables, holding.snapshots)
-        self._release_snapshots(holding)
+            block_table.snapshots.append((block_table.computed, self._states.hold(block_table.state)))
+        self._tree.insert(key, tokens[: block_table.computed], block_table.tables, block_table.snapshots)
+        self._release_snapshots(block_table)
 
-    def slide(self, holding: Holding) -> None:
+    def slide(self, block_table: BlockTable) -> None:
         """Lets go of pages that no later token will see."""
         for group, reach in self.windows:
-            pool, table = self._pools[group], holding.tables[group]
-            index = reach.first_key(holding.computed) // self.layout.page_tokens - 1
+            pool, table = self._pools[group], block_table.tables[group]
+            index = reach.first_key(block_table.computed) // self.layout.page_tokens - 1
             while index >= 0 and table[index] != NO_PAGE:
                 pool.release(table[index])
                 table[index] = NO_PAGE
                 index -= 1
 
-    def close(self, holding: Holding) -> None:
-        for pool, table in zip(self._pools, holding.tables, strict=True):
+    def close(self, block_table: BlockTable) -> None:
+        for pool, table in zip(self._pools, block_table.tables, strict=True):
             for page in table:
                 if page != NO_PAGE:
                     pool.release(page)
             table.clear()
-        if holding.state >= 0:
-            self._states.release(holding.state)
-        self._release_snapshots(holding)
-        self.settle(holding, 0)
-        holding.state = -1
+        if block_table.state >= 0:
+            self._states.release(block_table.state)
+        self._release_snapshots(block_table)
+        self.settle(block_table, 0)
+        block_table.state = -1
 
     def trim(self) -> None:
         """Brings what is idle within its budgets."""
@@ -192,9 +192,9 @@ class Cache:
         while self._tree.evict_pages() or self._tree.evict_snapshot():
             pass
 
-    def _release_snapshots(self, holding: Holding) -> None:
-        while holding.snapshots:
-            self._states.release(holding.snapshots.pop()[1])
+    def _release_snapshots(self, block_table: BlockTable) -> None:
+        while block_table.snapshots:
+            self._states.release(block_table.snapshots.pop()[1])
 
     def _trim_snapshots(self, coming: int) -> None:
         while (

@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from stoker.backends.runner import Batch, Chunk, Readout, Runner
-from stoker.engine.cache.blocks import Cache, Holding
+from stoker.engine.cache.blocks import BlockTable, Cache
 from stoker.engine.cache.prefix_tree import common_length
 from stoker.engine.speculation.drafter import Median, Rate
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
@@ -27,7 +27,7 @@ _TRIAL_ROUNDS, _TRIAL_SHARE = 8, 0.01
 class _Shadow:
     """`guesses` followed the first `sure` tokens. All but the last of them have been computed."""
 
-    holding: Holding
+    block_table: BlockTable
     sure: int = 0
     guesses: list[int] = field(default_factory=list)
 
@@ -37,17 +37,17 @@ class DraftCache:
 
     def __init__(self, cache: Cache, vocab_size: int) -> None:
         self.cache, self._vocab_size = cache, vocab_size
-        self.refused: set[Choice] = set()
-        self._shadows: dict[Choice, _Shadow] = {}
+        self.refused: set[ChoiceState] = set()
+        self._shadows: dict[ChoiceState, _Shadow] = {}
 
-    def behind(self, choice: Choice) -> int:
+    def behind(self, choice: ChoiceState) -> int:
         shadow = self._shadows.get(choice)
-        return len(choice.tokens) - (shadow.holding.computed if shadow else 0)
+        return len(choice.tokens) - (shadow.block_table.computed if shadow else 0)
 
-    def settle(self, choice: Choice) -> list[bool]:
+    def settle(self, choice: ChoiceState) -> list[bool]:
         """Takes back the guesses that were wrong. Says which were right, up to the first that was not."""
         shadow = self._shadows.get(choice)
-        if shadow and shadow.holding.computed >= shadow.sure == len(choice.tokens):
+        if shadow and shadow.block_table.computed >= shadow.sure == len(choice.tokens):
             self.close(choice, reusable=False)  # the main step failed, and a state cannot go back to before the draft
             return []
         if not shadow or not shadow.guesses:
@@ -55,57 +55,65 @@ class DraftCache:
         outcome = choice.tokens[shadow.sure : shadow.sure + len(shadow.guesses)]
         right, shadow.guesses = common_length(shadow.guesses, outcome), []
         # The sequence's last token stays to be computed, for its logits.
-        self.cache.settle(shadow.holding, min(shadow.sure + right, shadow.holding.computed, len(choice.tokens) - 1))
-        self.cache.slide(shadow.holding)
+        self.cache.settle(
+            shadow.block_table, min(shadow.sure + right, shadow.block_table.computed, len(choice.tokens) - 1)
+        )
+        self.cache.slide(shadow.block_table)
         return [True] * right + [False] * (right < len(outcome))
 
-    def catch_up(self, choice: Choice, most: int) -> Chunk | None:
+    def catch_up(self, choice: ChoiceState, most: int) -> Chunk | None:
         """The next of the sequence's own tokens."""
         known = choice in self._shadows
         if not known and (opened := self.cache.open(self.cache.match(choice.salt, choice.tokens[:-1]))):
             self._shadows[choice] = _Shadow(opened)
         shadow = self._shadows.get(choice)
-        start = shadow.holding.computed if shadow else 0
+        start = shadow.block_table.computed if shadow else 0
         tokens = choice.tokens[start : start + most]
-        if not shadow or not self.cache.grow(shadow.holding, start + len(tokens)):
+        if not shadow or not self.cache.grow(shadow.block_table, start + len(tokens)):
             self.close(choice)
             self.refused.add(choice)
             return None
-        holding, shadow.sure = shadow.holding, len(choice.tokens)
+        block_table, shadow.sure = shadow.block_table, len(choice.tokens)
         if self.cache.layout.state_bytes:
             for mark in sorted(mark for mark in choice.marks if start < mark <= start + len(tokens))[-2:]:
-                self.cache.plan_snapshot(holding, mark)
-        return Chunk([self._known(token) for token in tokens], start, holding.tables, holding.state, holding.snapshots)
+                self.cache.plan_snapshot(block_table, mark)
+        return Chunk(
+            [self._known(token) for token in tokens],
+            start,
+            block_table.tables,
+            block_table.state,
+            block_table.snapshots,
+        )
 
-    def guess(self, choice: Choice, token: int) -> None:
+    def guess(self, choice: ChoiceState, token: int) -> None:
         self._shadows[choice].guesses.append(token)
 
-    def go_on(self, choice: Choice) -> Chunk | None:
+    def go_on(self, choice: ChoiceState) -> Chunk | None:
         """The latest guess, if there is room to compute it."""
         shadow = self._shadows[choice]
-        holding = shadow.holding
-        if not self.cache.grow_by_guess(holding, holding.computed):
+        block_table = shadow.block_table
+        if not self.cache.grow_by_guess(block_table, block_table.computed):
             return None
-        if holding.undo:  # a snapshot is taken after a token, and this one is wanted before
-            self.cache.copy_state(holding.state, holding.undo[-1][1])
-        return Chunk([self._known(shadow.guesses[-1])], holding.computed, holding.tables, holding.state)
+        if block_table.undo:  # a snapshot is taken after a token, and this one is wanted before
+            self.cache.copy_state(block_table.state, block_table.undo[-1][1])
+        return Chunk([self._known(shadow.guesses[-1])], block_table.computed, block_table.tables, block_table.state)
 
-    def advance(self, choice: Choice, count: int) -> None:
+    def advance(self, choice: ChoiceState, count: int) -> None:
         shadow = self._shadows[choice]
-        holding = shadow.holding
-        holding.computed += count
+        block_table = shadow.block_table
+        block_table.computed += count
         if not shadow.guesses:
-            if holding.snapshots or count > self.cache.layout.page_tokens:
-                self.cache.publish(choice.salt, choice.tokens, holding)
-            self.cache.slide(holding)
+            if block_table.snapshots or count > self.cache.layout.page_tokens:
+                self.cache.publish(choice.salt, choice.tokens, block_table)
+            self.cache.slide(block_table)
 
-    def close(self, choice: Choice, *, reusable: bool = True) -> None:
+    def close(self, choice: ChoiceState, *, reusable: bool = True) -> None:
         """To be `reusable`, it must have been settled."""
         self.refused.discard(choice)
         if shadow := self._shadows.pop(choice, None):
             if reusable:
-                self.cache.publish(choice.salt, choice.tokens, shadow.holding, last=True)
-            self.cache.close(shadow.holding)
+                self.cache.publish(choice.salt, choice.tokens, shadow.block_table, last=True)
+            self.cache.close(shadow.block_table)
             self.cache.trim()
 
     def _known(self, token: int) -> int:
@@ -125,26 +133,26 @@ class DraftModel:
         self.runner, self.shadows = runner, DraftCache(cache, runner.vocab_size)
         self._context, self._step_tokens, self._clock = context, step_tokens, clock
         self._rate = Rate()
-        self._rates: defaultdict[Choice, Rate] = defaultdict(Rate)
+        self._rates: defaultdict[ChoiceState, Rate] = defaultdict(Rate)
         self._step_seconds: defaultdict[int, Median] = defaultdict(Median)  # by bit length of the sequences' number
         self._token_seconds = Median()
         self._credit = 0.0
         self._failed = False
 
-    def chances(self, choice: Choice, most: int) -> list[float]:
+    def chances(self, choice: ChoiceState, most: int) -> list[float]:
         self._learn(choice)
         if choice in self.shadows.refused:
             return []
         return [self._rates[choice].given(self._rate.given(_PRIOR))] * min(most, self._context - len(choice.tokens))
 
-    def round_seconds(self, choices: list[Choice]) -> float:
+    def round_seconds(self, choices: list[ChoiceState]) -> float:
         seconds = self._step_seconds[len(choices).bit_length()].value
         for choice in choices:  # a round is worth about two tokens
             horizon = min(_HORIZON, choice.task.max_tokens - choice.generated)
             seconds += 2 * self._token_seconds.value * (self.shadows.behind(choice) - 1) / horizon
         return seconds
 
-    def draft(self, counts: Mapping[Choice, int]) -> dict[Choice, list[int]]:
+    def draft(self, counts: Mapping[ChoiceState, int]) -> dict[ChoiceState, list[int]]:
         try:
             self._guess(counts)
         except EngineError:
@@ -157,7 +165,7 @@ class DraftModel:
                 self.shadows.refused.add(choice)
         return {choice: choice.retract() for choice in counts}
 
-    def passed_over(self, choices: list[Choice], seconds: float) -> None:
+    def passed_over(self, choices: list[ChoiceState], seconds: float) -> None:
         self._credit += _TRIAL_SHARE * seconds
         trial = _TRIAL_ROUNDS * (self._step_seconds[len(choices).bit_length()].value + seconds / 4)
         if self._credit >= trial and self._credit >= trial + self._token_seconds.value * sum(
@@ -167,7 +175,7 @@ class DraftModel:
             self._rates.clear()
             self._step_seconds.clear()
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: ChoiceState) -> None:
         self._learn(choice)
         self._rates.pop(choice, None)
         if choice not in self.shadows.refused:
@@ -177,14 +185,14 @@ class DraftModel:
     def flush_cache(self) -> None:
         self.shadows.cache.flush()
 
-    def _learn(self, choice: Choice) -> None:
+    def _learn(self, choice: ChoiceState) -> None:
         for hit in self.shadows.settle(choice):
             self._rates[choice].record(hit)
             self._rate.record(hit)
 
-    def _guess(self, counts: Mapping[Choice, int]) -> None:
+    def _guess(self, counts: Mapping[ChoiceState, int]) -> None:
         """Leaves the guesses in each choice. A long prompt takes several calls to catch up with."""
-        chunks: dict[Choice, Chunk] = {}
+        chunks: dict[ChoiceState, Chunk] = {}
         budget = self._step_tokens
         for choice in sorted(counts, key=self.shadows.behind):
             if budget and (chunk := self.shadows.catch_up(choice, budget)):
@@ -194,7 +202,7 @@ class DraftModel:
             guessed = [choice for choice in self._step(chunks) if len(choice.guesses) < counts[choice]]
             chunks = {choice: chunk for choice in guessed if (chunk := self.shadows.go_on(choice))}
 
-    def _step(self, chunks: Mapping[Choice, Chunk]) -> list[Choice]:
+    def _step(self, chunks: Mapping[ChoiceState, Chunk]) -> list[ChoiceState]:
         """Returns those that have one more guess."""
         began, drawing, readouts, rows = self._clock(), [], [], 0
         for choice, chunk in chunks.items():

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Protocol
 
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 
 # A first estimate of one more token for each sequence, as a share of a plain step. It is low, so that it gets tried.
 _PRIOR = 0.15
@@ -14,19 +14,19 @@ _FORGETTING_STEPS = 256
 
 
 class Drafter(Protocol):
-    def chances(self, choice: Choice, most: int) -> list[float]:
+    def chances(self, choice: ChoiceState, most: int) -> list[float]:
         """For each guess that it could make, the chance that it is right if those before it are."""
 
-    def round_seconds(self, choices: list[Choice]) -> float:
+    def round_seconds(self, choices: list[ChoiceState]) -> float:
         """What one more guess for all of them would take."""
 
-    def draft(self, counts: Mapping[Choice, int]) -> dict[Choice, list[int]]:
+    def draft(self, counts: Mapping[ChoiceState, int]) -> dict[ChoiceState, list[int]]:
         """At most so many guesses for each."""
 
-    def passed_over(self, choices: list[Choice], seconds: float) -> None:
+    def passed_over(self, choices: list[ChoiceState], seconds: float) -> None:
         """A step of these went by without guesses."""
 
-    def forget(self, choice: Choice) -> None: ...
+    def forget(self, choice: ChoiceState) -> None: ...
 
     def flush_cache(self) -> None: ...
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from stoker.engine.speculation.drafter import Rate
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 
 # The longer the match, the likelier it goes on. Matches are classed by bit length: 2-3, 4-7, 8-15, and longer.
 _PRIORS = (0.3, 0.55, 0.75, 0.9)
@@ -39,10 +39,10 @@ class Lookup:
     """Its guesses are scored whether or not they are used, so it learns for nothing when they would pay."""
 
     def __init__(self) -> None:
-        self._trails: dict[Choice, _Trail] = {}
+        self._trails: dict[ChoiceState, _Trail] = {}
         self._rates = [Rate() for _ in _PRIORS]
 
-    def chances(self, choice: Choice, most: int) -> list[float]:
+    def chances(self, choice: ChoiceState, most: int) -> list[float]:
         trail = self._follow(choice)
         if not trail.matched:
             return []
@@ -56,10 +56,10 @@ class Lookup:
             chances.append(chance)
         return chances
 
-    def round_seconds(self, choices: list[Choice]) -> float:
+    def round_seconds(self, choices: list[ChoiceState]) -> float:
         return 0.0
 
-    def draft(self, counts: Mapping[Choice, int]) -> dict[Choice, list[int]]:
+    def draft(self, counts: Mapping[ChoiceState, int]) -> dict[ChoiceState, list[int]]:
         drafts = {}
         for choice, count in counts.items():
             source = self._trails[choice].source
@@ -67,16 +67,16 @@ class Lookup:
             drafts[choice] = (following * count)[:count]  # a match that runs up to the end repeats itself
         return drafts
 
-    def passed_over(self, choices: list[Choice], seconds: float) -> None:
+    def passed_over(self, choices: list[ChoiceState], seconds: float) -> None:
         pass
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: ChoiceState) -> None:
         self._trails.pop(choice, None)
 
     def flush_cache(self) -> None:
         pass
 
-    def _follow(self, choice: Choice) -> _Trail:
+    def _follow(self, choice: ChoiceState) -> _Trail:
         trail = self._trails.get(choice) or self._trails.setdefault(choice, _Trail())
         tokens, known = choice.tokens, len(trail.text)
         trail.text += "".join([chr(max(0, token)) for token in tokens[known:]])  # media are negative

@@ -11,7 +11,7 @@ from itertools import accumulate
 from operator import itemgetter, mul
 
 from stoker.engine.speculation.drafter import Drafter, StepCosts
-from stoker.engine.task import Choice
+from stoker.engine.task import ChoiceState
 
 _MARGIN = 1.05  # the least expected speed-up that is worth a try
 _PLANNING_SHARE = 0.01  # of the time, at most, while planning comes to nothing
@@ -24,7 +24,7 @@ class Speculator:
         self._costs: dict[int, StepCosts] = {}
         self._rest = 0
 
-    def draft(self, choices: list[Choice], room: int) -> dict[Choice, list[int]]:
+    def draft(self, choices: list[ChoiceState], room: int) -> dict[ChoiceState, list[int]]:
         """Guesses for a step in which all `choices` decode, no more than `room` in all."""
         costs = self._costs.get(len(choices))
         if self._rest or not costs or costs.stale or room < 1:
@@ -38,7 +38,7 @@ class Speculator:
         self._rest = min(_LONGEST_REST, int((self._clock() - began) / (_PLANNING_SHARE * costs.plain.value)))
         return {}
 
-    def record(self, choices: list[Choice], guesses: int, seconds: float) -> None:
+    def record(self, choices: list[ChoiceState], guesses: int, seconds: float) -> None:
         """Takes the time of each step that `draft` was asked about."""
         if seconds <= 0:
             return
@@ -48,7 +48,7 @@ class Speculator:
             for drafter in self._drafters:
                 drafter.passed_over(choices, seconds)
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: ChoiceState) -> None:
         for costs in self._costs.values():  # the next sequence may be far longer or shorter
             costs.plain.samples.clear()
         for drafter in self._drafters:
@@ -59,8 +59,8 @@ class Speculator:
             drafter.flush_cache()
 
     def _plan(
-        self, drafter: Drafter, choices: list[Choice], room: int, costs: StepCosts
-    ) -> tuple[float, Counter[Choice]]:
+        self, drafter: Drafter, choices: list[ChoiceState], room: int, costs: StepCosts
+    ) -> tuple[float, Counter[ChoiceState]]:
         """The best expected speed-up, from the likeliest guesses of all sequences, and how many each then makes."""
         guesses = []
         for choice in choices:

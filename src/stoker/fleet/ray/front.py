@@ -30,7 +30,7 @@ from stoker.server.http.bodies import Json, parse_object
 from stoker.server.http.guards import guard
 from stoker.server.http.routing import Router, destination_of
 from stoker.server.http.transport import Client, call, decompress, error_response, is_compressed, read_body
-from stoker.server.ledger import Ledger
+from stoker.server.ledger import RequestLedger
 
 _TOTALS = ("requests", "failures", "resident_bytes", "budget_bytes")
 _MODEL_TOTALS = (*(each.name for each in fields(Stats)), "loads", "awaiting_load", "share_bytes")
@@ -81,7 +81,7 @@ _MERGES = {"/v1/stats": merge_stats, "/metrics": merge_metrics}
 
 def front_app(handle: DeploymentHandle[Any], config: ServerConfig, *, on_loopback: bool, say: Say) -> ASGIApp:
     guarded = guard(_Front(handle, config.max_body_size, say), config, on_loopback=on_loopback)
-    return Router(guarded, all_protocols(config, Ledger()))
+    return Router(guarded, all_protocols(config, RequestLedger()))
 
 
 def log_line(message: Message) -> None:

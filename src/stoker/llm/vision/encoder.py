@@ -61,12 +61,14 @@ def _on_torch(outline: TowerOutline) -> Callable[[Program, int], Rows]:
 
     from stoker.backends.staged import kernels_for
     from stoker.backends.torch.device import Device
-    from stoker.backends.torch.reference import Twins
+    from stoker.backends.torch.reference import ReferenceKernels
     from stoker.backends.torch.rows import TorchRows
 
     device, dtype, threads = Device(outline.device), tower_dtype(outline), outline.config.threads or usable_cores()
     torch.set_num_threads(threads)
-    kernels = kernels_for(device, getattr(torch, dtype)) if outline.config.triton else Twins(getattr(torch, dtype))
+    kernels = (
+        kernels_for(device, getattr(torch, dtype)) if outline.config.triton else ReferenceKernels(getattr(torch, dtype))
+    )
     return lambda program, rows: TorchRows(program, rows, device, kernels, dtype, threads)
 
 

@@ -24,7 +24,7 @@ from stoker.errors import EngineError, RequestError, StokerError
 from stoker.llm.job import Submitting
 from stoker.llm.vision.encoder import Check, Encoder, ProcessEncoder
 from stoker.llm.vision.outline import TowerOutline
-from stoker.models.vision.tower import Layout
+from stoker.models.vision.tower import ImageGrid
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
@@ -40,7 +40,7 @@ class Picture(NamedTuple):
 
     key: bytes
     data: bytes
-    layout: Layout
+    layout: ImageGrid
 
 
 class Shown(NamedTuple):
@@ -158,16 +158,16 @@ class _Encoded:
 
     def __init__(self, limit: int) -> None:
         self._room, self._limit = limit, limit
-        self._entries: OrderedDict[bytes, tuple[Layout, Sequence[Floats]]] = OrderedDict()
+        self._entries: OrderedDict[bytes, tuple[ImageGrid, Sequence[Floats]]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: bytes) -> tuple[Layout, Sequence[Floats]] | None:
+    def get(self, key: bytes) -> tuple[ImageGrid, Sequence[Floats]] | None:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: bytes, layout: Layout, embeddings: Sequence[Floats]) -> None:
+    def put(self, key: bytes, layout: ImageGrid, embeddings: Sequence[Floats]) -> None:
         with self._lock:
             if (size := sum(each.nbytes for each in embeddings)) > self._limit or key in self._entries:
                 return
@@ -176,7 +176,7 @@ class _Encoded:
                 self._room += sum(each.nbytes for each in self._entries.popitem(last=False)[1][1])
 
 
-class Album:
+class PromptImages:
     """Reads them, and raises RequestError. In its `conversation`, only their markers are left."""
 
     def __init__(self, vision: Vision, conversation: Conversation, salt: bytes) -> None:

@@ -10,7 +10,7 @@ from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.settings import Settings
-from stoker.models.vision.tower import ACTIVATIONS, Layout, Tower, Traced, embed_patches, linear, norm
+from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, linear, norm
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,7 +42,7 @@ class Idefics3(Tower):
         if not self._side or self._tile // self.patch != self._side or self._side % self.merge:
             raise ModelError(f"its image processor's tiles of {self._tile} pixels do not fit its vision tower")
 
-    def lay_out(self, width: int, height: int, most_tokens: int) -> Layout:
+    def lay_out(self, width: int, height: int, most_tokens: int) -> ImageGrid:
         """The longest edge loses a tile at a time until the image fits, but one tile is the least."""
         for edge in (self._edge, *range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)):
             layout = self._lay_out(width, height, edge)
@@ -53,7 +53,7 @@ class Idefics3(Tower):
     def largest_piece(self, most_tokens: int) -> int:
         return (self._side // self.merge) ** 2
 
-    def pieces(self, image: "Image", layout: Layout) -> Iterator[Bytes]:
+    def pieces(self, image: "Image", layout: ImageGrid) -> Iterator[Bytes]:
         image, tile = self._resized(image, layout.sizes), self._tile
         if layout.pieces > 1:
             for top in range(0, image.height, tile):
@@ -86,7 +86,7 @@ class Idefics3(Tower):
         merger = ops.finish_encoder(ops.linear(ops.input(block), projection), 0)
         return Traced(body, merger, tower.floats("embeddings.position_embedding.weight", self._side**2, width))
 
-    def _lay_out(self, width: int, height: int, edge: int) -> Layout:
+    def _lay_out(self, width: int, height: int, edge: int) -> ImageGrid:
         scaled = _with_long_side(width, height, edge, 2)
         tiled = _with_long_side(*scaled, _round_up(max(scaled), self._tile), self._tile)
         columns, rows = (side // self._tile for side in tiled)
@@ -94,12 +94,12 @@ class Idefics3(Tower):
         tokens = self.token * side**2
         whole = f"{_AROUND}<global-img>{tokens}{_AROUND}"
         if not self._splits or rows == columns == 1:
-            return Layout((scaled,), 1, (side, side), whole)
+            return ImageGrid((scaled,), 1, (side, side), whole)
         lines = (
             "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tokens}" for column in range(columns))
             for row in range(rows)
         )
-        return Layout((scaled, tiled), rows * columns + 1, (side, side), "\n".join((*lines, "", whole)))
+        return ImageGrid((scaled, tiled), rows * columns + 1, (side, side), "\n".join((*lines, "", whole)))
 
 
 def _with_long_side(width: int, height: int, length: int, unit: int) -> tuple[int, int]:

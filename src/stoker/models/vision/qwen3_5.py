@@ -9,7 +9,7 @@ from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.rope import rope_settings, rotary
 from stoker.models.settings import Settings
-from stoker.models.vision.tower import ACTIVATIONS, Layout, Tower, Traced, embed_patches, linear, norm
+from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, linear, norm
 
 _BICUBIC = 3
 _EPSILON = 1e-6
@@ -42,7 +42,7 @@ class Qwen(Tower):
         self._most_pixels = processor.integer("max_pixels", size.integer("longest_edge", 28 * 28 * 1280))
         self._unit = self.patch * self.merge
 
-    def lay_out(self, width: int, height: int, most_tokens: int) -> Layout:
+    def lay_out(self, width: int, height: int, most_tokens: int) -> ImageGrid:
         if max(width, height) > _MOST_ELONGATED * min(width, height):
             raise RequestError(f"the image is {width}x{height}, but a side may be {_MOST_ELONGATED} times the other")
         unit, sides = self._unit, (height, width)
@@ -55,7 +55,7 @@ class Qwen(Tower):
             rows, columns = (math.ceil(side * math.sqrt(least / (height * width)) / unit) for side in sides)
         while rows * columns > self.largest_piece(most_tokens):  # a side was rounded up
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
-        return Layout(((columns * unit, rows * unit),), 1, (rows, columns), self.token * (rows * columns))
+        return ImageGrid(((columns * unit, rows * unit),), 1, (rows, columns), self.token * (rows * columns))
 
     def largest_piece(self, most_tokens: int) -> int:
         """Rounding up the short side of a thin image can take it past the processor's own most."""

@@ -24,7 +24,7 @@ _FILTERS = 6  # Pillow's, by number
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageGrid:
     """An image is resized to each of `sizes` in turn, and gives `pieces`, each encoded alone as a `grid` of tokens.
 
     `text` takes the place of the template's image token. Sizes are (width, height), and a grid is (rows, columns).
@@ -72,7 +72,7 @@ class Tower(ABC):
             self._levels = (self._levels - mean) / deviation
 
     @abstractmethod
-    def lay_out(self, width: int, height: int, most_tokens: int) -> Layout:
+    def lay_out(self, width: int, height: int, most_tokens: int) -> ImageGrid:
         """Raises RequestError for a shape that the family cannot take."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Tower(ABC):
     @abstractmethod
     def trace(self, root: Module) -> Traced: ...
 
-    def pieces(self, image: "Image", layout: Layout) -> Iterator[Bytes]:
+    def pieces(self, image: "Image", layout: ImageGrid) -> Iterator[Bytes]:
         """Each is [height, width, channel]."""
         yield np.asarray(self._resized(image, layout.sizes))
 

@@ -12,13 +12,13 @@ from starlette.responses import Response
 import stoker
 from stoker.errors import EngineError, RequestError
 from stoker.server.http.bodies import Json, model_named_in
-from stoker.server.ledger import Ledger
+from stoker.server.ledger import RequestLedger
 from stoker.server.logs import as_json
 from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
 
 
-def operations_protocol(ledger: Ledger) -> Protocol:
+def operations_protocol(ledger: RequestLedger) -> Protocol:
     return Protocol(
         [
             Route("GET", "/health", _health, "public"),
@@ -37,14 +37,14 @@ async def _health(call: Call) -> Json:
     return {"status": "ok"}
 
 
-async def _metrics(ledger: Ledger, call: Call) -> Response:
+async def _metrics(ledger: RequestLedger, call: Call) -> Response:
     await asyncio.to_thread(importlib.import_module, "prometheus_client")  # off the loop, and not at start-up
     from stoker.server.metrics import exposition
 
     return exposition(call.pool, ledger)
 
 
-async def _stats(ledger: Ledger, call: Call) -> Json:
+async def _stats(ledger: RequestLedger, call: Call) -> Json:
     return {
         "version": stoker.__version__,
         "time": time.time(),

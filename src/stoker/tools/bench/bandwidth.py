@@ -29,7 +29,7 @@ from stoker.system.memory import PAGE, Arena
 from stoker.tools.bench.invented import QWEN_35B
 from stoker.tools.bench.limits import uncached_bytes
 
-Work = Callable[[], int]
+Transfer = Callable[[], int]
 """Does a little, and returns how many bytes that was."""
 
 _RIVALS = (("experts_cpu", "pcie_pinned"), ("experts_cpu", "pcie_gather"), ("experts_cpu", "disk"))
@@ -99,13 +99,13 @@ def measure_bandwidths(config: Config, *, has_model: bool, seconds: float) -> Ba
     return Bandwidths(experts_of, sample.packed.blob_bytes, pool.threads, device, str(source), alone, contended)
 
 
-def rates(works: list[Work], seconds: float) -> list[float]:
+def rates(works: list[Transfer], seconds: float) -> list[float]:
     """Of works that run at once, each on a thread, after one call to warm up."""
     for work in works:
         work()
     start = threading.Barrier(len(works))
 
-    def repeat(work: Work) -> float:
+    def repeat(work: Transfer) -> float:
         start.wait()
         began = time.perf_counter()
         done = work()
@@ -117,7 +117,7 @@ def rates(works: list[Work], seconds: float) -> list[float]:
         return list(threads.map(repeat, works))
 
 
-def _cpu_experts(sample: ExpertSample, cpu: CpuExperts) -> Work:
+def _cpu_experts(sample: ExpertSample, cpu: CpuExperts) -> Transfer:
     """One token through one layer, as in decoding."""
     layer, routes = cpu.add(sample.op, sample.packed, sample), itertools.cycle(sample.routes)
     x = np.random.default_rng(0).standard_normal((1, sample.width), np.float32)
@@ -131,7 +131,7 @@ def _cpu_experts(sample: ExpertSample, cpu: CpuExperts) -> Work:
 
 
 @contextmanager
-def _disk_reads(file: File, size: int) -> Iterator[Work]:
+def _disk_reads(file: File, size: int) -> Iterator[Transfer]:
     """Of an expert's size, from anywhere in the file, and past the page cache."""
     size, random = min(size, file.size), np.random.default_rng(0)
 

@@ -14,7 +14,7 @@ from stoker.backends.staged import kernels_for, recorders_for
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import ExpertWeights
 from stoker.planning.hardware import Gpu
-from stoker.tools.bench.bandwidth import ExpertSample, Work, rates
+from stoker.tools.bench.bandwidth import ExpertSample, Transfer, rates
 
 log = logging.getLogger("stoker")
 
@@ -43,7 +43,7 @@ def measure_device_limits(device: Device, dtype: torch.dtype, size: int, seconds
 
 
 @contextmanager
-def device_works(gpu: Gpu | None, sample: ExpertSample) -> Iterator[dict[str, Work]]:
+def device_works(gpu: Gpu | None, sample: ExpertSample) -> Iterator[dict[str, Transfer]]:
     """With no `gpu`, torch on the CPU stands for one."""
     device = Device(gpu.device if gpu else "cpu")
     dtype = torch.float32 if gpu is None else torch.bfloat16 if gpu.bf16 else torch.float16
@@ -91,7 +91,7 @@ def device_works(gpu: Gpu | None, sample: ExpertSample) -> Iterator[dict[str, Wo
             link.unpin(sample.blobs)
 
 
-def _waiting(device: Device, launch: Callable[[], object], amount: int, launches: int = _LAUNCHES) -> Work:
+def _waiting(device: Device, launch: Callable[[], object], amount: int, launches: int = _LAUNCHES) -> Transfer:
     def work() -> int:
         with device.current():
             for _ in range(launches):

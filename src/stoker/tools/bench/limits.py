@@ -12,19 +12,19 @@ _STREAM_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Limits:
+class MachineLimits:
     read_bytes_per_s: float
     float_macs_per_s: float
     integer_macs_per_s: float  # int8 activations against 4-bit weights
 
 
-def measure_limits(threads: int | None = None) -> Limits:
+def measure_limits(threads: int | None = None) -> MachineLimits:
     """On the threads that a model would get. Each is the best of a few passes, since noise only slows."""
     pool, isa, memory = compute_pool(threads), _native.instruction_sets()[0], Arena().take(uncached_bytes())
     memory[:] = 1  # unwritten pages are all one page of zeros
     read = max(_native.read_bandwidth(pool, isa, memory) for _ in range(_PASSES))
     floats, integers = zip(*(_native.multiply_add_rates(pool, isa) for _ in range(_PASSES)), strict=True)
-    return Limits(read, max(floats), max(integers))
+    return MachineLimits(read, max(floats), max(integers))
 
 
 def uncached_bytes() -> int:

@@ -21,7 +21,7 @@ from stoker.llm.loading import load_model
 from stoker.llm.opening import open_program
 from stoker.planning.devices import find_hardware
 from stoker.system.progress import Progress, no_progress
-from stoker.tools.bench.limits import Limits, measure_limits
+from stoker.tools.bench.limits import MachineLimits, measure_limits
 from stoker.tools.bench.report import Case, Facts, Metric, Report, this_machine
 
 _CACHED_VALUE_BYTES = {"f32": 4, "f16": 2, "q8": 1}
@@ -29,15 +29,15 @@ _WARM_UP_TOKENS = 20
 
 
 @dataclass
-class Work:
+class StepCost:
     read_bytes: float = 0
     integer_macs: float = 0
     float_macs: float = 0
 
 
-def step_work(program: Program, cache_type: str, *, tokens: int, sequences: int, depth: int) -> Work:
+def step_work(program: Program, cache_type: str, *, tokens: int, sequences: int, depth: int) -> StepCost:
     """Each of `sequences` adds `tokens` to a context of `depth` that they share. Routing is taken to be uniform."""
-    work, positions = Work(), range(depth, depth + tokens)
+    work, positions = StepCost(), range(depth, depth + tokens)
     for op in program.ops:
         rows = sequences if op.inputs and op.inputs[0].wanted else sequences * tokens
         if isinstance(op, Weighted) and not isinstance(op, Embed | LowRank):
@@ -124,7 +124,7 @@ def _subject(config: Config, native: bool) -> Facts:
     return {"stoker": stoker.__version__, "kernels": _native.instruction_sets()[0] if native else "torch", **settings}
 
 
-def _shares(work: Work, seconds: float, limits: Limits) -> dict[str, float]:
+def _shares(work: StepCost, seconds: float, limits: MachineLimits) -> dict[str, float]:
     multiplying = work.integer_macs / limits.integer_macs_per_s + work.float_macs / limits.float_macs_per_s
     return {
         "memory_share": work.read_bytes / limits.read_bytes_per_s / seconds,

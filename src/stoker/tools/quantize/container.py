@@ -22,13 +22,13 @@ _TENSOR_TYPES = {name: number for number, name in TENSOR_TYPES.items()}
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     header: bytes
     offsets: Mapping[str, int]
     size: int
 
 
-def lay_out(keys: Keys, tensors: Mapping[str, Weight]) -> Layout:
+def lay_out(keys: Keys, tensors: Mapping[str, Weight]) -> FileLayout:
     parts = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys))]
     parts += (_string(key) + _value(value) for key, value in keys.items())
     offsets, end = {}, 0
@@ -38,7 +38,7 @@ def lay_out(keys: Keys, tensors: Mapping[str, Weight]) -> Layout:
         offsets[name], end = end, _aligned(end + weight.nbytes)
     header = b"".join(parts)
     start = _aligned(len(header))
-    return Layout(header, {name: start + offset for name, offset in offsets.items()}, start + end)
+    return FileLayout(header, {name: start + offset for name, offset in offsets.items()}, start + end)
 
 
 def _aligned(size: int) -> int:

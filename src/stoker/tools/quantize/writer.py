@@ -28,7 +28,7 @@ _RUNS_A_JOB = 32
 
 
 @dataclass(frozen=True)
-class Draft:
+class PartialFile:
     """`path` opens it for reading while it is being written."""
 
     descriptor: int
@@ -43,13 +43,15 @@ class Draft:
 
 
 @contextmanager
-def atomic_file(path: Path, size: int) -> Iterator[Draft]:
+def atomic_file(path: Path, size: int) -> Iterator[PartialFile]:
     """Takes `path`'s place if the block succeeds. On Linux the draft has no name, so even a kill leaves nothing."""
     hidden = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         if size > (free := shutil.disk_usage(path.parent).free):
             raise ConfigError(f"cannot write {path}: it needs {human(size)}, and its disk has {human(free)} free")
-        draft = _unnamed_draft(path.parent) or Draft(os.open(hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), hidden)
+        draft = _unnamed_draft(path.parent) or PartialFile(
+            os.open(hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), hidden
+        )
         try:
             os.ftruncate(draft.descriptor, size)
             yield draft
@@ -64,11 +66,11 @@ def atomic_file(path: Path, size: int) -> Iterator[Draft]:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _unnamed_draft(folder: Path) -> Draft | None:
+def _unnamed_draft(folder: Path) -> PartialFile | None:
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666)
-            return Draft(descriptor, Path(f"/proc/self/fd/{descriptor}"))
+            return PartialFile(descriptor, Path(f"/proc/self/fd/{descriptor}"))
     return None
 
 
@@ -84,14 +86,14 @@ class Writer:
                 self.described[_scale_name(name)] = Weight.from_floats(name, np.ones(len(parts)))
         self.layout = lay_out(keys, self.described)
 
-    def write_outline(self, draft: Draft) -> None:
+    def write_outline(self, draft: PartialFile) -> None:
         """The header and the tensors of floats: all that opening the file reads."""
         draft.write(0, np.frombuffer(self.layout.header, np.uint8))
         for name in self._names(quantized=False):
             for job in self._jobs(draft, name, {}):
                 job()
 
-    def write_matrices(self, draft: Draft, importance: Importance, threads: int, progress: Progress) -> None:
+    def write_matrices(self, draft: PartialFile, importance: Importance, threads: int, progress: Progress) -> None:
         names = self._names(quantized=True)
         pool = ThreadPoolExecutor(threads)
         try:
@@ -105,7 +107,7 @@ class Writer:
     def _names(self, *, quantized: bool) -> list[str]:
         return [name for name, encoding in self._encodings.items() if encoding.format.quantized == quantized]
 
-    def _jobs(self, draft: Draft, name: str, importance: Importance) -> Iterator[Job]:
+    def _jobs(self, draft: PartialFile, name: str, importance: Importance) -> Iterator[Job]:
         encoding, parts = self._encodings[name], self._tensors[name]
 
         def write(index: int, runs: list[tuple[int, int]]) -> int:

@@ -183,7 +183,7 @@ class SweepPoint:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExperimentPlan:
     """`models` has each candidate's settings, under its name as the plan spells it."""
 
     path: Path
@@ -202,7 +202,7 @@ class Plan:
     targets: Mapping[str, Bounds]
 
 
-def read_plan(path: Path, output: Path | None = None) -> Plan:
+def read_plan(path: Path, output: Path | None = None) -> ExperimentPlan:
     text = read_text(path)
     with within(f"{path}:"):
         try:
@@ -216,7 +216,7 @@ def read_plan(path: Path, output: Path | None = None) -> Plan:
         return plan
 
 
-def _plan(path: Path, output: Path | None, given: Table) -> Plan:
+def _plan(path: Path, output: Path | None, given: Table) -> ExperimentPlan:
     def beside(name: str) -> Path:
         return (path.expanduser().parent / Path(name).expanduser()).resolve()
 
@@ -238,7 +238,7 @@ def _plan(path: Path, output: Path | None, given: Table) -> Plan:
         sweep = _sweep(given["sweep"], train) if "sweep" in given else []
     with within("[targets]"):
         bounds = {name: _bounds(name, each) for name, each in spelt_right(given.get("targets", {}), PATHS).items()}
-    return Plan(
+    return ExperimentPlan(
         path,
         output.expanduser().resolve() if output else beside(top.output or f"{path.stem}.run"),
         models,
@@ -288,7 +288,7 @@ def _bounds(name: str, given: object) -> Bounds:
     return bounds
 
 
-def _check_together(plan: Plan) -> None:
+def _check_together(plan: ExperimentPlan) -> None:
     objectives = {plan.train.objective, *(each.short.objective for each in plan.sweep)}
     if not plan.models:
         raise ConfigError("models must name at least one base")

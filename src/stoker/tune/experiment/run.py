@@ -21,8 +21,8 @@ from stoker.tune.base import Base
 from stoker.tune.data import DataFile, fitted_to
 from stoker.tune.errors import require_extra
 from stoker.tune.experiment.ledger import VERSION, Done, Ledger
-from stoker.tune.experiment.plan import Plan, changed, check_targets
-from stoker.tune.experiment.work import CHAINS, Work, for_training
+from stoker.tune.experiment.plan import ExperimentPlan, changed, check_targets
+from stoker.tune.experiment.work import CHAINS, StageRunner, for_training
 from stoker.tune.output import writing
 from stoker.tune.settings import TuneSettings
 
@@ -34,11 +34,11 @@ REPORT, RESULTS, MODEL = "report.html", "results.json", "model"
 class Stages:
     """`folders` has the files of each candidate."""
 
-    plan: Plan
+    plan: ExperimentPlan
     files: Mapping[str, DataFile]
     folders: Mapping[str, Path]
     ledger: Ledger
-    work: Work
+    work: StageRunner
 
     def run(self) -> Json:
         plan, stage = self.plan, self.ledger.stage
@@ -132,7 +132,7 @@ def _bearing_on_results(config: Config) -> list[object]:
     return [replace(config, model="-", offline=False, **paths_and_means), template]
 
 
-def run_experiment(plan: Plan, progress: Progress = no_progress) -> Json:
+def run_experiment(plan: ExperimentPlan, progress: Progress = no_progress) -> Json:
     """Returns what it writes to results.json."""
     files = _checked_files(plan)
     require_extra()
@@ -142,7 +142,7 @@ def run_experiment(plan: Plan, progress: Progress = no_progress) -> Json:
         with writing(plan.output):  # should this run fail, an earlier one's must not pass for its own
             for name in (REPORT, RESULTS):
                 (plan.output / name).unlink(missing_ok=True)
-        results = Stages(plan, files, folders, ledger, Work(plan, files["dev"], progress)).run()
+        results = Stages(plan, files, folders, ledger, StageRunner(plan, files["dev"], progress)).run()
         targets = check_targets(plan.targets, results["base"], results["tuned"])
         for each in targets:
             ledger.log("target", **each)
@@ -159,7 +159,7 @@ def run_experiment(plan: Plan, progress: Progress = no_progress) -> Json:
     return results
 
 
-def _write_report(plan: Plan, results: Json) -> None:
+def _write_report(plan: ExperimentPlan, results: Json) -> None:
     write_page(
         plan.output / REPORT,
         Path(__file__).with_name("experiment.html"),
@@ -179,7 +179,7 @@ def _counts(report: Json, heading: str = "") -> Iterator[list[str]]:
             yield [title.capitalize(), f"{value:.3f}" if isinstance(value, float) else str(value)]
 
 
-def _checked_files(plan: Plan) -> dict[str, DataFile]:
+def _checked_files(plan: ExperimentPlan) -> dict[str, DataFile]:
     files = {name: DataFile.read(path, "label") for name, path in plan.data.items()}
     for seen, other in combinations(files.values(), 2):
         seen.warn_of_overlap(other)

@@ -21,7 +21,7 @@ from stoker.system.textfile import json_lines, write_text
 from stoker.tune.chains import make_chains
 from stoker.tune.data import DataFile
 from stoker.tune.errors import NotFiniteError
-from stoker.tune.experiment.plan import Plan
+from stoker.tune.experiment.plan import ExperimentPlan
 from stoker.tune.merge import merge
 from stoker.tune.output import METRICS, writing
 from stoker.tune.run import tune
@@ -39,10 +39,10 @@ def for_training(config: Config) -> Config:
 
 
 @dataclass(frozen=True)
-class Work:
+class StageRunner:
     """It is never given the test data, but to `evaluate`."""
 
-    plan: Plan
+    plan: ExperimentPlan
     dev: DataFile
     progress: Progress
 

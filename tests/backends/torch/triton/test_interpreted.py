@@ -1,4 +1,4 @@
-"""Each kernel against its twin, in the interpreter as `strict.py` alters it."""
+"""Each kernel against its reference, in the interpreter as `strict.py` alters it."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from stoker.backends.torch import flash
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton import check, load_kernels
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
@@ -41,7 +41,7 @@ UNPACKED = *(name for name in check.case_names() if "13 rows" in name or "long" 
         pytest.param(torch.float32, False, ("causal", "delta", "rms", "attention drafts"), marks=slow, id="fp32"),
     ],
 )
-def test_kernels_match_their_twins(interpreted, dtype, tensor_cores, prefix):
+def test_kernels_match_their_references(interpreted, dtype, tensor_cores, prefix):
     assert_within(interpreted(errors, dtype, tensor_cores, prefix), dtype)
 
 
@@ -66,9 +66,9 @@ def test_flash_attention_joins_the_cache_a_span_at_a_time(interpreted):
     assert_within(interpreted(errors_in_short_spans), torch.float16)
 
 
-class Blind(Twins):
+class Blind(ReferenceKernels):
     def attention(self, batch, q, k, v, pages, scale, reach, sinks):
-        return Twins.attention(batch, q, k, v, pages, scale, Reach(reach.window - 1), sinks)
+        return ReferenceKernels.attention(batch, q, k, v, pages, scale, Reach(reach.window - 1), sinks)
 
 
 def test_the_check_notices_a_window_that_is_one_short():

@@ -1,4 +1,4 @@
-"""Start-up finds out whether Triton runs, says once what would mend it, and falls back to the twins."""
+"""Start-up finds out whether Triton runs, says once what would mend it, and falls back to the references."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ import torch
 import triton
 
 from stoker.backends.torch import triton as loading
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton import check, load_kernels
 
 CARD = torch.device("cuda:0")
@@ -33,7 +33,7 @@ def trial_gives(monkeypatch, outcome):
 
 
 def only_warning(caplog, device=CARD):
-    assert all(isinstance(load_kernels(device, dtype), Twins) for dtype in (torch.float16, torch.float32))
+    assert all(isinstance(load_kernels(device, dtype), ReferenceKernels) for dtype in (torch.float16, torch.float32))
     (message,) = caplog.messages
     return message
 
@@ -46,8 +46,8 @@ def test_a_card_that_passes_the_trial_gets_triton(monkeypatch, caplog, capabilit
     assert not caplog.messages
 
 
-def test_the_cpu_gets_the_twins_without_a_word(caplog):
-    assert isinstance(load_kernels(torch.device("cpu"), torch.float32), Twins)
+def test_the_cpu_gets_the_references_without_a_word(caplog):
+    assert isinstance(load_kernels(torch.device("cpu"), torch.float32), ReferenceKernels)
     assert not caplog.messages
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stoker.backends import readying, staged
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.planning.tiles import Card
 from tests.backends.torch.staging import Traffic, open_staged
@@ -30,11 +30,11 @@ def logits(folder, kernels, dtype):
 
 
 @pytest.mark.slow
-def test_a_model_with_windows_and_sinks_gives_the_twins_logits(interpreted, tmp_path):
+def test_a_model_with_windows_and_sinks_gives_the_references_logits(interpreted, tmp_path):
     save(tmp_path, "gpt_oss", num_experts_per_tok=2, vocab_size=258)
     kernels = TritonKernels(torch.float32, Card(False))
     kernels.tensor_cores = True  # the interpreter's `tl.dot` is exact in fp32
-    expected = logits(tmp_path, Twins(torch.float32), "float32")
+    expected = logits(tmp_path, ReferenceKernels(torch.float32), "float32")
     np.testing.assert_allclose(interpreted(logits, tmp_path, kernels, "float32"), expected, atol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""A whole model on Triton's kernels, with the padded batches that graphs are given, against the twins."""
+"""A whole model on Triton's kernels, with the padded batches that graphs are given, against the references."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stoker.backends import staged
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.config import Config
 from stoker.tools.bench.invented import QWEN_35B, miniature
 from tests.backends.torch.staging import Traffic, placed
@@ -36,7 +36,7 @@ def traffic_as_graphs():
 
 @pytest.mark.slow
 def test_a_hybrid_mixture_in_nvfp4(interpreted, monkeypatch):
-    monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: Twins(dtype))
+    monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: ReferenceKernels(dtype))
     logits, graphs = interpreted(traffic_as_graphs)
     assert graphs == 3
     np.testing.assert_allclose(logits, traffic()[0], atol=1e-4)

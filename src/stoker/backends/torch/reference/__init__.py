@@ -9,7 +9,7 @@ from stoker.backends.torch.reference import products, recurrent, rowwise, sampli
 from stoker.graph.program import Gating
 
 
-class Twins:
+class ReferenceKernels:
     """`Kernels` for activations of type `dtype`."""
 
     capturable = False

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker._native import PANEL_ROWS
-from stoker.backends.matrix import Layout
+from stoker.backends.matrix import MatrixLayout
 from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Weights
 from stoker.backends.torch.reference.rowwise import gate
 from stoker.graph.program import Gating, Routing
@@ -62,7 +62,7 @@ def _panels(weights: Weights) -> Tensor:
     return weights.memory[packed.panels_at : packed.panels_at + size].view(-1, packed.panel_bytes)
 
 
-def _decode(layout: Layout, panels: Tensor) -> Tensor:
+def _decode(layout: MatrixLayout, panels: Tensor) -> Tensor:
     """[panel, byte] -> [panel, row, column]"""
     count = len(panels)
     if layout.element in _FLOATS:
@@ -90,7 +90,7 @@ def _e4m3(codes: Tensor) -> Tensor:
     return bits.view(torch.float16).float().mul_(256)
 
 
-def _codes(layout: Layout, body: Tensor) -> Tensor:
+def _codes(layout: MatrixLayout, body: Tensor) -> Tensor:
     """[panel, block, byte] -> [panel, row, block, strip, step, 4 columns]"""
     vectors: Tensor = body.unflatten(2, (-1, layout.bits, PANEL_ROWS, 4)).permute(0, 4, 1, 2, 3, 5)
     if layout.bits == 8:
@@ -109,7 +109,7 @@ def _plane(vectors: Tensor, bits: int) -> Tensor:
     return codes.flatten(-3, -2)
 
 
-def _values(layout: Layout, codes: Tensor) -> Tensor:
+def _values(layout: MatrixLayout, codes: Tensor) -> Tensor:
     if layout.codebook != "none":
         book = torch.tensor(_CODEBOOKS[layout.codebook], dtype=torch.float32)
         return book.to(codes.device, non_blocking=codes.is_cuda).index_select(0, codes.flatten().int())
@@ -117,7 +117,7 @@ def _values(layout: Layout, codes: Tensor) -> Tensor:
     return codes.float() if layout.offsets or not layout.bias else codes.float().sub_(layout.bias)
 
 
-def _scales(layout: Layout, header: Tensor) -> tuple[Tensor, Tensor | None]:
+def _scales(layout: MatrixLayout, header: Tensor) -> tuple[Tensor, Tensor | None]:
     """Scales and offsets, each [panel, block, group or 1, row]."""
     split = 2 * PANEL_ROWS * layout.halves
     fields = header[..., split:].unflatten(2, (layout.bytes, PANEL_ROWS))

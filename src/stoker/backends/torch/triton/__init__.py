@@ -21,14 +21,14 @@ _OLDEST_TRITON = (3, 6)
 
 
 def load_kernels(device: "torch.device", dtype: "torch.dtype") -> "Kernels":
-    """Triton's kernels if they run on `device`, or else their twins, with a warning the first time."""
-    from stoker.backends.torch.reference import Twins
+    """Triton's kernels if they run on `device`, or else their references, with a warning the first time."""
+    from stoker.backends.torch.reference import ReferenceKernels
 
     if device.type == "cpu" and not _interpreting():
-        return Twins(dtype)
+        return ReferenceKernels(dtype)
     if obstacle := find_obstacle(device):
         _warn(obstacle)
-        return Twins(dtype)
+        return ReferenceKernels(dtype)
     from stoker.backends.torch.triton.kernels import TritonKernels
 
     return TritonKernels(dtype, Card(tensor_cores=True) if device.type == "cpu" else Card.of(_capability(device)))

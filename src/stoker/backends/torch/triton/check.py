@@ -1,4 +1,4 @@
-"""Every kernel against its twin in fp32, on a real card or in Triton's interpreter.
+"""Every kernel against its reference in fp32, on a real card or in Triton's interpreter.
 
 Most shapes are small and awkward: they end in part of a tile, and reach each choice in `sizes.py`. The large ones are
 real models', and too slow to interpret.
@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 
 from stoker import _native
-from stoker.backends.matrix import Layout
+from stoker.backends.matrix import MatrixLayout
 from stoker.backends.torch.kernels import Kernels, Norm, Pages
-from stoker.backends.torch.reference import Twins
+from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton.samples import PAGE_TOKENS, Samples
 from stoker.checkpoint.formats import FORMATS
 from stoker.graph.program import Gating, Reach, Routing
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # One format for each layout.
-LAYOUTS = sorted({Layout(**_native.Matrix(name, 16, 256, False, False).layout): name for name in FORMATS}.values())
+LAYOUTS = sorted(
+    {MatrixLayout(**_native.Matrix(name, 16, 256, False, False).layout): name for name in FORMATS}.values()
+)
 
 _GATINGS = Gating("silu"), Gating("gelu_tanh"), Gating("sigmoid"), Gating("clamped_swiglu", 0.7)
 # Each is (position, tokens) for every run.
@@ -48,7 +50,7 @@ def check_kernels(
     for name, case in (*_cases(), *(each for each in _large_cases() if each[0] == prefix)):
         if name.startswith(prefix):
             results = case(kernels, Samples(device, dtype), dtype)
-            expected = case(Twins(torch.float32), Samples(device, dtype), torch.float32)
+            expected = case(ReferenceKernels(torch.float32), Samples(device, dtype), torch.float32)
             errors[name] = max(map(_error, results, expected))
     return errors
 

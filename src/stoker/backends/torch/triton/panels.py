@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.matrix import Layout, Packed
+from stoker.backends.matrix import MatrixLayout, Packed
 
 # The non-linear codebook plus 128, a byte an entry.
 _CODES = bytes(128 + code for code in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
@@ -38,12 +38,12 @@ class Matrix(NamedTuple):
 
 
 @triton.constexpr_function
-def _low_bits(layout: Layout) -> int:
+def _low_bits(layout: MatrixLayout) -> int:
     return 8 if layout.bits == 8 else 4 if layout.bits >= 4 else 2
 
 
 @triton.constexpr_function
-def word_columns(layout: Layout) -> int:
+def word_columns(layout: MatrixLayout) -> int:
     return 32 // _low_bits(layout) if layout.element == "integer" else 1
 
 
