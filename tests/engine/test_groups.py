@@ -52,9 +52,9 @@ def test_eight_questions_cost_their_own_tokens_and_one_step(layout, budget):
 
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("layout", [DENSE, HYBRID])
-@pytest.mark.parametrize(("room_for", "steps"), [(64, 12), (1, 202)])
-def test_two_hundred_questions_compute_the_state_once(layout, budget, room_for, steps):
-    core = new_core(layout, BUDGETS[budget], room_for, 512, Counting())
+@pytest.mark.parametrize(("max_sequences", "steps"), [(64, 12), (1, 202)])
+def test_two_hundred_questions_compute_the_state_once(layout, budget, max_sequences, steps):
+    core = new_core(layout, BUDGETS[budget], max_sequences, 512, Counting())
     answers = ask(core, tokens(600), 200)
     while core.scheduler:
         core.step()

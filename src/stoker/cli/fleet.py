@@ -45,7 +45,7 @@ def heading(found: Json) -> str:
     return f"{found['submission_id']} is {_status(found)}" + (f": {found['reason']}" if found["reason"] else "")
 
 
-def record(found: Json) -> str:
+def details(found: Json) -> str:
     quality, artifact, stress, safety = (found[name] for name in ("quality", "artifact", "stress_check", "safety"))
     facts = {
         "Model": found["model_repo"],
@@ -218,7 +218,7 @@ def status(
     if name is None:
         _show(_fleet(url, key).get("/models")["submissions"], as_json, listing)
     else:
-        _show(_fleet(url, key).get(_path(name)), as_json, record)
+        _show(_fleet(url, key).get(_path(name)), as_json, details)
 
 
 @app.command()
@@ -311,6 +311,6 @@ def _see_through(fleet: Remote, record: dict[str, Any], wait: bool, as_json: boo
 
 def _conclude(record: dict[str, Any], wanted: str, as_json: bool) -> None:
     if as_json or record["status"] == wanted:
-        _show(record, as_json, record if wanted == "deployed" else heading)
+        _show(record, as_json, details if wanted == "deployed" else heading)
     if record["status"] != wanted:
         raise StokerError(heading(record))

@@ -119,7 +119,7 @@ class _Change(NamedTuple):
     """The limits before it."""
 
     chunk: int
-    room_for: int
+    max_sequences: int
     shed: bool
     for_paging: bool
 

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import NamedTuple
 
-from stoker.backends.cpu import lowering
+from stoker.graph import buffers
 from stoker.graph.cache import DeviceCacheMap, cache_bytes
 from stoker.graph.packing import matrix_of
 from stoker.graph.program import Attention, Embed, Experts, LowRank, Op, Program, Weighted
@@ -51,7 +51,7 @@ class Footprint:
         self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str, resident: bool = True
     ) -> int:
         if backend == "native":
-            return lowering.activation_bytes(self._program, tokens)
+            return buffers.activation_bytes(self._program, tokens)
         peak = sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "reference")
         if gpu is None or gpu.device == "mps":
             return peak

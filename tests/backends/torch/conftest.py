@@ -24,7 +24,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def card(device, monkeypatch, tmp_path):
-    """A device with graphs, on which no model has started yet. On the CPU, tapes and the references stand for a card's."""
+    """A device with graphs, on which no model has started. On the CPU, tapes and references stand for a card's."""
     monkeypatch.setattr(first_start, "verdicts_folder", lambda: tmp_path / "verdicts")
     if device == "cpu":
         use_tapes(monkeypatch)

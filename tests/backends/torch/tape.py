@@ -62,7 +62,7 @@ def one_launch(kernel):
 
 
 class Blind:
-    """The references as a GPU's kernels would be: each is one launch, which learns of the batch only from its tensors."""
+    """The references as a GPU's kernels would be: each is one launch, which knows the batch only by its tensors."""
 
     capturable = True
 
