@@ -30,8 +30,9 @@ from stoker import _native
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.engine.engine import Engine
-from stoker.engine.request import Event, Failed, Generated, Group, Probe, Request, SamplingParams
+from stoker.engine.request import Delta, Event, Failed, Group, Probe, Request, SamplingParams
 from stoker.planning.hardware import probe
+from stoker.planning.plan import ModelOutline
 from stoker.planning.planner import plan_model
 from stoker.tools.bench.invented import QWEN_2B, QWEN_9B, Shape, miniature
 from stoker.tools.doctor.finding import Status
@@ -79,7 +80,7 @@ def decision(trial: Trial) -> Figures:
 
 
 def _note_end(ends: SimpleQueue[Event], event: Event) -> None:
-    if isinstance(event, Failed | Generated):
+    if isinstance(event, Failed | Delta):
         ends.put(event)
 
 
@@ -108,7 +109,7 @@ def _engine(trial: Trial, shape: Shape, **settings: Any) -> Engine:
     program = (shape if trial.gpu else miniature(shape)).program()
     hardware = trial.hardware if settings["device"] != "cpu" else replace(trial.hardware, gpus=())
     config = Config(model=shape.name, max_model_len=4096, **settings)
-    return start_engine(config, program, plan_model(config, program, hardware).placement, temperature=0)
+    return start_engine(config, program, plan_model(ModelOutline(config, program), hardware).placement, temperature=0)
 
 
 def _tokens(count: int, vocabulary: int) -> list[int]:

@@ -12,6 +12,7 @@ import gc
 import inspect
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -21,6 +22,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -32,21 +34,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
-from stoker import _native
-from stoker.backends import staged
-from stoker.backends.torch import triton as triton_kernels
-from stoker.backends.torch.device import Device
-from stoker.backends.torch.weights import Uploader
-from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.config import Config
-from stoker.engine.core import Core
-from stoker.engine.request import Request, SamplingParams
-from stoker.engine.task import Task
-from stoker.llm.loading import new_core
-from stoker.planning.memory_plan import MemoryPlan
-from stoker.planning.plan import Placement, Stage
-from stoker.tools.bench.invented import QWEN_2B
+import stoker
+from stoker import SamplingParams, _native
 
+
+def module_of(name: str) -> Any:
+    """The module that defines it, since `--against` also runs this file on a commit with another layout."""
+    package, definition = Path(stoker.__file__).parent, re.compile(rf"^(class |def )?{name}[(: ]", re.MULTILINE)
+    [path] = (each for each in package.rglob("*.py") if definition.search(each.read_text("utf-8")))
+    return import_module(".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"))
+
+
+def find(name: str) -> Any:
+    return getattr(module_of(name), name)
+
+
+QWEN_2B, Request, Task = map(find, ("QWEN_2B", "Request", "Task"))
 ROOT = Path(__file__).parent.parent
 SEQUENCES, PROMPT, REPLY, CONTEXT = 256, 256, 200, 8192
 TURNS, STEPS_A_TURN = 20, 5
@@ -99,13 +102,15 @@ def measure() -> Iterator[tuple[str, float, int]]:
     stub, program = Stub(), QWEN_2B.program()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{index:x}": index for index in range(VOCABULARY)}, []))
     backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer, config = Tokenizer(backend), Config(model="stub", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
-    memory = MemoryPlan(CONTEXT, 1 << 40, 1 << 39, 1 << 30, (1 << 16, 2 * SEQUENCES))
-    stage = Stage("meta", "torch", range(len(program.layers())))
+    tokenizer, staged, triton_kernels = find("Tokenizer")(backend), module_of("load_staged"), module_of("load_kernels")
+    config = find("Config")(model="stub", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
+    memory = find("MemoryPlan")(CONTEXT, 1 << 40, 1 << 39, 1 << 30, (1 << 16, 2 * SEQUENCES))
+    stage = module_of("Placement").Stage("meta", "torch", range(len(program.layers())))
+    placement = find("Placement")((stage,), memory, 8192, "bfloat16", sequences=SEQUENCES)
     with mock.patch.multiple(triton_kernels, find_obstacle=lambda _: None, _capability=lambda _: (9, 0)):
         kernels = triton_kernels.load_kernels(torch.device("meta"), torch.bfloat16)
 
-    def submit(core: Core, name: str, length: int, **sampling: Any) -> None:
+    def submit(core: Any, name: str, length: int, **sampling: Any) -> None:
         request = Request(name, RANDOM.integers(VOCABULARY, size=length).tolist(), SamplingParams(**sampling))
         core.add(Task(request, lambda _: None, {}, tokenizer, CONTEXT))
 
@@ -115,7 +120,7 @@ def measure() -> Iterator[tuple[str, float, int]]:
         work()
         return 1000 * (time.perf_counter() - stub.seconds - began), stub.launches - launches
 
-    def finish(core: Core) -> None:
+    def finish(core: Any) -> None:
         while core.scheduler:
             core.step()
 
@@ -127,15 +132,17 @@ def measure() -> Iterator[tuple[str, float, int]]:
     }
     with (
         mock.patch.multiple(staged, **hooks),
-        mock.patch.object(Uploader, "fill"),
-        mock.patch.multiple(Device, fetch=stub.fetch, empty_cache=mock.Mock()),
+        mock.patch.object(find("Uploader"), "fill"),
+        mock.patch.multiple(find("Device"), fetch=stub.fetch, empty_cache=mock.Mock()),
         mock.patch.object(JITFunction, "run", stub.launch),
         stub,
     ):
-        runner = staged.load_staged(config, program, Placement((stage,), memory, 8192, "bfloat16", sequences=SEQUENCES))
+        runner = staged.load_staged(config, program, placement)
+        planned = "placement" in inspect.signature(find("new_core")).parameters  # by commit
+        new_core = partial(find("new_core"), *((runner, placement) if planned else (config, runner, memory)))
         gc.freeze()  # or a collection of PyTorch's own objects would fall in some turns
         for name, sampling in SAMPLING.items():
-            core = new_core(config, runner, memory)
+            core = new_core()
             for index in range(SEQUENCES):
                 submit(core, str(index), PROMPT, **sampling)
             while core.scheduler and core.stats().generated_tokens < SEQUENCES * REPLY:
@@ -145,7 +152,7 @@ def measure() -> Iterator[tuple[str, float, int]]:
                 yield f"decode, {name}", statistics.mean(times), max(launches)
             assert core.stats().running == SEQUENCES, "requests failed"
 
-            core = new_core(config, runner, memory)
+            core = new_core()
             for turn in range(1 + TURNS):
                 submit(core, str(turn), 64, max_tokens=1, **sampling)
                 figures = timed(partial(finish, core))

@@ -101,7 +101,12 @@ def test_a_prompt_has_one_bos(llm):
     template = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", special)
     model = dataclasses.replace(llm._model, tokenizer=Tokenizer(backend, special_tokens=special), template=template)
     conversation = read_conversation([{"role": "user", "content": "a"}])
-    assert model.text_prompt("a") == model.text_prompt("<s>a") == model.chat_prompt(conversation).tokens == [0, 1]
+    assert (
+        model.text_prompt("a")
+        == model.text_prompt("<s>a")
+        == model.chat_request(conversation, stoker.SamplingParams()).prompt
+        == [0, 1]
+    )
 
 
 def test_own_template_and_closing(llm, tmp_path):

@@ -9,7 +9,7 @@ import stoker
 from stoker.backends.runner import Chunk
 from stoker.backends.runners import load_runner
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 
 VOCAB = 300  # not a whole number of panels
 SHAPE = {
@@ -70,7 +70,7 @@ def oracle_logprobs(model, tokens):
 
 
 def open_runner(model, isa=None, **settings):
-    """The runner alone, with its config and memory plan."""
+    """The runner alone, with its config and placement."""
     config = Config(model=str(model), **{"kv_cache_memory": 256 << 20} | settings)
     return config, *load_runner(config, open_program(config)[1], isa=isa)
 

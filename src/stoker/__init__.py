@@ -7,9 +7,8 @@ from stoker.errors import ConfigError, EngineError, InvalidReplyError, ModelErro
 
 if TYPE_CHECKING:
     from stoker.api import LLM
-    from stoker.chat.conversation import ToolCall
-    from stoker.engine.request import Logprob, SamplingParams
-    from stoker.llm.results import Choice, Completion, Delta
+    from stoker.engine.request import Delta, Logprob, SamplingParams, ToolCall
+    from stoker.llm.results import Choice, Completion
     from stoker.llm.scoring import Classification, Relevance
 
 __version__ = "0.1.0"
@@ -38,11 +37,11 @@ _LAZY = {
     "Choice": "stoker.llm.results",
     "Classification": "stoker.llm.scoring",
     "Completion": "stoker.llm.results",
-    "Delta": "stoker.llm.results",
+    "Delta": "stoker.engine.request",
     "Logprob": "stoker.engine.request",
     "Relevance": "stoker.llm.scoring",
     "SamplingParams": "stoker.engine.request",
-    "ToolCall": "stoker.chat.conversation",
+    "ToolCall": "stoker.engine.request",
 }
 
 

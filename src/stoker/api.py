@@ -14,12 +14,14 @@ from stoker.checkpoint.weight import Floats
 from stoker.config import Config, resolve
 from stoker.decisions.deliberation import decide
 from stoker.decisions.questions import Content, read_request
-from stoker.engine.request import SamplingParams
+from stoker.engine.request import Delta, SamplingParams
 from stoker.errors import RequestError
 from stoker.llm.embedding import EmbeddingJob
+from stoker.llm.generation import generate
 from stoker.llm.job import Job
+from stoker.llm.loading import load_model
 from stoker.llm.model import Model
-from stoker.llm.results import Completion, Delta
+from stoker.llm.results import Completion
 from stoker.llm.scoring import Classification, ClassifyingJob, Relevance, RerankingJob, read_scored
 from stoker.llm.texts import read_inputs
 
@@ -38,7 +40,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._model = Model.load(resolve(Config, {"model": model, **settings}), progress=sys.stderr.isatty())
+        self._model = load_model(resolve(Config, {"model": model, **settings}), progress=sys.stderr.isatty())
         self._close = weakref.finalize(self, self._model.close)
 
     @property
@@ -69,9 +71,9 @@ class LLM:
         items = prompt if isinstance(prompt, str) else _as_list(prompt)
         single = isinstance(items, str) or any(isinstance(item, Integral) for item in items[:1])
         given = [each if isinstance(each, str) else _as_list(each) for each in ([items] if single else items)]
-        prompts = [model.plain_prompt(each) for model, each in self._with_models(given, adapter)]
-        work = zip(prompts, _params_for_each(len(prompts), params, sampling), strict=True)
-        return self._run(self._model.job(work), single=single, stream=stream)
+        asked = zip(self._with_models(given, adapter), _params_for_each(len(given), params, sampling), strict=True)
+        requests = [model.plain_request(each, its_params) for (model, each), its_params in asked]
+        return self._run(generate(self._model, *requests), single=single, stream=stream)
 
     @overload
     def chat(
@@ -125,8 +127,8 @@ class LLM:
         ]
         each_params = _params_for_each(len(conversations), params, sampling)
         asked = zip(self._with_models(conversations, adapter), each_params, strict=True)
-        work = [model.chat_work(conversation, its_params) for (model, conversation), its_params in asked]
-        return self._run(self._model.job(work), single=single, stream=stream)
+        requests = [model.chat_request(conversation, its_params) for (model, conversation), its_params in asked]
+        return self._run(generate(self._model, *requests), single=single, stream=stream)
 
     def decide(
         self,

@@ -92,7 +92,9 @@ def test_a_turn_computes_only_the_last_reply_and_what_is_new(servers, thinking):
 def test_only_a_recurrent_model_with_a_cache_is_marked(hybrid, llm):
     conversation = read_conversation([SYSTEM, user("Hello")])
     with stoker.LLM(hybrid) as reusing, stoker.LLM(hybrid, prefix_cache=False) as cold:
-        assert [bool(each._model.chat_prompt(conversation).marks) for each in (reusing, cold, llm)] == [1, 0, 0]
+        assert [
+            bool(each._model.chat_request(conversation, stoker.SamplingParams()).marks) for each in (reusing, cold, llm)
+        ] == [1, 0, 0]
 
 
 def marks_and_tokens(source, messages, tokenize):

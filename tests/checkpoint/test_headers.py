@@ -9,7 +9,7 @@ import torch
 from stoker.checkpoint.files import File
 from stoker.checkpoint.open import open_checkpoint, open_headers
 from stoker.config import Config
-from stoker.llm.opening import open_outline, open_program
+from stoker.llm.bundle import open_bundle, open_program
 from stoker.models import trace
 from tests.checkpoint.builders import refusal
 from tests.checkpoint.quantized.schemes import SCHEMES, save, under
@@ -86,5 +86,5 @@ def test_no_local_weight_is_read_even_to_quantise(plain, monkeypatch):
         return read(file, offset, size)
 
     monkeypatch.setattr(File, "read", spy)
-    assert outline(open_outline(config)[1]) == expected
+    assert outline(open_bundle(config, headers_only=True).sized) == expected
     assert max(ends) == 8 + int.from_bytes((plain[0] / "model.safetensors").read_bytes()[:8], "little")

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from stoker.cli import app
 from stoker.errors import ConfigError
-from stoker.llm import opening
+from stoker.llm import bundle as opening
 from tests.checkpoint.quantized import mixed_qwen
 from tests.checkpoint.quantized.schemes import fp8
 from tests.tiny import save_tiny

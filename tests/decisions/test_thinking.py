@@ -91,5 +91,5 @@ def test_a_chain_ends_at_its_marker_its_turns_end_or_a_loop(source, said, kept, 
     with scripted(source) as bot:
         prompter = LabelPrompter(bot.tokenizer, bot.model.template)
         bot.say(said)
-        (sample,) = bot.llm.generate("Hi", chain_params(bot.model.readout.settings, prompter.chain_end, 500)).choices
+        (sample,) = bot.llm.generate("Hi", chain_params(bot.model.decisions.settings, prompter.chain_end, 500)).choices
     assert (bot.tokenizer.decode(reasoning_tokens(bot.tokenizer, sample)), ending(sample)) == (kept, end)

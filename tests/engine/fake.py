@@ -1,6 +1,7 @@
 """A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
 
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ VOCAB = 3
 
 
 class Letters:
-    stop_ids = frozenset()
+    stop_ids, special_ids = frozenset(), MappingProxyType({})
 
     def stream(self, prompt, skip_special_tokens, shown):
         return self
@@ -153,11 +154,13 @@ def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, overla
     return (OverlappedCore if overlap else Core)(runner, scheduler, **options)
 
 
-def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, salt=b"", turn=0, **params):
+def add(core, name, prompt, probe=None, media=(), group=None, adapter=-1, salt=b"", prompt_index=0, **params):
     """Returns the list that the request's events go to."""
     events = []
     sampling = SamplingParams(**{"seed": 1, "max_tokens": 0 if probe else 4} | params)
-    request = Request(name, prompt, sampling, adapter, probe=probe, media=media, group=group, salt=salt, turn=turn)
+    request = Request(
+        name, prompt, sampling, adapter, probe=probe, media=media, group=group, salt=salt, prompt_index=prompt_index
+    )
     core.add(Task(request, events.append, {}, Letters(), 1_000_000))
     return events
 
@@ -174,4 +177,4 @@ def replies(events):
     """Each choice's steps, whatever their interleaving."""
     assert events[-1].finish_reason
     hidden = None if events[0].hidden is None else events[0].hidden.tolist()
-    return (events[0].logprobs, hidden), sorted(events[1:], key=lambda event: event.choice)
+    return (events[0].logprobs, hidden), sorted(events[1:], key=lambda event: event.choice_index)

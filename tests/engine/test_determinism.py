@@ -8,7 +8,7 @@ from stoker.backends.runner import Sampling
 from stoker.checkpoint.open import open_checkpoint
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.task import Task
-from stoker.llm.loading import new_core
+from stoker.llm.assembly import new_core
 from tests.engine.fake import finish
 from tests.models.families import SMALL
 from tests.support import SMOL
@@ -39,8 +39,8 @@ class Model:
 
     def serve(self, *waves, **settings):
         """Runs each list of (prompt, params) together, and checks every row of logits that is sampled from."""
-        config, runner, plan = self.open(**settings)
-        core, seen, results, read = new_core(config, runner, plan), {}, [], runner._sampler.read
+        _, runner, placement = self.open(**settings)
+        core, seen, results, read = new_core(runner, placement), {}, [], runner._sampler.read
 
         def spy(logits, readouts):
             for row, readout in zip(logits, readouts, strict=True):

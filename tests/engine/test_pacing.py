@@ -49,7 +49,7 @@ def speedup(cost, texts, draft=None, sequences=1):
             current[:] = text
             events = add(core, "request", text[:PROMPT], max_tokens=REPLY, n=sequences)
             finish(core)
-            assert [event.token_id for event in events[1:] if event.choice == 0] == text[PROMPT:-1]
+            assert [event.token_id for event in events[1:] if event.choice_index == 0] == text[PROMPT:-1]
             seconds[-1] += events[-1].decode_seconds
     return seconds[0] / seconds[1]
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from stoker.config import Config
-from stoker.engine.request import Media, Probe, SamplingParams
+from stoker.engine.request import Media, Probe, Request, SamplingParams
 from stoker.errors import EngineError, RequestError
 from stoker.graph.program import Program
-from stoker.llm import opening
-from stoker.llm.job import Job, Prompt
-from stoker.llm.model import Model
+from stoker.llm import bundle as opening
+from stoker.llm.job import Job
+from stoker.llm.loading import load_model
 from tests.lora import save_adapter
 from tests.models.families import SMALL
 from tests.tiny import open_runner, random_tokens, run_alone, save_tiny
@@ -32,11 +32,15 @@ ON_EACH = [pytest.param(name, marks=[pytest.mark.slow] * ("ranks" in name)) for 
 
 
 def load(folder, **settings):
-    return Model.load(Config(model=str(folder), **SETTINGS | settings))
+    return load_model(Config(model=str(folder), **SETTINGS | settings))
+
+
+def reading(tokens, adapter=-1, **fields):
+    return Request("", tokens, READ, adapter, **fields)
 
 
 def probe(engine, *prompts, fork=False):
-    job = Job(engine, [(prompt, READ) for prompt in prompts], fork=fork)
+    job = Job(engine, prompts, fork=fork)
     job.run()
     return job.probed()
 
@@ -67,9 +71,9 @@ def engine(request, tiny):
 def test_probes_match_transformers_beside_a_reply_and_when_cached(engine, tiny, adapter):
     logits, hidden = forward(tiny[2 + adapter], input_ids=TOKENS)
     probes = Probe(LABELS), Probe(LABELS, [0, 39, 40, 70]), Probe(positions=range(5, 90), mean=True)
-    work = [(Prompt(TOKENS, adapter, probe=each), READ) for each in probes]
+    work = [reading(TOKENS, adapter, probe=each) for each in probes]
     for _ in range(2):
-        job = Job(engine, [(Prompt(TOKENS[:3]), SamplingParams(max_tokens=8, ignore_eos=True)), *work])
+        job = Job(engine, [Request("", TOKENS[:3], SamplingParams(max_tokens=8, ignore_eos=True)), *work])
         job.run()
         reply, labels, both, mean = job.probed()
         assert reply.logits is reply.hidden is labels.hidden is mean.logits is None
@@ -91,7 +95,7 @@ def test_media_take_the_place_of_tokens_and_key_the_cache(engine, tiny):
     for seed in (1, 2, 1):
         inputs = table[TOKENS]
         inputs[20:70] = rows = np.random.default_rng(seed).normal(0, 0.1, (50, 96)).astype(np.float32)
-        [read] = probe(engine, Prompt(TOKENS, probe=Probe(LABELS), media=[Media(20, rows, bytes([seed]))]))
+        [read] = probe(engine, reading(TOKENS, probe=Probe(LABELS), media=[Media(20, rows, bytes([seed]))]))
         np.testing.assert_allclose(read.logits, forward(tiny[1], inputs_embeds=inputs)[0][-1, LABELS], atol=1e-4)
         cached.append(read.cached_tokens)
     assert cached == [0, 20, 89]
@@ -101,8 +105,8 @@ def test_media_take_the_place_of_tokens_and_key_the_cache(engine, tiny):
 def test_native_probes_have_the_bits_of_the_whole_head_whatever_their_company(tmp_path, family):
     save_tiny(tmp_path, family, **SMALL.get(family, {}))
     whole = run_alone(open_runner(tmp_path, quant="q4_0", kv_cache_dtype="f32")[1], TOKENS)[-1]
-    subject = Prompt(TOKENS, probe=Probe(LABELS, range(50, 90), mean=True))
-    others = [Prompt([*TOKENS[:45], *random_tokens(9, seed)], probe=Probe([1])) for seed in range(3)]
+    subject = reading(TOKENS, probe=Probe(LABELS, range(50, 90), mean=True))
+    others = [reading([*TOKENS[:45], *random_tokens(9, seed)], probe=Probe([1])) for seed in range(3)]
     seen = []
     for step_tokens, company in ((512, []), (7, others)):
         with closing(load(tmp_path, quant="q4_0", max_num_batched_tokens=step_tokens).engine) as engine:
@@ -121,9 +125,9 @@ def test_an_encoder_reads_each_text_whole_and_generates_nothing(tiny, monkeypatc
     monkeypatch.setattr(opening, "trace", as_encoder)
     texts = [TOKENS[:length] for length in (64, 1, 30, 33, 30, 2, 50)]
     with closing(load(tiny[0], backend=backend, max_num_batched_tokens=64).engine) as engine:
-        results = probe(engine, *(Prompt(text, probe=Probe(positions=range(len(text)))) for text in texts), fork=True)
+        results = probe(engine, *(reading(text, probe=Probe(positions=range(len(text)))) for text in texts), fork=True)
         with pytest.raises(RequestError, match="cannot generate"):
-            Job(engine, [(Prompt(TOKENS[:5]), SamplingParams())])
+            Job(engine, [Request("", TOKENS[:5], SamplingParams())])
     for text, result in zip(texts, results, strict=True):
         unmasked = np.zeros((1, len(text), len(text)), np.float32)
         np.testing.assert_allclose(
@@ -153,14 +157,14 @@ ROWS = np.zeros((6, 96), np.float32)
 )
 def test_bad_probes_and_media_are_refused(engine, fields, message):
     with pytest.raises(RequestError, match=message):
-        probe(engine, Prompt(TOKENS, **fields))
+        probe(engine, reading(TOKENS, **fields))
 
 
 def test_a_probe_that_is_not_finite_fails_alone(engine):
     broken = Media(0, ROWS, b"nan")
     with pytest.raises(EngineError, match="not finite"):
-        probe(engine, Prompt(TOKENS, probe=Probe([1]), media=[replace(broken, embeddings=ROWS * np.nan)]))
-    assert np.isfinite(probe(engine, Prompt(TOKENS, probe=Probe([1])))[0].logits).all()
+        probe(engine, reading(TOKENS, probe=Probe([1]), media=[replace(broken, embeddings=ROWS * np.nan)]))
+    assert np.isfinite(probe(engine, reading(TOKENS, probe=Probe([1])))[0].logits).all()
 
 
 def test_the_heads_rows_are_not_read_from_a_file_that_has_changed(tiny, tmp_path):
@@ -168,5 +172,5 @@ def test_the_heads_rows_are_not_read_from_a_file_that_has_changed(tiny, tmp_path
     with closing(load(tmp_path / "model").engine) as engine:
         os.utime(tmp_path / "model/model.safetensors", (1, 1))
         with pytest.raises(EngineError, match="has changed since the model was loaded"):
-            probe(engine, Prompt(TOKENS, probe=Probe([1])))
-        assert probe(engine, Prompt(TOKENS, probe=Probe(positions=[0])))[0].hidden is not None
+            probe(engine, reading(TOKENS, probe=Probe([1])))
+        assert probe(engine, reading(TOKENS, probe=Probe(positions=[0])))[0].hidden is not None

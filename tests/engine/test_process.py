@@ -14,7 +14,7 @@ import pytest
 
 from stoker.engine import process
 from stoker.engine.process import ProcessEngine
-from stoker.engine.request import Failed, Generated, Request, SamplingParams
+from stoker.engine.request import Delta, Failed, Request, SamplingParams
 from stoker.errors import EngineError, ModelError, RequestError
 from tests.backends.parallel.processes import all_gone, eventually
 from tests.engine import in_child
@@ -46,8 +46,8 @@ def reply(engine, **params):
     while sum(bool(step[-1]) for step in steps) < params.get("n", 1):
         event = events.get(timeout=WAIT)
         assert not isinstance(event, Failed), event
-        if isinstance(event, Generated):
-            steps.append((event.choice, event.token_id, event.text, event.logprob, event.finish_reason))
+        if isinstance(event, Delta):
+            steps.append((event.choice_index, event.token_id, event.text, event.logprob, event.finish_reason))
     return steps
 
 

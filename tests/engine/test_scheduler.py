@@ -232,7 +232,7 @@ def test_a_sequence_that_outgrows_a_pool_fails_and_does_not_spin(prompt):
 
 def test_a_client_with_many_prompts_does_not_hold_up_the_next():
     core = new_core(FULL, AMPLE, max_sequences=2)
-    crowd = [add(core, f"crowd {turn}", tokens(9, turn), turn=turn) for turn in range(200)]
+    crowd = [add(core, f"crowd {turn}", tokens(9, turn), prompt_index=turn) for turn in range(200)]
     for index in range(20):
         events = add(core, f"alone {index}", tokens(3, index))
         for _ in range(12):

@@ -21,8 +21,8 @@ from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
 from stoker.engine.task import Task
 from stoker.errors import ConfigError, ModelError
-from stoker.llm.loading import load_in_child, load_model, new_core
-from stoker.planning.devices import find_hardware
+from stoker.llm.assembly import new_core
+from stoker.llm.loading import load_model
 from stoker.tools.bench.decoding import decode
 from tests.engine.fake import Eager, add, finish, replies
 from tests.models.families import SMALL
@@ -56,8 +56,8 @@ def folders(tmp_path_factory):
 
 
 def serve(path, drafters, **settings):
-    config, runner, plan = open_runner(path, threads=1, **settings)
-    core = new_core(config, runner, plan, Eager(drafters, 5, random.Random(0)) if drafters else None)
+    _, runner, placement = open_runner(path, threads=1, **settings)
+    core = new_core(runner, placement, Eager(drafters, 5, random.Random(0)) if drafters else None)
     tokenizer, results = open_checkpoint(path).load_tokenizer(), []
     grammars = Grammars(tokenizer, runner.vocab_size)
     for index, (params, reasoning) in enumerate(REQUESTS):
@@ -71,7 +71,8 @@ def serve(path, drafters, **settings):
 
 
 def draft_model(path):
-    _, runner, plan = open_runner(path, threads=1)
+    _, runner, placement = open_runner(path, threads=1)
+    plan = placement.memory
     return DraftModel(runner, Cache(runner.layout, runner, CacheBudget(plan.cache_bytes, 2**20, 2**20)), 2048, 64)
 
 
@@ -107,8 +108,8 @@ def test_sampled_replies_have_the_distribution_that_transformers_gives(folders, 
                 (*reply, token): chance * each for token, each in zip(bias, weights / weights.sum(), strict=True)
             }
 
-    config, runner, plan = open_runner(tmp_path, threads=1)
-    core = new_core(config, runner, plan, Eager([draft_model(folders["hybrid"])], 2, random.Random(0)))
+    _, runner, placement = open_runner(tmp_path, threads=1)
+    core = new_core(runner, placement, Eager([draft_model(folders["hybrid"])], 2, random.Random(0)))
     sampling = {"n": 128, "temperature": 1.5, "logit_bias": bias}
     requests = [add(core, str(seed), prompt, seed=seed, **sampling) for seed in range(samples // 128)]
     finish(core)
@@ -138,11 +139,13 @@ def test_the_setting(folders, draft, backend):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_in_a_child_process(folders, ranks):
+def test_in_a_child_process(folders, ranks, monkeypatch):
     settings = {"model": folders["hybrid"], "threads": 1, "kv_cache_memory": 64 << 20, "kv_cache_dtype": "f32"}
     config = Config(draft=folders["dense"], tensor_parallel_size=ranks, **settings)
-    model = load_in_child(config, find_hardware(config))
-    assert model.config.tensor_parallel_size == ranks
+    with monkeypatch.context() as patch:
+        patch.setattr("stoker.llm.loading.runs_in_child", lambda _: True)
+        model = load_model(config)
+    assert model.engine.extras.plan.placement.ranks == ranks
     tokens, drafted = repetitive(model)
     assert drafted and tokens == repetitive(load_model(Config(**settings)))[0]
 

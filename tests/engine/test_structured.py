@@ -53,9 +53,9 @@ def generate(model, reasoning=None, favour=(), **params):
     while len(last) < params.n:
         event = events.get(timeout=60)
         assert not isinstance(event, Failed), event
-        texts[event.choice] += event.text
+        texts[event.choice_index] += event.text
         if event.finish_reason:
-            last[event.choice] = event
+            last[event.choice_index] = event
     return [(text, last[index]) for index, text in enumerate(texts)]
 
 

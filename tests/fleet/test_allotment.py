@@ -4,7 +4,8 @@ import pytest
 
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.fleet.local import Allotment, Need, allot
+from stoker.fleet.local import Allotment, allot
+from stoker.planning.plan import ModelOutline
 from tests.planning.machines import GIB, machine, program
 
 
@@ -14,7 +15,7 @@ def fill(model, gpus=(), budget=64, **settings):
     taken = []
     with pytest.raises(ConfigError) as refusal:
         while True:
-            taken.append(allot(Need(config, program(model)), hardware, budget * GIB, taken))
+            taken.append(allot(ModelOutline(config, program(model)), hardware, budget * GIB, taken))
     assert sum(each.ram for each in taken) <= budget * GIB
     assert all(sum(each.gpus.get(gpu.device, 0) for each in taken) <= gpu.free for gpu in hardware.gpus)
     return [list(each.gpus) for each in taken], str(refusal.value)

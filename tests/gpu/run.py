@@ -25,7 +25,7 @@ SUITES = [
     f"{TORCH}/test_sampling.py",
     f"{TORCH}/test_parity.py",
     "tests/llm/embedding/test_devices.py",
-    "tests/llm/vision/test_results.py",
+    "tests/chat/images/test_results.py",
     f"{TORCH}/test_on_a_card.py",
     f"{TORCH}/test_first_start.py",
     f"{TORCH}/test_overlap.py",

@@ -8,12 +8,11 @@ import stoker
 from stoker.backends.cpu import loading as native
 from stoker.llm import loading as model
 from stoker.system.resources import core_siblings
-from tests.planning.machines import machine
+from tests.planning.machines import machine, plan
 from tests.tiny import random_tokens, save_tiny
 
 
-def test_a_machine_with_a_gpu_loads_in_a_child_process(tmp_path, monkeypatch, caplog):
-    """The card is too small to be used, so the child computes on the CPU."""
+def test_a_child_process_and_a_card_too_small_to_use_change_no_reply(tmp_path, monkeypatch, caplog):
     save_tiny(tmp_path)
 
     def reply():
@@ -23,9 +22,15 @@ def test_a_machine_with_a_gpu_loads_in_a_child_process(tmp_path, monkeypatch, ca
     monkeypatch.setattr(model, "find_hardware", lambda _: machine(ram=4))
     expected = reply()
     monkeypatch.setattr(model, "find_hardware", lambda _: machine(0.25, ram=4))
-    monkeypatch.setattr(model, "load_in_process", None)
+    monkeypatch.setattr(model, "runs_in_child", lambda _: True)
+    monkeypatch.setattr(model, "assemble", None)
     assert reply() == expected
     assert "running on the CPU alone" in caplog.text
+
+
+def test_a_gpu_or_several_ranks_run_in_a_child_process():
+    plans = plan("2b", machine()), plan("2b", machine(24)), plan("2b", machine(), tensor_parallel_size=2)
+    assert [model.runs_in_child(each) for each in plans] == [False, True, True]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(core_siblings()) < 2, reason="needs Linux and two cores")

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.config import Config
 from stoker.graph.cache import CacheMap
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from tests.process import memory, serving
 from tests.support import GRANITE, SMOL
 from tests.tiny import random_tokens

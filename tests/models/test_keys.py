@@ -13,7 +13,7 @@ from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.keys import treatment
 from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.models import FAMILIES, ignored_keys, trace
 from stoker.models.encoder import ENCODERS
 from stoker.models.wrappers import WRAPPERS

@@ -4,6 +4,7 @@ from functools import cache
 
 from stoker.config import Config
 from stoker.planning.hardware import Gpu, Hardware
+from stoker.planning.plan import ModelOutline
 from stoker.planning.planner import plan_model
 from stoker.tools.bench.invented import QWEN_2B, QWEN_35B, Shape
 
@@ -32,7 +33,7 @@ def machine(*vram, ram=64, capability=(8, 9), **fields):
 
 
 def plan(name, hardware, draft=None, **settings):
-    return plan_model(Config(model=name, **settings), program(name), hardware, draft and program(draft))
+    return plan_model(ModelOutline(Config(model=name, **settings), program(name), draft and program(draft)), hardware)
 
 
 def layers(result):

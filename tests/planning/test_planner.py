@@ -3,13 +3,11 @@ import re
 
 import pytest
 
-from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.packing import matrix_of
 from stoker.graph.pipeline import split
 from stoker.planning.experts import ExpertSizes
-from stoker.planning.planner import place
 from tests.planning.machines import GIB, MIB, SHAPES, layers, machine, plan, program
 
 
@@ -127,7 +125,7 @@ def test_a_refusal_names_the_setting_in_the_way():
 
 def test_ranks_get_one_placement_that_fits_the_smallest_card():
     def placed(*vram):
-        return place(Config(model="m", tensor_parallel_size=2), program("32b"), machine(*vram))[1]
+        return plan("32b", machine(*vram), tensor_parallel_size=2)
 
     unequal, small = placed(80, 40), placed(40, 40)
     assert layers(unequal) == {"cuda:0": 64}
@@ -136,10 +134,10 @@ def test_ranks_get_one_placement_that_fits_the_smallest_card():
         placed(80)
 
 
-def test_too_few_heads_for_the_ranks_fall_back_to_whole_layers(caplog):
-    config, result = place(Config(model="m", tensor_parallel_size=16), program("2b"), machine(24, 24))
-    assert (config.tensor_parallel_size, layers(result)) == (1, {"cuda:0": 24})
-    assert "without tensor parallelism" in caplog.text
+def test_too_few_heads_for_the_ranks_fall_back_to_whole_layers():
+    result = plan("2b", machine(24, 24), tensor_parallel_size=16)
+    assert (result.placement.ranks, layers(result)) == (1, {"cuda:0": 24})
+    assert "without tensor parallelism" in result.notices[0]
 
 
 def random_case(seed):

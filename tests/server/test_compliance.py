@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import stoker
-from tests.llm.vision.towers import SMOLVLM
+from tests.chat.images.towers import SMOLVLM
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
 from tests.server.harness import serving
 

@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from stoker.engine.request import Failed, Generated, Prefilled
+from stoker.engine.request import Delta, Failed, Prefilled
 from stoker.server.http import transport
 from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of, serving
 
@@ -39,7 +39,7 @@ def test_a_failure_in_mid_stream_follows_the_text_so_far(llm):
     with serving(llm, stalled=True) as served:
         stream = served.client.completions.create(model=NAME, prompt="a", stream=True)
         _, sink = served.engine.submitted.get(timeout=PATIENCE)
-        for event in (Prefilled(0), Generated(0, 5, "so far"), Failed("a step failed")):
+        for event in (Prefilled(0), Delta(0, 5, "so far"), Failed("a step failed")):
             sink(event)
         assert next(stream).choices[0].text == "so far"
         with pytest.raises(openai.APIError, match="a step failed"):

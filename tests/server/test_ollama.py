@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from stoker.config import ServerConfig
-from stoker.engine.request import Failed, Generated, Prefilled
+from stoker.engine.request import Delta, Failed, Prefilled
 from stoker.server.http import transport
 from stoker.server.pool import Pool
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
@@ -218,7 +218,7 @@ def test_heartbeats_and_a_failure_in_mid_stream(bot, monkeypatch):
         lines = client.chat(NAME, HELLO, stream=True)
         assert [(line.message.content, line.done) for line in (next(lines), next(lines))] == [("", False)] * 2
         _, sink = served.engine.submitted.get(timeout=PATIENCE)
-        for event in (Prefilled(0), Generated(0, 5, "So"), Failed("a step failed")):
+        for event in (Prefilled(0), Delta(0, 5, "So"), Failed("a step failed")):
             sink(event)
         assert next(line for line in lines if line.message.content).message.content == "So"
         with pytest.raises(ollama.ResponseError, match="a step failed"):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import stoker
 from stoker.cli import app
-from stoker.engine.request import Failed, Generated, Prefilled
+from stoker.engine.request import Delta, Failed, Prefilled
 from stoker.errors import StokerError
 from tests.server.harness import NAME, PATIENCE, error_of, serving
 from tests.tiny import save_tiny
@@ -80,7 +80,7 @@ def test_metrics_agree_with_usage(tiny):
 @pytest.mark.parametrize(
     ("ending", "status", "tail"),
     [
-        ([Generated(0, 7, "c", None, "length", decode_seconds=0.5)], 200, "decode 3 in 0.50 s, 4.0 tokens/s | length"),
+        ([Delta(0, 7, "c", None, "length", decode_seconds=0.5)], 200, "decode 3 in 0.50 s, 4.0 tokens/s | length"),
         ([Failed("a step failed")], 503, "decode 2 in 0.20 s, 5.0 tokens/s"),
         ([], 499, "decode 2 in 0.20 s, 5.0 tokens/s | the client left"),
     ],
@@ -90,8 +90,8 @@ def test_the_log_line_has_the_engines_times(tiny, caplog, stream, ending, status
     caplog.set_level(logging.INFO, "stoker")
     begun = (
         Prefilled(8, queued_seconds=1, prefill_seconds=2),
-        Generated(0, 5, "a"),
-        Generated(0, 6, "b", decode_seconds=0.2),
+        Delta(0, 5, "a"),
+        Delta(0, 6, "b", decode_seconds=0.2),
     )
     with serving(tiny, stalled=True) as served:
         with closing(HTTPConnection("127.0.0.1", served.port, timeout=PATIENCE)) as connection:

@@ -8,10 +8,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import stoker
 from stoker.config import ServerConfig
-from stoker.engine.request import Failed, Generated, Prefilled
+from stoker.engine.request import Delta, Failed, Prefilled
 from stoker.server.pool import Pool
+from tests.chat.images.towers import file_of, picture, save_qwen
 from tests.encoders import save_embedder
-from tests.llm.vision.towers import file_of, picture, save_qwen
 from tests.server.harness import NAME, PATIENCE, serving, serving_pool
 from tests.tiny import save_tiny
 
@@ -94,9 +94,9 @@ def write(served, text, finish="stop"):
     request, sink = served.engine.submitted.get(timeout=PATIENCE)
     sink(Prefilled(0))
     for start in range(0, len(text), 3):
-        sink(Generated(0, 5, text[start : start + 3]))
+        sink(Delta(0, 5, text[start : start + 3]))
     if finish:
-        sink(Generated(0, 5, "", None, finish))
+        sink(Delta(0, 5, "", None, finish))
     return request, sink
 
 
@@ -116,7 +116,7 @@ def test_a_reply_streams_as_markdown(page, served):
     send(page, "Hello")
     _, sink = write(served, REPLY[:-20], finish=None)
     expect(page.locator(".answer pre")).to_contain_text("if a < b:")
-    sink(Generated(0, 5, REPLY[-20:], None, "stop"))
+    sink(Delta(0, 5, REPLY[-20:], None, "stop"))
     expect(page.locator(".figures")).to_contain_text("tokens/s")
     expect(page.locator(".answer ol > li > ul code")).to_have_text("a*b")
     expect(page.get_by_role("link", name="two")).to_have_attribute("href", "https://site.example/a_(b)")
@@ -169,7 +169,7 @@ def test_reasoning_is_folded(page, served):
     expect(page.locator("summary")).to_have_text("Thinking…")
     expect(page.get_by_text("Let me see")).to_be_hidden()
     page.locator("summary").press("Enter")
-    sink(Generated(0, 5, "</think>Four.", None, "stop"))
+    sink(Delta(0, 5, "</think>Four.", None, "stop"))
     expect(page.locator(".answer")).to_have_text("Four.")
     expect(page.get_by_text("Let me see now.")).to_be_visible()
 

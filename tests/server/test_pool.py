@@ -11,8 +11,8 @@ from stoker.config import Config
 from stoker.engine.interface import Stats
 from stoker.errors import EngineError, ModelError
 from stoker.models.heads import Heads
+from stoker.planning.sharing import Share
 from stoker.server import pool as pool_module
-from stoker.server.budget import Share
 from stoker.server.http.errors import HttpError
 from stoker.server.pool import Entry, Pool
 

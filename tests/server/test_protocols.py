@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from stoker.engine.request import SamplingParams
+from stoker.engine.request import Delta, SamplingParams
 from stoker.llm.job import Job
-from stoker.llm.results import Delta
 from stoker.server import app
 from stoker.server.exchange import Exchange
 from stoker.server.http import transport
@@ -36,7 +35,7 @@ class Lines(Exchange):
 
 def say(model, body):
     params = SamplingParams(max_tokens=3, temperature=0)
-    return Lines(Job(model.engine, [(model.plain_prompt("One, two,"), params)]), body.get("stream", False))
+    return Lines(Job(model.engine, [model.plain_request("One, two,", params)]), body.get("stream", False))
 
 
 TOY = Protocol(

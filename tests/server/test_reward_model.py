@@ -9,8 +9,10 @@ import torch
 import stoker
 from stoker.config import Config, ServerConfig
 from stoker.errors import EngineError, ModelError, RequestError
+from stoker.llm.bundle import open_bundle
+from stoker.llm.generation import generate
 from stoker.planning.hardware import Hardware
-from stoker.server.budget import share_out
+from stoker.planning.sharing import share_out
 from tests.encoders import CONTEXT, save_classifier
 from tests.server.harness import HELLO, NAME, PATIENCE, WatchedEngine, serving
 from tests.tiny import save_tiny
@@ -84,7 +86,7 @@ def test_a_decoder_scores_the_whole_text_and_reads_its_start_once(policy, tmp_pa
 
     with stoker.LLM(policy, reward_model=tmp_path, **SETTINGS) as llm:
         assert_ranked(llm.chat(CHAT, **SAMPLING), lambda reply: oracle.logits(form.format("Hello", reply))[0])
-        engine = llm._model.reward.model.engine
+        engine = llm._model.reward.engine
         assert engine.stats().cached_tokens >= 4 * len("system: Be brief.user: Helloassistant: ")
         assert_ranked(llm.chat([CHAT[0], {"role": "user", "content": "x" * 99}], **SAMPLING), score_of_end, True)
     assert not engine.healthy
@@ -99,16 +101,16 @@ def test_the_server_ranks_by_it_and_fails_with_it(by_encoder, policy):
             llm.chat(HELLO, **SAMPLING),
         )
         assert (choice["message"]["content"], choice["score"]) == (best.text, best.choices[0].score)
-        own._model.reward.model.close()
+        own._model.reward.close()
         assert served.http.post("/v1/chat/completions", json=body).status_code == 503
         assert served.http.get("/health").status_code == 503
 
 
-def test_leaving_aborts_the_scoring(by_encoder, monkeypatch):
+def test_leaving_aborts_the_scoring(by_encoder):
     model, ended = by_encoder[0]._model, threading.Event()
-    stalled = WatchedEngine(model.reward.model.engine, stalled=True)
-    monkeypatch.setattr(model.reward, "model", dataclasses.replace(model.reward.model, engine=stalled))
-    job = model.job([(model.plain_prompt("Hi"), stoker.SamplingParams(**SAMPLING))])
+    stalled = WatchedEngine(model.reward.engine, stalled=True)
+    model = dataclasses.replace(model, reward=dataclasses.replace(model.reward, engine=stalled))
+    job = generate(model, model.plain_request("Hi", stoker.SamplingParams(**SAMPLING)))
     with job.running(ended.set, each_event=False):
         request, _ = stalled.submitted.get(timeout=PATIENCE)
     assert stalled.aborted.get(timeout=PATIENCE) == request.id
@@ -139,6 +141,6 @@ def test_its_memory_is_part_of_the_first_models_share(by_encoder, policy):
     config = ServerConfig(
         model=plain.model, kv_cache_memory=16 << 20, reward_model=str(folder), extra_model=(f"b={policy}",)
     )
-    first, second = share_out(config.each_model(), machine, None)
-    assert second.total == share_out([plain], machine, None)[0].total
+    first, second = share_out([open_bundle(each).outline for each in config.each_model()], machine, None)
+    assert second.total == share_out([open_bundle(plain).outline], machine, None)[0].total
     assert first.total - second.total > (folder / "model.safetensors").stat().st_size

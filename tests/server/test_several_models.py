@@ -10,8 +10,9 @@ import pytest
 
 from stoker.config import ServerConfig, resolve
 from stoker.errors import ConfigError, ModelError
+from stoker.llm.bundle import open_bundle
 from stoker.planning.hardware import Hardware
-from stoker.server.budget import share_out
+from stoker.planning.sharing import share_out
 from stoker.server.pool import Pool
 from tests import process
 from tests.server.harness import PATIENCE, error_of, serving_pool
@@ -37,8 +38,12 @@ def config_of(models, **settings):
     return ServerConfig(**named | {"kv_cache_dtype": "f32", "threads": 2} | settings)
 
 
+def shares_of(configs, budget):
+    return share_out([open_bundle(each).outline for each in configs], MACHINE, budget)
+
+
 def room_for_one(config):
-    shares = share_out(replace(config, kv_cache_memory=4 * MIB).each_model(), MACHINE, None)
+    shares = shares_of(replace(config, kv_cache_memory=4 * MIB).each_model(), None)
     return max(share.total for share in shares)
 
 
@@ -104,26 +109,26 @@ def test_mistakes_are_found_at_the_start(models, settings, kind, cause):
 
 def test_caches_share_the_budget(models):
     pair = config_of(models).each_model()
-    roomy = share_out(pair, MACHINE, 1000 * MIB)
+    roomy = shares_of(pair, 1000 * MIB)
     assert 999 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
-    assert roomy[0].config.kv_cache_memory == roomy[1].config.kv_cache_memory
+    assert roomy[0].allowance.cache_bytes == roomy[1].allowance.cache_bytes
 
     tight = room_for_one(config_of(models)) - 3 * MIB
-    for share in share_out(pair, MACHINE, tight):
-        assert (share.total, 256 <= share.context < 2048, share.config.kv_cache_memory < 2 * MIB) == (tight, True, True)
-    fixed = share_out(config_of(models, kv_cache_memory=MIB).each_model(), MACHINE, None)
-    assert {share.config.kv_cache_memory for share in fixed} == {MIB}
+    for share in shares_of(pair, tight):
+        assert (share.total, 256 <= share.context < 2048, share.allowance.cache_bytes < 2 * MIB) == (tight, True, True)
+    fixed = shares_of(config_of(models, kv_cache_memory=MIB).each_model(), None)
+    assert {share.allowance.cache_bytes for share in fixed} == {MIB}
 
 
 def test_a_draft_model_counts_against_the_budget(models):
     draft = models["b"][0]
     without, drafting = (
-        share_out(config_of(models, kv_cache_memory=4 * MIB, draft=each).each_model(), MACHINE, None)
+        shares_of(config_of(models, kv_cache_memory=4 * MIB, draft=each).each_model(), None)
         for each in (None, str(draft))
     )
     assert drafting[0].total - without[0].total > (draft / "model.safetensors").stat().st_size
     assert drafting[1].total == without[1].total
-    roomy = share_out(config_of(models, draft=str(draft)).each_model(), MACHINE, 1000 * MIB)
+    roomy = shares_of(config_of(models, draft=str(draft)).each_model(), 1000 * MIB)
     assert 990 * MIB < sum(share.total for share in roomy) <= 1000 * MIB
 
 

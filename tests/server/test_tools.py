@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from stoker.engine.request import Generated, Prefilled
+from stoker.engine.request import Delta, Prefilled
 from stoker.server.http import transport
 from tests.chat.templates import FORMATS, NAMES, source_of
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
@@ -219,11 +219,11 @@ def test_heartbeats_go_on_while_a_call_is_being_written(running, monkeypatch):
     ):
         _, sink = served.engine.submitted.get(timeout=PATIENCE)
         sink(Prefilled(0))
-        sink(Generated(0, 5, '<tool_call>{"name": "get_time"'))
+        sink(Delta(0, 5, '<tool_call>{"name": "get_time"'))
         lines = filter(None, reply.iter_lines())
         next(line for line in lines if line.startswith("data:"))
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
-        sink(Generated(0, 5, "}</tool_call>", finish_reason="stop"))
+        sink(Delta(0, 5, "}</tool_call>", finish_reason="stop"))
         assert '"finish_reason":"tool_calls"' in list(lines)[-2]
 
 

@@ -1,4 +1,4 @@
-"""Generated tasks that a tiny random model can learn, and a short way to tune on them."""
+"""Delta tasks that a tiny random model can learn, and a short way to tune on them."""
 
 import json
 

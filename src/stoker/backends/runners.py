@@ -1,5 +1,6 @@
 """From a placement to a runner whose first forward pass has succeeded."""
 
+import logging
 from dataclasses import replace
 
 from stoker.backends.cpu.loading import load_native
@@ -9,23 +10,24 @@ from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Program
 from stoker.planning.devices import find_hardware
-from stoker.planning.memory_plan import MemoryPlan
-from stoker.planning.plan import Placement
-from stoker.planning.planner import place
+from stoker.planning.plan import ModelOutline, Placement
+from stoker.planning.planner import plan_model, warnings_of
 from stoker.planning.torch_build import require_torch
 from stoker.system.progress import Progress, no_progress, transient_bar
 
 
 def load_runner(
     config: Config, program: Program, *, progress: bool = False, isa: str | None = None
-) -> tuple[LogitsRunner, MemoryPlan]:
+) -> tuple[LogitsRunner, Placement]:
     """In this process, for a caller that makes its own batches of up to `config.step_tokens`."""
     if config.tensor_parallel_size > 1:
         raise ConfigError("this command runs in one process; leave out --tensor-parallel-size")
-    config = replace(config, max_num_batched_tokens=config.step_tokens)
-    config, plan = place(config, program, find_hardware(config))
+    outline = ModelOutline(replace(config, max_num_batched_tokens=config.step_tokens), program)
+    plan = plan_model(outline, find_hardware(config))
+    for warning in warnings_of(config, plan):
+        logging.getLogger("stoker").warning("%s", warning)
     runner = build_runner(config, program, plan.placement, transient_bar if progress else no_progress, isa)
-    return runner, plan.placement.memory
+    return runner, plan.placement
 
 
 def build_runner(

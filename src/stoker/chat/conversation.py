@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from stoker.engine.request import ToolCall
 from stoker.errors import RequestError
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -27,15 +28,6 @@ class Tool:
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """`arguments` is JSON text. From the model it is always an object; in a client's history it may be anything."""
-
-    name: str
-    arguments: str
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from itertools import count
 from typing import Any
 
 from stoker.chat.abilities import Abilities, ToolAbilities
-from stoker.chat.conversation import Message, Tool, ToolCall
+from stoker.chat.conversation import Message, Tool
 from stoker.chat.formats.writing import to_json, write_calls
+from stoker.engine.request import ToolCall
 
 # Claude Code starts its system prompt with this line, which differs in every request and would defeat the cache.
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stoker.chat.conversation import Conversation, Message, Tool, ToolCall
+from stoker.chat.conversation import Conversation, Message, Tool
 from stoker.chat.formats.writing import to_json
 from stoker.chat.normalise import arguments_of
 from stoker.checkpoint.tokenizer import TOKEN_BREAK
+from stoker.engine.request import ToolCall
 from stoker.errors import RequestError
 
 

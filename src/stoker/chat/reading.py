@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from stoker.chat.conversation import EFFORTS, Conversation, Effort, Image, Message, Role, Tool, ToolCall
+from stoker.chat.conversation import EFFORTS, Conversation, Effort, Image, Message, Role, Tool
 from stoker.chat.images.markers import image_of_part, with_images, without_images
 from stoker.chat.images.markers import unreadable as unreadable
 from stoker.chat.schema import as_list
+from stoker.engine.request import ToolCall
 from stoker.errors import RequestError
 
 _ROLES: dict[str, Role] = {

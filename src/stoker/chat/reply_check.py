@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.conversation import Tool
 from stoker.chat.formats.tool_schema import enforced_schema
 from stoker.engine.grammar.schema import normalise, source_of
 from stoker.engine.grammar.schema_validator import problem, time_limit, validator
+from stoker.engine.request import ToolCall
 
 if TYPE_CHECKING:
     from jsonschema_rs import Draft202012Validator

@@ -20,7 +20,7 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the results go.")],
 ) -> None:
     """Answer a file of requests. Run it again to resume."""
-    from stoker.llm.model import Model
+    from stoker.llm.loading import load_model
     from stoker.tools.batch import BatchFiles
 
     with closing(BatchFiles(config, source, output)) as files:
@@ -28,7 +28,7 @@ def batch(
         if done:
             logger.info("Resuming: %d of %d are already done", done, total)
         if files.pending:
-            model = Model.load(config, progress=sys.stderr.isatty())
+            model = load_model(config, progress=sys.stderr.isatty())
             with closing(model), show_progress("Answering", total - done) as advance:
                 files.run(model, lambda: advance(1))
         logger.info(

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import logging
 import re
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from stoker.planning.plan import Budget
 
 _JSON_VERSION = 1
+_JSON_KEYS = ("placement", "budgets", "expert_slots", "draft", "notices")
 
 
 @with_settings
@@ -34,30 +36,26 @@ def plan(
 ) -> None:
     """Show where a model would go and how much memory it would take, from its config and headers alone."""
     from stoker.config.schema import human
-    from stoker.llm.draft import draft_config
-    from stoker.llm.opening import open_outline
+    from stoker.llm.bundle import open_bundle
     from stoker.llm.report import describe_model, describe_plan
-    from stoker.llm.reward_settings import reward_memory
-    from stoker.llm.vision.outline import outline_tower, reserved_for
-    from stoker.planning.planner import place, without
+    from stoker.planning.planner import plan_model, warnings_of
 
     hardware = _hardware(config, vram, ram, capability, wsl)
-    reward = reward_memory(config, hardware, open_outline)
-    hardware = without(hardware, reward)
-    checkpoint, program = open_outline(config)
-    draft = draft_config(config)
-    reserved = reserved_for(outline_tower(config, checkpoint))
-    config, result = place(config, program, hardware, open_outline(draft)[1] if draft else None, reserved)
+    bundle = open_bundle(config, headers_only=True)
+    result = plan_model(bundle.outline, hardware)
+    for warning in warnings_of(config, result):
+        logging.getLogger("stoker").warning("%s", warning)
     if as_json:
+        fields = {key: value for key, value in dataclasses.asdict(result).items() if key in _JSON_KEYS}
         budgets = [dataclasses.asdict(each) | {"spare": each.spare} for each in result.budgets]
-        whole = {"version": _JSON_VERSION, "model": config.model} | dataclasses.asdict(result) | {"budgets": budgets}
+        whole = {"version": _JSON_VERSION, "model": config.model} | fields | {"budgets": budgets}
         print(json.dumps(whole, default=lambda layers: {"start": layers.start, "stop": layers.stop}))
         return
-    print(f"{'Model':<9}{describe_model(config, checkpoint, program)}")
-    for label, text in describe_plan(config, program, hardware, result):
+    for label, text in (("Model", describe_model(bundle)), *describe_plan(bundle, result)):
         print(f"{label:<9}{text}")
-    if reward:
-        print(f"{'Reward':<9}{config.reward_model} takes {human(sum(reward.values()))}, which is not counted as free")
+    if result.reward:
+        size = human(result.reward.taken_apart.total())
+        print(f"{'Reward':<9}{config.reward_model} takes {size}, which is not counted as free")
     for budget in result.budgets:
         _print_budget(budget)
 

@@ -16,10 +16,10 @@ from stoker.decisions.answers import Floats, answer, confidence, log_softmax
 from stoker.decisions.label_prompt import Label, LabelPrompt, LabelPrompter
 from stoker.decisions.pointer_prompt import PointerPrompt, PointerPrompter
 from stoker.decisions.questions import DecisionRequest, Question, render
-from stoker.decisions.thinking import Chain
-from stoker.engine.request import Prefilled, Probe, SamplingParams
+from stoker.decisions.thinking import Chain, chain_params
+from stoker.engine.request import Prefilled, Probe, Request, SamplingParams
 from stoker.errors import RequestError
-from stoker.llm.job import Job, Prompt
+from stoker.llm.job import Job
 from stoker.llm.model import Model
 
 # Every prompt holds its own list of the state's tokens, so a small body could otherwise take any amount of memory.
@@ -93,7 +93,7 @@ class Deliberation:
         """Raises RequestError if any stage could not run. Runs nothing."""
         self._began = time.perf_counter()
         self._model, self._state, self._questions = model, request.state, request.questions
-        self._settings = msgspec.structs.replace(model.readout.settings, **request.overrides)
+        self._settings = msgspec.structs.replace(model.decisions.settings, **request.overrides)
         self._answers: dict[str, dict[str, Any]] = {}
         self._input_tokens = 0
         self.chains: dict[str, list[Chain]] = {}
@@ -122,7 +122,7 @@ class Deliberation:
         }
 
     def _jobs(self) -> Iterator[Job]:
-        settings, head = self._settings, self._model.readout.head
+        settings, head = self._settings, self._model.decisions.head
         if head and settings.thinking != "never":
             raise RequestError("this model decides with a pointer head, which cannot think", "thinking")
         self._model.refuse_huge(render(self._state))
@@ -147,12 +147,12 @@ class Deliberation:
                 readings.append(reading := self._reading(question.reordered(order)))
                 for tokens, _ in reading.probes:
                     size.add(name, len(tokens))
-        shared = readings[0].shared if self._model.readout.head or self._settings.layout == "state_first" else 0
+        shared = readings[0].shared if self._model.decisions.head or self._settings.layout == "state_first" else 0
         self._input_tokens = size.tokens - (size.prompts - 1) * shared
         return readings
 
     def _reading(self, question: Question) -> Reading:
-        if head := self._model.readout.head:
+        if head := self._model.decisions.head:
             return read_pointer(head, self._pointer.branch(self._pointer_prefix, question))
         return read_labels(self._labeller.prompt(self._state, question))
 
@@ -176,15 +176,11 @@ class Deliberation:
 
     def _think(self, prompts: Mapping[str, LabelPrompt]) -> Iterator[Job]:
         labeller, tokenizer = self._labeller, self._model.tokenizer
-        yield (
-            job := self._forking(
-                (
-                    self._prompt(each.tokens, each.shared),
-                    thinking.chain_params(self._settings, labeller.chain_end, self._room(each)),
-                )
-                for each in prompts.values()
-            )
-        )
+        requests = [
+            self._request(each.tokens, each.shared, chain_params(self._settings, labeller.chain_end, self._room(each)))
+            for each in prompts.values()
+        ]
+        yield (job := Job(self._model.engine, requests, fork=True))
         samples = [
             (name, sample, thinking.reasoning_tokens(tokenizer, sample))
             for name, completion in zip(prompts, job.completions(), strict=True)
@@ -205,16 +201,13 @@ class Deliberation:
             self._answers[name] = after | {"thinking": thinking.account(question, chains, self._answers[name])}
 
     def _probing(self, readings: Sequence[Reading]) -> Job:
-        return self._forking(
-            (self._prompt(tokens, each.shared, probe), _READ_ONLY) for each in readings for tokens, probe in each.probes
-        )
+        probes = ((tokens, each.shared, probe) for each in readings for tokens, probe in each.probes)
+        requests = [self._request(tokens, shared, _READ_ONLY, probe) for tokens, shared, probe in probes]
+        return Job(self._model.engine, requests, fork=True)
 
-    def _forking(self, work: Iterable[tuple[Prompt, SamplingParams]]) -> Job:
-        return Job(self._model.engine, work, fork=True)
-
-    def _prompt(self, tokens: list[int], shared: int, probe: Probe | None = None) -> Prompt:
+    def _request(self, tokens: list[int], shared: int, params: SamplingParams, probe: Probe | None = None) -> Request:
         marks = [shared] if shared and self._model.engine.uses_marks else []
-        return Prompt(tokens, self._model.adapter, marks, probe=probe)
+        return Request("", tokens, params, self._model.adapter, marks, probe=probe)
 
     @cached_property
     def _labeller(self) -> LabelPrompter:
@@ -226,7 +219,7 @@ class Deliberation:
 
     @cached_property
     def _pointer(self) -> PointerPrompter:
-        readout = self._model.readout
+        readout = self._model.decisions
         assert readout.head
         return PointerPrompter(readout.tokenizer or self._model.tokenizer, readout.head.delimiters)
 

@@ -12,7 +12,7 @@ from stoker.checkpoint.weight import Floats
 from stoker.engine.backoff import Backoff
 from stoker.engine.interface import Stats
 from stoker.engine.probing import Head
-from stoker.engine.request import Event, Failed, Generated, Logprob, Prefilled
+from stoker.engine.request import Delta, Event, Failed, Logprob, Prefilled
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.step import Part, Step
@@ -99,7 +99,7 @@ class Core:
             return
         self.tasks[task.id] = task
         if not task.group:
-            self.scheduler.add(_first_choice(task), task.turn)
+            self.scheduler.add(_first_choice(task), task.prompt_index)
             return
         members = self._gathering.setdefault(task.group.id, [])
         members.append(task)
@@ -253,7 +253,7 @@ class Core:
         logits, hidden = (task.probing.logits, task.probing.hidden) if task.probing else (None, None)
         return Prefilled(cached, scores, task.started_at - task.submitted_at, now - task.started_at, logits, hidden)
 
-    def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
+    def _accept_each(self, part: Part, readings: list[Reading], now: float) -> list[Delta]:
         """One token for the choice, and the first of each that forks from it."""
         task = part.choice.task
         steps = [each.accept(reading, now) for each, reading in zip(part.drawing, readings, strict=True)]
@@ -262,10 +262,13 @@ class Core:
             if not step.finish_reason:
                 self.scheduler.fork(part.choice, sibling)
                 task.choices.append(sibling)
-        return steps or [Generated(index, None, "", finish_reason="length") for index in range(task.params.n)]
+        return steps or [
+            Delta(index, None, "", finish_reason="length", prompt_index=task.prompt_index)
+            for index in range(task.params.n)
+        ]
 
-    def _accept_run(self, part: Part, readings: list[Reading], now: float) -> list[Generated]:
-        steps: list[Generated] = []
+    def _accept_run(self, part: Part, readings: list[Reading], now: float) -> list[Delta]:
+        steps: list[Delta] = []
         for reading in readings:
             steps.append(part.choice.accept(reading, now))
             if steps[-1].finish_reason:

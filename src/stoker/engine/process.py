@@ -18,7 +18,7 @@ from typing import Any
 
 from stoker.engine import process_messages as messages
 from stoker.engine.interface import Stats
-from stoker.engine.request import Event, Failed, Generated, Request
+from stoker.engine.request import Delta, Event, Failed, Request
 from stoker.errors import EngineError, StokerError
 from stoker.system.children import how_it_ended, spawn
 from stoker.system.progress import Advance, Progress, no_progress
@@ -240,7 +240,7 @@ class ProcessEngine:
         with self._lock:
             if (request := self._open.get(ticket)) is None:
                 return
-            if isinstance(event, Generated) and event.finish_reason:
+            if isinstance(event, Delta) and event.finish_reason:
                 request.choices -= 1
             if isinstance(event, Failed) or not request.choices:
                 del self._open[ticket], self._ticket_of[request.id]

@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out. All of it is plain data."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from stoker.checkpoint.weight import Floats
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 LOOP = "repetition_loop"  # the `stop_reason` of a reply that `stop_on_loop` cut short
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +98,9 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """`adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it.
+    """A prompt and how to continue it, from the protocol that read it to the scheduler. A job gives it its `id`.
 
+    `adapter` is an index, or -1 for the base. `marks` are prompt lengths at which later prompts may part from it.
     Only requests with the same `salt` share cached prefixes.
     """
 
@@ -113,7 +116,7 @@ class Request:
     group: Group | None = None
     token_types: Sequence[int] = ()  # which text of a pair each token is in; only an encoder reads them
     salt: bytes = b""
-    turn: int = 0  # how many of its client's requests come before it
+    prompt_index: int = 0  # how many of its job's requests come before it
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,22 +143,36 @@ class Prefilled:
     hidden: Floats | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is JSON text. From the model it is always an object; in a client's history it may be anything."""
+
+    name: str
+    arguments: str
+    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
+
+
 @dataclass(slots=True)  # a frozen one takes five times as long to make, and each token makes one
-class Generated:
+class Delta:
     """One step of one choice. Its last has a `finish_reason`; with `max_tokens=0` that one has no token.
 
-    `text` is what may be shown now: part of a character or of a stop string is held for a later event.
+    `text` is what may be shown now: part of a character or of a stop string is held for a later step. The engine
+    gives all of it as `text`, and a chat's reader moves what is not the answer to `reasoning` and `tool_calls`. A call
+    comes whole, in the step that completes it.
     `reasoning_tokens` is the choice's count so far, with the markers, and `decode_seconds` the time since `Prefilled`.
     """
 
-    choice: int
+    choice_index: int
     token_id: int | None
     text: str
     logprob: Logprob | None = None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     reasoning_tokens: int = 0
     decode_seconds: float = field(default=0.0, compare=False)
+    prompt_index: int = 0
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,4 +182,4 @@ class Failed:
     message: str
 
 
-Event = Prefilled | Generated | Failed
+Event = Prefilled | Delta | Failed

@@ -187,14 +187,14 @@ class Scheduler:
             sequence.prefix.waiting.add(sequence)
 
     def _admit(self) -> None:
-        room = self.max_sequences - len(self.running)
-        if not room or not self.waiting:
+        vacancies = self.max_sequences - len(self.running)
+        if not vacancies or not self.waiting:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         # Forks and whole texts come in crowds. They take no memory until a step has room for them.
         crowd = [each for each in prefilling if each.prefix and not each.blocked] if self.causal else self.running
         room = self.chunk - sum(each.pending for each in crowd)
-        for sequence in list(islice((each for each in self.waiting if not each.blocked), room)):
+        for sequence in list(islice((each for each in self.waiting if not each.blocked), vacancies)):
             if sequence is self._refused or (not self.causal and self.running and sequence.pending > room):
                 return
             if sequence.blocked or (sequence.prefix and sequence.prefix.block_table and room <= 0):

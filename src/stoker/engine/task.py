@@ -17,7 +17,7 @@ from stoker.engine.grammar.guide import Guide, Phase
 from stoker.engine.grammar.masks import allows
 from stoker.engine.media import PromptMedia
 from stoker.engine.probing import Probing
-from stoker.engine.request import LOOP, Event, Generated, Logprob, Request
+from stoker.engine.request import LOOP, Delta, Event, Logprob, Request
 from stoker.engine.scheduler import Sequence
 from stoker.engine.stopping import StopStrings, has_looped
 
@@ -66,7 +66,8 @@ class Task:
         self.started_at: float | None = None
         self.prefilled_at = 0.0
         self.choices: list[ChoiceState] = []  # those in the scheduler
-        self.rules, self.group, self.salt, self.turn = rules, request.group, request.salt, request.turn
+        self.rules, self.group, self.salt = rules, request.group, request.salt
+        self.prompt_index = request.prompt_index
         self.probing = Probing(request.probe, len(self.prompt)) if request.probe else None
         self.token_types = tuple(request.token_types)
         self.media = PromptMedia(request.media, self.prompt) if request.media else None
@@ -127,7 +128,7 @@ class ChoiceState(Sequence):
             self.guide.retract()
         return guesses
 
-    def accept(self, reading: Reading, now: float) -> Generated:
+    def accept(self, reading: Reading, now: float) -> Delta:
         task, token, guide = self.task, reading.token, self.guide
         self.tokens.append(token)
         generated = len(self.tokens) - len(task.prompt)
@@ -165,7 +166,8 @@ class ChoiceState(Sequence):
                 finish = "length"  # clients take "stop" to mean that the JSON is whole
         logprob = None if task.params.logprobs is None else Logprob(*reading)
         thought = guide.place.reasoning_tokens if guide else 0
-        return Generated(self.index, token, reasoning + text, logprob, finish, reason, thought, now - task.prefilled_at)
+        seconds = now - task.prefilled_at
+        return Delta(self.index, token, reasoning + text, logprob, finish, reason, thought, seconds, task.prompt_index)
 
     def _split(self, text: str, before: Phase, last: bool) -> tuple[str, str]:
         """The newest text as reasoning and answer, since stop strings apply only to the answer."""

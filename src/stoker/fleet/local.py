@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,25 +11,20 @@ from typing import Any
 
 import httpx2
 
-from stoker.config import Config, FleetConfig, ServerConfig
+from stoker.config import FleetConfig, ServerConfig
 from stoker.config.schema import human
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.artifacts import Artifacts, remove_folder
 from stoker.fleet.children import Child, Children
 from stoker.fleet.deployer import Address, Deployment, Log
-from stoker.graph.cache import CacheMap
-from stoker.graph.program import Program
-from stoker.llm.draft import draft_config
-from stoker.llm.opening import open_adapted, open_program
-from stoker.llm.reward_settings import reward_memory
-from stoker.llm.vision.outline import outline_tower, reserved_for
+from stoker.llm.bundle import open_bundle
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.plan import Plan
+from stoker.planning.plan import CUDA_CONTEXT_BYTES, Allowance, ModelOutline
 from stoker.planning.planner import plan_model
-from stoker.server.budget import budget_of
+from stoker.planning.sharing import budget_of, cache_for
 
-# What a plan leaves out: the interpreter and tokenizer, then PyTorch, then each process's CUDA context. Estimates.
-_PROCESS_BYTES, _TORCH_BYTES, _CONTEXT_BYTES = 192 * 2**20, 2 * 2**30, 640 * 2**20
+# What a plan leaves out: the interpreter and tokenizer, then PyTorch. Estimates.
+_PROCESS_BYTES, _TORCH_BYTES = 192 * 2**20, 2 * 2**30
 _HEALTH_SECONDS, _HEALTH_PATIENCE, _HEALTH_FAILURES = 5.0, 10.0, 3
 _LONGEST_PAUSE = 60.0  # a server that lasts this long is restarted without one
 
@@ -49,38 +43,15 @@ class Allotment:
         return ",".join(inherited.split(",")[each].strip() if inherited else str(each) for each in ordinals)
 
 
-@dataclass(frozen=True)
-class Need:
-    """A reward model and a vision tower take `extra_ram`, or `extra_on_gpu`."""
-
-    config: Config
-    program: Program
-    draft: Program | None = None
-    extra_ram: int = 0
-    extra_on_gpu: int = 0
-
-    @classmethod
-    def of(cls, config: Config, machine: Hardware) -> "Need":
-        """Reads only headers."""
-        draft, (checkpoint, program, _) = draft_config(config), open_adapted(config)
-        extra = Counter(reward_memory(config, machine)) + Counter(reserved_for(outline_tower(config, checkpoint)))
-        return cls(config, program, open_program(draft)[1] if draft else None, extra.pop("cpu", 0), extra.total())
-
-
-def allot(need: Need, machine: Hardware, budget: int, taken: Sequence[Allotment]) -> Allotment:
+def allot(model: ModelOutline, machine: Hardware, budget: int, taken: Sequence[Allotment]) -> Allotment:
     """Raises ConfigError if it does not fit beside those that are `taken`."""
-    config, room = need.config, budget - sum(each.ram for each in taken)
-    tokens = max(config.max_model_len or need.program.context, config.kv_reserve_tokens or 0)
-    layout = CacheMap(need.program, config.kv_cache_dtype).layout
-    cache = config.kv_cache_memory or layout.peak_bytes(tokens, config.step_tokens)
-    need = replace(need, config=replace(config, kv_cache_memory=cache))
+    room = budget - sum(each.ram for each in taken)
+    allowance = Allowance(model.config.kv_cache_memory or cache_for(model, model.program.context))
     if machine.gpus:
-        found = _on_gpus(need, replace(machine, ram=max(0, room)), taken)
+        found = _on_gpus(model, allowance, replace(machine, ram=max(0, room)), taken)
     else:
-        plan = plan_model(need.config, need.program, replace(machine, ram=2**60), need.draft)
-        found = Allotment(
-            _bytes_on(plan, "cpu") + need.extra_ram + _PROCESS_BYTES, {"device": "cpu", "kv_cache_memory": cache}
-        )
+        ram = plan_model(model, replace(machine, ram=2**60), allowance).taken["cpu"]
+        found = Allotment(ram + _PROCESS_BYTES, {"device": "cpu", "kv_cache_memory": allowance.cache_bytes})
     if found.ram > room:
         raise ConfigError(
             f"it needs {human(found.ram)} of RAM, and {human(max(0, room))} of the memory budget of {human(budget)} "
@@ -89,39 +60,36 @@ def allot(need: Need, machine: Hardware, budget: int, taken: Sequence[Allotment]
     return found
 
 
-def _on_gpus(need: Need, machine: Hardware, taken: Sequence[Allotment]) -> Allotment:
+def _on_gpus(model: ModelOutline, allowance: Allowance, machine: Hardware, taken: Sequence[Allotment]) -> Allotment:
     """Small models share a GPU. One that no choice holds whole gets every idle GPU, and puts the rest in RAM."""
-    beside = _CONTEXT_BYTES + need.extra_on_gpu
+    beside = CUDA_CONTEXT_BYTES
     used = {gpu.device: sum(each.gpus.get(gpu.device, 0) for each in taken) for gpu in machine.gpus}
     left = [replace(gpu, free=gpu.free - used[gpu.device] - beside) for gpu in machine.gpus if not gpu.problem]
     left = [gpu for gpu in left if gpu.free > 0]
     idle = [gpu for gpu in left if not used[gpu.device]]
-    config = replace(need.config, device="mps" if need.config.device == "mps" else "cuda")
+    config = replace(model.config, device="mps" if model.config.device == "mps" else "cuda")
     refusal = "none has memory to spare"
     for gpus, last_resort in _choices(left, idle, config.local_ranks):
         names = [gpu.device if gpu.device == "mps" else f"cuda:{index}" for index, gpu in enumerate(gpus)]
         seen = tuple(replace(gpu, device=name) for gpu, name in zip(gpus, names, strict=True))
         try:
-            plan = plan_model(config, need.program, replace(machine, gpus=seen), need.draft)
+            plan = plan_model(replace(model, config=config), replace(machine, gpus=seen), allowance)
         except ConfigError as error:
             refusal = str(error)
             continue
-        whole = not plan.notices and plan.placement.experts.strategy == "resident"
-        if whole or last_resort:
+        if plan.whole or last_resort:
             shares = {
-                gpu.device: (_bytes_on(plan, name) if whole and len(gpus) == 1 else gpu.free) + beside
+                gpu.device: (plan.taken[name] if plan.whole and len(gpus) == 1 else gpu.free) + beside
                 for gpu, name in zip(gpus, names, strict=True)
             }
             # Left to itself, it would size its steps by all that is free when it starts.
             settings = {
                 "device": config.device,
-                "kv_cache_memory": config.kv_cache_memory,
+                "kv_cache_memory": allowance.cache_bytes,
                 "max_num_batched_tokens": plan.placement.step_tokens,
                 "max_num_seqs": plan.placement.sequences,
             }
-            return Allotment(
-                _bytes_on(plan, "cpu") + need.extra_ram + _TORCH_BYTES * config.local_ranks, settings, shares
-            )
+            return Allotment(plan.taken["cpu"] + _TORCH_BYTES * config.local_ranks, settings, shares)
     raise ConfigError(f"no GPU has room for it ({refusal}); deactivate another submission")
 
 
@@ -131,10 +99,6 @@ def _choices(left: list[Gpu], idle: list[Gpu], ranks: int) -> Iterator[tuple[lis
         yield from ((idle[:count], False) for count in range(2, len(idle)))
     if len(idle) >= ranks:
         yield (idle[:ranks] if ranks > 1 else idle), True
-
-
-def _bytes_on(plan: Plan, device: str) -> int:
-    return sum(sum(each.items.values()) for each in plan.budgets if each.device == device)
 
 
 class Supervisor:
@@ -289,11 +253,11 @@ class LocalDeployer:
         name, artifact = deployment.name, deployment.artifact
         self._require_wanted(slot)
         settings = deployment.settings_in(self._artifacts.fetch(artifact, self._cache / name))
-        need = Need.of(ServerConfig(**settings), self._machine)
+        model = open_bundle(ServerConfig(**settings), quiet=True).outline
         with self._lock:
             self._require_wanted(slot)
             taken = [each.allotment for each in self._slots.values() if each.allotment]
-            slot.allotment = given = allot(need, self._machine, self._budget, taken)
+            slot.allotment = given = allot(model, self._machine, self._budget, taken)
             variables = {"CUDA_VISIBLE_DEVICES": given.visible_devices(os.environ.get("CUDA_VISIBLE_DEVICES"))}
             launch = partial(self._children.serve, name, {**settings, **given.settings}, log, variables)
             slot.supervisor = Supervisor(launch, self._config.deploy_timeout, log)

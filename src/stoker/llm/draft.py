@@ -13,7 +13,7 @@ from stoker.engine.speculation.lookup import Lookup
 from stoker.engine.speculation.speculator import Speculator
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Program
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.plan import Placement
 from stoker.system.progress import Progress
 

@@ -2,66 +2,24 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
-from stoker.chat.conversation import Conversation
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
 from stoker.chat.reply_check import ReplyCheck
+from stoker.chat.request import ChatRequest, ReplyReader
 from stoker.engine.interface import AnyEngine
-from stoker.engine.request import (
-    Event,
-    Failed,
-    Generated,
-    Group,
-    Media,
-    Prefilled,
-    Probe,
-    Reasoning,
-    Request,
-    SamplingParams,
-)
+from stoker.engine.request import Delta, Event, Failed, Group, Prefilled, Request
 from stoker.errors import EngineError, InvalidReplyError
-from stoker.llm.results import Completion, Delta, as_completion, as_delta
-
-Submitting = Callable[[AnyEngine, Request, Callable[[Event], None]], AbstractContextManager[None]]
-"""Submits a request once its images are encoded, unless the block has ended by then."""
-
-
-class Prompt(NamedTuple):
-    """The part of a `Request` that a `Model` makes. A reply with a `layout` is parsed."""
-
-    tokens: Sequence[int]
-    adapter: int = -1
-    marks: Sequence[int] = ()
-    reasoning: Reasoning | None = None
-    shown_ids: Sequence[int] = ()
-    layout: ReplyFormat | None = None
-    probe: Probe | None = None
-    media: Sequence[Media] = ()
-    submitting: Submitting | None = None
-    source: Conversation | str = ""  # what a reward model is shown before a reply
-    token_types: Sequence[int] = ()
-    check: ReplyCheck | None = None  # by default, that of the parameters' `json_schema`
-
-    def request(self, request_id: str, params: SamplingParams, group: Group | None = None, turn: int = 0) -> Request:
-        shared = self.adapter, self.marks, self.reasoning, self.shown_ids, self.probe, self.media
-        return Request(request_id, self.tokens, params, *shared, group, self.token_types, turn=turn)
+from stoker.llm.results import Completion, as_completion
 
 
 class Job:
     """The engine's thread appends events to a log, and one reader follows it, so no lock is needed."""
 
     def __init__(
-        self,
-        engine: AnyEngine,
-        work: Iterable[tuple[Prompt, SamplingParams]],
-        *,
-        fork: bool = False,
-        validate: bool = True,
+        self, engine: AnyEngine, requests: Sequence[Request], *, fork: bool = False, validate: bool = True
     ) -> None:
         """Raises RequestError if any prompt or parameter is bad, so that nothing runs unless all of it can.
 
@@ -69,26 +27,19 @@ class Job:
         With `validate`, a reply that breaks its schema fails the job.
         """
         self.id = uuid.uuid4().hex
-        work = list(work)
-        group = Group(self.id, len(work)) if fork and len(work) > 1 else None
+        group = Group(self.id, len(requests)) if fork and len(requests) > 1 else None
         self.requests = [
-            each.request(f"{self.id}-{index}", params, group, index) for index, (each, params) in enumerate(work)
+            replace(each, id=f"{self.id}-{index}", group=group, prompt_index=index)
+            for index, each in enumerate(requests)
         ]
         for request in self.requests:
             engine.check(request)
         self.discarded_tokens = 0  # of replies that were sampled and not kept
         self._engine = engine
-        self._log: list[tuple[int, Prefilled | Generated]] = []
-        self._layouts = [prompt.layout for prompt, _ in work]
-        schemas = {id(params.json_schema): params.json_schema for _, params in work if params.json_schema is not None}
-        checks = {key: ReplyCheck(schema) for key, schema in schemas.items()}
-        self._checks = [
-            (each.check or checks.get(id(params.json_schema))) if validate else None for each, params in work
-        ]
-        self._answers: dict[tuple[int, int], list[str]] = {}
+        self._log: list[tuple[int, Prefilled | Delta]] = []
+        self._checks = _checks_of(requests) if validate else [None] * len(requests)
         self._invalid: dict[int, str] = {}  # by request, how its reply broke its schema
-        self._submitting = [prompt.submitting for prompt, _ in work]
-        self._parsers: dict[tuple[int, int], ReplyParser] = {}
+        self._readers: dict[tuple[int, int], ReplyReader] = {}  # by request and choice
         self._parsed: list[tuple[int, Prefilled | Delta]] = []  # the log, as far as the reader has come
         self._read = self._taken = 0
         self._open_choices = sum(request.params.n for request in self.requests)
@@ -102,10 +53,10 @@ class Job:
         """
         try:
             with ExitStack() as encoding:
-                for index, (request, submitting) in enumerate(zip(self.requests, self._submitting, strict=True)):
+                for index, request in enumerate(self.requests):
                     sink = partial(self._record, index, wake, each_event)
-                    if submitting:
-                        encoding.enter_context(submitting(self._engine, request, sink))
+                    if isinstance(request, ChatRequest) and request.submitting:
+                        encoding.enter_context(request.submitting(self._engine, request, sink))
                     else:
                         self._engine.submit(request, sink)
                 yield
@@ -136,7 +87,7 @@ class Job:
         return InvalidReplyError(next(iter(self._invalid.values())), [] if self._open_choices else self._gather())
 
     @property
-    def events(self) -> Sequence[tuple[int, Prefilled | Generated]]:
+    def events(self) -> Sequence[tuple[int, Prefilled | Delta]]:
         """All that the engine has sent so far, each with its request's index."""
         return self._log
 
@@ -183,28 +134,18 @@ class Job:
             if isinstance(event, Prefilled):
                 self._parsed.append((index, event))
                 continue
-            choice = index, event.choice
-            if (layout := self._layouts[index]) and choice not in self._parsers:
-                self._parsers[choice] = ReplyParser(layout)
-            delta = as_delta(index, event, self._parsers.get(choice))
             try:
-                self._parsed.append((index, self._checked(check, delta) if (check := self._checks[index]) else delta))
+                self._parsed.append((index, self._reader(index, event.choice_index).read(event)))
             except InvalidReplyError as error:
                 self._invalid[index] = str(error)
         return self._parsed
 
-    def _checked(self, check: ReplyCheck, delta: Delta) -> Delta:
-        """Raises before a bad call, or the end of a bad answer, can be given out."""
-        answer = self._answers.setdefault((delta.prompt_index, delta.choice_index), [])
-        answer.append(delta.text)
-        problem = check.of_calls(delta.tool_calls)
-        if delta.finish_reason == "stop":
-            problem = check.of_answer("".join(answer))
-            if problem and delta.stop_reason is not None:
-                return replace(delta, finish_reason="length")  # one of the request's own stops cut it short
-        if problem:
-            raise InvalidReplyError(problem)
-        return delta
+    def _reader(self, index: int, choice: int) -> ReplyReader:
+        if (index, choice) not in self._readers:
+            request = self.requests[index]
+            reply_format = request.reply_format if isinstance(request, ChatRequest) else None
+            self._readers[index, choice] = ReplyReader(reply_format, self._checks[index])
+        return self._readers[index, choice]
 
     def _record(self, index: int, wake: Callable[[], object], each_event: bool, event: Event) -> None:
         if self.ended:
@@ -213,20 +154,15 @@ class Job:
             self._failure = event
         else:
             self._log.append((index, event))
-            if isinstance(event, Generated) and event.finish_reason:
+            if isinstance(event, Delta) and event.finish_reason:
                 self._open_choices -= 1
         if each_event or self.ended:
             wake()
 
 
-class TenantEngine:
-    """Salts whatever is submitted, so that no kind of job can leave that out."""
-
-    def __init__(self, engine: AnyEngine, salt: bytes) -> None:
-        self._engine, self._salt = engine, salt
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def submit(self, request: Request, sink: Callable[[Event], None]) -> None:
-        self._engine.submit(replace(request, salt=self._salt), sink)
+def _checks_of(requests: Sequence[Request]) -> list[ReplyCheck | None]:
+    """Requests with the same schema share a check, and so its allowance of time."""
+    schemas = {id(schema): schema for each in requests if (schema := each.params.json_schema) is not None}
+    shared = {key: ReplyCheck(schema) for key, schema in schemas.items()}
+    own = (each.check if isinstance(each, ChatRequest) else None for each in requests)
+    return [check or shared.get(id(each.params.json_schema)) for check, each in zip(own, requests, strict=True)]

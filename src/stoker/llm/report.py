@@ -1,37 +1,45 @@
 """The lines that say what was loaded and what was chosen, each a label and its text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from stoker import _native
-from stoker.checkpoint.adapter import Adapter
-from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.chat.images.outline import TowerOutline
 from stoker.config import Config
 from stoker.config.schema import human
-from stoker.graph.program import Program
+from stoker.llm.bundle import Bundle
 from stoker.planning.experts import ExpertSizes
-from stoker.planning.hardware import Hardware
 from stoker.planning.plan import Plan
 
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_model(config: Config, checkpoint: Checkpoint, program: Program) -> str:
-    sizes = program.weight_bytes()
+def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, seconds: float) -> Lines:
+    config, checkpoint = bundle.config, bundle.checkpoint
+    yield "Model", f"{describe_model(bundle)}, loaded in {seconds:.1f} s"
+    yield from describe_plan(bundle, plan)
+    if "vision_config" in checkpoint.config:
+        yield "Images", tower if isinstance(tower, str) else tower.describe()
+    if config.draft:
+        yield "Draft", _describe_draft(bundle, plan.placement.memory.context)
+    if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
+        yield "Defaults", f"{defaults}, from the model"
+    for name, adapter in bundle.adapters.items():
+        size = human(sum(each.down.nbytes + each.up.nbytes for each in adapter.updates.values()))
+        template = ", and has its own chat template" if adapter.chat_template else ""
+        yield "Adapter", f"{name} ({size}) changes {len(adapter.updates)} modules of {checkpoint.name}{template}"
+
+
+def describe_model(bundle: Bundle) -> str:
+    config, checkpoint, sizes = bundle.config, bundle.checkpoint, bundle.sized.weight_bytes()
     formats = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common() if size * 200 > sizes.total())
     converted = f", with --quant {config.quant}" if config.quant else ""
     return f"{config.model} ({checkpoint.config['model_type']}): {formats}{converted}"
 
 
-def describe_adapters(adapters: Mapping[str, Adapter], base: str) -> Lines:
-    for name, adapter in adapters.items():
-        size = human(sum(each.down.nbytes + each.up.nbytes for each in adapter.updates.values()))
-        template = ", and has its own chat template" if adapter.chat_template else ""
-        yield "Adapter", f"{name} ({size}) changes {len(adapter.updates)} modules of {base}{template}"
-
-
-def describe_plan(config: Config, program: Program, hardware: Hardware, plan: Plan) -> Lines:
+def describe_plan(bundle: Bundle, plan: Plan) -> Lines:
+    config, program = bundle.config, bundle.sized
     placement, memory = plan.placement, plan.placement.memory
-    yield from _compute(config, hardware, plan)
+    yield from _compute(config, plan)
     experts, count = placement.experts, sum(ExpertSizes.of(program.body).counts)
     if experts.strategy != "resident":
         strategy = f"{experts.strategy} at first, then as steps measure" if experts.adaptive else experts.strategy
@@ -47,16 +55,25 @@ def describe_plan(config: Config, program: Program, hardware: Hardware, plan: Pl
     reuse = f"{human(memory.idle_bytes)} of it for idle prefixes" if memory.idle_bytes else "no prefix reuse"
     if not program.causal:
         yield "Steps", f"whole texts, up to {placement.step_tokens} tokens at a time; an encoder has no cache"
-    elif all(stage.device == "cpu" for stage in placement.stages):
+    elif placement.on_cpu:
         yield "Cache", f"up to {human(memory.cache_bytes)} of {config.kv_cache_dtype} KV, taken as needed; {reuse}"
     else:
         yield "Cache", f"{human(memory.cache_bytes)} of {config.kv_cache_dtype} KV and state; {reuse}"
         yield "Steps", f"up to {placement.step_tokens} tokens and {placement.sequences} sequences"
 
 
-def _compute(config: Config, hardware: Hardware, plan: Plan) -> Lines:
-    placement, threads = plan.placement, config.threads or hardware.cores
-    names = {gpu.device: gpu.name for gpu in hardware.gpus}
+def _describe_draft(bundle: Bundle, context: int) -> str:
+    text = f"up to {bundle.config.draft_tokens} tokens, by n-gram lookup"
+    if draft := bundle.draft:
+        text += f" or from {draft.config.model} ({human(draft.sized.weight_bytes().total())})"
+        if draft.sized.context < context:
+            text += f", which guesses only within its own context of {draft.sized.context}"
+    return text
+
+
+def _compute(config: Config, plan: Plan) -> Lines:
+    placement, threads = plan.placement, config.threads or plan.hardware.cores
+    names = {gpu.device: gpu.name for gpu in plan.hardware.gpus}
     spare = {budget.device: budget.spare for budget in plan.budgets}
     for stage in placement.stages:
         text = (
@@ -68,6 +85,6 @@ def _compute(config: Config, hardware: Hardware, plan: Plan) -> Lines:
             text += f" on {stage.device} ({names[stage.device]}), with {human(spare[stage.device])} to spare"
         if len(placement.stages) > 1:
             text += f", for layers {stage.layers[0]} to {stage.layers[-1]}"
-        if config.tensor_parallel_size > 1:
-            text += f", as one of {config.tensor_parallel_size} ranks"
+        if placement.ranks > 1:
+            text += f", as one of {placement.ranks} ranks"
         yield "Compute", text + "; the embedding is in RAM" * (placement.embed_on_host and stage.layers[0] == 0)

@@ -1,14 +1,10 @@
-"""What a request produced, whole or piece by piece."""
+"""What a request produced, once it is whole."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from stoker.chat.conversation import ToolCall
-from stoker.chat.parsing.reply import ReplyParser
-from stoker.engine.request import Generated, Logprob, Prefilled, Request
-
-FinishReason = Literal["stop", "length", "tool_calls"]
+from stoker.engine.request import Delta, FinishReason, Logprob, Prefilled, Request, ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,44 +53,8 @@ class Completion:
         return self.choices[0].text
 
 
-@dataclass(frozen=True, kw_only=True)
-class Delta:
-    """One step of one choice in a stream. `text` is empty while a character or a stop string is incomplete.
-
-    A call comes whole, in the step that completes it. `reasoning_tokens` is the count so far.
-    """
-
-    prompt_index: int
-    choice_index: int
-    text: str
-    token_id: int | None
-    logprob: Logprob | None
-    finish_reason: FinishReason | None
-    stop_reason: str | int | None
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    reasoning_tokens: int = 0
-
-
 def call_data(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def as_delta(prompt_index: int, step: Generated, parser: ReplyParser | None) -> Delta:
-    reasoning, text, calls = parser.push(step.text, step.finish_reason) if parser else ("", step.text, ())
-    called = parser and parser.call_count and step.finish_reason == "stop"
-    return Delta(
-        prompt_index=prompt_index,
-        choice_index=step.choice,
-        text=text,
-        token_id=step.token_id,
-        logprob=step.logprob,
-        finish_reason="tool_calls" if called else step.finish_reason,
-        stop_reason=step.stop_reason,
-        reasoning=reasoning,
-        tool_calls=calls,
-        reasoning_tokens=step.reasoning_tokens,
-    )
 
 
 def as_completion(request: Request, events: Sequence[Prefilled | Delta]) -> Completion:

@@ -1,35 +1,31 @@
 """What `--reward-model` reads of a reply and of what came before it, and the score that it gives."""
 
-import copy
 import logging
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from weakref import WeakSet
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.images.markers import without_images
-from stoker.config import Config
-from stoker.engine.request import SamplingParams
-from stoker.errors import ModelError, RequestError
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.errors import RequestError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.llm.results import Choice
-from stoker.llm.reward_settings import plan_reward
-from stoker.llm.scoring import reward, scoring_prompt
+from stoker.llm.scoring import classifier_of, reward, scoring_request
 from stoker.llm.texts import Fitter, Text
 
 log = logging.getLogger("stoker")
 
 Source = Conversation | str
+_warned: WeakSet[Tokenizer] = WeakSet()  # once for each load of a model, whatever its tenant
 
 
 class Scoring(Job):
     """A decoder reads what comes before the replies once."""
 
     def __init__(self, model: Model, texts: Sequence[Text], choices: Sequence[Choice]) -> None:
-        work = [(scoring_prompt(model, text), SamplingParams(max_tokens=0)) for text in texts]
-        super().__init__(model.engine, work, fork=True)
+        super().__init__(model.engine, [scoring_request(model, text) for text in texts], fork=True)
         self._model, self._texts, self._choices = model, texts, choices
 
     def scored(self) -> list[Choice]:
@@ -41,26 +37,12 @@ class Scoring(Job):
         ]
 
 
-class RewardModel:
-    def __init__(self, config: Config, progress: bool) -> None:
-        """`config` is that of the model that it judges."""
-        own, _ = plan_reward(config)
-        log.info("Reward   %s, for best_of", own.model)
-        model, self.cache_bytes = Model.load(own, progress=progress), own.kv_cache_memory or 0
-        classifier = model.heads.classifier
-        if not classifier or len(classifier.labels) > 2:
-            model.close()
-            has = f"{len(classifier.labels)} labels" if classifier else "no such head"
-            raise ModelError(
-                f"--reward-model needs a sequence classifier with one label or two; {model.name} has {has}"
-            )
-        self.model, self._reads_pairs, self._warned = model, classifier.reads_first, threading.Event()
-        self._fitter = Fitter(model.tokenizer, model.engine.max_model_len, True, "reward", keep_ends=True)
+class Judge:
+    """Scores replies with a model that has a sequence-classification head."""
 
-    def salted(self, cache_salt: str) -> Self:
-        salted = copy.copy(self)
-        salted.model = self.model.salted(cache_salt)
-        return salted
+    def __init__(self, model: Model) -> None:
+        self.model, self._reads_pairs = model, classifier_of(model).reads_first
+        self._fitter = Fitter(model.tokenizer, model.engine.max_model_len, True, "reward", keep_ends=True)
 
     def check(self, source: Source) -> None:
         """Raises RequestError if it could score no reply to this, so that none is sampled in vain."""
@@ -71,8 +53,8 @@ class RewardModel:
 
     def scoring(self, source: Source, choices: Sequence[Choice]) -> Scoring:
         texts = [self._text(source, Message("assistant", each.text, tool_calls=each.tool_calls)) for each in choices]
-        if any(text.truncated for text in texts) and not self._warned.is_set():
-            self._warned.set()
+        if any(text.truncated for text in texts) and self.model.tokenizer not in _warned:
+            _warned.add(self.model.tokenizer)
             limit = self.model.engine.max_model_len
             log.warning("The reward model reads at most %d tokens, so it scores only the end of a longer text.", limit)
         return Scoring(self.model, texts, choices)

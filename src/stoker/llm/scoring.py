@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from stoker.chat.conversation import Conversation
 from stoker.chat.reading import read_conversation
 from stoker.checkpoint.weight import Floats
-from stoker.engine.request import Prefilled, Probe
+from stoker.engine.request import Prefilled, Probe, Request
 from stoker.errors import RequestError
-from stoker.llm.job import Prompt
 from stoker.llm.model import Model
-from stoker.llm.texts import Fitter, Input, ReadingJob, Text, read_inputs, text_prompt
+from stoker.llm.texts import Fitter, Input, ReadingJob, Text, read_inputs, reading_request
 from stoker.models.heads import Classifier
 
 
@@ -100,8 +99,8 @@ def classifier_of(model: Model) -> Classifier:
     return model.heads.classifier
 
 
-def scoring_prompt(model: Model, text: Text) -> Prompt:
-    return text_prompt(model, text, _probe(classifier_of(model), text))
+def scoring_request(model: Model, text: Text) -> Request:
+    return reading_request(model, text, _probe(classifier_of(model), text))
 
 
 def reward(model: Model, read: Prefilled) -> float:
@@ -112,9 +111,9 @@ def reward(model: Model, read: Prefilled) -> float:
 
 def _texts(model: Model, inputs: Sequence[Input | Conversation], truncate: bool, name: str) -> list[Text]:
     def plain(each: Input | Conversation) -> Input:
-        return (
-            list(model.chat_prompt(replace(each, ending="closed")).tokens) if isinstance(each, Conversation) else each
-        )
+        if not isinstance(each, Conversation):
+            return each
+        return model.text_prompt(model.render(replace(each, ending="closed")), add_special_tokens=False)
 
     return Fitter(model.tokenizer, model.engine.max_model_len, truncate, name).fit([*map(plain, inputs)])
 

@@ -6,17 +6,16 @@ from itertools import groupby
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from stoker.chat.prompter import SAMPLE_CHARACTERS
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
-from stoker.engine.request import Probe, SamplingParams
+from stoker.engine.request import Probe, Request, SamplingParams
 from stoker.errors import ModelError, RequestError
-from stoker.llm.job import Job, Prompt
+from stoker.llm.job import Job
 from stoker.llm.model import Model
 
 Pair = tuple[str, str]
 Input = str | Pair | list[int]
-# Tokenising takes about a hundred times a text's size in memory, so a longer one is first judged by its start.
-_SAMPLE_CHARACTERS = 2**20
 _NOTHING = SamplingParams(max_tokens=0)
 
 
@@ -90,11 +89,11 @@ class Fitter:
         return Text(tokens[: self._limit - ending] + tokens[len(tokens) - ending :], truncated=True)
 
     def _encode(self, texts: list[str]) -> dict[str, list[int]]:
-        sample = slice(-_SAMPLE_CHARACTERS, None) if self._keep_ends else slice(_SAMPLE_CHARACTERS)
+        sample = slice(-SAMPLE_CHARACTERS, None) if self._keep_ends else slice(SAMPLE_CHARACTERS)
         starts = self._tokenizer.encode_all([text[sample] for text in texts])
         return {
             text: start
-            if len(text) <= _SAMPLE_CHARACTERS or len(start) > 2 * self._limit
+            if len(text) <= SAMPLE_CHARACTERS or len(start) > 2 * self._limit
             else self._tokenizer.encode(text, add_special_tokens=False)
             for text, start in zip(texts, starts, strict=True)
         }
@@ -152,9 +151,9 @@ class ReadingJob(Job):
 
     def __init__(self, model: Model, texts: Sequence[Text], probes: Sequence[Probe], name: str) -> None:
         self.texts, self._scale = texts, model.heads.scale
-        prompts = [text_prompt(model, *each) for each in zip(texts, probes, strict=True)]
+        requests = [reading_request(model, *each) for each in zip(texts, probes, strict=True)]
         try:
-            super().__init__(model.engine, ((prompt, _NOTHING) for prompt in prompts))
+            super().__init__(model.engine, requests)
         except RequestError as error:
             raise RequestError(re.sub("^prompt", name, str(error)), name, error.code) from None
 
@@ -166,5 +165,5 @@ class ReadingJob(Job):
         return [each.hidden * self._scale for each in self.probed() if each.hidden is not None]
 
 
-def text_prompt(model: Model, text: Text, probe: Probe) -> Prompt:
-    return Prompt(text.tokens, model.adapter, probe=probe, token_types=text.types)
+def reading_request(model: Model, text: Text, probe: Probe) -> Request:
+    return Request("", text.tokens, _NOTHING, model.adapter, probe=probe, token_types=text.types)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -18,10 +19,10 @@ from stoker.backends.parallel.terms import local_ranks
 from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, StokerError
 from stoker.graph.shard import shard_program
-from stoker.llm.opening import open_adapted
+from stoker.llm.bundle import Bundle, open_bundle
 from stoker.planning.devices import find_hardware
-from stoker.planning.plan import Placement
-from stoker.planning.planner import place
+from stoker.planning.plan import ModelOutline, Placement
+from stoker.planning.planner import plan_model, warnings_of
 from stoker.system.children import Link, how_it_ended
 
 if TYPE_CHECKING:
@@ -65,9 +66,7 @@ class _Worker:
     def _load(self) -> "Rank":
         config, placement, rank = self._assignment
         logging.basicConfig(format=f"rank {rank}: %(message)s")
-        log.disabled = True  # rank 0 has said all that there is to say of the model
-        program = open_adapted(config)[1]
-        log.disabled = False
+        program = _open_shared(config, quiet=True).program  # rank 0 has said all that there is to say of it
 
         from stoker.backends.parallel import group
         from stoker.backends.parallel.rank import Rank, kernel_identity
@@ -84,7 +83,7 @@ class _Worker:
         address = meeting = welcome.address
         if self._remote:
             address, meeting = self._leader.socket.getsockname()[0], self._leader.socket.getpeername()[0]
-        config, placement = terms.on_terms(config, placement, welcome.terms)
+        placement = terms.on_terms(placement, welcome.terms)
 
         def barrier() -> None:
             self._reply(messages.Done())
@@ -143,9 +142,16 @@ class _Worker:
         os._exit(0 if outcome == host.STOPPED else 1)  # the main thread may be inside a collective
 
 
+def _open_shared(config: Config, quiet: bool = False) -> Bundle:
+    """A draft model and a reward model are rank 0's alone."""
+    return open_bundle(replace(config, draft=None, reward_model=None), quiet=quiet)
+
+
 def run_workers(config: Config) -> None:
     """Until host 0 stops, or this process is told to. If host 0 restarts its engine, they join it again."""
-    config, plan = place(config, open_adapted(config)[1], find_hardware(config))
+    plan = plan_model(ModelOutline(config, _open_shared(config).sized), find_hardware(config))
+    for warning in warnings_of(config, plan):
+        log.warning("%s", warning)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

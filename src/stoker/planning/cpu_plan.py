@@ -8,6 +8,7 @@ from stoker.graph.buffers import activation_bytes
 from stoker.graph.cache import CacheLayout, CacheMap
 from stoker.graph.program import Program
 from stoker.planning.experts import ExpertSizes, expert_ops
+from stoker.planning.hardware import Hardware
 from stoker.planning.memory_plan import SHARE_OF_FREE, plan_memory
 from stoker.planning.plan import Budget, Dtype, ExpertPlan, Placement, Plan, Stage
 
@@ -16,8 +17,8 @@ _SHARE_FOR_EXPERTS = 0.85
 _SHARE_IN_SLOTS = 0.4  # where torch on the CPU stands for a GPU
 
 
-def plan_cpu(config: Config, program: Program, available: int, draft: Program | None = None) -> Plan:
-    experts = ExpertSizes.of(program.body)
+def plan_cpu(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> Plan:
+    experts, available = ExpertSizes.of(program.body), hardware.ram
     layout, weights, activations = _sizes(config, program)
     tiers, items = _tiers(config, experts), {"weights": weights - _stored_expert_bytes(program)}
     items |= {"activations": activations, "expert slots": sum(tiers.device_bytes.values())}
@@ -52,7 +53,7 @@ def plan_cpu(config: Config, program: Program, available: int, draft: Program | 
         drafting = replace(placement, stages=stages, memory=own, experts=ExpertPlan())
         items["draft model"] += own.cache_bytes
     slots = experts.cache_slots(tiers.device_bytes.get("cpu", 0))
-    return Plan(placement, (Budget("cpu", available, items),), slots, drafting, tuple(notices))
+    return Plan(hardware, placement, (Budget("cpu", available, items),), slots, drafting, tuple(notices))
 
 
 def disk_notice(held: int, experts: ExpertSizes) -> str:

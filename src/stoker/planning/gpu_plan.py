@@ -253,7 +253,7 @@ def _plan(chosen: Arrangement) -> Plan:
         stage, memory = replace(stages[-1], layers=ledger.draft.layers), _memory(chosen, ledger.draft)
         draft = replace(placement, stages=(stage,), memory=memory, experts=ExpertPlan(), embed_on_host=False)
     slots = sum(model.experts(runs[device]).cache_slots(size) for device, size in device_bytes.items())
-    return Plan(placement, (*budgets, host), slots, draft, tuple(notices))
+    return Plan(ledger.hardware, placement, (*budgets, host), slots, draft, tuple(notices))
 
 
 def _with_every_slot(budget: Budget, experts: ExpertSizes) -> Budget:

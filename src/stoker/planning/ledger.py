@@ -1,4 +1,4 @@
-"""What a given arrangement on GPUs would take of each device's memory. `arrangements.py` chooses one."""
+"""What a given arrangement on GPUs would take of each device's memory. `gpu_plan.py` chooses one."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,8 @@
-"""From a model, its settings and a machine to a plan. It reads nothing and measures nothing."""
+"""From a model's outline and a machine to a plan. It reads, measures and logs nothing.
 
-import logging
+To weigh an alternative, it plans for a copy of the settings. What it chooses leaves only in the `Plan`.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,27 +10,97 @@ from functools import partial
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError
+from stoker.graph.cache import CacheMap
 from stoker.graph.program import Program
-from stoker.graph.shard import shard_program
 from stoker.planning.cpu_plan import plan_cpu
 from stoker.planning.devices import idle_flags, map_layers
 from stoker.planning.experts import ExpertSizes, check_host_budget
 from stoker.planning.hardware import Hardware
 from stoker.planning.memory_plan import check_context
-from stoker.planning.plan import Plan
+from stoker.planning.plan import Allowance, ModelOutline, Plan
 
-_ITEM = "vision"
-log = logging.getLogger("stoker")
+_REWARD_CONTEXT = 8192  # unless its own is shorter, or a longer one is asked for
+_UNLIMITED = Allowance()
 
 
-def plan_model(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> Plan:
-    """`hardware` has only the GPUs that may be used, as `devices.py` picks them."""
+def plan_model(model: ModelOutline, hardware: Hardware, allowance: Allowance = _UNLIMITED) -> Plan:
+    """`hardware` has only the GPUs that may be used, as `devices.py` picks them. Raises ConfigError."""
+    config = _settings(model, allowance)
+    reward = _plan_reward(model.reward, config, hardware) if model.reward else None
+    left = _without(hardware, reward.taken_apart) if reward else hardware
+    place = partial(_place_ranks if config.tensor_parallel_size > 1 else _place, config, model.program, model.draft)
+    plan = _around_tower(model.vision, place, left, allowance.images) if model.vision else place(left)
+    return replace(plan, hardware=hardware, reward=reward)
+
+
+def warnings_of(config: Config, plan: Plan) -> list[str]:
+    """For whoever acts on the plan to log."""
+    flags = idle_flags(config) if plan.placement.on_cpu else []
+    idle = [f"the model runs on the CPU, so these have no effect: {', '.join(flags)}"] if flags else []
+    return [*idle, *plan.notices]
+
+
+def _settings(model: ModelOutline, allowance: Allowance) -> Config:
+    config, program = model.config, model.program
+    if config.draft and not program.head:
+        raise ConfigError(f"{config.model} does not generate text, so it has no use for --draft")
+    return replace(
+        config,
+        max_num_batched_tokens=step_tokens_of(model),
+        kv_cache_memory=config.kv_cache_memory or allowance.cache_bytes,
+        expert_memory=config.expert_memory or allowance.expert_bytes,
+        gpu_memory_utilization=allowance.gpu_fraction or config.gpu_memory_utilization,
+    )
+
+
+def step_tokens_of(model: ModelOutline) -> int | None:
+    """None if the choice is open. An encoder's texts are never cut into chunks, so its step holds the longest."""
+    config, program = model.config, model.program
+    if program.causal or config.max_num_batched_tokens:
+        return config.max_num_batched_tokens
+    return max(config.step_tokens, config.max_model_len or program.context)
+
+
+def _plan_reward(reward: ModelOutline, judged: Config, hardware: Hardware) -> Plan:
+    """Its cache is capped, so that the rest of memory is the main model's."""
+    context = min(reward.program.context, max(_REWARD_CONTEXT, judged.max_model_len or 0))
+    cache = CacheMap(reward.program, reward.config.kv_cache_dtype).layout.peak_bytes(2 * context, context)
+    bounded = replace(reward, config=replace(reward.config, max_model_len=context))
+    return plan_model(bounded, hardware, Allowance(cache or None))
+
+
+def _around_tower(
+    tower: Mapping[str, int], place: Callable[[Hardware], Plan], hardware: Hardware, allowed: bool
+) -> Plan:
+    """A model that fits only without its tower is planned without, with a notice."""
+    try:
+        rest = place(_without(hardware, tower)) if allowed else None
+    except ConfigError:
+        rest = None
+    if not rest:
+        alone, size = place(hardware), human(sum(tower.values()))
+        notice = f"images are refused, for want of {size}; --max-image-tokens and --image-cache-memory lower the need"
+        return replace(alone, notices=(*alone.notices, notice))
+    unlisted, budgets = dict(tower), []
+    for budget in rest.budgets:
+        size_here = unlisted.pop(budget.device, 0)
+        budgets.append(replace(budget, free=budget.free + size_here, items={**budget.items, "vision": size_here}))
+    return replace(rest, budgets=tuple(budgets), images=True)
+
+
+def _without(hardware: Hardware, taken: Mapping[str, int]) -> Hardware:
+    gpus = tuple(replace(gpu, free=max(0, gpu.free - taken.get(gpu.device, 0))) for gpu in hardware.gpus)
+    return replace(hardware, ram=max(0, hardware.ram - taken.get("cpu", 0)), gpus=gpus)
+
+
+def _place(config: Config, program: Program, draft: Program | None, hardware: Hardware) -> Plan:
+    """In one process."""
     check_context(config, program.context)
     check_host_budget(ExpertSizes.of(program.body), config.expert_memory)
     if config.device_map:
         map_layers(config.device_map, len(program.layers()))
     if not hardware.gpus:
-        return plan_cpu(config, program, hardware.ram, draft)
+        return plan_cpu(config, program, hardware, draft)
     from stoker.planning.gpu_plan import plan_gpus
 
     try:
@@ -37,56 +109,38 @@ def plan_model(config: Config, program: Program, hardware: Hardware, draft: Prog
         if config.device != "auto" or config.device_map or config.tensor_parallel_size > 1:
             raise
         try:
-            plan = plan_cpu(config, program, hardware.ram, draft)
+            plan = plan_cpu(config, program, hardware, draft)
         except ConfigError:
             raise refusal from None
         return replace(plan, notices=(f"running on the CPU alone, because {refusal}", *plan.notices))
 
 
-def plan_around(reserved: Mapping[str, int], plan: Callable[[Hardware], Plan], hardware: Hardware) -> Plan:
-    """`reserved` has bytes by device. A model that fits only without them is planned without, with a notice."""
-    if not reserved:
-        return plan(hardware)
-    try:
-        rest = plan(without(hardware, reserved))
-    except ConfigError:
-        alone, size = plan(hardware), human(sum(reserved.values()))
-        notice = f"images are refused, for want of {size}; --max-image-tokens and --image-cache-memory lower the need"
-        return replace(alone, notices=(*alone.notices, notice))
-    unlisted, budgets = dict(reserved), []
-    for budget in rest.budgets:
-        size_here = unlisted.pop(budget.device, 0)
-        budgets.append(replace(budget, free=budget.free + size_here, items={**budget.items, _ITEM: size_here}))
-    return replace(rest, budgets=tuple(budgets))
+def _place_ranks(config: Config, program: Program, draft: Program | None, hardware: Hardware) -> Plan:
+    """One placement that fits every rank of this host."""
+    from stoker.graph.shard import CannotShard, shard_program
 
-
-def without(hardware: Hardware, taken: Mapping[str, int]) -> Hardware:
-    gpus = tuple(replace(gpu, free=max(0, gpu.free - taken.get(gpu.device, 0))) for gpu in hardware.gpus)
-    return replace(hardware, ram=max(0, hardware.ram - taken.get("cpu", 0)), gpus=gpus)
-
-
-def has_reserve(plan: Plan) -> bool:
-    return any(_ITEM in budget.items for budget in plan.budgets)
-
-
-def plan_ranks(config: Config, program: Program, hardware: Hardware, draft: Program | None = None) -> Plan:
-    """Its stage is the first rank's, and the others take the GPUs that follow. Raises `CannotShard`."""
-    count, gpus = config.local_ranks, hardware.gpus
+    count, gpus, size = config.local_ranks, hardware.gpus, config.tensor_parallel_size
     first = config.node_rank * count
-    shards = [shard_program(program, first + index, config.tensor_parallel_size) for index in range(count)]
+    try:
+        shards = [shard_program(program, first + index, size) for index in range(count)]
+    except CannotShard as error:
+        if config.nnodes > 1:
+            raise ConfigError(str(error)) from None
+        plan = _place(replace(config, tensor_parallel_size=1), program, draft, hardware)
+        notice = f"{error}, so layers are placed whole, without tensor parallelism"
+        return replace(plan, notices=(notice, *plan.notices))
     if gpus and [gpu.device for gpu in gpus[:count]] != [f"cuda:{int(gpus[0].device[5:]) + n}" for n in range(count)]:
         raise ConfigError(
             f"tensor_parallel_size needs {count} GPUs in a row on this host, and it has "
             f"{', '.join(gpu.device for gpu in gpus)}"
         )
-    config = replace(config, backend="torch")
-    if config.dtype == "auto" and not all(gpu.bf16 for gpu in gpus[:count]):
-        config = replace(config, dtype="float16")
+    lacks_bf16 = config.dtype == "auto" and not all(gpu.bf16 for gpu in gpus[:count])
+    config = replace(config, backend="torch", dtype="float16" if lacks_bf16 else config.dtype)
 
     def plans(config: Config) -> list[Plan]:
         shares = (replace(hardware, ram=hardware.ram // count, gpus=gpus[n : n + 1]) for n in range(count))
         drafts = [None if first else draft, *[None] * (count - 1)]
-        return [plan_model(config, *each) for each in zip(shards, shares, drafts, strict=True)]
+        return [_place(config, *each) for each in zip(shards, drafts, shares, strict=True)]
 
     alone = [plan.placement for plan in plans(config)]
     step_tokens, sequences = min(each.step_tokens for each in alone), min(each.sequences for each in alone)
@@ -95,38 +149,4 @@ def plan_ranks(config: Config, program: Program, hardware: Hardware, draft: Prog
     slots = tuple(map(min, *(each.pool_slots or () for each in (*memories, own.memory))))
     memory = replace(own.memory, context=min(each.context for each in memories), pool_slots=slots)
     budgets = tuple(budget for plan in agreed for budget in plan.budgets)
-    return replace(agreed[0], placement=replace(own, memory=memory), budgets=budgets)
-
-
-def suited(config: Config, program: Program) -> Config:
-    """An encoder's texts are never cut into chunks, so by default a step holds the longest."""
-    if config.draft and not program.head:
-        raise ConfigError(f"{config.model} does not generate text, so it has no use for --draft")
-    if program.causal or config.max_num_batched_tokens is not None:
-        return config
-    return replace(config, max_num_batched_tokens=max(config.step_tokens, config.max_model_len or program.context))
-
-
-def place(
-    config: Config, program: Program, hardware: Hardware, draft: Program | None = None, reserved: Mapping[str, int] = {}
-) -> tuple[Config, Plan]:
-    """The config that comes back has the plan's choices in it. `reserved` is for a vision tower."""
-    plan, config = None, suited(config, program)
-    if config.tensor_parallel_size > 1:
-        from stoker.graph.shard import CannotShard
-
-        try:
-            plan = plan_around(reserved, partial(plan_ranks, config, program, draft=draft), hardware)
-            config = replace(config, backend="torch")
-        except CannotShard as error:
-            if config.nnodes > 1:
-                raise ConfigError(str(error)) from None
-            log.warning("%s, so layers are placed whole, without tensor parallelism", error)
-            config = replace(config, tensor_parallel_size=1)
-    plan = plan or plan_around(reserved, partial(plan_model, config, program, draft=draft), hardware)
-    placement = plan.placement
-    if all(stage.device == "cpu" for stage in placement.stages) and (flags := idle_flags(config)):
-        log.warning("the model runs on the CPU, so these have no effect: %s", ", ".join(flags))
-    for notice in plan.notices:
-        log.warning("%s", notice)
-    return replace(config, max_num_seqs=placement.sequences, max_num_batched_tokens=placement.step_tokens), plan
+    return replace(agreed[0], placement=replace(own, memory=memory, ranks=size), budgets=budgets)

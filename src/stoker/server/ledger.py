@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from stoker.engine.request import Generated, Prefilled
+from stoker.engine.request import Delta, Prefilled
 from stoker.llm.job import Job
 
 # A prefill on a CPU can take many minutes.
@@ -50,9 +50,9 @@ def work_of(*jobs: Job) -> EngineUsage | None:
     for request, event in [(job.requests[index].id, event) for job in jobs for index, event in list(job.events)]:
         if isinstance(event, Prefilled):
             prefills.append(event)
-        elif isinstance(event, Generated):
-            lasts[request, event.choice] = event
-            counts[request, event.choice] += event.token_id is not None
+        elif isinstance(event, Delta):
+            lasts[request, event.choice_index] = event
+            counts[request, event.choice_index] += event.token_id is not None
     if not prefills:
         return None
     slowest = max(lasts, key=lambda key: lasts[key].decode_seconds, default=None)

@@ -15,13 +15,15 @@ from stoker.config import Config, ServerConfig
 from stoker.config.schema import human
 from stoker.engine.interface import Stats
 from stoker.errors import ConfigError, EngineError, StokerError
-from stoker.llm.loading import return_free_heap
+from stoker.llm.bundle import open_bundle
+from stoker.llm.loading import load_model
 from stoker.llm.model import Model
-from stoker.llm.survey import Facts, survey
 from stoker.planning.devices import find_hardware
-from stoker.server.budget import Share, budget_of, share_out
+from stoker.planning.sharing import Share, budget_of, share_out
+from stoker.server.facts import Facts, facts_of
 from stoker.server.http.bodies import unknown_model
 from stoker.server.http.errors import HttpError
+from stoker.system.memory import return_free_heap
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
 _LEVELS = ("running", "waiting", "cache_used_bytes", "cache_idle_bytes", "cache_total_bytes")  # the rest only grow
@@ -70,7 +72,7 @@ class Entry:
     def facts(self) -> Facts:
         """May read files, so not for the event loop. They were downloaded at the start."""
         model = self.model
-        return survey(replace(self.config, offline=True), model.tokenizer if model else None)
+        return facts_of(open_bundle(replace(self.config, offline=True), quiet=True), model.tokenizer if model else None)
 
     @property
     def reads_images(self) -> bool:
@@ -78,7 +80,7 @@ class Entry:
 
     def load(self, *, progress: bool = False) -> Model:
         """Blocks. The caller passes the result to `adopt`."""
-        return Model.load(self.share.config if self.share else self.config, progress=progress)
+        return load_model(self.config, progress=progress, allowance=self.share.allowance if self.share else None)
 
     def adopt(self, model: Model) -> None:
         self.model, self.context, self.failure = model, model.engine.max_model_len, None
@@ -262,7 +264,8 @@ def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
     if config.tensor_parallel_size > 1:
         raise ConfigError("tensor_parallel_size takes one model, and no memory_budget")
     hardware = find_hardware(config)
-    budget, models = budget_of(config.memory_budget, hardware), [entry.config for entry in entries]
+    budget = budget_of(config.memory_budget, hardware)
+    models = [open_bundle(entry.config, quiet=True).outline for entry in entries]
     for entry, share in zip(entries, share_out(models, hardware, config.memory_budget), strict=True):
         entry.share, entry.context = share, share.context
     logger.info("Budget   %s: %s", human(budget), ", ".join(f"{each.name} {human(each.reserved)}" for each in entries))

@@ -1,5 +1,6 @@
 """Memory from the system that is zero, page-aligned, and not resident until it is written."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -26,6 +27,12 @@ def _map(size: int, advice: str) -> mmap.mmap:
 def untouched(size: int) -> Bytes:
     """In small pages, so that only what is used is resident."""
     return np.frombuffer(_map(size, "MADV_NOHUGEPAGE"), np.uint8)
+
+
+def return_free_heap() -> None:
+    """glibc keeps what building a tokenizer freed: tens of MiB for a large vocabulary."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:

@@ -12,7 +12,7 @@ from stoker.checkpoint.formats import FLOAT_FORMATS
 from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
-from stoker.llm.opening import require_head
+from stoker.llm.bundle import require_head
 from stoker.models import text_model, trace
 
 

@@ -19,6 +19,7 @@ from stoker.decisions.labelled import Example, Gold
 from stoker.decisions.questions import DecisionRequest
 from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
+from stoker.llm.loading import load_model
 from stoker.llm.model import Model
 from stoker.system.journal import Journal, check_distinct
 from stoker.system.progress import Progress, no_progress
@@ -125,7 +126,7 @@ def make_chains(
         if draft.done:
             logger.info("Resuming: %d of %d are already done", len(draft.done), len(data.items))
         if pending := data.items[len(draft.done) :]:
-            model = Model.load(config)
+            model = load_model(config)
             with closing(model), progress("Reasoning", len(pending)) as advance:
                 requests = [(each.line, _request(each, settings)) for each in pending]
                 parse_lines(source, requests, lambda _, request: bool(Deliberation(model, request)))

@@ -9,9 +9,10 @@ from stoker.backends.cpu.loading import load_native
 from stoker.backends.experts.host import HostExperts
 from stoker.backends.experts.policy import SlotTable
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.hardware import probe_host
-from stoker.planning.planner import place
+from stoker.planning.plan import ModelOutline
+from stoker.planning.planner import plan_model
 from stoker.tools.bench.experts import lru_misses, optimal_misses
 from stoker.tools.corpus import read_chunks
 from tests.backends.experts.rig import routes
@@ -66,7 +67,7 @@ def granite_routes(text, tokens):
     """[token, layer, routed]. One prefill finds them, as routes do not depend on the batch."""
     config = Config(model=GRANITE, expert_memory=100 << 20, max_model_len=tokens, backend="native")
     checkpoint, program = open_program(config)
-    config, plan = place(config, program, probe_host())
+    plan = plan_model(ModelOutline(config, program), probe_host())
     experts = HostExperts(program.body, config.expert_memory, 1)
     experts.disk.log = []
     ids = read_chunks(text, checkpoint.load_tokenizer(), tokens, 1)[0]

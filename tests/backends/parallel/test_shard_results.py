@@ -15,9 +15,10 @@ from stoker.backends.staged import load_staged
 from stoker.config import Config
 from stoker.graph.program import OwnRoutes, Spread
 from stoker.graph.shard import shard_program
-from stoker.llm.opening import open_adapted
+from stoker.llm.bundle import open_bundle
 from stoker.planning.devices import find_hardware
-from stoker.planning.planner import place
+from stoker.planning.plan import ModelOutline
+from stoker.planning.planner import plan_model
 from tests.checkpoint.quantized.schemes import SCHEMES, save, under
 from tests.checkpoint.quantized.test_models import config_of
 from tests.lora import save_adapter
@@ -31,8 +32,8 @@ FAMILIES = SMALL | {"llama": {"attention_bias": True, "mlp_bias": True}, "granit
 
 def planned(folder, **settings):
     config = Config(model=str(folder), **SETTINGS | settings)
-    program = open_adapted(config)[1]
-    config, plan = place(config, program, find_hardware(config))
+    program = open_bundle(config).program
+    plan = plan_model(ModelOutline(config, program), find_hardware(config))
     return config, program, plan.placement
 
 

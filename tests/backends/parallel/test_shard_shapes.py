@@ -9,7 +9,7 @@ from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.graph.program import AllReduce, Attention, Experts, OwnRoutes, Spread
 from stoker.graph.shard import CannotShard, shard_program
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from tests.models.families import SMALL
 from tests.tiny import save_tiny
 

@@ -11,7 +11,7 @@ from stoker.backends.staged import load_staged
 from stoker.checkpoint.open import open_adapter
 from stoker.config import Config
 from stoker.graph.adapters import adapt_program
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.memory_plan import MemoryPlan
 from stoker.planning.plan import Placement, Stage
 from tests.lora import save_adapter

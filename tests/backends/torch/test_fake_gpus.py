@@ -10,7 +10,7 @@ from stoker.backends import staged
 from stoker.backends.runner import Batch, Chunk, Readout, Sampling
 from stoker.backends.torch.device import Device
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.scratch import activation_bytes
 from stoker.tools.bench.invented import QWEN_2B, QWEN_35B, miniature
 from tests.backends.test_sampling import penalties

@@ -7,19 +7,20 @@ import pytest
 
 from stoker.config import Config
 from stoker.engine.overlap import OverlappedCore
-from stoker.engine.request import Failed, Generated, Request, SamplingParams
+from stoker.engine.request import Delta, Failed, Request, SamplingParams
 from stoker.engine.task import Task
 from stoker.engine.validation import Checker, Limits
-from stoker.llm.loading import new_core
-from stoker.llm.opening import open_program
+from stoker.llm.assembly import new_core
+from stoker.llm.bundle import open_program
 from stoker.planning.memory_plan import MemoryPlan
+from stoker.planning.plan import Placement
 from tests.backends.torch.staging import open_on
 from tests.engine.fake import finish
 from tests.tiny import VOCAB, random_tokens
 
 CONTEXT, PAGES = 128, 7
 KINDS = [
-    {"temperature": 0, "frequency_penalty": 3, "penalty_window": 9},
+    {"temperature": 0, "frequency_penalty": 2, "penalty_window": 9},
     {"stop": list("aeiouAEIOU0123456789")},
     {"stop_token_ids": range(0, 256, 12), "min_tokens": 3},
     {"regex": "[a-f]{2,20};[0-9]{3}"},
@@ -32,10 +33,11 @@ KINDS = [
 
 def serve(folder, runner, overlap, seed):
     """Each request's tokens and text, by choice. A quarter are aborted after a few tokens, and give only those."""
-    config = Config(model=str(folder), overlap=overlap, max_num_seqs=6, max_num_batched_tokens=48)
+    config = Config(model=str(folder))
     tokenizer, rng, replies, limits = open_program(config)[0].load_tokenizer(), random.Random(seed), {}, {}
     slots = (PAGES,) * len(runner.layout.reaches) + (10,) * bool(runner.layout.state_bytes)
-    core = new_core(config, runner, MemoryPlan(CONTEXT, 1 << 30, 1 << 30, 1 << 30, slots))
+    memory = MemoryPlan(CONTEXT, 1 << 30, 1 << 30, 1 << 30, slots)
+    core = new_core(runner, Placement((), memory, step_tokens=48, sequences=6), overlap=overlap)
     assert isinstance(core, OverlappedCore) == overlap
     check = Checker(Limits(CONTEXT, VOCAB, 5), tokenizer)
     for index in range(24):
@@ -56,8 +58,8 @@ def serve(folder, runner, overlap, seed):
     assert not any(isinstance(event, Failed) for events in replies.values() for event in events)
     return {
         name: sorted(
-            (replace(each, logprob=None) for each in events[: limits.get(name)] if isinstance(each, Generated)),
-            key=lambda each: each.choice,
+            (replace(each, logprob=None) for each in events[: limits.get(name)] if isinstance(each, Delta)),
+            key=lambda each: each.choice_index,
         )
         for name, events in replies.items()
     }

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from stoker.config import ServerConfig
-from stoker.engine.request import Generated, Prefilled
+from stoker.engine.request import Delta, Prefilled
 from stoker.fleet.chat_form import Formatter
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.routes import with_defaults
@@ -188,7 +188,7 @@ def test_a_stream_outlives_its_alias_and_holds_up_the_drain(start, bots):
         _, sink = engine.submitted.get(timeout=PATIENCE)
         lines = (line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: "))
         sink(Prefilled(0))
-        sink(Generated(0, 1, "Still "))
+        sink(Delta(0, 1, "Still "))
         assert json.loads(next(lines))["choices"][0]["text"] == "Still "
 
         ok(http.post("/models/bob_v1/promote", headers=ADMIN))
@@ -196,7 +196,7 @@ def test_a_stream_outlives_its_alias_and_holds_up_the_drain(start, bots):
         assert ok(http.post("/models/production/chat", json=HELLO))["model_output"] == "Hi."
         assert not fleet.drain("ann_v1", 0)
 
-        sink(Generated(0, 1, "here", finish_reason="stop"))
+        sink(Delta(0, 1, "here", finish_reason="stop"))
         assert json.loads(next(lines))["choices"][0]["text"] == "here"
         assert list(lines) == ["[DONE]"]
     assert fleet.drain("ann_v1", PATIENCE)

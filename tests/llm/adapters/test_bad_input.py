@@ -6,7 +6,7 @@ from stoker.config import Config, ServerConfig
 from stoker.engine.request import Request, SamplingParams
 from stoker.engine.validation import Limits, check_request
 from stoker.errors import ConfigError, RequestError
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from tests.checkpoint.builders import refusal
 from tests.lora import edit_config, edit_tensors, save_adapter
 from tests.models.families import SMALL

@@ -14,7 +14,7 @@ from stoker.checkpoint.open import open_adapter
 from stoker.config import Config
 from stoker.graph.adapters import adapt_program
 from stoker.graph.program import GatedLinear
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from tests.lora import edit_config, edit_tensors, save_adapter
 from tests.models.families import SMALL
 from tests.models.gguf_files import save_gguf

@@ -10,7 +10,7 @@ import stoker
 from stoker.backends.runner import Batch, Chunk
 from stoker.backends.staged import load_staged
 from stoker.config import Config
-from stoker.llm.opening import open_adapted
+from stoker.llm.bundle import open_bundle
 from tests.backends.torch.fake_gpus import fake_gpus
 from tests.backends.torch.staging import NATIVE, TORCH, placed
 from tests.encoders import CONTEXT, TEXTS, Oracle, save_embedder
@@ -25,7 +25,7 @@ def bert(tmp_path_factory):
 
 def staged(folder, stages, **fields):
     config = Config(model=str(folder), threads=1)
-    program = open_adapted(config)[1]
+    program = open_bundle(config).program
     return load_staged(config, program, placed(program, stages, context=CONTEXT, **fields))
 
 
@@ -55,7 +55,7 @@ def test_an_adapter_in_half_precision(device, bert, tmp_path, dtype):
         oracle.tokenizer,
     )
     config = Config(model=str(folder), threads=1, lora=(f"a={tmp_path}",))
-    program, inputs = open_adapted(config)[1], oracle.inputs(TEXTS[0])
+    program, inputs = open_bundle(config).program, oracle.inputs(TEXTS[0])
     runner = load_staged(config, program, placed(program, [(device, "torch", 2)], context=CONTEXT, dtype=dtype))
     own = replace(chunk(inputs.input_ids[0].tolist(), inputs.token_type_ids[0].tolist()), adapter=0)
     runner.step(batch := Batch([own], [], range(len(own.tokens))))

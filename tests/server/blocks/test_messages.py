@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from tests.scripted import scripted, template
-from tests.server.blocks.wire import ASKED, AWKWARD, BODIES, CITY, message
+from tests.server.blocks.wire import ASKED, AWKWARD, BODIES, CITY, DANGLING, message
 from tests.server.harness import NAME
 
 WEATHER = {"name": "weather", "input_schema": CITY}
@@ -146,7 +146,7 @@ def test_models_are_listed_in_anthropics_form(claude):
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0]"),
-        ({"tools": [{"name": "awkward", "input_schema": AWKWARD, "strict": True}]}, "awkward"),
+        ({"tools": [{"name": "awkward", "input_schema": DANGLING, "strict": True}]}, "awkward"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
     ],

@@ -4,7 +4,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.blocks.wire import ASKED, AWKWARD, BODIES, CITY, QUESTION, respond
+from tests.server.blocks.wire import ASKED, AWKWARD, BODIES, CITY, DANGLING, QUESTION, respond
 from tests.server.harness import NAME, error_of
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
@@ -153,7 +153,7 @@ def test_the_store_drops_the_least_recently_used(bot):
         ({"input": [{"type": "compaction"}]}, "input[0].type"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
-        ({"tools": [WEATHER | {"parameters": AWKWARD, "strict": True}]}, "tools"),
+        ({"tools": [WEATHER | {"parameters": DANGLING, "strict": True}]}, "tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nothing"}}}}, "text.format"),

@@ -56,3 +56,6 @@ def events_of(reply):
             event = json.loads(line.removeprefix("data: "))
             assert event["type"] == name
             yield event
+
+
+DANGLING = {"type": "object", "properties": {"a": {"$ref": "#/$defs/nowhere"}}}

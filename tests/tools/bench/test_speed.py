@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from stoker.cli import app
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.tools.bench.report import read_report
 from stoker.tools.bench.speed import Grid, measure_speed, step_work
 from tests.models.families import SMALL

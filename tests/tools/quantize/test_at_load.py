@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from stoker.cli import app
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from tests.tiny import oracle_logprobs, random_tokens, save_tiny
 from tests.tools.quantize.samples import TARGETS, TEXT, convert, our_logits, relative_error, save_wide
 

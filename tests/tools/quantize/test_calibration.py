@@ -3,7 +3,7 @@ import torch
 
 from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.system.progress import no_progress
 from stoker.tools.quantize.calibration import calibrate
 from tests.tiny import random_tokens, save_tiny

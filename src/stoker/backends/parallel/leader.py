@@ -72,8 +72,8 @@ class ParallelRunner:
 
 def load_ranks(
     config: Config, program: Program, placement: Placement, progress: Progress = no_progress
-) -> tuple[ParallelRunner, Config, Placement]:
-    """`placement` fits this host's ranks. The config and placement that come back have the sizes of all hosts."""
+) -> tuple[ParallelRunner, Placement]:
+    """`placement` fits this host's ranks. The one that comes back has the sizes of all hosts."""
     followers = Followers()
     try:
         return _load(config, program, placement, progress, followers)
@@ -84,7 +84,7 @@ def load_ranks(
 
 def _load(
     config: Config, program: Program, placement: Placement, progress: Progress, followers: Followers
-) -> tuple[ParallelRunner, Config, Placement]:
+) -> tuple[ParallelRunner, Placement]:
     size, own_terms, address = config.tensor_parallel_size, terms.terms_of(placement), network.LOOPBACK
     with ExitStack() as stack:
         listener: socket.socket | None = None
@@ -114,7 +114,7 @@ def _load(
     followers.send(messages.Welcome(agreed, store.port, address))
     if agreed != own_terms:
         log.info("Ranks    another host has less room, so its sizes apply to all")
-    config, placement = terms.on_terms(config, placement, agreed)
+    placement = terms.on_terms(placement, agreed)
 
     def barrier() -> None:
         followers.gather()
@@ -126,4 +126,4 @@ def _load(
     memory = terms.within_slots(placement.memory, own.runner.layout)
     runner = ParallelRunner(own, followers)
     check_first_pass(config, runner)
-    return runner, config, replace(placement, memory=memory)
+    return runner, replace(placement, memory=memory)

@@ -67,12 +67,9 @@ def on_own_device(config: Config, placement: Placement, rank: int) -> tuple[Conf
     return replace(config, threads=threads), replace(placement, stages=(stage,))
 
 
-def on_terms(config: Config, placement: Placement, terms: Terms) -> tuple[Config, Placement]:
+def on_terms(placement: Placement, terms: Terms) -> Placement:
     memory = replace(placement.memory, pool_slots=terms.pool_slots, context=terms.context)
-    return (
-        replace(config, max_num_batched_tokens=terms.step_tokens, max_num_seqs=terms.sequences),
-        replace(placement, memory=memory, step_tokens=terms.step_tokens, sequences=terms.sequences),
-    )
+    return replace(placement, memory=memory, step_tokens=terms.step_tokens, sequences=terms.sequences)
 
 
 def within_slots(memory: MemoryPlan, layout: CacheLayout) -> MemoryPlan:

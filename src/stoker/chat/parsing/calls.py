@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat, first_literals
 from stoker.chat.formats.writing import to_json, write
 from stoker.chat.parsing.source import (
@@ -20,6 +20,7 @@ from stoker.chat.parsing.source import (
     typed,
 )
 from stoker.chat.schema import properties_of, types_of
+from stoker.engine.request import ToolCall
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _LABELS = ("id", "type")

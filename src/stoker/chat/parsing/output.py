@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stoker.chat.conversation import ToolCall
+from stoker.engine.request import ToolCall
 
 _SPACE = " \t\r\n"
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import ReasoningFormat, ToolFormat
 from stoker.chat.formats.table import THINK
 from stoker.chat.parsing.calls import CallReader
@@ -18,6 +18,7 @@ from stoker.chat.parsing.markdown import CodeTracker
 from stoker.chat.parsing.output import Output, Parsed
 from stoker.chat.parsing.slips import Slips
 from stoker.chat.parsing.source import MalformedError, Source, Wait
+from stoker.engine.request import FinishReason, ToolCall
 
 # Where the prompt leaves off: before any reasoning, within it, just after it, or within the answer.
 Start = Literal["before", "within", "after", "answer"]
@@ -62,7 +63,7 @@ class ReplyParser:
     def call_count(self) -> int:
         return self._output.call_count
 
-    def push(self, text: str, finish: Literal["stop", "length"] | None = None) -> Parsed:
+    def push(self, text: str, finish: FinishReason | None = None) -> Parsed:
         """What `text` settles. The last piece comes with `finish`."""
         if self._only_text:
             return Parsed("", text, ())

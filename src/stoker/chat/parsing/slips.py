@@ -9,11 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stoker.chat.conversation import Tool, ToolCall
+from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import ToolFormat
 from stoker.chat.formats.table import TOOL_FORMATS
 from stoker.chat.parsing.calls import ARGUMENT_KEYS, CallReader, as_call
 from stoker.chat.parsing.source import MalformedError, Source, Wait, bracketed, from_loose_json
+from stoker.engine.request import ToolCall
 
 _TAGS = ("tool_call", "tool_calls", "tools", "function_call", "function")
 _OPENING_TAGS, _CLOSING_TAGS = (tuple(f"<{slash}{tag}>" for tag in _TAGS) for slash in ("", "/"))

@@ -8,7 +8,7 @@ from stoker.decisions.deliberation import Deliberation, decide
 from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.questions import read_request
 from stoker.errors import ConfigError
-from stoker.llm.model import Model
+from stoker.llm.loading import load_model
 
 
 class LocalDecider:
@@ -21,11 +21,11 @@ class LocalDecider:
             raise ConfigError(f"--model-name must be one of {', '.join(names)}")
         if config.decisions and name != config.name:
             raise ConfigError(f"--decisions does not apply to the --lora {name}; give the adapter as MODEL instead")
-        self._model = Model.load(config, progress=sys.stderr.isatty()).named(name)
+        self._model = load_model(config, progress=sys.stderr.isatty()).named(name)
 
     @property
     def settings(self) -> DecisionSettings:
-        return self._model.readout.settings
+        return self._model.decisions.settings
 
     def check(self, body: Json) -> None:
         Deliberation(self._model, read_request(body))

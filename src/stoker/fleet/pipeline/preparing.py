@@ -13,7 +13,7 @@ from stoker.fleet.release import ModelFacts, Quality
 from stoker.fleet.sources import Allowed, files_of, locate_allowed
 from stoker.graph.adapters import adapt_program
 from stoker.graph.program import Program
-from stoker.llm.reward_settings import plan_reward
+from stoker.llm.bundle import open_reward
 from stoker.models import trace
 from stoker.tools.bench.quality import measure_quality
 from stoker.tools.quantize.run import quantize_model
@@ -53,7 +53,7 @@ def validate(
         reward_path, reward_adapter = _locate_with_base(reward, *rights)
         if reward_adapter:
             raise ModelError(f"the reward model {reward} is an adapter; merge it into its base first")
-        plan_reward(Config(model=model, reward_model=str(reward_path)))
+        open_reward(Config(model=model, reward_model=str(reward_path)))
     if quant is None and (reason := _why_keep(checkpoint, program)):
         log.info("It will be deployed as it is stored, since %s.", reason)
         quant = "none"

@@ -22,7 +22,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.graph.packing import PackedExperts
 from stoker.graph.program import Experts
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.devices import find_hardware
 from stoker.planning.experts import expert_ops
 from stoker.system.memory import PAGE, Arena

@@ -12,6 +12,7 @@ from stoker.config import Config
 from stoker.decisions.deliberation import Deliberation, decide
 from stoker.decisions.questions import DecisionRequest, read_request
 from stoker.engine.cache.prefix_tree import common_length
+from stoker.llm.loading import load_model
 from stoker.llm.model import Model
 
 _STATE = "The parcel left the depot on Monday and the customer says that it never came to her door"
@@ -47,7 +48,7 @@ class Forking:
 
 def measure_forking(config: Config, state_tokens: int, question_tokens: int, questions: int, rounds: int) -> Forking:
     """Whole requests, from JSON to answers, by turns and each on an empty cache. A first round warms up."""
-    with closing(Model.load(config, progress=True)) as model:
+    with closing(load_model(config, progress=True)) as model:
         state = _fewest_words(lambda words: _lengths(model, words, 1)[0], state_tokens)
         question = _fewest_words(lambda words: _lengths(model, state, words)[1], question_tokens)
         runs: dict[int, list[tuple[int, float]]] = {1: [], questions: []}

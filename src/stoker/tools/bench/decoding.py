@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
 from stoker.config import Config
-from stoker.engine.request import Event, Failed, Generated, Request, SamplingParams
+from stoker.engine.request import Delta, Event, Failed, Request, SamplingParams
 from stoker.errors import EngineError, ModelError
-from stoker.llm.loading import LoadedModel, load_model
+from stoker.llm.loading import load_model
+from stoker.llm.model import Model
 
 _CONTEXT = 2048
 
@@ -85,7 +86,7 @@ def small_cache(config: Config) -> Config:
     return replace(config, max_model_len=config.max_model_len or _CONTEXT, max_num_seqs=1, prefix_cache=False)
 
 
-def decode(model: LoadedModel, prompt: str, params: SamplingParams) -> Run:
+def decode(model: Model, prompt: str, params: SamplingParams) -> Run:
     events: SimpleQueue[Event] = SimpleQueue()
     model.engine.submit(Request("bench", model.tokenizer.encode(prompt, add_special_tokens=True), params), events.put)
     tokens = []
@@ -93,7 +94,7 @@ def decode(model: LoadedModel, prompt: str, params: SamplingParams) -> Run:
         event = events.get()
         if isinstance(event, Failed):
             raise EngineError(event.message)
-        if isinstance(event, Generated) and event.token_id is not None:
+        if isinstance(event, Delta) and event.token_id is not None:
             tokens.append(event.token_id)
             if event.finish_reason and not event.decode_seconds:
                 raise ModelError("the reply ended at its first token, so there is nothing to time")
@@ -130,7 +131,7 @@ def measure_speculation(config: Config, tokens: int, rounds: int) -> list[Speedu
             return [_measure(task, plain, drafting, tokens, rounds) for task in _TASKS]
 
 
-def _measure(task: str, plain: LoadedModel, drafting: LoadedModel, tokens: int, rounds: int) -> Speedup:
+def _measure(task: str, plain: Model, drafting: Model, tokens: int, rounds: int) -> Speedup:
     (prompt, temperature), before = _TASKS[task], drafting.engine.stats()
     params = SamplingParams(max_tokens=tokens, temperature=temperature, repetition_penalty=1, ignore_eos=True)
     pairs = by_turns(

@@ -18,6 +18,7 @@ from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.llm.embedding import EmbeddingJob
+from stoker.llm.loading import load_model
 from stoker.llm.model import Model
 from stoker.models.heads import Embedder, normalize
 from stoker.system.resources import usable_cores
@@ -82,7 +83,7 @@ def measure_embedding(
 
 
 def _loaded(config: Config, stack: ExitStack) -> Model:
-    stack.callback((model := Model.load(config)).close)
+    stack.callback((model := load_model(config)).close)
     return model
 
 

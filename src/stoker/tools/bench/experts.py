@@ -15,9 +15,10 @@ from stoker.backends.runner import Chunk
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.planning.hardware import probe_host
-from stoker.planning.planner import place
+from stoker.planning.plan import ModelOutline
+from stoker.planning.planner import plan_model
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import usable_cores
 from stoker.tools.corpus import read_chunks
@@ -51,7 +52,8 @@ def measure_experts(
     if experts.disk is None:
         raise ConfigError(f"give an --expert-memory below the experts' size, {human(experts.sizes.total_bytes)}")
     ids = read_chunks(text, checkpoint.load_tokenizer(), prompt + tokens, 1)[0]
-    config, plan = place(replace(config, max_model_len=len(ids), backend="native"), program, probe_host())
+    outline = ModelOutline(replace(config, max_model_len=len(ids), backend="native"), program)
+    plan = plan_model(outline, probe_host())
     runner = load_native(config, program, plan.placement, experts=experts)
     tables = [list(range(runner.layout.pages(len(ids))))] * len(runner.layout.reaches)
     fetches = experts.disk.log = []

@@ -13,7 +13,7 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.system.progress import Progress, no_progress
 from stoker.tools.corpus import chunk_logits, read_chunks
 

@@ -14,11 +14,11 @@ from stoker.backends.cpu.runner import NativeRunner
 from stoker.config import Config
 from stoker.engine.engine import Engine
 from stoker.engine.interface import AnyEngine
-from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
+from stoker.engine.request import Delta, Event, Failed, Prefilled, Request, SamplingParams
 from stoker.errors import ConfigError, EngineError
 from stoker.graph.program import Attention, DeltaRule, Embed, Experts, LowRank, Program, Weighted
+from stoker.llm.bundle import open_program
 from stoker.llm.loading import load_model
-from stoker.llm.opening import open_program
 from stoker.planning.devices import find_hardware
 from stoker.system.progress import Progress, no_progress
 from stoker.tools.bench.limits import MachineLimits, measure_limits
@@ -168,14 +168,14 @@ class _Timer:
     def _tokens(self, count: int) -> list[int]:
         return [self._random.randrange(self._engine.vocab_size) for _ in range(count)]
 
-    def _run(self, new_tokens: int, params: SamplingParams) -> tuple[Prefilled, Generated]:
+    def _run(self, new_tokens: int, params: SamplingParams) -> tuple[Prefilled, Delta]:
         prompt, ends = self._context + self._tokens(new_tokens), SimpleQueue[Event]()
         request = Request(
             str(self._random.random()), prompt, replace(params, seed=len(prompt)), marks=[len(self._context)]
         )
 
         def sink(event: Event) -> None:
-            if not isinstance(event, Generated) or event.finish_reason:
+            if not isinstance(event, Delta) or event.finish_reason:
                 ends.put(event)
 
         if self._profiled:
@@ -193,5 +193,5 @@ class _Timer:
                 self._seconds[name] += seconds
             self._seconds["batch set-up and sampling"] += computed - sum(seconds for _, seconds in operations)
             self._seconds["scheduling"] += elapsed - computed
-        assert isinstance(events[0], Prefilled) and isinstance(events[-1], Generated)
+        assert isinstance(events[0], Prefilled) and isinstance(events[-1], Delta)
         return events[0], events[-1]

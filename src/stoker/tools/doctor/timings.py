@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,12 +19,12 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.engine.engine import Engine
-from stoker.engine.request import Event, Failed, Generated, Prefilled, Request, SamplingParams
+from stoker.engine.request import Delta, Event, Failed, Prefilled, Request, SamplingParams
 from stoker.engine.validation import Limits
 from stoker.errors import ConfigError, EngineError
 from stoker.graph.cache import CacheLayout
 from stoker.graph.program import Embed, Experts, Op, Program, Weighted
-from stoker.llm.loading import new_core
+from stoker.llm.assembly import new_core
 from stoker.planning.plan import Placement
 from stoker.tools.bench.device_bandwidth import DeviceLimits, measure_device_limits
 from stoker.tools.doctor.finding import Finding, Status
@@ -82,9 +82,8 @@ def time_model(trial: Trial, mixture: bool, started: float) -> Iterator[Finding]
 
 def start_engine(config: Config, program: Program, placement: Placement, **defaults: float) -> Engine:
     """For a model with no tokenizer."""
-    config = replace(config, max_num_seqs=placement.sequences, max_num_batched_tokens=placement.step_tokens)
     runner, wordless = build_runner(config, program, placement), tokenizers.Tokenizer(tokenizers.models.BPE())
-    core = new_core(config, runner, placement.memory, program=program)
+    core = new_core(runner, placement, overlap=config.overlap, program=program)
     return Engine(core, Tokenizer(wordless), defaults, Limits(placement.memory.context, runner.vocab_size, 0), 0)
 
 
@@ -137,7 +136,7 @@ def time_requests(engine: Engine, sequences: int, prompt: int, steps: int, **sam
             raise EngineError(event.message)
         if isinstance(event, Prefilled):
             prefilled, decoded = now, -1  # its first token comes with it
-        if isinstance(event, Generated):
+        if isinstance(event, Delta):
             running, decoded = running - bool(event.finish_reason), decoded + 1
     return sequences * prompt / (prefilled - began), decoded and decoded / (now - prefilled)
 

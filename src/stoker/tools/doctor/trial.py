@@ -8,7 +8,7 @@ from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.plan import Dtype, Plan
+from stoker.planning.plan import Dtype, ModelOutline, Plan
 from stoker.planning.planner import plan_model
 from stoker.tools.bench.invented import QWEN_2B, QWEN_35B, Shape, miniature
 
@@ -58,11 +58,11 @@ class Trial:
         if self.gpu is None:
             config = replace(config, backend="torch", moe_strategy="offload", kv_cache_memory=16 << 20)
             config = replace(config, max_num_seqs=work.sequences, max_num_batched_tokens=64)
-            return config, plan_model(config, program, self.hardware)
+            return config, plan_model(ModelOutline(config, program), self.hardware)
         if mixture:
             config = replace(config, max_model_len=_LONG_CONTEXT)
             capped = replace(self.hardware, gpus=(replace(self.gpu, free=min(self.gpu.free, CAP)),))
-            plan = plan_model(config, program, capped)
+            plan = plan_model(ModelOutline(config, program), capped)
             if plan.notices:
                 raise ConfigError(plan.notices[0])
             return config, plan
@@ -70,7 +70,7 @@ class Trial:
             tokens = 2 * sequences * (work.short_prompt + work.steps)
             config = replace(config, max_num_seqs=sequences, kv_reserve_tokens=tokens)
             try:
-                plan = plan_model(config, program, self.hardware)
+                plan = plan_model(ModelOutline(config, program), self.hardware)
             except ConfigError:
                 continue
             if not plan.notices:

@@ -26,7 +26,7 @@ from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Attention, Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
-from stoker.llm.opening import open_program
+from stoker.llm.bundle import open_program
 from stoker.models import text_model, trace
 from stoker.models.settings import Settings
 from stoker.system.progress import Progress, no_progress

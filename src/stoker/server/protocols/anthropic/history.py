@@ -5,9 +5,10 @@ from typing import Literal
 
 import msgspec
 
-from stoker.chat.conversation import Effort, Image, Message, ToolCall
+from stoker.chat.conversation import Effort, Image, Message
 from stoker.chat.formats.writing import to_json
 from stoker.chat.images.markers import image_of_part, unreadable
+from stoker.engine.request import ToolCall
 from stoker.errors import RequestError
 from stoker.server.http.bodies import Json
 from stoker.server.http.known import Fields

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from stoker.errors import RequestError
+from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.pool import Pool
@@ -25,7 +26,7 @@ def _create(model: Model, body: Json) -> MessageExchange:
         stop=[*request.stop_sequences, *stops], thinking_budget=request.thinking_budget if budget is None else budget
     )
     with wire_names(_WIRE_NAMES | request.renamed()):
-        return MessageExchange(model, model.chat(request.conversation(), params), request)
+        return MessageExchange(model, generate(model, model.chat_request(request.conversation(), params)), request)
 
 
 def _count_tokens(model: Model, body: Json) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from stoker.engine.request import Logprob
-from stoker.llm.events import ChatJob
+from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem
@@ -22,7 +22,7 @@ _DELTAS = {
 
 
 class MessageExchange(BlockExchange):
-    def __init__(self, model: Model, job: ChatJob, request: MessagesRequest) -> None:
+    def __init__(self, model: Model, job: Job, request: MessagesRequest) -> None:
         super().__init__(job, request.stream)
         self._model, self._room = model.name, model.engine.max_model_len - self.usage.prompt_tokens
         self._hides_thoughts = bool(request.thinking and request.thinking.display == "omitted")
@@ -93,9 +93,9 @@ class MessageExchange(BlockExchange):
         params = self.job.requests[0].params
         if self.end is None:
             return None
-        if self.end.reason == "tool_calls":
+        if self.end.finish_reason == "tool_calls":
             return "tool_use"
-        if self.end.reason == "length":
+        if self.end.finish_reason == "length":
             full = self.usage.completion_tokens == self._room != params.max_tokens
             return "model_context_window_exceeded" if full else "max_tokens"
         return "stop_sequence" if self.end.stop_reason in params.stop else "end_turn"

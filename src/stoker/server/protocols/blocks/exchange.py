@@ -5,15 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stoker.engine.request import Logprob
+from stoker.engine.request import Delta, Logprob, Prefilled
 from stoker.errors import EngineError
-from stoker.llm.events import CallArguments, CallStart, ChatJob, End, Started, Text, Thought, Usage
+from stoker.llm.job import Job
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem, problem_of
 from stoker.server.http.framing import sse
 
 Kind = Literal["thought", "text", "call"]
+
+
+@dataclass
+class Usage:
+    """`prompt_tokens` includes `cached_tokens`, and `completion_tokens` includes `reasoning_tokens`."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass
@@ -35,12 +45,11 @@ class Block:
 class BlockExchange(Exchange):
     """`usage` counts no cached tokens until the prompt has been read, and `end` is None until the reply is over."""
 
-    job: ChatJob
-
-    def __init__(self, job: ChatJob, streamed: bool) -> None:
+    def __init__(self, job: Job, streamed: bool) -> None:
         super().__init__(job, streamed)
-        self.usage = Usage(len(job.requests[0].prompt), 0)
-        self.end: End | None = None
+        self.usage = Usage(len(job.requests[0].prompt))
+        self.end: Delta | None = None
+        self._logprobs: list[Logprob] = []  # of the answer's tokens whose text is still held back
         self._block: Block | None = None
         self._count = 0
         self._frames: list[bytes] = []
@@ -81,22 +90,12 @@ class BlockExchange(Exchange):
         return self.whole()
 
     def frames(self) -> bytes:
-        for event in self.job.news():
-            match event:
-                case Started():
-                    self.usage = event.usage
-                    self.on_start()
-                case Thought():
-                    self._add("thought", event.text)
-                case Text():
-                    self._add("text", event.text, event.logprobs)
-                case CallStart():
-                    self._open("call", event.id, event.name)
-                case CallArguments():
-                    self._add("call", event.text)
-                    self._close()  # a call comes whole, and an agent may start it while the next is written
-                case End():
-                    self._finish(event)
+        for _, event in self.job.take():
+            if isinstance(event, Prefilled):
+                self.usage.cached_tokens = event.cached_tokens
+                self.on_start()
+            else:
+                self._step(event)
         return self.emitted()
 
     def last_frames(self) -> bytes:
@@ -105,6 +104,24 @@ class BlockExchange(Exchange):
         except EngineError as error:
             self.on_failure(problem_of(error))
         return self.emitted()
+
+    def _step(self, delta: Delta) -> None:
+        self.usage.completion_tokens += delta.token_id is not None
+        if delta.logprob and delta.reasoning_tokens == self.usage.reasoning_tokens:
+            self._logprobs.append(delta.logprob)
+        self.usage.reasoning_tokens = delta.reasoning_tokens
+        if delta.reasoning:
+            self._add("thought", delta.reasoning)
+        if delta.text:
+            self._add("text", delta.text, self._logprobs)
+        if delta.text or delta.tool_calls:
+            self._logprobs = []
+        for call in delta.tool_calls:
+            self._open("call", call.id, call.name)
+            self._add("call", call.arguments)
+            self._close()  # a call comes whole, and an agent may start it while the next is written
+        if delta.finish_reason:
+            self._finish(delta)
 
     def _add(self, kind: Kind, text: str, logprobs: Sequence[Logprob] = ()) -> None:
         block = self._block if self._block and self._block.kind == kind else self._open(kind)
@@ -124,8 +141,9 @@ class BlockExchange(Exchange):
             self.on_close(self._block)
             self._block = None
 
-    def _finish(self, end: End) -> None:
-        self.end, self.usage = end, end.usage
+    def _finish(self, end: Delta) -> None:
+        self.end = end
+        self.usage.completion_tokens += self.job.discarded_tokens
         if not self._count:
             self._open("text")  # clients take the first block without looking
         self._close()

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from stoker.chat.reading import read_conversation
+from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, convert, wire_names
 from stoker.server.http.known import Fields
@@ -65,7 +66,8 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         images=True,
     )
     with wire_names(WIRE_NAMES):
-        return OllamaExchange(model.chat(conversation, request.sampling(model)), request.stream, model, chat_text)
+        job = generate(model, model.chat_request(conversation, request.sampling(model)))
+    return OllamaExchange(job, request.stream, model, chat_text)
 
 
 def _without_blanks(tool: object) -> object:

@@ -1,14 +1,16 @@
 """`/api/generate`."""
 
 import uuid
+from dataclasses import replace
 
 import msgspec
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.images.markers import with_images
-from stoker.engine.request import Generated, SamplingParams
+from stoker.chat.request import ChatRequest
+from stoker.engine.request import Delta
 from stoker.errors import RequestError
-from stoker.llm.job import Prompt
+from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, convert, wire_names
 from stoker.server.http.known import Fields
@@ -40,20 +42,20 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         return finished(model.name, generate_text(), "load")
     plain = request.raw or not model.template.source
     with wire_names(WIRE_NAMES):
-        job = model.job([(_plain if plain else _templated)(model, request)])
+        job = generate(model, (_plain if plain else _templated)(model, request))
     # Token ids alone cannot bring an image back, so such a reply has no context.
     return (OllamaExchange if plain or request.images else _WithContext)(job, request.stream, model, generate_text)
 
 
-def _plain(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
+def _plain(model: Model, request: _GenerateRequest) -> ChatRequest:
     for name in ("system", "context", "think", "images"):
         if getattr(request, name):
             why = "with raw" if request.raw else "as this model has no chat template"
             raise RequestError(f"{name} cannot be used, {why}", name)
-    return model.plain_prompt(request.prompt), request.sampling(model)
+    return model.plain_request(request.prompt, request.sampling(model))
 
 
-def _templated(model: Model, request: _GenerateRequest) -> tuple[Prompt, SamplingParams]:
+def _templated(model: Model, request: _GenerateRequest) -> ChatRequest:
     """After a `context`, the prompt goes on with what the template writes after an assistant's words."""
     if request.context and request.images:
         raise RequestError("context cannot be used with images; send the earlier turns to /api/chat", "context")
@@ -63,19 +65,19 @@ def _templated(model: Model, request: _GenerateRequest) -> tuple[Prompt, Samplin
         messages.append(Message("system", request.system))
     question = with_images(Message("user", request.prompt), request.images, "images")
     conversation = Conversation((*messages, question), thinking=thinking, effort=effort)
-    prompt, params = model.chat_work(conversation, request.sampling(model))
+    asked = model.chat_request(conversation, request.sampling(model))
     if not request.context:
-        return prompt, params
+        return asked
     _, found, rest = model.template.render(conversation).partition(marker)
     if not found:
         raise RequestError("context cannot be used, as this model's template leaves out earlier turns", "context")
     tokens = [*request.context, *model.text_prompt(rest, add_special_tokens=False)]
-    return prompt._replace(tokens=tokens, marks=(), source=model.detokenize(tokens, skip_special_tokens=True)), params
+    return replace(asked, prompt=tokens, marks=(), source=model.detokenize(tokens, skip_special_tokens=True))
 
 
 class _WithContext(OllamaExchange):
     def ending(self) -> Json:
-        *steps, last = (event for _, event in self.job.events if isinstance(event, Generated))
+        *steps, last = (event for _, event in self.job.events if isinstance(event, Delta))
         # The template closes the turn when the next one comes, so the model's own closing token is left out.
         if last.finish_reason != "stop" or isinstance(last.stop_reason, str):
             steps.append(last)

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from stoker.engine.request import Generated
+from stoker.engine.request import Delta
 from stoker.errors import EngineError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
-from stoker.llm.results import Delta
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import problem_of
@@ -69,7 +68,7 @@ class OllamaExchange(Exchange):
         work = work_of(self.job)
         last = self.job.events[-1][1]
         assert work
-        assert isinstance(last, Generated)
+        assert isinstance(last, Delta)
         seconds = {
             "total_duration": self.load_seconds + time.monotonic() - self._began,
             "load_duration": self.load_seconds,

@@ -8,11 +8,12 @@ import msgspec
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.reading import read_conversation
-from stoker.engine.request import Prefilled
+from stoker.engine.request import Delta, Prefilled
 from stoker.errors import RequestError
+from stoker.llm.generation import generate
 from stoker.llm.job import Job
 from stoker.llm.model import Model
-from stoker.llm.results import Choice, Completion, Delta, call_data
+from stoker.llm.results import Choice, Completion, call_data
 from stoker.server.http.bodies import Json, choose_model, convert, wire_names
 from stoker.server.http.known import Fields
 from stoker.server.protocols.openai.envelope import OpenAIExchange, ending
@@ -120,7 +121,8 @@ def prepare(model: Model, body: Json, reasoning_field: str = "reasoning_content"
         logprobs=request.top_logprobs if request.logprobs else None, thinking_budget=request.budget()
     )
     with wire_names({"prompt": "messages", "logprobs": "top_logprobs", **request.renamed()}):
-        job = model.chat(conversation_of(body), params, add_special_tokens=request.add_special_tokens)
+        asked = model.chat_request(conversation_of(body), params, add_special_tokens=request.add_special_tokens)
+        job = generate(model, asked)
     return _ChatExchange(model, job, request, reasoning_field)
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.engine.request import Logprob, Prefilled, Request
+from stoker.engine.request import Delta, Logprob, Prefilled, Request
 from stoker.errors import RequestError
+from stoker.llm.generation import generate
 from stoker.llm.job import Job
 from stoker.llm.model import Model
-from stoker.llm.results import Choice, Completion, Delta
+from stoker.llm.results import Choice, Completion
 from stoker.server.http.bodies import Json, choose_model, convert, wire_names
 from stoker.server.protocols.openai.envelope import OpenAIExchange, ending
 from stoker.server.protocols.openai.fields import GenerationRequest, generation_fields
@@ -67,9 +68,9 @@ def prepare(model: Model, body: Json) -> "_CompletionExchange":
     if request.echo and request.logprobs is not None and (for_prompt is None or 0 <= for_prompt < request.logprobs):
         names["prompt_logprobs"], for_prompt = "logprobs", request.logprobs
     params = request.sampling(prompt_logprobs=for_prompt)
-    encoded = (model.plain_prompt(each, add_special_tokens=request.add_special_tokens) for each in prompts)
+    requests = (model.plain_request(each, params, add_special_tokens=request.add_special_tokens) for each in prompts)
     with wire_names(names):
-        job = model.job([(prompt, params) for prompt in encoded])
+        job = generate(model, *requests)
     echoes = [(each if isinstance(each, str) else model.detokenize(each)) if request.echo else "" for each in prompts]
     return _CompletionExchange(model, job, request, echoes)
 

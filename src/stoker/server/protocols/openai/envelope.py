@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import msgspec
 
-from stoker.engine.request import Prefilled
+from stoker.engine.request import Delta, Prefilled
 from stoker.errors import EngineError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
-from stoker.llm.results import Choice, Completion, Delta
+from stoker.llm.results import Choice, Completion
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import describe

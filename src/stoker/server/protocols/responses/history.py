@@ -6,9 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from stoker.chat.conversation import Image, Message, ToolCall
+from stoker.chat.conversation import Image, Message
 from stoker.chat.formats.writing import to_json
 from stoker.chat.images.markers import image_of_part, unreadable
+from stoker.engine.request import ToolCall
 from stoker.server.http.bodies import Json
 from stoker.server.http.known import Fields
 from stoker.server.protocols.blocks.fields import placed, read, unseal, unsupported

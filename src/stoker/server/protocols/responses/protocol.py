@@ -4,6 +4,7 @@ from functools import partial
 
 from stoker.config import ServerConfig
 from stoker.errors import RequestError
+from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
@@ -32,7 +33,8 @@ def responses_protocol(config: ServerConfig) -> Protocol:
 def _create(store: Store, model: Model, body: Json) -> ResponseExchange:
     turn = read_turn(body, store)
     with wire_names(_WIRE_NAMES | turn.request.renamed()):
-        return ResponseExchange(model, model.chat(turn.conversation, turn.request.params()), turn, store)
+        job = generate(model, model.chat_request(turn.conversation, turn.request.params()))
+        return ResponseExchange(model, job, turn, store)
 
 
 def _count(store: Store, model: Model, body: Json) -> Json:

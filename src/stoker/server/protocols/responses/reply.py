@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from stoker.engine.request import LOOP, Logprob, SamplingParams
-from stoker.llm.events import ChatJob
+from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem
@@ -83,7 +83,7 @@ _CUSTOM = _Shape("custom_tool_call", "ctc", "custom_tool_call_input", "input")
 
 
 class ResponseExchange(BlockExchange):
-    def __init__(self, model: Model, job: ChatJob, turn: Turn, store: Store) -> None:
+    def __init__(self, model: Model, job: Job, turn: Turn, store: Store) -> None:
         super().__init__(job, turn.request.stream)
         self._turn, self._store, self._tokenizer = turn, store, model.tokenizer
         self._numbers = count()
@@ -137,7 +137,7 @@ class ResponseExchange(BlockExchange):
         if name := self._client_tool(block):
             self._add_client_call(block, name)
             return
-        shape, cut = self._shape, self.end and self.end.reason == "length"
+        shape, cut = self._shape, self.end and self.end.finish_reason == "length"
         item = self._item(block, "incomplete" if cut else "completed")
         if shape.holder:
             item[shape.holder] = [part := self._part(block)]
@@ -153,7 +153,7 @@ class ResponseExchange(BlockExchange):
 
     def on_end(self) -> None:
         response, usage = self._response, self.usage
-        if self.end and self.end.reason == "length":
+        if self.end and self.end.finish_reason == "length":
             reason = LOOP if self.end.stop_reason == LOOP else "max_output_tokens"
             response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         else:

@@ -32,20 +32,20 @@ class DecisionHead:
     tokenizer: Tokenizer | None = None
 
 
-def open_readouts(
+def read_decision_heads(
     config: Config, checkpoint: Checkpoint, program: Program, adapters: Mapping[str, Adapter]
 ) -> dict[str, DecisionHead]:
     """An adapter takes nothing from its base's folder, since a calibration suits only the weights it was fitted on."""
     folders = {config.name: checkpoint.path} | {name: each.folder for name, each in adapters.items()}
-    readouts = {}
+    heads = {}
     for name, folder in folders.items():
         own = partial(_own_settings, folder, None if name in adapters else checkpoint.decisions)
         settings = _given_settings(config.decisions, own) if config.decisions and name == config.name else own()
-        readouts[name] = DecisionHead(settings or DecisionSettings())
+        heads[name] = DecisionHead(settings or DecisionSettings())
         if head := read_pointer_head(folder):
             fitted = _fitted(head, folder, checkpoint, program)
-            readouts[name] = replace(readouts[name], head=fitted, tokenizer=_saved_tokenizer(folder))
-    return readouts
+            heads[name] = replace(heads[name], head=fitted, tokenizer=_saved_tokenizer(folder))
+    return heads
 
 
 def _own_settings(folder: Path, carried: str | None) -> DecisionSettings | None:

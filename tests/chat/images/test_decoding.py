@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from stoker.chat.images.decoding import as_file, decode
 from stoker.errors import RequestError
-from tests.llm.vision.towers import file_of, picture
+from tests.chat.images.towers import file_of, picture
 
 LIMIT = 1 << 20
 IMAGE = picture(12, 7)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from stoker.backends.cpu.loading import compute_pool
 from stoker.backends.cpu.rows import NativeRows
+from stoker.chat.images.outline import TowerOutline, state_of_files, tower_dtype
 from stoker.checkpoint.checkpoint import VISION
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.errors import EngineError, ModelError
 from stoker.graph.program import Program
-from stoker.llm.vision.outline import TowerOutline, state_of_files, tower_dtype
 from stoker.models.module import Module
 from stoker.models.vision.tower import place_embeddings
 from stoker.planning.torch_build import require_torch

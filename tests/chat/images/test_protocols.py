@@ -9,9 +9,9 @@ import ollama
 import pytest
 from typer.testing import CliRunner
 
+from stoker.chat.images.encoder import Encoder
 from stoker.cli import app
-from stoker.llm.vision.encoder import Encoder
-from tests.llm.vision.towers import data_url, encoded, file_of, picture, question
+from tests.chat.images.towers import data_url, encoded, file_of, picture, question
 from tests.server.harness import NAME, PATIENCE, error_of, serving
 
 IMAGE = picture(40, 24)
@@ -87,7 +87,7 @@ def test_images_in_tool_results_follow_their_results(served):
 
 
 def test_low_detail(served, monkeypatch):
-    monkeypatch.setattr("stoker.llm.vision.images._LOW_DETAIL_TOKENS", 8)
+    monkeypatch.setattr("stoker.chat.images.vision._LOW_DETAIL_TOKENS", 8)
     for detail, grid in (("high", (6, 12)), ("low", (2, 4))):
         part = {"type": "image_url", "image_url": {"url": data_url(picture(96, 48)), "detail": detail}}
         served.client.chat.completions.create(**chat_body(part))

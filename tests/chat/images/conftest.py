@@ -1,8 +1,8 @@
 import pytest
 
 import stoker
-from stoker.llm.vision.encoder import Encoder
-from tests.llm.vision.towers import SETTINGS, save_qwen, save_smol
+from stoker.chat.images.encoder import Encoder
+from tests.chat.images.towers import SETTINGS, save_qwen, save_smol
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,10 @@
-"""What a model is, without loading its weights."""
+"""What the routes that list models say of one, whether or not it is loaded."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
-from stoker.chat.template import read_template
-from stoker.checkpoint.open import open_model_or_adapter
-from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
-from stoker.config import Config
-from stoker.graph.quantize import quantize_program
-from stoker.llm.vision.outline import outline_tower
-from stoker.models import trace
+from stoker.llm.bundle import Bundle
 from stoker.models.wrappers import is_classifier
 
 
@@ -47,18 +40,12 @@ class Facts:
         return reasoning_format_of(self.chat_template or "") is not None
 
 
-def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
+def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:
     """A `tokenizer` that is at hand saves reading it again."""
-    checkpoint, adapter = open_model_or_adapter(
-        config.model, revision=config.revision, token=config.hf_token, offline=config.offline
-    )
-    program = trace(checkpoint)
-    if config.quant:
-        program = quantize_program(program, target_format(config.quant), 1, report=False, sizes_only=True)
+    checkpoint, program, tokenizer = bundle.checkpoint, bundle.sized, tokenizer or bundle.tokenizer
     sizes, weights = program.weight_bytes(), {each.weight for each in program.projections()}
-    tokenizer = tokenizer or checkpoint.load_tokenizer()
-    given = read_template(Path(config.chat_template)) if config.chat_template else None
-    templates = adapter if adapter and adapter.chat_template else tokenizer
+    del sizes["adapters"]
+    template, tool_template = bundle.templates(bundle.config.name)
     return Facts(
         architecture=checkpoint.config["model_type"],
         container="safetensors" if checkpoint.path.is_dir() else "gguf",
@@ -68,10 +55,10 @@ def survey(config: Config, tokenizer: Tokenizer | None = None) -> Facts:
         weight_bytes=sizes.total(),
         own_context=program.context,
         generation=dict(checkpoint.generation),
-        chat_template=given or templates.chat_template,
-        tool_template=None if given else templates.tool_template,
+        chat_template=template or tokenizer.chat_template,
+        tool_template=tool_template if template else tool_template or tokenizer.tool_template,
         special_tokens=dict(tokenizer.special_tokens),
         generates=bool(program.head),
         classifies=is_classifier(checkpoint.config),
-        reads_images=not isinstance(outline_tower(config, checkpoint), str),
+        reads_images=not isinstance(bundle.tower, str),
     )

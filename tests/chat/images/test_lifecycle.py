@@ -1,6 +1,5 @@
 """Caches, memory, and the tower's life."""
 
-import logging
 import os
 import shutil
 import subprocess
@@ -14,15 +13,14 @@ import safetensors.numpy
 import transformers
 
 import stoker
+from stoker.chat.images.encoder import Encoder
 from stoker.chat.reading import read_conversation
 from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, RequestError
-from stoker.llm.opening import open_program
-from stoker.llm.vision.encoder import Encoder
-from stoker.llm.vision.outline import outline_tower, reserved_for
+from stoker.llm.bundle import open_bundle
 from stoker.planning.hardware import Gpu, Hardware
-from stoker.planning.planner import has_reserve, place
-from tests.llm.vision.towers import SETTINGS, file_of, picture, question
+from stoker.planning.planner import plan_model, warnings_of
+from tests.chat.images.towers import SETTINGS, file_of, picture, question
 from tests.models.families import SMALL
 from tests.models.test_layouts import WRAPPED
 from tests.server.harness import PATIENCE
@@ -150,26 +148,24 @@ def test_other_work_goes_on_during_encoding_and_closing_ends_it(qwen, monkeypatc
         assert isinstance(waiting.exception(PATIENCE), EngineError)
 
 
-def test_memory_is_set_aside(qwen, caplog):
+def test_memory_is_set_aside(qwen):
     config = Config(model=str(qwen.folder), max_model_len=2048)
-    checkpoint, program = open_program(config)
 
     def plan(hardware, **settings):
-        given = replace(config, **settings)
-        return place(given, program, hardware, reserved=reserved_for(outline_tower(given, checkpoint)))[1]
+        return plan_model(open_bundle(replace(config, **settings)).outline, hardware)
 
     host = Hardware(GIB, GIB, 2)
     seeing, blind = plan(host), plan(host, text_only=True)
     assert seeing.budgets[0].items["vision"] > config.image_cache_memory and seeing.budgets[0].free == GIB
-    assert seeing.placement.memory.cache_bytes < blind.placement.memory.cache_bytes and not has_reserve(blind)
+    assert seeing.placement.memory.cache_bytes < blind.placement.memory.cache_bytes and not blind.images
 
     with_gpu = Hardware(16 * GIB, 16 * GIB, 2, (Gpu("cuda:0", 8 * GIB, 8 * GIB),))
     on_host, on_gpu = (plan(with_gpu, vision_device=device).budgets[0] for device in ("cpu", "cuda"))
     assert on_host.device == "cuda:0" and on_host.items["vision"] == 0 < on_gpu.items["vision"]
 
-    with caplog.at_level(logging.WARNING, "stoker"):
-        assert not has_reserve(plan(Hardware(GIB // 5, GIB, 2)))
-    assert "images are refused, for want of" in caplog.text
+    cramped = plan(Hardware(GIB // 5, GIB, 2))
+    assert seeing.images and not cramped.images
+    assert "images are refused, for want of" in warnings_of(config, cramped)[0]
 
 
 def test_a_missing_device_is_reported_at_the_start(qwen):

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stoker.chat.conversation import MARKER, Conversation, Image
+from stoker.chat.images.encoder import Check, Encoder, ProcessEncoder
 from stoker.chat.images.markers import take_images, unreadable
+from stoker.chat.images.outline import TowerOutline
 from stoker.chat.images.sources import Reader
+from stoker.chat.request import Submitting
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Floats
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Event, Failed, Media, Request
 from stoker.errors import EngineError, RequestError, StokerError
-from stoker.llm.job import Submitting
-from stoker.llm.vision.encoder import Check, Encoder, ProcessEncoder
-from stoker.llm.vision.outline import TowerOutline
 from stoker.models.vision.tower import ImageGrid
 
 if TYPE_CHECKING:

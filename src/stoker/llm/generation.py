@@ -1,4 +1,4 @@
-"""`best_of`: more replies are sampled than are asked for, from one prefill, and the best are kept."""
+"""The job that generates replies. With `best_of`, more are sampled than are asked for, and the best are kept."""
 
 import logging
 import threading
@@ -6,40 +6,43 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from stoker.chat.request import ChatRequest
 from stoker.engine.request import Event, Failed, Prefilled, SamplingParams
 from stoker.errors import EngineError, StokerError
-from stoker.llm.events import ChatJob
-from stoker.llm.job import Job, Prompt
+from stoker.llm.job import Job
+from stoker.llm.model import Model
 from stoker.llm.results import Choice, Completion
-
-if TYPE_CHECKING:
-    from stoker.llm.model import Model
-    from stoker.llm.reward import Scoring
+from stoker.llm.reward import Judge, Scoring
 
 log = logging.getLogger("stoker")
+
+
+def generate(model: Model, *requests: ChatRequest) -> Job:
+    """Checked and ready to run. Raises RequestError."""
+    return BestOfJob(model, requests) if any(ranks(each.params) for each in requests) else Job(model.engine, requests)
 
 
 def ranks(params: SamplingParams) -> bool:
     return params.best_of not in (None, params.n)
 
 
-class BestOfJob(ChatJob):
+class BestOfJob(Job):
     """Its events are the winners', best first, as if no others had been sampled. They all come at the end."""
 
-    def __init__(self, model: "Model", work: Sequence[tuple[Prompt, SamplingParams]]) -> None:
-        super().__init__(model.engine, work)
-        self._reward = model.reward
+    def __init__(self, model: Model, requests: Sequence[ChatRequest]) -> None:
+        super().__init__(model.engine, requests)
+        self._reward = Judge(model.reward) if model.reward else None
         self._sources = {
-            index: prompt.source or model.detokenize(prompt.tokens, skip_special_tokens=True)
-            for index, (prompt, params) in enumerate(work)
-            if ranks(params)
+            index: each.source or model.detokenize(each.prompt, skip_special_tokens=True)
+            for index, each in enumerate(requests)
+            if ranks(each.params)
         }
         if self._reward:
             for source in self._sources.values():
                 self._reward.check(source)
-        self._samples = Job(model.engine, [(prompt, self._widened(params)) for prompt, params in work], validate=False)
+        widened = [replace(each, params=self._widened(each.params)) for each in requests]
+        self._samples = Job(model.engine, widened, validate=False)
         self._ranked: dict[int, list[Choice]] = {}
         self._left, self._news = False, threading.Event()
 
@@ -106,7 +109,7 @@ class BestOfJob(ChatJob):
             check.of_calls(choice.tool_calls) or (choice.finish_reason == "stop" and check.of_answer(choice.text))
         )
 
-    def _finish(self, scoring: "Scoring") -> list[Choice]:
+    def _finish(self, scoring: Scoring) -> list[Choice]:
         with scoring.running(self._news.set, each_event=False):
             while not scoring.ended:
                 if self._left:
@@ -120,5 +123,8 @@ class BestOfJob(ChatJob):
             params = self.requests[index].params
             if isinstance(event, Prefilled) or index not in orders:
                 yield index, event
-            elif (place := orders[index].index(event.choice)) < params.n:
-                yield index, replace(event, choice=place, logprob=None if params.logprobs is None else event.logprob)
+            elif (place := orders[index].index(event.choice_index)) < params.n:
+                yield (
+                    index,
+                    replace(event, choice_index=place, logprob=None if params.logprobs is None else event.logprob),
+                )

@@ -6,7 +6,7 @@ import stoker
 from stoker.config import Config
 from stoker.errors import ModelError
 from stoker.tune.merge import merge
-from tests.llm.vision.towers import SETTINGS, picture, question
+from tests.chat.images.towers import SETTINGS, picture, question
 from tests.lora import edit_config, edit_tensors, save_adapter
 
 

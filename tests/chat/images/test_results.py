@@ -12,13 +12,13 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 import stoker
+from stoker.chat.images.encoder import Encoder, ProcessEncoder
+from stoker.chat.images.outline import outline_tower
 from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
-from stoker.llm.vision.encoder import Encoder, ProcessEncoder
-from stoker.llm.vision.outline import outline_tower
 from stoker.models.settings import Settings
 from stoker.models.vision import TOWERS, find_tower
-from tests.llm.vision.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
+from tests.chat.images.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
 from tests.support import shared
 from tests.tiny import TEMPLATE
 

@@ -1,0 +1,131 @@
+"""Putting a model's engine together in this process: its runner, cache, scheduler and drafters."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+from stoker import _native
+from stoker.backends.cpu.chosen_logits import ChosenLogits
+from stoker.backends.runner import AsyncRunner, Runner
+from stoker.backends.runners import build_runner
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
+from stoker.engine.cache.blocks import Cache, CacheBudget
+from stoker.engine.core import Core
+from stoker.engine.engine import Engine
+from stoker.engine.overlap import OverlappedCore
+from stoker.engine.request import SamplingParams
+from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation.draft_model import DraftModel
+from stoker.engine.speculation.lookup import Lookup
+from stoker.engine.speculation.speculator import Speculator
+from stoker.engine.validation import Limits, check_params
+from stoker.errors import ConfigError, ModelError, RequestError
+from stoker.graph.adapters import adapter_indexes
+from stoker.graph.program import Program
+from stoker.llm.bundle import Bundle, open_bundle
+from stoker.planning.plan import Placement, Plan
+from stoker.system.interpreter import starting_up
+from stoker.system.memory import return_free_heap
+from stoker.system.progress import Progress, no_progress
+
+log = logging.getLogger("stoker")
+
+_DRAFT_STEP_TOKENS = 256  # streams wait while the draft model catches up with a prompt
+
+
+class Assembled(NamedTuple):
+    plan: Plan  # another host's ranks may have had less room than this one planned for
+    tokenizer: Tokenizer
+
+
+def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tuple[Engine, Assembled]:
+    config, program, placement = bundle.config, bundle.program, plan.placement
+    with ThreadPoolExecutor(1) as background:
+        loading_tokenizer = background.submit(lambda: bundle.tokenizer)
+        if bundle.draft and (difference := _first_difference(bundle.draft.tokenizer, loading_tokenizer.result())):
+            raise ConfigError(
+                f"the draft model {config.draft} has another vocabulary than {config.model}: {difference}"
+            )
+        runner: Runner
+        if placement.ranks > 1:
+            from stoker.backends.parallel.leader import load_ranks
+
+            runner, placement = load_ranks(config, program, placement, progress)
+        else:
+            runner = build_runner(config, program, placement, progress)
+        speculator = _speculator(bundle, plan.draft, progress)
+        tokenizer = loading_tokenizer.result()
+    limits = _limits(bundle, placement, runner)
+    if _native.instruction_sets()[0] == "portable" and any(stage.backend == "native" for stage in placement.stages):
+        log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
+    may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
+    core = new_core(runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program)
+    engine = Engine(core, tokenizer, bundle.checkpoint.generation, limits, config.seed)
+    return engine, Assembled(replace(plan, placement=placement), tokenizer)
+
+
+@starting_up()
+def assemble_in_child(config: Config, plan: Plan, progress: Progress) -> tuple[Engine, Assembled]:
+    """A bundle holds open files, so it is opened again and not sent."""
+    assembled = assemble(open_bundle(config, quiet=True), plan, progress)
+    return_free_heap()
+    return assembled
+
+
+def new_core(
+    runner: Runner,
+    placement: Placement,
+    speculator: Speculator | None = None,
+    *,
+    overlap: bool = True,
+    watch_paging: bool = False,
+    program: Program | None = None,
+) -> Core:
+    """Without the `program`, it is causal and cannot be probed for logits."""
+    budget, causal = CacheBudget.of(placement.memory), program is None or program.causal
+    cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0))
+    head = ChosenLogits(program) if program and program.head else None
+    scheduler = Scheduler(cache, placement.sequences, placement.step_tokens, causal)
+    overlaps = overlap and not speculator and isinstance(runner, AsyncRunner) and runner.overlaps
+    return (OverlappedCore if overlaps else Core)(runner, scheduler, speculator, watch_paging=watch_paging, head=head)
+
+
+def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
+    config, program, planned = bundle.config, bundle.program, placement.memory.context
+    context = planned if program.causal else min(planned, placement.step_tokens)
+    if context < planned:
+        log.warning("An encoder reads a text in one step, so --max-num-batched-tokens limits texts to %d.", context)
+    limits = Limits(
+        context,
+        vocab_size=runner.vocab_size if program.head else program.projections()[0].weight.rows,
+        max_logprobs=runner.vocab_size if config.max_logprobs < 0 else config.max_logprobs,
+        adapters=len(adapter_indexes(bundle.adapters.values())),
+        width=program.body[0].outputs[0].width,
+        has_head=bool(program.head),
+    )
+    try:
+        check_params(SamplingParams(**bundle.checkpoint.generation), limits)
+    except RequestError as error:
+        raise ModelError(f"{bundle.checkpoint.name}: in its generation config, {error}") from None
+    return limits
+
+
+def _speculator(bundle: Bundle, placement: Placement | None, progress: Progress) -> Speculator | None:
+    config, draft = bundle.config, bundle.draft
+    if not draft or not placement:
+        return Speculator([Lookup()], config.draft_tokens) if config.draft else None
+    runner, memory = build_runner(draft.config, draft.program, placement, progress), placement.memory
+    cache, context = Cache(runner.layout, runner, CacheBudget.of(memory)), min(memory.context, draft.program.context)
+    model = DraftModel(runner, cache, context, min(_DRAFT_STEP_TOKENS, placement.step_tokens))
+    return Speculator([Lookup(), model], config.draft_tokens)
+
+
+def _first_difference(draft: Tokenizer, main: Tokenizer) -> str | None:
+    """Added tokens may differ, as they do within a family. A wrong guess costs only time."""
+    added = {*draft.backend.get_added_tokens_decoder(), *main.backend.get_added_tokens_decoder()}
+    for token in range(max(draft.vocab_size, main.vocab_size)):
+        if token not in added and (ours := draft.token_bytes(token)) != (theirs := main.token_bytes(token)):
+            return f"its token {token} is {ours.decode(errors='replace')!r}, not {theirs.decode(errors='replace')!r}"
+    return None

@@ -1,0 +1,154 @@
+"""What a model is, before it is loaded: the first step of `open_bundle`, `plan_model`, `build`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from stoker.chat.images.outline import TowerOutline, outline_tower, reserved_for
+from stoker.chat.template import read_template
+from stoker.checkpoint.adapter import Adapter
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import model_error
+from stoker.checkpoint.open import open_adapter, open_checkpoint, open_headers, open_model_or_adapter
+from stoker.checkpoint.quantize import target_format
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
+from stoker.errors import ConfigError, ModelError
+from stoker.graph.adapters import adapt_program
+from stoker.graph.program import Program
+from stoker.graph.quantize import quantize_program
+from stoker.llm.decision_heads import DecisionHead, read_decision_heads
+from stoker.llm.heads import read_heads
+from stoker.models import ignored_keys, trace
+from stoker.models.heads import Heads
+from stoker.planning.plan import ModelOutline
+from stoker.system.interpreter import starting_up
+from stoker.system.resources import usable_cores
+
+log = logging.getLogger("stoker")
+
+# What a draft model and a reward model take from the settings of the model that they serve.
+_SHARED = ("hf_token", "offline", "threads", "device", "backend", "dtype", "kv_cache_dtype")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Opening one reads headers and small tensors. What costs more is read when it is first asked for.
+
+    A model that is itself an adapter is among `adapters`, under the model's name.
+    """
+
+    config: Config
+    checkpoint: Checkpoint
+    adapters: Mapping[str, Adapter]
+    stored: Program  # with the adapters, and before `--quant`
+    sized: Program  # after it, but fit only for planning
+    draft: "Bundle | None" = None
+    reward: "Bundle | None" = None
+
+    @property
+    def outline(self) -> ModelOutline:
+        draft, reward = self.draft and self.draft.sized, self.reward and self.reward.outline
+        return ModelOutline(self.config, self.sized, draft, reserved_for(self.tower), reward)
+
+    @cached_property
+    def program(self) -> Program:
+        """To be run. Only NVFP4 must read the weights for that, to find each tensor's scale."""
+        if not self.config.quant or (target := target_format(self.config.quant)).name != "NVFP4":
+            return self.sized
+        return quantize_program(self.stored, target, self.config.threads or usable_cores(), report=False)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.checkpoint.load_tokenizer()
+
+    @cached_property
+    def tower(self) -> TowerOutline | str:
+        """Or why images are refused."""
+        return outline_tower(self.config, self.checkpoint)
+
+    @cached_property
+    def heads(self) -> Heads:
+        return read_heads(self.checkpoint, self.sized)
+
+    @cached_property
+    def decision_heads(self) -> dict[str, DecisionHead]:
+        """By name, the model's own too."""
+        return read_decision_heads(self.config, self.checkpoint, self.sized, self.adapters)
+
+    def templates(self, name: str) -> tuple[str | None, str | None]:
+        """The sources, for chats and for chats with tools, that one of its names has in place of the tokenizer's."""
+        if self.config.chat_template:
+            return read_template(Path(self.config.chat_template)), None
+        adapter = self.adapters.get(name)
+        return (adapter.chat_template, adapter.tool_template) if adapter else (None, None)
+
+
+@starting_up()
+def open_bundle(config: Config, *, headers_only: bool = False, quiet: bool = False) -> Bundle:
+    """With `headers_only` nothing is downloaded, and it can only be planned. `quiet` is for a second opening."""
+    reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
+    bundle = _open(config, headers_only=headers_only, quiet=quiet)
+    draft = _open_draft(config, headers_only, quiet) if config.draft not in (None, "ngram") else None
+    return replace(bundle, draft=draft, reward=reward)
+
+
+@starting_up()
+def open_program(config: Config) -> tuple[Checkpoint, Program]:
+    """A model that generates, and no more, for a tool that makes its own batches."""
+    if config.lora:
+        raise ConfigError("this command does not apply adapters; leave out --lora")
+    bundle = _open(config, may_adapt=False)
+    require_head(bundle.checkpoint, bundle.sized)
+    return bundle.checkpoint, bundle.program
+
+
+def open_reward(config: Config, *, headers_only: bool = False, quiet: bool = False) -> Bundle:
+    """`config` is that of the model that it judges. It runs as stored."""
+    try:
+        reward = _open(_companion(config, config.reward_model), headers_only=headers_only, quiet=quiet)
+    except ModelError as error:
+        raise ModelError(f"--reward-model: {error}") from None
+    if reward.sized.head:
+        raise ModelError(f"--reward-model needs a sequence classifier, and {reward.config.model} generates text")
+    return reward
+
+
+def require_head(checkpoint: Checkpoint, program: Program) -> None:
+    if not program.head:
+        raise model_error(checkpoint.name, "only embeds or scores text, and this needs a model that generates it")
+
+
+def _open_draft(config: Config, headers_only: bool, quiet: bool) -> Bundle:
+    """It computes as the main model does, but whole and on one device."""
+    own = replace(_companion(config, config.draft), quant=config.quant)
+    try:
+        draft = _open(own, headers_only=headers_only, quiet=quiet, may_adapt=False)
+        require_head(draft.checkpoint, draft.sized)
+    except ModelError as error:
+        raise ModelError(f"--draft takes `ngram` or a model: {error}") from None
+    return draft
+
+
+def _companion(config: Config, model: str | None) -> Config:
+    assert model
+    return Config(model=model, **{name: getattr(config, name) for name in _SHARED})
+
+
+def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, may_adapt: bool = True) -> Bundle:
+    target = target_format(config.quant) if config.quant else None  # a typing error must not wait for a download
+    revision, token, offline = config.revision, config.hf_token, config.offline
+    adapters = {name: open_adapter(source, token=token, offline=offline) for name, source in config.adapters.items()}
+    if may_adapt and not headers_only:
+        checkpoint, own = open_model_or_adapter(config.model, revision=revision, token=token, offline=offline)
+        adapters = {config.name: own, **adapters} if own else adapters
+    else:
+        opener = open_headers if headers_only else open_checkpoint
+        checkpoint = opener(config.model, revision=revision, token=token, offline=offline)
+    stored = adapt_program(trace(checkpoint), list(adapters.values()))
+    if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
+        log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
+    sized = quantize_program(stored, target, 1, report=not quiet, sizes_only=True) if target else stored
+    return Bundle(config, checkpoint, adapters, stored, sized)
