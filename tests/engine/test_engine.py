@@ -12,6 +12,7 @@ from stoker.engine.request import Failed, Request, SamplingParams
 from stoker.engine.stopping import StopStrings
 from stoker.errors import EngineError, RequestError
 from stoker.llm.loading import load_model
+from tests.fleet.services import wait_for
 from tests.tiny import VOCAB, oracle_logprobs, random_tokens, save_tiny
 
 PROMPT, EOS = random_tokens(20), 257
@@ -147,3 +148,19 @@ def test_stats_count_what_ran_and_a_flush_forgets_it(saved):
     assert engine.stats().generated_tokens == 9
     with pytest.raises(EngineError, match="closed"):
         engine.flush_cache()
+
+
+def test_the_latest_conversation_is_kept_whole_while_there_is_room(saved):
+    with stoker.LLM(saved[0], kv_cache_memory="2MiB") as llm:
+        turn = random_tokens(llm.max_model_len - 40)
+        llm.generate(turn, max_tokens=1)
+        assert llm.generate([*turn, 1, 2, 3], max_tokens=1).cached_tokens == len(turn)
+
+
+def test_idle_prefixes_give_way_when_the_machine_runs_short(saved, monkeypatch):
+    monkeypatch.setattr("stoker.engine.engine._LOOK_SECONDS", 0.01)
+    with stoker.LLM(saved[0]) as llm:
+        llm.generate(PROMPT, max_tokens=1)
+        assert llm.generate(PROMPT, max_tokens=1).cached_tokens
+        monkeypatch.setattr("stoker.llm.assembly.available_memory", lambda: 0)
+        wait_for(lambda: not llm._model.engine.stats().cache_used_bytes, "the cache to empty")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stoker.engine.cache import slots
-from stoker.engine.cache.blocks import Cache, CacheBudget
+from stoker.engine.cache.blocks import Cache, CacheBudget, CacheLimit
 from stoker.engine.request import Failed, Group, Media, Probe
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
@@ -99,10 +99,13 @@ def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(overlap, ki
         if core.tasks and rng.random() < 0.02:
             core.abort(name := rng.choice(list(core.tasks)))
             del requests[name]
+        if seed % 3 == 1 and rng.random() < 0.1:
+            core.scheduler.limit(CacheLimit(*rng.choices([0, 1, budget.total // 3, budget.total], k=2)))
         earlier = earlier[-6:] + [[max(0, token) for token in each.tokens] for each in core.scheduler.running[:1]]
         core.step()
         assert cache.used_bytes <= budget.total
         assert cache.idle_page_bytes <= budget.idle
+    core.scheduler.limit(CacheLimit(cache.limit.running or 1, cache.limit.idle))
     finish(core)
 
     assert all(sum(batch) <= max_tokens and len(batch) <= max_sequences for batch in core.runner.batches)
@@ -252,3 +255,32 @@ def test_salts_share_nothing_and_leave_nothing(layout):
     assert found == [0, 0, 0, 29]
     core.flush_cache()
     assert not core.scheduler.cache._tree._roots
+
+
+def test_a_limit_leaves_the_oldest_sequence_running_and_zero_leaves_none():
+    core = new_core(FULL, AMPLE)
+    first, second = (add(core, str(seed), tokens(20, seed), max_tokens=30) for seed in (1, 2))
+    for _ in range(10):
+        core.step()
+    core.scheduler.limit(CacheLimit(running=1, idle=0))
+    core.step()
+    assert [each.task.id for each in core.scheduler.running] == ["1"]
+    core.scheduler.limit(CacheLimit(running=0, idle=0))
+    finish(core)
+    assert (core.stats().cache_used_bytes, first[-1].finish_reason, second[-1].finish_reason) == (0, None, None)
+    core.scheduler.limit(CacheLimit())
+    finish(core)
+    assert (len(first), len(second)) == (31, 31)
+
+
+def test_eviction_does_not_look_at_running_pages_again_and_again(monkeypatch):
+    running, idle = 400, 100  # pages
+    core = new_core(FULL, CacheBudget(10 * (running + idle + 8), 10**6), max_tokens=10**4)
+    add(core, "running", tokens(4 * running), max_tokens=4 * idle)
+    core.step()
+    add(core, "finished", tokens(4 * idle, seed=1), max_tokens=1)
+    looks, in_use = [], slots.SlotPool.in_use
+    monkeypatch.setattr(slots.SlotPool, "in_use", lambda pool, slot: looks.append(slot) or in_use(pool, slot))
+    finish(core)
+    assert core.stats().preemptions == 0
+    assert idle // 2 < len(looks) <= running + 2 * idle

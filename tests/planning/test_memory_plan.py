@@ -20,9 +20,10 @@ def test_the_context_is_the_models_own_as_far_as_memory_allows():
     assert plan(GIB + 126 * MIB, window=1024).context == 131072
 
 
-def test_idle_prefixes_have_a_budget():
-    assert plan(64 * GIB).idle_bytes == 2 * GIB
-    assert plan(64 * GIB, kv_cache_memory=GIB).idle_bytes == GIB // 8
+def test_idle_prefixes_may_fill_the_cache_unless_they_are_given_a_budget():
+    assert plan(64 * GIB).idle_bytes == plan(64 * GIB).cache_bytes
+    assert plan(64 * GIB, kv_cache_memory=GIB).idle_bytes == GIB
+    assert plan(64 * GIB, prefix_cache_memory=GIB).idle_bytes == GIB
     assert plan(64 * GIB, prefix_cache=False).idle_bytes == 0
 
 

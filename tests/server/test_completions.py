@@ -99,3 +99,10 @@ def test_a_stop_string_is_reported_and_left_out(client):
 def test_an_impossible_token_has_a_finite_logprob(llm):
     (entry,) = chat_logprobs(llm._model.tokenizer, [Logprob(5, -math.inf, ((6, -math.inf),))])["content"]
     assert entry["logprob"] == entry["top_logprobs"][0]["logprob"] == -9999.0
+
+
+def test_a_reply_with_no_length_of_its_own_ends_at_the_bound(served, monkeypatch):
+    monkeypatch.setattr("stoker.server.reply_size.MAX_REPLY_LOGPROBS", 24)
+    body = {"model": NAME, "prompt": "One", "max_tokens": -1, "n": 2, "logprobs": 2, "ignore_eos": True}
+    choices = served.http.post("/v1/completions", json=body).json()["choices"]
+    assert [(len(each["logprobs"]["tokens"]), each["finish_reason"]) for each in choices] == [(4, "length")] * 2

@@ -15,6 +15,8 @@ from stoker.planning.hardware import Hardware
 from stoker.planning.sharing import share_out
 from stoker.server.pool import Pool
 from tests import process
+from tests.encoders import save_embedder
+from tests.fleet.services import wait_for
 from tests.server.harness import PATIENCE, error_of, serving_pool
 from tests.tiny import oracle_logprobs, random_tokens, save_tiny
 
@@ -99,12 +101,34 @@ def test_a_model_that_breaks_after_the_start_fails_alone(models, tmp_path):
         ({"alias": ("gpt-*=c",)}, ConfigError, "NAME among a, b"),
         ({"memory_budget": 1000}, ConfigError, "a, within a --memory-budget of 1 KiB: .* needs"),
         ({"memory_budget": 1 << 60}, ConfigError, "memory_budget is more than"),
-        ({"max_model_len": 4096}, ConfigError, "a: .*4096"),
+        ({"max_model_len": 4096, "extra_model": ()}, ConfigError, "4096, but the model's own context"),
     ],
 )
 def test_mistakes_are_found_at_the_start(models, settings, kind, cause):
     with pytest.raises(kind, match=cause):
         Pool.open(config_of(models, **settings))
+
+
+def test_caches_shrink_before_a_model_is_unloaded(models):
+    shares = shares_of(config_of(models, kv_cache_memory=4 * MIB).each_model(), None)
+    budget = sum(each.total - each.elastic for each in shares) + 2 * MIB
+    with served_from(config_of(models, memory_budget=budget)) as served:
+        entries = served.pool.entries
+        assert sum(each.reserved for each in entries) > budget
+        for seed in range(24):
+            body = {"model": "ab"[seed % 2], "prompt": random_tokens(300, seed), "max_tokens": 1}
+            served.http.post("/v1/completions", json=body).raise_for_status()
+        wait_for(lambda: sum(each.report()["cache_used_bytes"] for each in entries) <= 2 * MIB, "caches to shrink")
+        again = served.http.post("/v1/completions", json=body).json()
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 299
+        assert [each.loads for each in entries] == [1, 1]
+
+
+def test_settings_for_several_models_apply_as_far_as_they_suit_each(models, tmp_path):
+    save_embedder(tmp_path, max_position_embeddings=64)
+    with served_from(config_of(models, extra_model=(f"b={tmp_path}",), max_model_len=512, draft="ngram")) as served:
+        served.http.post("/v1/embeddings", json={"model": "b", "input": "a"}).raise_for_status()
+        assert [(card.id, card.max_model_len) for card in served.client.models.list()] == [("a", 512), ("b", 64)]
 
 
 def test_caches_share_the_budget(models):

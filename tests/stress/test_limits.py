@@ -1,6 +1,7 @@
 """What is over a limit is refused by name, within a cap on the server's memory and processor time."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -46,6 +47,9 @@ OVER = {
     "schema": (TEXT, lambda: {"prompt": "a", "json_schema": {"const": "a" * MAX_SOURCE}}, f"limit of {MAX_SOURCE}"),
     "repetition": (TEXT, lambda: {"prompt": "a", "regex": "((a{1000}){1000}){1000}(?<=a)"}, "regex cannot be used"),
     "questions": (DECIDE, lambda: {"state": "a", "questions": dict.fromkeys(range(200_000), NOUL)}, "4096"),
+    "logprobs": (TEXT, lambda: {"prompt": [1] * 2000, "echo": True, "n": 128, "logprobs": 128}, "limit of 1048576"),
+    "tokens": (TEXT, lambda: {"prompt": ["a"] * 4096, "max_tokens": 2000}, "limit of 2097152"),
+    "tokenizing": ("/tokenize", lambda: {"prompt": "1," * 7_000_000}, "over 2097152 tokens"),
     "inputs": ("/v1/embeddings", lambda: {"input": ["a"] * 1_000_000}, "4096"),
 }
 
@@ -58,6 +62,18 @@ def test_a_refusal_names_the_limit_and_costs_little(server, name):
     assert status == 400 and cause in json.dumps(answer), answer
     assert sum(psutil.Process(process.pid).cpu_times()[:2]) - before < MOST_CPU_SECONDS
     assert memory(process, "VmHWM") < MOST_BYTES
+
+
+@pytest.mark.slow
+def test_tokenising_takes_bounded_memory_in_all_routes_together(server):
+    def chat(megabytes):
+        return {"model": BASE, "messages": [{"role": "user", "content": "1,23,456\n" * (megabytes * 110_000)}]}
+
+    with ThreadPoolExecutor(13) as threads:
+        counting = threads.submit(ask, server[0], "/v1/messages/count_tokens", chat(12))
+        refusals = threads.map(lambda _: ask(server[0], CHAT, chat(1))[0], range(12))
+    assert (set(refusals), counting.result()[1]["input_tokens"] > 10**7) == ({400}, True)
+    assert memory(server[1], "VmHWM") < MOST_BYTES
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])

@@ -16,7 +16,7 @@ from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Request, SamplingParams
 from stoker.errors import RequestError
 
-# Tokenising takes about a hundred times a text's size in memory, so a longer one is first judged by its start.
+# Tokenising this much takes up to a second, so a longer text is first judged by its start.
 SAMPLE_CHARACTERS = 2**20
 
 
@@ -89,7 +89,7 @@ class Prompter:
 
     def refuse_huge(self, text: str) -> None:
         if len(text) > SAMPLE_CHARACTERS:
-            count, limit = len(self.tokenize(text[:SAMPLE_CHARACTERS])), self.engine.max_model_len
+            count, limit = self.tokenizer.count(text[:SAMPLE_CHARACTERS]), self.engine.max_model_len
             if count > 2 * limit:
                 message = f"prompt is too long: {count} tokens > {limit}, in its first {SAMPLE_CHARACTERS} characters"
                 raise RequestError(message, "prompt", "context_length_exceeded")

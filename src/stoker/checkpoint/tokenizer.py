@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +13,7 @@ import tokenizers
 from tokenizers import decoders
 
 from stoker.checkpoint.files import model_error
+from stoker.checkpoint.windows import WINDOW, token_runs, working
 from stoker.errors import ModelError, RequestError
 
 SPACE_MARK = "▁"
@@ -156,35 +157,74 @@ class Tokenizer:
         self.stop_ids: frozenset[int] = frozenset(i for i in stop_ids if i is not None and 0 <= i < self.vocab_size)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        _require_unicode(text)
-        backend, renumbered = self._unbreaking if TOKEN_BREAK in text else (self.backend, None)
-        if len(text) < _LONG_TEXT:
-            encoding = backend.encode(text, add_special_tokens=add_special_tokens)
-        else:  # only the batch calls release the GIL
-            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return [renumbered.get(each, each) for each in ids] if renumbered else ids
+        if len(text) <= WINDOW:
+            return self._encode_short([text], add_special_tokens)[0]
+        before, after = self.frame if add_special_tokens else ([], [])
+        ids, shared = list(before), dict[int, int]()
+        for run in self.runs(text):
+            ids += map(shared.setdefault, run, run)  # an object for each would take five times the memory
+        ids += after
+        return ids
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """Without special tokens, and on several threads."""
-        if sum(map(len, texts)) < _LONG_TEXT or any(TOKEN_BREAK in text for text in texts):
-            return [self.encode(text, add_special_tokens=False) for text in texts]
+        encoded: list[list[int]] = []
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            apart = len(text) > WINDOW or TOKEN_BREAK in text
+            if apart or size + len(text) > WINDOW:
+                encoded += self._encode_short(batch, False)
+                batch, size = [], 0
+            if apart:
+                encoded.append(self.encode(text, add_special_tokens=False))
+            else:
+                batch.append(text)
+                size += len(text)
+        return encoded + self._encode_short(batch, False)
+
+    def runs(self, text: str) -> Iterator[list[int]]:
+        """Its tokens a few at a time, without special ones, for a caller that need not keep them."""
+        if len(text) <= WINDOW:
+            return iter(self._encode_short([text], False))
+        _require_unicode(text)
+        backend, renumbered = self._unbreaking if TOKEN_BREAK in text else (self.backend, {})
+        return (_renumber(run, renumbered) for run in token_runs(backend, text))
+
+    def count(self, text: str) -> int:
+        return sum(map(len, self.runs(text)))
+
+    def _encode_short(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """Together they fit in a window."""
         for text in texts:
             _require_unicode(text)
-        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        backend, renumbered = self._unbreaking if any(TOKEN_BREAK in text for text in texts) else (self.backend, {})
+        if (size := sum(map(len, texts))) < _LONG_TEXT:
+            encodings = [backend.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+            return [_renumber(each.ids, renumbered) for each in encodings]
+        with working if size > WINDOW // 8 else nullcontext():  # only the batch calls release the GIL
+            encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            return [_renumber(each.ids, renumbered) for each in encodings]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before a text, and after it."""
+        sample = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
     @cached_property
     def _unbreaking(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A reference that shares the vocabulary, and drops each break once it has looked for the added tokens.
+        """A twin that shares the vocabulary, and drops each break once it has looked for the added tokens.
 
         With it, the real id of each added token that it numbers differently.
         """
-        own, reference = self.backend, tokenizers.Tokenizer(self.backend.model)
+        own, twin = self.backend, tokenizers.Tokenizer(self.backend.model)
         steps = [tokenizers.normalizers.Replace(TOKEN_BREAK, ""), *([] if own.normalizer is None else [own.normalizer])]
-        reference.normalizer = tokenizers.normalizers.Sequence(steps)
-        reference.pre_tokenizer, reference.post_processor = own.pre_tokenizer, own.post_processor
+        twin.normalizer = tokenizers.normalizers.Sequence(steps)
+        twin.pre_tokenizer, twin.post_processor = own.pre_tokenizer, own.post_processor
         added = dict(sorted(own.get_added_tokens_decoder().items()))
-        reference.add_tokens(
+        twin.add_tokens(
             [
                 tokenizers.AddedToken(
                     each.content,
@@ -196,8 +236,8 @@ class Tokenizer:
                 for each in added.values()
             ]
         )
-        ids = ((reference.token_to_id(each.content), real) for real, each in added.items())
-        return reference, {theirs: real for theirs, real in ids if theirs is not None and theirs != real}
+        ids = ((twin.token_to_id(each.content), real) for real, each in added.items())
+        return twin, {theirs: real for theirs, real in ids if theirs is not None and theirs != real}
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         stream = self.stream((), skip_special_tokens=skip_special_tokens)
@@ -224,6 +264,10 @@ class Tokenizer:
             return b"" if skipped else self.token_bytes(token_id)
 
         return TextStream(token_bytes, strip_space=self._spelling.space_prefix and not any(map(token_bytes, prompt)))
+
+
+def _renumber(ids: list[int], changes: Mapping[int, int]) -> list[int]:
+    return [changes.get(each, each) for each in ids] if changes else ids
 
 
 def _require_unicode(text: str) -> None:

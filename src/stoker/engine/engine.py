@@ -4,14 +4,16 @@ import atexit
 import logging
 import random
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from stoker.backends.runner import Runner
 from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.engine.cache.blocks import CacheLimit
 from stoker.engine.core import Core
 from stoker.engine.interface import Stats
 from stoker.engine.request import Event, Failed, Request
@@ -20,20 +22,30 @@ from stoker.engine.validation import Checker, Limits
 from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
+_LOOK_SECONDS = 1.0
+_Message = Task | str | CacheLimit | threading.Event | None  # work, abort, limit, flush, end
 
 
 class Engine:
     """Every method may be called from any thread."""
 
     def __init__(
-        self, core: Core, tokenizer: Tokenizer, defaults: Mapping[str, Any], limits: Limits, seed: int | None = None
+        self,
+        core: Core,
+        tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
+        limits: Limits,
+        seed: int | None = None,
+        shortage: Callable[[], int] | None = None,
     ) -> None:
+        """`shortage` says how many bytes the machine lacks, where the cache takes memory only as it fills."""
+        self._shortage, self._next_look = shortage, 0.0
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self.checker = Checker(limits, tokenizer)
         self._tokenizer, self.defaults = tokenizer, defaults
         self._seeds = None if seed is None else random.Random(seed)
-        self._inbox: SimpleQueue[Task | str | threading.Event | None] = SimpleQueue()  # work, abort, flush, end
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._core: Core | None = core
         self._last_stats = Stats()
         self._lock = threading.RLock()
@@ -78,6 +90,9 @@ class Engine:
         core = self._core
         return core.stats() if core else self._last_stats
 
+    def limit_cache(self, limit: CacheLimit) -> None:
+        self._inbox.put(limit)
+
     def flush_cache(self) -> None:
         """Forgets every idle prefix. It waits for the step in progress."""
         done = threading.Event()
@@ -121,17 +136,32 @@ class Engine:
 
     def _receive(self, core: Core) -> bool:
         """Takes in every message, and waits for one while there is nothing to run."""
+        self._yield_memory(core)
         while not core.busy or not self._inbox.empty():
-            message = self._inbox.get()
+            try:
+                watching = self._shortage and core.scheduler.cache.idle_bytes
+                message = self._inbox.get(timeout=_LOOK_SECONDS if watching else None)
+            except Empty:
+                self._yield_memory(core)
+                continue
             if message is None:
                 return False
             if isinstance(message, Task):
                 core.add(message)
             elif isinstance(message, str):
                 core.abort(message)
+            elif isinstance(message, CacheLimit):
+                core.scheduler.limit(message)
             else:
                 try:
                     core.flush_cache()
                 finally:
                     message.set()
         return True
+
+    def _yield_memory(self, core: Core) -> None:
+        """Idle prefixes may fill what was free at the start, so they give way when other programs want it."""
+        if self._shortage and (now := time.monotonic()) >= self._next_look:
+            self._next_look, cache = now + _LOOK_SECONDS / 2, core.scheduler.cache
+            if cache.idle_bytes and (lacking := self._shortage()) > 0:
+                cache.flush(cache.idle_bytes - lacking)

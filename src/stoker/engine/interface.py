@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from stoker.engine.cache.blocks import CacheLimit
 from stoker.engine.request import Event, Request
 
 
@@ -49,6 +50,9 @@ class AnyEngine(Protocol):
     def abort(self, request_id: str) -> None: ...
 
     def stats(self) -> Stats: ...
+
+    def limit_cache(self, limit: CacheLimit) -> None:
+        """It does not wait."""
 
     def flush_cache(self) -> None: ...
 

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from stoker.engine import process_messages as messages
+from stoker.engine.cache.blocks import CacheLimit
 from stoker.engine.interface import Stats
 from stoker.engine.request import Delta, Event, Failed, Request
 from stoker.errors import EngineError, StokerError
@@ -154,6 +155,9 @@ class ProcessEngine:
     def stats(self) -> Stats:
         """As the child last reported them. They start again with each child."""
         return self._stats
+
+    def limit_cache(self, limit: CacheLimit) -> None:
+        self._child.post(messages.Call(None, "limit_cache", (limit,)))
 
     def flush_cache(self) -> None:
         self._call("flush_cache")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
-from stoker.engine.cache.blocks import BlockTable, Cache
+from stoker.engine.cache.blocks import BlockTable, Cache, CacheLimit
 from stoker.engine.cache.prefix_tree import common_length
 
 # Recurrent state is also saved this often, for prompts that carry no marks.
@@ -95,12 +95,18 @@ class Scheduler:
         self.on_leave: Callable[[Sequence], None] = lambda _: None
 
     def __bool__(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.running or (self.waiting and self.cache.limit.running))
 
     def add(self, sequence: Sequence, turn: int = 0) -> None:
         """Clients take turns, so one with thousands of prompts does not hold up the next."""
         sequence.place = self._reached + 1 + turn
         insort(self.waiting, sequence, key=lambda each: each.place)
+
+    def limit(self, limit: CacheLimit) -> None:
+        if limit.running > 2 * self.cache.limit.running:  # a little more room would only see it preempted again
+            self._refused = None
+        self.cache.limit = limit
+        self.cache.trim()
 
     def add_group(self, sequences: list[Sequence]) -> None:
         """Those of one root compute their common prefix once."""
@@ -119,6 +125,10 @@ class Scheduler:
         """Sequences and how many tokens of each, with room made for them."""
         while len(self.running) > self.max_sequences:
             self.preempt(self.running[-1])
+        while self.cache.over_limit and len(self.running) > bool(self.cache.limit.running):
+            self.preempt(youngest := self.running[-1])
+            self._refused = youngest if self.running else None
+            self.cache.trim()
         for prefix in self._prefixes[:]:
             self._tend(prefix)
         self._admit()
@@ -188,7 +198,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         vacancies = self.max_sequences - len(self.running)
-        if not vacancies or not self.waiting:
+        if not vacancies or not self.waiting or not self.cache.limit.running:
+            return
+        if self.running and self.cache.over_limit:
             return
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         # Forks and whole texts come in crowds. They take no memory until a step has room for them.

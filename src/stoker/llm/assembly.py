@@ -29,10 +29,12 @@ from stoker.planning.plan import Placement, Plan
 from stoker.system.interpreter import starting_up
 from stoker.system.memory import return_free_heap
 from stoker.system.progress import Progress, no_progress
+from stoker.system.resources import available_memory
 
 log = logging.getLogger("stoker")
 
 _DRAFT_STEP_TOKENS = 256  # streams wait while the draft model catches up with a prompt
+_MOST_LEFT_FREE = 2 << 30  # with less RAM than this, or than a sixteenth of what was free, idle prefixes go
 
 
 class Assembled(NamedTuple):
@@ -62,7 +64,9 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
     may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
     core = new_core(runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program)
-    engine = Engine(core, tokenizer, bundle.checkpoint.generation, limits, config.seed)
+    reserve = min(_MOST_LEFT_FREE, plan.hardware.ram // 16)
+    shortage = (lambda: reserve - available_memory()) if placement.native else None
+    engine = Engine(core, tokenizer, bundle.checkpoint.generation, limits, config.seed, shortage)
     return engine, Assembled(replace(plan, placement=placement), tokenizer)
 
 
@@ -115,7 +119,7 @@ def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
 def _speculator(bundle: Bundle, placement: Placement | None, progress: Progress) -> Speculator | None:
     config, draft = bundle.config, bundle.draft
     if not draft or not placement:
-        return Speculator([Lookup()], config.draft_tokens) if config.draft else None
+        return Speculator([Lookup()], config.draft_tokens) if config.draft and bundle.sized.head else None
     runner, memory = build_runner(draft.config, draft.program, placement, progress), placement.memory
     cache, context = Cache(runner.layout, runner, CacheBudget.of(memory)), min(memory.context, draft.program.context)
     model = DraftModel(runner, cache, context, min(_DRAFT_STEP_TOKENS, placement.step_tokens))

@@ -20,6 +20,7 @@ from stoker.llm.bundle import Bundle, open_bundle
 from stoker.llm.model import Model, Variant
 from stoker.llm.report import describe_loaded
 from stoker.planning.devices import find_hardware
+from stoker.planning.hardware import Hardware
 from stoker.planning.plan import Allowance, Plan
 from stoker.planning.planner import plan_model, warnings_of
 from stoker.planning.torch_build import require_torch
@@ -31,13 +32,15 @@ log = logging.getLogger("stoker")
 
 
 @starting_up()
-def load_model(config: Config, *, progress: bool = False, allowance: Allowance | None = None) -> Model:
+def load_model(
+    config: Config, *, progress: bool = False, allowance: Allowance | None = None, hardware: Hardware | None = None
+) -> Model:
     if config.node_rank:
         raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
     check_folders(config)
     if config.tensor_parallel_size > 1:
         require_torch("tensor_parallel_size")
-    hardware = find_hardware(config)
+    hardware = hardware or find_hardware(config)
     bundle = open_bundle(config)
     plan = plan_model(bundle.outline, hardware, allowance or Allowance())
     return build(bundle, plan, transient_bar if progress else no_progress)

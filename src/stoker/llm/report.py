@@ -19,7 +19,7 @@ def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, secon
     yield from describe_plan(bundle, plan)
     if "vision_config" in checkpoint.config:
         yield "Images", tower if isinstance(tower, str) else tower.describe()
-    if config.draft:
+    if config.draft and bundle.sized.head:
         yield "Draft", _describe_draft(bundle, plan.placement.memory.context)
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
         yield "Defaults", f"{defaults}, from the model"

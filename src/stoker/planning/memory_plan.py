@@ -8,7 +8,7 @@ from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.cache import CacheLayout
 
-_MAX_IDLE_BYTES = 2 << 30
+_MAX_SNAPSHOT_BYTES = 2 << 30  # one is taken every 512 tokens, and few of those are ever used
 SHARE_OF_FREE = 0.8
 SHORTEST_CONTEXT = 256
 
@@ -59,9 +59,11 @@ def plan_memory(config: Config, layout: CacheLayout, own_context: int, model_byt
             f"kv_reserve_tokens needs {human(needs(reserved))} of KV cache, and the {human(cache)} available "
             f"holds {bisect_right(range(1, reserved), cache, key=needs)} tokens"
         )
-    idle = min(_MAX_IDLE_BYTES, cache // 8) if config.prefix_cache_memory is None else config.prefix_cache_memory
+    idle = cache if config.prefix_cache_memory is None else config.prefix_cache_memory
     idle = min(idle, cache) if config.reuses_prefixes else 0
     snapshots = idle // 2 if layout.state_bytes else 0
     if config.prefix_cache_n:
         snapshots = min(snapshots, config.prefix_cache_n * layout.state_bytes)
+    elif config.prefix_cache_memory is None:
+        snapshots = min(snapshots, max(_MAX_SNAPSHOT_BYTES, 16 * layout.state_bytes))
     return MemoryPlan(config.max_model_len or fits, cache, idle, snapshots)

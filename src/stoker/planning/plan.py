@@ -29,12 +29,16 @@ class ModelOutline:
 
 @dataclass(frozen=True)
 class Allowance:
-    """What a model in company is kept to, where its own settings say nothing. By default it may take all."""
+    """What a model is kept to under a budget, where its own settings say nothing. By default it may take all.
+
+    Among `several` models, its settings were given for all of them, and apply as far as they suit it.
+    """
 
     cache_bytes: int | None = None
     expert_bytes: int | None = None
     gpu_fraction: float | None = None
     images: bool = True
+    several: bool = False
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ def warnings_of(config: Config, plan: Plan) -> list[str]:
 
 
 def _settings(model: ModelOutline, allowance: Allowance) -> Config:
+    model = suited(model) if allowance.several else model
     config, program = model.config, model.program
     if config.draft and not program.head:
         raise ConfigError(f"{config.model} does not generate text, so it has no use for --draft")
@@ -51,6 +52,14 @@ def _settings(model: ModelOutline, allowance: Allowance) -> Config:
         expert_memory=config.expert_memory or allowance.expert_bytes,
         gpu_memory_utilization=allowance.gpu_fraction or config.gpu_memory_utilization,
     )
+
+
+def suited(model: ModelOutline) -> ModelOutline:
+    """With settings that were given for several models: the context is a cap, and only one that generates drafts."""
+    config, program = model.config, model.program
+    context = config.max_model_len and min(config.max_model_len, program.context)
+    draft = config.draft if program.head or model.draft else None
+    return replace(model, config=replace(config, max_model_len=context, draft=draft))
 
 
 def step_tokens_of(model: ModelOutline) -> int | None:

@@ -8,7 +8,7 @@ from stoker.errors import ConfigError
 from stoker.graph.cache import CacheMap
 from stoker.planning.hardware import Hardware
 from stoker.planning.plan import Allowance, ModelOutline, Plan
-from stoker.planning.planner import plan_model, step_tokens_of
+from stoker.planning.planner import plan_model, step_tokens_of, suited
 
 # Room for a coding agent's prompt. A model gets this much even if others must leave to make way for it.
 _PROMISED_CONTEXT = 32768
@@ -17,7 +17,7 @@ _SHARE_OF_FREE = 0.9
 
 @dataclass(frozen=True)
 class Share:
-    """What a model holds of the budget while it is loaded, and its context.
+    """The most that a model takes of the budget, and its context. `elastic` of that is taken only as its cache fills.
 
     Each load is planned anew within the `allowance`, since which GPU is emptiest depends on what is loaded then.
     """
@@ -26,6 +26,7 @@ class Share:
     allowance: Allowance
     context: int
     generates: bool = True
+    elastic: int = 0
 
 
 def budget_of(asked: int | None, hardware: Hardware) -> int:
@@ -37,14 +38,16 @@ def budget_of(asked: int | None, hardware: Hardware) -> int:
 
 def share_out(models: Sequence[ModelOutline], hardware: Hardware, asked: int | None) -> list[Share]:
     """If the models that can have company all fit at once, their caches get equal parts of what is left over."""
-    budget = budget_of(asked, hardware)
+    budget, several = budget_of(asked, hardware), len(models) > 1
+    models = [suited(model) if several else model for model in models]
     least = [_in_company(model, hardware, budget) for model in models]
     company = [share.total for share in least if share]
     spare = max(0, budget - sum(company)) // max(1, len(company))
-    return [
+    shares = [
         (_in_company(model, hardware, budget, spare) or share) if share else _alone(model, hardware, asked)
         for model, share in zip(models, least, strict=True)
     ]
+    return [replace(share, allowance=replace(share.allowance, several=several)) for share in shares]
 
 
 def cache_for(model: ModelOutline, context: int) -> int:
@@ -90,7 +93,11 @@ def _alone(model: ModelOutline, hardware: Hardware, asked: int | None) -> Share:
 
 
 def _share(model: ModelOutline, plan: Plan, total: int, allowance: Allowance) -> Share:
-    return Share(total, allowance, plan.placement.memory.context, bool(model.program.head))
+    memory, grows = plan.placement.memory, plan.placement.native and not plan.hardware.gpus
+    elastic = total - _counted(plan) + memory.cache_bytes
+    # One that was planned for the whole machine may have most of its cache beyond the budget.
+    grows = grows and 2 * elastic >= memory.cache_bytes
+    return Share(total, allowance, memory.context, bool(model.program.head), elastic * grows)
 
 
 def _counted(plan: Plan) -> int:

@@ -1,4 +1,4 @@
-"""The server's models: loaded on demand, and unloaded least recently used under a memory budget."""
+"""The server's models: loaded on demand, and unloaded least recently used once no cache can shrink any more."""
 
 import asyncio
 import gc
@@ -19,7 +19,9 @@ from stoker.llm.bundle import open_bundle
 from stoker.llm.loading import load_model
 from stoker.llm.model import Model
 from stoker.planning.devices import find_hardware
+from stoker.planning.hardware import Hardware
 from stoker.planning.sharing import Share, budget_of, share_out
+from stoker.server.budget import Holder, cache_limits, overdraft
 from stoker.server.facts import Facts, facts_of
 from stoker.server.http.bodies import unknown_model
 from stoker.server.http.errors import HttpError
@@ -27,6 +29,7 @@ from stoker.system.memory import return_free_heap
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
 _LEVELS = ("running", "waiting", "cache_used_bytes", "cache_idle_bytes", "cache_total_bytes")  # the rest only grow
+_KEEPING_SECONDS = 0.02
 logger = logging.getLogger("stoker")
 
 
@@ -37,6 +40,7 @@ class Entry:
     config: Config
     model: Model | None = None
     share: Share | None = None
+    hardware: Hardware | None = None  # as at the start, where other models give back the RAM that they have taken since
     context: int = 0
     last_used: float = 0.0  # Unix time
     failure: str | None = None  # of the last load
@@ -44,8 +48,9 @@ class Entry:
     earlier: Stats = field(default_factory=Stats)  # the counters of engines that were unloaded
     loading: bool = False
     draining: bool = False
+    paused: bool = False  # its sequences wait until another model's leave room
     waiters: set[asyncio.Future[Model]] = field(default_factory=set)
-    users: set[asyncio.Future[Model]] = field(default_factory=set)
+    users: dict[asyncio.Future[Model], float] = field(default_factory=dict)  # with their times, oldest first
 
     @property
     def name(self) -> str:
@@ -68,6 +73,15 @@ class Entry:
     def reserved(self) -> int:
         return self.share.total if self.share else 0
 
+    @property
+    def holding(self) -> Holder:
+        """What it holds now or, if it is not loaded, what it would hold at first."""
+        elastic = self.share.elastic if self.share else 0
+        stats = self.model.engine.stats() if self.model and elastic else Stats()
+        since = next(iter(self.users.values()), time.time() if self.loading else None)
+        running, idle = stats.cache_used_bytes - stats.cache_idle_bytes, stats.cache_idle_bytes
+        return Holder(self.reserved - elastic, running, idle, since, self.last_used, self.paused)
+
     @cached_property
     def facts(self) -> Facts:
         """May read files, so not for the event loop. They were downloaded at the start."""
@@ -80,7 +94,8 @@ class Entry:
 
     def load(self, *, progress: bool = False) -> Model:
         """Blocks. The caller passes the result to `adopt`."""
-        return load_model(self.config, progress=progress, allowance=self.share.allowance if self.share else None)
+        allowance = self.share.allowance if self.share else None
+        return load_model(self.config, progress=progress, allowance=allowance, hardware=self.hardware)
 
     def adopt(self, model: Model) -> None:
         self.model, self.context, self.failure = model, model.engine.max_model_len, None
@@ -128,6 +143,7 @@ class Pool:
         self._turn = asyncio.Lock()
         self._request_left = asyncio.Event()
         self._loads: dict[Entry, asyncio.Task[None]] = {}
+        self._keeper: asyncio.Task[None] | None = None
         self._stopped = False
 
     @classmethod
@@ -182,11 +198,15 @@ class Pool:
             _admit(entry)
         elif entry not in self._loads:
             self._loads[entry] = asyncio.create_task(self._load(entry))
+        if not self._keeper and self.budget and sum(each.reserved for each in self.entries) > self.budget:
+            self._keeper = asyncio.create_task(self._keep_budget(self.budget))
         try:
             yield ready
         finally:
             entry.waiters.discard(ready)
-            entry.users.discard(ready)
+            entry.users.pop(ready, None)
+            for other in self.entries:
+                other.paused = False
             entry.last_used = time.time()
             self._request_left.set()
 
@@ -250,9 +270,32 @@ class Pool:
         """Idle models before busy ones, and the least recently used first."""
         loaded = sorted((each for each in self.entries if each.model), key=lambda e: (bool(e.users), e.last_used))
         leaving = []
-        while loaded and self.budget and sum(each.reserved for each in (entry, *loaded)) > self.budget:
+        while loaded and self.budget and overdraft([each.holding for each in (entry, *loaded)], self.budget) > 0:
             leaving.append(loaded.pop(0))
         return leaving
+
+    async def _keep_budget(self, budget: int) -> None:
+        """While there are requests, for models whose caches could together outgrow the budget."""
+        try:
+            while any(each.users or each.waiters for each in self.entries):
+                idle = [each for each in self._limit_caches(budget) if not each.users and each.model]
+                holders = [each.holding for each in self.entries if each.model or each.loading]
+                if idle and overdraft(holders, budget) > 0 and not self._turn.locked():
+                    async with self._turn:
+                        await _unload(min(idle, key=lambda each: each.last_used), "to make room for a long request")
+                else:
+                    await asyncio.sleep(_KEEPING_SECONDS)
+            self._limit_caches(budget)
+        finally:
+            self._keeper = None
+
+    def _limit_caches(self, budget: int) -> list[Entry]:
+        present = [each for each in self.entries if each.model or each.loading]
+        for entry, limit in zip(present, cache_limits([each.holding for each in present], budget), strict=True):
+            if entry.model and entry.share and entry.share.elastic:
+                entry.paused = not limit.running
+                entry.model.engine.limit_cache(limit)
+        return present
 
     async def _departure(self) -> None:
         self._request_left.clear()
@@ -268,6 +311,7 @@ def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
     models = [open_bundle(entry.config, quiet=True).outline for entry in entries]
     for entry, share in zip(entries, share_out(models, hardware, config.memory_budget), strict=True):
         entry.share, entry.context = share, share.context
+        entry.hardware = None if hardware.gpus else hardware
     logger.info("Budget   %s: %s", human(budget), ", ".join(f"{each.name} {human(each.reserved)}" for each in entries))
     return budget
 
@@ -275,7 +319,7 @@ def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
 def _admit(entry: Entry) -> None:
     while entry.model and entry.waiters:
         if not (ready := entry.waiters.pop()).done():
-            entry.users.add(ready)
+            entry.users[ready] = time.time()
             ready.set_result(entry.model)
 
 

@@ -1,7 +1,9 @@
 """One cache: the pages and recurrent state of running sequences, and the prefixes that they leave behind."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stoker.backends.runner import NO_PAGE, CacheMemory
 from stoker.engine.cache.prefix_tree import Match, PrefixTree
@@ -27,6 +29,16 @@ class CacheBudget:
         return cls(plan.cache_bytes, plan.idle_bytes, plan.snapshot_bytes, plan.pool_slots)
 
 
+class CacheLimit(NamedTuple):
+    """Bytes within the budget, while other models need the memory. `running` of 0 stops every sequence.
+
+    Any other leaves the oldest sequence what it needs, so that it always finishes.
+    """
+
+    running: int = sys.maxsize
+    idle: int = sys.maxsize
+
+
 @dataclass(eq=False, slots=True)
 class BlockTable:
     """What one sequence holds. Its first `computed` tokens are in there.
@@ -43,7 +55,7 @@ class BlockTable:
 
 class Cache:
     def __init__(self, layout: CacheLayout, memory: CacheMemory, budget: CacheBudget) -> None:
-        self.layout, self.budget = layout, budget
+        self.layout, self.budget, self.limit = layout, budget, CacheLimit()
         capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
         self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
         self._pools = self._all[: len(layout.reaches)]
@@ -70,6 +82,10 @@ class Cache:
     @property
     def available_bytes(self) -> int:
         return self.budget.total - sum((len(pool) - pool.idle) * pool.slot_bytes for pool in self._all)
+
+    @property
+    def over_limit(self) -> bool:
+        return self.limit.running < self.budget.total and self.budget.total - self.available_bytes > self.limit.running
 
     def has_room(self, pages: Sequence[int], states: int = 0) -> bool:
         """Whether so many more pages of each group, and states, would fit once all that is idle had gone."""
@@ -187,9 +203,11 @@ class Cache:
         while self.idle_page_bytes > self.budget.idle and self._tree.evict_pages():
             pass
         self._trim_snapshots(0)
+        if self.limit.idle < self.budget.total:
+            self.flush(self.limit.idle)
 
-    def flush(self) -> None:
-        while self._tree.evict_pages() or self._tree.evict_snapshot():
+    def flush(self, kept_bytes: int = -1) -> None:
+        while self.idle_bytes > kept_bytes and (self._tree.evict_pages() or self._tree.evict_snapshot()):
             pass
 
     def _release_snapshots(self, block_table: BlockTable) -> None:

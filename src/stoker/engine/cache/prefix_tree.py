@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakValueDictionary
 
 from stoker.backends.runner import NO_PAGE
@@ -52,11 +53,17 @@ class PrefixTree:
         self._layout, self._size = layout, layout.page_tokens
         self._pools, self._states = pools[: len(layout.reaches)], pools[-1]
         self._roots: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()  # each lasts while it holds anything
-        # Least recently used first. A node is always more recent than its children.
-        self._nodes: OrderedDict[Node, None] = OrderedDict()
+        self._nodes: dict[Node, None] = {}  # in order, so that eviction is repeatable
+        self._owners: list[dict[int, Node]] = [{} for _ in self._pools]  # by page
+        # Least recently used first. A node that eviction finds in use leaves this queue, so that it is not looked at
+        # for every page. It comes back when a page of its own turns idle, or when its last child goes.
+        self._queue: OrderedDict[Node, None] = OrderedDict()
         self._snapshots: OrderedDict[tuple[Node, Tokens], None] = OrderedDict()
-        # Windowed pages that only a prompt which diverges earlier could use.
-        self._outside_window: OrderedDict[tuple[Node, int], None] = OrderedDict()
+        # Windowed pages that only a prompt which diverges earlier could use, and a queue of them in the same way.
+        self._outside_window: set[tuple[Node, int]] = set()
+        self._outside_queue: OrderedDict[tuple[Node, int], None] = OrderedDict()
+        for group, pool in enumerate(self._pools):
+            pool.on_idle = partial(self._turned_idle, group)
 
     @property
     def snapshots(self) -> int:
@@ -109,11 +116,13 @@ class PrefixTree:
 
     def evict_pages(self) -> bool:
         """Frees some idle memory, the least useful first, and says whether there was any."""
-        for node, group in self._outside_window:
+        while self._outside_queue:
+            node, group = self._outside_queue.popitem(last=False)[0]
             if not self._pools[group].in_use(node.pages[group]):
                 self._forget_page(node, group)
                 return True
-        for node in self._nodes:
+        while self._queue:
+            node = next(iter(self._queue))
             held = [(group, page) for group, page in enumerate(node.pages) if page != NO_PAGE]
             idle = [group for group, page in held if not self._pools[group].in_use(page)]
             if not node.children and len(idle) == len(held):
@@ -124,9 +133,10 @@ class PrefixTree:
                 if self._layout.reaches[group].window:
                     self._forget_page(node, group)
                     return True
+            del self._queue[node]
         # What is left is idle but lies above a page in use. The sequence that holds it loses nothing.
         if self._nodes and any(pool.idle for pool in self._pools):
-            self._remove(next(iter(self._nodes)))
+            self._remove(next(node for node in self._nodes if not node.children))
             return True
         return False
 
@@ -167,6 +177,7 @@ class PrefixTree:
                 self._remove(child)
         child = parent.children[page] = Node(parent, page, [NO_PAGE] * len(self._pools))
         insort(parent.order, page)
+        self._nodes[child] = None
         return child
 
     def _merge(self, node: Node, group: int, table: list[int], index: int) -> None:
@@ -174,7 +185,7 @@ class PrefixTree:
         if own in (NO_PAGE, kept):
             return
         if kept == NO_PAGE:
-            node.pages[group] = pool.keep(own)
+            node.pages[group], self._owners[group][own] = pool.keep(own), node
         elif len(node.tokens) == self._size:
             table[index] = pool.hold(kept)
             pool.release(own)
@@ -182,23 +193,40 @@ class PrefixTree:
     def _note_window(self, node: Node, group: int, end: int, length: int) -> None:
         # A page of margin serves a prompt that differs only in its last tokens.
         if end + self._size <= self._layout.reaches[group].first_key(length):
-            self._outside_window[node, group] = None
+            self._outside_window.add((node, group))
+            self._outside_queue[node, group] = None
         else:
-            self._outside_window.pop((node, group), None)
+            self._leave_outside(node, group)
+
+    def _leave_outside(self, node: Node, group: int) -> None:
+        self._outside_window.discard((node, group))
+        self._outside_queue.pop((node, group), None)
+
+    def _turned_idle(self, group: int, page: int) -> None:
+        node = self._owners[group][page]
+        self._queue[node] = None
+        if (node, group) in self._outside_window:
+            self._outside_queue[node, group] = None
 
     def _touch(self, path: Sequence[Node]) -> None:
         for node in reversed(path):
-            self._nodes[node] = None
-            self._nodes.move_to_end(node)
+            self._queue[node] = None
+            self._queue.move_to_end(node)
 
     def _forget_page(self, node: Node, group: int) -> None:
-        self._outside_window.pop((node, group), None)
+        self._leave_outside(node, group)
+        del self._owners[group][node.pages[group]]
         self._pools[group].forget(node.pages[group])
         node.pages[group] = NO_PAGE
 
     def _remove(self, node: Node) -> None:
         assert node.parent is not None and not node.children
-        del node.parent.children[node.tokens], self._nodes[node]
+        del node.parent.children[node.tokens]
+        del self._nodes[node]
+        self._queue.pop(node, None)
+        if node.parent.parent and not node.parent.children and node.parent not in self._queue:
+            self._queue[node.parent] = None
+            self._queue.move_to_end(node.parent, last=False)
         del node.parent.order[bisect_left(node.parent.order, node.tokens)]
         for group, page in enumerate(node.pages):
             if page != NO_PAGE:

@@ -1,6 +1,7 @@
 """Who holds each page and each recurrent state, and how many bytes that comes to."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from stoker.backends.runner import CacheMemory
 
@@ -20,6 +21,7 @@ class SlotPool:
         self._kept: Counter[int] = Counter()
         self._warm: list[int] = []
         self._cold: list[int] = []
+        self.on_idle: Callable[[int], None] = lambda slot: None
 
     def __len__(self) -> int:
         """Slots that are not free."""
@@ -51,6 +53,8 @@ class SlotPool:
         self._holders[slot] -= 1
         if self._holders[slot] == 0:
             self.idle += 1
+            if self._kept[slot]:
+                self.on_idle(slot)
             self._free_if_unwanted(slot)
 
     def keep(self, slot: int) -> int:

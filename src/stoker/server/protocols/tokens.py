@@ -1,5 +1,8 @@
 """`/tokenize` and `/detokenize`, in vLLM's form."""
 
+from functools import cache, partial
+from itertools import accumulate
+
 import msgspec
 
 from stoker.errors import RequestError
@@ -10,6 +13,7 @@ from stoker.server.protocol import ModelRoute, Protocol
 from stoker.server.protocols.openai.chat import FIELDS as CHAT_FIELDS
 from stoker.server.protocols.openai.chat import conversation_of
 from stoker.server.protocols.openai.logprobs import token_name
+from stoker.server.reply_size import MAX_REPLY_TOKENS
 
 
 class _TokenizeRequest(msgspec.Struct):
@@ -29,12 +33,15 @@ def tokenize(model: Model, body: Json) -> Json:
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is not None:
         Fields(_TokenizeRequest, honoured="model").check(body)
-        ids = model.tokenize(request.prompt, add_special_tokens=request.add_special_tokens is not False)
+        text, special = request.prompt, request.add_special_tokens is not False
     else:
         CHAT_FIELDS.check({name: body[name] for name in body if name not in _TokenizeRequest.__struct_fields__})
-        text = model.render(conversation_of(body))
-        ids = model.tokenize(text, add_special_tokens=bool(request.add_special_tokens))
-    names = [token_name(model.tokenizer, each) for each in ids] if request.return_token_strs else None
+        text, special = model.render(conversation_of(body)), bool(request.add_special_tokens)
+    counts = accumulate(map(len, model.tokenizer.runs(text)))
+    if len(text) > MAX_REPLY_TOKENS // 4 and any(count > MAX_REPLY_TOKENS for count in counts):
+        raise RequestError(f"the text has over {MAX_REPLY_TOKENS} tokens, which is all that a reply may hold", "prompt")
+    ids = model.tokenize(text, add_special_tokens=special)
+    names = list(map(cache(partial(token_name, model.tokenizer)), ids)) if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.engine.max_model_len, "tokens": ids, "token_strs": names}
 
 

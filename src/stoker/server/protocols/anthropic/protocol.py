@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 
 from stoker.errors import RequestError
-from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.pool import Pool
@@ -12,6 +11,7 @@ from stoker.server.protocols.anthropic.errors import anthropic_error
 from stoker.server.protocols.anthropic.reply import MessageExchange
 from stoker.server.protocols.anthropic.request import read_request
 from stoker.server.protocols.blocks.fields import count_tokens
+from stoker.server.reply_size import reply_job
 
 _WIRE_NAMES = {"prompt": "messages", "stop": "stop_sequences", "thinking_budget": "thinking.budget_tokens"}
 
@@ -26,7 +26,7 @@ def _create(model: Model, body: Json) -> MessageExchange:
         stop=[*request.stop_sequences, *stops], thinking_budget=request.thinking_budget if budget is None else budget
     )
     with wire_names(_WIRE_NAMES | request.renamed()):
-        return MessageExchange(model, generate(model, model.chat_request(request.conversation(), params)), request)
+        return MessageExchange(model, reply_job(model, model.chat_request(request.conversation(), params)), request)
 
 
 def _count_tokens(model: Model, body: Json) -> Json:

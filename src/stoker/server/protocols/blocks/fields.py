@@ -43,7 +43,7 @@ class ReplyRequest(GenerationRequest, kw_only=True):
 
 def count_tokens(model: Model, conversation: Conversation) -> int:
     """Counts past the context too: that is how an agent learns that it must compact."""
-    return len(model.tokenize(model.render(conversation), add_special_tokens=False))
+    return model.tokenizer.count(model.render(conversation))
 
 
 def read(item: Json, schema: type[T], where: str) -> T:

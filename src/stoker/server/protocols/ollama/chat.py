@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 
 from stoker.chat.reading import read_conversation
-from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, convert, wire_names
 from stoker.server.http.known import Fields
@@ -13,6 +12,7 @@ from stoker.server.protocols.ollama.fields import HARMLESS, OPTIONS, WIRE_NAMES,
 from stoker.server.protocols.ollama.replies import OllamaExchange, chat_text, finished
 from stoker.server.protocols.openai.chat import TOOLS
 from stoker.server.protocols.openai.history import CALLS, in_standard_form
+from stoker.server.reply_size import reply_job
 
 
 class _Message(msgspec.Struct):
@@ -66,7 +66,7 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         images=True,
     )
     with wire_names(WIRE_NAMES):
-        job = generate(model, model.chat_request(conversation, request.sampling(model)))
+        job = reply_job(model, model.chat_request(conversation, request.sampling(model)))
     return OllamaExchange(job, request.stream, model, chat_text)
 
 

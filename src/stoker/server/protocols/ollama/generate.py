@@ -10,12 +10,12 @@ from stoker.chat.images.markers import with_images
 from stoker.chat.request import ChatRequest
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
-from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, convert, wire_names
 from stoker.server.http.known import Fields
 from stoker.server.protocols.ollama.fields import HARMLESS, OPTIONS, WIRE_NAMES, OllamaRequest
 from stoker.server.protocols.ollama.replies import OllamaExchange, finished, generate_text
+from stoker.server.reply_size import reply_job
 
 
 class _GenerateRequest(OllamaRequest):
@@ -42,7 +42,7 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
         return finished(model.name, generate_text(), "load")
     plain = request.raw or not model.template.source
     with wire_names(WIRE_NAMES):
-        job = generate(model, (_plain if plain else _templated)(model, request))
+        job = reply_job(model, (_plain if plain else _templated)(model, request))
     # Token ids alone cannot bring an image back, so such a reply has no context.
     return (OllamaExchange if plain or request.images else _WithContext)(job, request.stream, model, generate_text)
 

@@ -10,7 +10,6 @@ from stoker.chat.conversation import Conversation
 from stoker.chat.reading import read_conversation
 from stoker.engine.request import Delta, Prefilled
 from stoker.errors import RequestError
-from stoker.llm.generation import generate
 from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.llm.results import Choice, Completion, call_data
@@ -20,6 +19,7 @@ from stoker.server.protocols.openai.envelope import OpenAIExchange, ending
 from stoker.server.protocols.openai.fields import GenerationRequest, generation_fields
 from stoker.server.protocols.openai.history import MESSAGES, in_standard_form
 from stoker.server.protocols.openai.logprobs import chat_logprobs, prompt_logprobs_field
+from stoker.server.reply_size import reply_job
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ def prepare(model: Model, body: Json, reasoning_field: str = "reasoning_content"
     )
     with wire_names({"prompt": "messages", "logprobs": "top_logprobs", **request.renamed()}):
         asked = model.chat_request(conversation_of(body), params, add_special_tokens=request.add_special_tokens)
-        job = generate(model, asked)
+        job = reply_job(model, asked)
     return _ChatExchange(model, job, request, reasoning_field)
 
 

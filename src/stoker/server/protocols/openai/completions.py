@@ -6,7 +6,6 @@ from typing import Any
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.request import Delta, Logprob, Prefilled, Request
 from stoker.errors import RequestError
-from stoker.llm.generation import generate
 from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.llm.results import Choice, Completion
@@ -14,6 +13,7 @@ from stoker.server.http.bodies import Json, choose_model, convert, wire_names
 from stoker.server.protocols.openai.envelope import OpenAIExchange, ending
 from stoker.server.protocols.openai.fields import GenerationRequest, generation_fields
 from stoker.server.protocols.openai.logprobs import PlacedToken, legacy_logprobs, prompt_logprobs_field
+from stoker.server.reply_size import reply_job
 
 MAX_CHOICES = 4096
 
@@ -70,7 +70,7 @@ def prepare(model: Model, body: Json) -> "_CompletionExchange":
     params = request.sampling(prompt_logprobs=for_prompt)
     requests = (model.plain_request(each, params, add_special_tokens=request.add_special_tokens) for each in prompts)
     with wire_names(names):
-        job = generate(model, *requests)
+        job = reply_job(model, *requests, echoes=request.echo)
     echoes = [(each if isinstance(each, str) else model.detokenize(each)) if request.echo else "" for each in prompts]
     return _CompletionExchange(model, job, request, echoes)
 

@@ -52,8 +52,10 @@ def _special_marks(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """1 for each token that the tokenizer added. Empty unless `ids` are its own."""
     if not all(0 <= each < tokenizer.vocab_size for each in ids):
         return []
-    encoded = tokenizer.backend.encode(tokenizer.backend.decode(ids, skip_special_tokens=True))
-    return list(encoded.special_tokens_mask) if encoded.ids == ids else []
+    if tokenizer.encode(tokenizer.backend.decode(ids, skip_special_tokens=True), add_special_tokens=True) != ids:
+        return []
+    before, after = map(len, tokenizer.frame)
+    return [1] * before + [0] * (len(ids) - before - after) + [1] * after
 
 
 def _text(encoding: "Encoding", ids: list[int]) -> str | None:

@@ -4,7 +4,6 @@ from functools import partial
 
 from stoker.config import ServerConfig
 from stoker.errors import RequestError
-from stoker.llm.generation import generate
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
@@ -12,6 +11,7 @@ from stoker.server.protocols.blocks.fields import count_tokens
 from stoker.server.protocols.responses.reply import ResponseExchange
 from stoker.server.protocols.responses.request import no_such_response, read_turn
 from stoker.server.protocols.responses.store import Store
+from stoker.server.reply_size import reply_job
 
 _WIRE_NAMES = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 
@@ -33,7 +33,7 @@ def responses_protocol(config: ServerConfig) -> Protocol:
 def _create(store: Store, model: Model, body: Json) -> ResponseExchange:
     turn = read_turn(body, store)
     with wire_names(_WIRE_NAMES | turn.request.renamed()):
-        job = generate(model, model.chat_request(turn.conversation, turn.request.params()))
+        job = reply_job(model, model.chat_request(turn.conversation, turn.request.params()))
         return ResponseExchange(model, job, turn, store)
 
 
