@@ -9,7 +9,6 @@ at a time, since a shared machine's speed drifts.
 
 import argparse
 import gc
-import inspect
 import json
 import os
 import re
@@ -124,11 +123,10 @@ def measure() -> Iterator[tuple[str, float, int]]:
         while core.scheduler:
             core.step()
 
-    [warm_up] = {"warm_up", "make_ready"} & dict(inspect.getmembers(staged)).keys()  # by commit
     hooks: dict[str, Any] = {
         "kernels_for": lambda *_: kernels,
         "recorders_for": lambda *_: lambda: stub.record,
-        warm_up: mock.Mock(),
+        "make_ready": mock.Mock(),
     }
     with (
         mock.patch.multiple(staged, **hooks),

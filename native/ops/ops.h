@@ -1,4 +1,4 @@
-// Builders of the operations that graph/ops.py describes. Each checks its shapes once, here.
+// Builders of the operations that graph/ops/ describes. Each checks its shapes once, here.
 #pragma once
 
 #include <optional>

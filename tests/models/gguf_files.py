@@ -8,7 +8,7 @@ import tokenizers
 
 from stoker.checkpoint.gguf.architectures import architecture_for
 from stoker.checkpoint.open import open_checkpoint
-from stoker.graph.program import Experts
+from stoker.graph.ops.experts import Experts
 from stoker.models import text_model, trace
 from stoker.models.rope import rope_settings
 from stoker.models.settings import Settings

@@ -2,17 +2,22 @@
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+
+import numpy as np
 
 from stoker.backends.experts.tiers import ExpertTiers
-from stoker.backends.torch import first_start, warm_up
-from stoker.backends.torch.first_start import Verdict
+from stoker.backends.runner import Batch, Chunk, History, Penalties, Readout, Sampling
+from stoker.backends.torch import first_start
+from stoker.backends.torch.batches import Bounds
+from stoker.backends.torch.first_start import BeginStep, Verdict
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.lowering import DeviceResources
 from stoker.backends.torch.runner import TorchRunner
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
+from stoker.graph.tiles import WARM_UP_ROWS
 from stoker.planning.footprint import shape_of
 
 log = logging.getLogger("stoker")
@@ -25,15 +30,17 @@ def make_ready(runner: TorchRunner, resources: DeviceResources, program: Program
     if isinstance(guard, GuardedKernels):
         _check_and_warm_up(runner, guard, resources, program, tiers)
     elif device.place.type != "cpu":
-        warm_up.run_each_size(runner, False, tiers.begin_step)
-        warm_up.run_sampler(runner, False, tiers.begin_step)
+        _run_each_size(runner, False, tiers.begin_step)
+        _run_sampler(runner, False, tiers.begin_step)
     device.empty_cache()
 
 
 def capture_graphs(runner: TorchRunner, tiers: ExpertTiers) -> None:
     """For every strategy that decoding may take, so that a change of strategy captures nothing."""
     for strategy in tiers.strategies:
-        warm_up.capture_graphs(runner, partial(tiers.begin_step, strategy=strategy))
+        for shape in runner.graph_shapes[::-1]:  # the others fit in the largest's memory
+            tiers.begin_step(shape.rows, shape.run_tokens <= 1 + runner.bounds.guesses, strategy)
+            runner.capture(shape)
 
 
 def _check_and_warm_up(
@@ -58,12 +65,12 @@ def _check_and_warm_up(
         _refuse_in_lockstep(runner, wrong, "--no-triton")
         runner.turn_graphs_off()
 
-    warm_up.run_each_size(runner, True, tiers.begin_step)
+    _run_each_size(runner, True, tiers.begin_step)
     capture_graphs(runner, tiers)
     if known is None and not _graphs_are_right(runner, resources, tiers):
         _refuse_in_lockstep(runner, wrong := {_GRAPHS}, "--no-cuda-graphs")
         runner.turn_graphs_off()
-    warm_up.run_sampler(runner, True, tiers.begin_step)
+    _run_sampler(runner, True, tiers.begin_step)
 
     if known is None:
         verdict.remember(wrong)
@@ -88,3 +95,42 @@ def _refuse_in_lockstep(runner: TorchRunner, wrong: set[str], flag: str) -> None
     if runner.in_lockstep:
         names, place = ", ".join(sorted(wrong)), runner.device.place
         raise ConfigError(f"on {place}, {names} differed from the reference, and ranks cannot differ; add {flag}")
+
+
+def _run_each_size(runner: TorchRunner, compiles: bool, begin_step: BeginStep) -> None:
+    """So that every kernel is compiled, and the largest step tried. It writes over the first slot of each pool."""
+    bounds = runner.bounds
+    for rows in _sizes(bounds.rows, compiles):
+        counts = [min(bounds.context, rows - start) for start in range(0, rows, bounds.context)]
+        begin_step(rows, max(counts) <= 1 + bounds.guesses)
+        runner.run_body(_chunks(counts, bounds))
+
+
+def _run_sampler(runner: TorchRunner, compiles: bool, begin_step: BeginStep) -> None:
+    for batch in _sampling(runner, compiles) if runner.has_head else ():
+        begin_step(1, True)
+        runner.step(batch)
+
+
+def _sampling(runner: TorchRunner, compiles: bool) -> Iterator[Batch]:
+    """With every option, as CUDA loads even a kernel of torch's only when it is first used."""
+    allowed = np.full(-(-runner.vocab_size // 32), -1, np.int32)
+    penalties = Penalties(1, 1, 1.1, History(np.zeros(1, np.int32), [0]))
+    for top_k, count in ((0, runner.head_rows), (20, 1)):
+        readout = Readout(0, Sampling(1, top_k, 0.9, 0.01, 0.5), 1, {0: 1}, penalties, allowed)
+        yield Batch(_chunks([1], runner.bounds), [readout] * count)
+    for count in _sizes(runner.head_rows, compiles):
+        chunks = _chunks([1], runner.bounds)
+        if runner.bounds.vocabulary >= runner.vocab_size:  # a later stage has no row for a drawn token
+            chunks[0].drawn = 0
+        yield Batch(chunks, [Readout(0, Sampling(0, 0, 1, 0, 0))] * count)
+
+
+def _sizes(most: int, compiles: bool) -> list[int]:
+    """Largest first, so that the others reuse its memory."""
+    return [most, *(size for size in WARM_UP_ROWS[::-1] if compiles and size < most)]
+
+
+def _chunks(counts: Sequence[int], bounds: Bounds) -> list[Chunk]:
+    groups = len(bounds.layout.reaches)
+    return [Chunk([0] * count, 0, [[0] * bounds.layout.pages(count)] * groups, state=0) for count in counts]

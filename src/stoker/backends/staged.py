@@ -1,5 +1,6 @@
 """Building a runner whose layers are on the torch back end, or spread over several devices."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -18,7 +19,7 @@ from stoker.backends.torch.device import Device
 from stoker.backends.torch.graphs import CudaRecorder, Recorder
 from stoker.backends.torch.guard import GuardedKernels
 from stoker.backends.torch.kernels import Handler, Kernels
-from stoker.backends.torch.lowering import DeviceResources
+from stoker.backends.torch.lowering import DeviceResources, outside_graphs
 from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton import load_kernels
@@ -28,12 +29,15 @@ from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.cache import CacheMap, DeviceCacheMap
+from stoker.graph.ops.experts import Experts
 from stoker.graph.packing import Packer
 from stoker.graph.pipeline import split
-from stoker.graph.program import Experts, Op, Program
+from stoker.graph.program import Op, Program
 from stoker.planning.plan import Placement, Stage
 from stoker.system.memory import SlotMemory
 from stoker.system.progress import Progress, no_progress
+
+log = logging.getLogger("stoker")
 
 
 class StagedRunner(Pipeline):
@@ -233,6 +237,9 @@ class _Builder:
             uploader = Uploader(device, dtype)
             resources = DeviceResources(device, kernels, dtype, uploader, cache, pools, tiered, self._handlers)
             recorders = recorders_for(device, kernels) if part.causal and self._config.cuda_graphs else None
+            if recorders and (names := outside_graphs(part)):
+                log.warning("%s has no Triton kernel, so decoding goes without CUDA graphs.", " and ".join(names))
+                recorders = None
             runner = TorchRunner(part, resources, bounds, self._processed, recorders)
         self._on_torch.append((runner, resources, part))
         return runner

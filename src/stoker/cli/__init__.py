@@ -36,18 +36,6 @@ for command in (tune.tune, chains.chains, merge.merge):
     app.command()(command)
 for command in (decide.decide, eval.eval, calibrate.calibrate, experiment.experiment):
     app.command()(command)
-for command in (
-    bench.speed,
-    bench.load,
-    bench.compare,
-    bench.bw,
-    bench.experts,
-    bench.draft,
-    bench.schema,
-    bench.embed,
-    bench.decide,
-):
-    bench.app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
 app.add_typer(bench.app, name="bench")
 app.add_typer(ctl.app, name="ctl")

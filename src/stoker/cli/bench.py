@@ -30,6 +30,7 @@ Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the results as JSON, for `bench compare`.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+_OneObject = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Rounds = Annotated[int, typer.Option(metavar="N", min=1, help="Times to measure each case.")]
 _REGRESSED, _NOT_COMPARABLE = 1, 2
 _JSON_VERSION = 1
@@ -54,7 +55,7 @@ def quality(
     against: Annotated[str | None, typer.Option(metavar="BASE", help="A model to compare with, run as stored.")] = None,
     chunks: Annotated[int | None, typer.Option(metavar="N", min=1, help="Score only the first N chunks.")] = None,
     context: Annotated[int, typer.Option(metavar="N", min=8, help="Tokens in a chunk.")] = 512,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: _OneObject = False,
 ) -> None:
     """Report perplexity and, against another model, KL divergence and top-token agreement."""
     from stoker.tools.bench.quality import measure_quality
@@ -69,6 +70,7 @@ def quality(
             print(f"{label:<21}{estimate.value:{style}} ± {estimate.standard_error:{style}}")
 
 
+@app.command()
 @with_settings
 def speed(
     config: Config,
@@ -117,6 +119,7 @@ def _row(case: "Case") -> tuple[str, ...]:
     return case.name, f"{rate.median:.1f}", f"{min(rate.rounds):.1f}–{max(rate.rounds):.1f}", *shares
 
 
+@app.command()
 def load(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first that it lists.")] = None,
@@ -175,6 +178,7 @@ def _print_load(report: "Report") -> None:
             print(f"With {case.name}, {count} failed: {cause}")
 
 
+@app.command()
 def compare(
     before: Annotated[Path, typer.Argument(metavar="A.json", help="The baseline.")],
     after: Annotated[Path, typer.Argument(metavar="B.json", help="The results to judge.")],
@@ -207,13 +211,14 @@ def compare(
         raise typer.Exit(_NOT_COMPARABLE)
 
 
+@app.command()
 def bw(
     model: Annotated[str | None, typer.Option(metavar="MODEL", help="Use its experts' shapes, and its file.")] = None,
     quant: Annotated[str | None, typer.Option(metavar="FORMAT", help="Quantise its experts, as `serve` would.")] = None,
     threads: Annotated[str | None, typer.Option(metavar="N", help="Default: the physical cores allowed.")] = None,
     device: Annotated[str | None, typer.Option(metavar="TEXT", help="auto, cpu, cuda, cuda:N or mps.")] = None,
     seconds: Annotated[float, typer.Option(metavar="NUMBER", min=0, max=60, help="For each figure.")] = 1.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: _OneObject = False,
 ) -> None:
     """Measure RAM, disk, PCIe and the expert kernels, alone and contended."""
     from stoker.config.schema import human
@@ -235,13 +240,14 @@ def bw(
             print(f"{'  beside ' + _LABELS[rival]:<30}{rate / 1e9:>9.2f}")
 
 
+@app.command()
 @with_settings
 def experts(
     config: Config,
     text: Annotated[Path, typer.Option(metavar="FILE", help="The text to run.")],
     prompt_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens to prefill.")] = 128,
     decode_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens to run one at a time after.")] = 256,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: _OneObject = False,
 ) -> None:
     """Report speed, disk reads and cache misses on the CPU, with --expert-memory."""
     from stoker.tools.bench.experts import measure_experts
@@ -264,6 +270,7 @@ def experts(
         print(f"{label:<17}{figure}")
 
 
+@app.command()
 @with_settings
 def draft(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
     """Compare decode speed with and without --draft (default: ngram), on a copy-and-edit task and on free prose."""
@@ -274,6 +281,7 @@ def draft(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
         print(f"{result.task:<15}{_line(result.speeds)}; {result.accepted} of {result.drafted} guesses right; {same}")
 
 
+@app.command()
 @with_settings
 def schema(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
     """Compare decode speed with and without a JSON schema."""
@@ -287,6 +295,7 @@ def _line(speeds: "Comparison") -> str:
     return f"{speeds.ratio:.2f}x ({least:.2f} to {most:.2f}): {speeds.changed:.1f} tokens/s against {speeds.plain:.1f}"
 
 
+@app.command()
 @with_settings
 def embed(
     config: Config,
@@ -303,6 +312,7 @@ def embed(
         print(f"{each.name:<30}{each.texts_a_second:8.1f} texts/s  {ratio}  lowest cosine {each.cosine:.5f}")
 
 
+@app.command()
 @with_settings
 def decide(
     config: Config,

@@ -9,7 +9,8 @@ import numpy as np
 from stoker.checkpoint.adapter import Adapter, Update, place_of
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.weight import Weight
-from stoker.graph.program import Embed, GatedLinear, Linear, LowRank, Op, Program, Projection
+from stoker.graph.ops.products import Embed, GatedLinear, Linear, LowRank
+from stoker.graph.program import Op, Program, Projection
 
 _ROWS_COMPARED = 1024
 

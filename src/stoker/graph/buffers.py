@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stoker.graph import program
-from stoker.graph.program import Op, Value
+from stoker.graph.program import Op, Program, Value
 
 _FIXED_SCRATCH = 48 << 20  # logits, and attention's partial results
 
@@ -24,15 +23,7 @@ def assign_buffers(ops: Sequence[Op], kept: Sequence[Value]) -> dict[Value, Valu
     return owners
 
 
-def activation_bytes(traced: program.Program, rows: int) -> int:
-    """The buffers, and the scratch of the hungriest operation: quantised inputs, and each routed use of an expert."""
-
-    def scratch(op: Op) -> int:
-        if isinstance(op, program.Experts):
-            return op.inputs[1].width // 2 * (6 * op.projections[0].weight.rows + 4 * op.outputs[0].width)
-        if isinstance(op, program.EncoderAttention):  # keys and values, in pages that may be half empty
-            return 16 * op.inputs[1].width
-        return 2 * sum(value.width for value in op.inputs)
-
+def activation_bytes(traced: Program, rows: int) -> int:
+    """The buffers, and the scratch of the hungriest operation."""
     buffers = sum(4 * value.width for value in set(assign_buffers(traced.body, [traced.hidden]).values()))
-    return rows * (buffers + max(map(scratch, traced.body))) + _FIXED_SCRATCH
+    return rows * (buffers + max(op.cpu_scratch() for op in traced.body)) + _FIXED_SCRATCH

@@ -1,66 +1,16 @@
 """Where each layer's keys, values and recurrent state lie."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from stoker import _native
 from stoker._native import PAGE_TOKENS
 from stoker.errors import ConfigError
-from stoker.graph.program import Attention, CausalConv, DeltaRule, Op, Program, Reach
+from stoker.graph.ops.attention import Attention
+from stoker.graph.program import Op, Program, Reach, Recurrent
 from stoker.system.memory import PAGE, SlotMemory, round_up
 
 _ALIGNMENT = 256
-_KV_BYTES = {"f16": 2, "f32": 4}
-
-
-class CacheMap:
-    """A page holds its tokens for every layer of its group, so it is copied or given back in one piece."""
-
-    def __init__(self, program: Program, dtype: str = "f16") -> None:
-        self.type = _native.CacheType[dtype]
-        reaches = tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
-        sizes = [0] * (len(reaches) + 1)
-        self.places: dict[Op, tuple[int, int]] = {}  # pool and offset
-        for op in program.body:
-            if isinstance(op, Attention):
-                pool, heads = reaches.index(op.reach), op.inputs[1].width // op.head_size
-                size = heads * _native.head_page_bytes(op.head_size, self.type)
-            elif isinstance(op, CausalConv | DeltaRule):
-                pool, size = len(reaches), round_up(4 * op.state_floats, 64)
-            else:
-                continue
-            self.places[op] = pool, sizes[pool]
-            sizes[pool] += size
-        *page_bytes, state_bytes = (round_up(size, PAGE) for size in sizes)
-        self.layout = CacheLayout(_native.PAGE_TOKENS, reaches, tuple(page_bytes), state_bytes)
-
-    def allocate(self, budget: int) -> list[SlotMemory]:
-        """Any one pool may come to take the whole budget. Address space costs nothing."""
-        return [SlotMemory(max(1, budget // size), size) for size in self.layout.slot_bytes]
-
-
-def cache_bytes(op: Op, kv_cache_dtype: str) -> int:
-    """An operation's share of one page or state."""
-    if kv_cache_dtype not in _KV_BYTES:
-        raise ConfigError(f"kv_cache_dtype {kv_cache_dtype} needs the native back end; with torch, use f16 or f32")
-    if isinstance(op, Attention):
-        return round_up(2 * PAGE_TOKENS * op.inputs[1].width * _KV_BYTES[kv_cache_dtype], _ALIGNMENT)
-    return round_up(4 * op.state_floats, _ALIGNMENT) if isinstance(op, CausalConv | DeltaRule) else 0
-
-
-class DeviceCacheMap:
-    """As on the CPU, a page holds its tokens for every layer of its group, so that it is copied in one piece."""
-
-    def __init__(self, program: Program, kv_cache_dtype: str) -> None:
-        self.fp32 = kv_cache_dtype == "f32"
-        reaches = tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
-        sizes = [0] * (len(reaches) + 1)
-        self.places: dict[Op, tuple[int, int]] = {}  # pool and offset
-        for op in program.body:
-            if isinstance(op, Attention | CausalConv | DeltaRule):
-                pool = reaches.index(op.reach) if isinstance(op, Attention) else len(reaches)
-                self.places[op] = pool, sizes[pool]
-                sizes[pool] += cache_bytes(op, kv_cache_dtype) or _ALIGNMENT
-        self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(sizes[:-1]), sizes[-1])
 
 
 @dataclass(frozen=True)
@@ -91,3 +41,65 @@ class CacheLayout:
         """With a spare page and state, from which a cached prefix is copied."""
         groups = zip(self.reaches, self.page_bytes, strict=True)
         return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)
+
+
+class CacheMap:
+    """The native back end's cache. `places` has each operation's pool, and its offset in a slot."""
+
+    def __init__(self, program: Program, dtype: str = "f16") -> None:
+        self.type = _native.CacheType[dtype]
+        reaches, self.places, sizes = _lay_out(program, self._bytes)
+        *page_bytes, state_bytes = (round_up(size, PAGE) for size in sizes)
+        self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(page_bytes), state_bytes)
+
+    def allocate(self, budget: int) -> list[SlotMemory]:
+        """Any one pool may come to take the whole budget. Address space costs nothing."""
+        return [SlotMemory(max(1, budget // size), size) for size in self.layout.slot_bytes]
+
+    def _bytes(self, op: Attention | Recurrent) -> int:
+        if isinstance(op, Attention):
+            return op.heads.groups * _native.head_page_bytes(op.head_size, self.type)
+        return round_up(4 * op.state_floats, 64)
+
+
+class DeviceCacheMap:
+    """As `CacheMap`, for the torch back end."""
+
+    def __init__(self, program: Program, kv_cache_dtype: str) -> None:
+        if kv_cache_dtype not in ("f16", "f32"):
+            raise ConfigError(f"kv_cache_dtype {kv_cache_dtype} needs the native back end; with torch, use f16 or f32")
+        self.fp32 = kv_cache_dtype == "f32"
+        reaches, self.places, sizes = _lay_out(program, lambda op: self._bytes(op) or _ALIGNMENT)
+        self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(sizes[:-1]), sizes[-1])
+
+    def shares(self, ops: Iterable[Op]) -> tuple[int, ...]:
+        """Their bytes in a slot of each pool."""
+        sizes = [0] * len(self.layout.slot_bytes)
+        for op in ops:
+            if isinstance(op, Attention | Recurrent):
+                sizes[self.places[op][0]] += self._bytes(op)
+        return tuple(sizes)
+
+    def _bytes(self, op: Attention | Recurrent) -> int:
+        if isinstance(op, Attention):
+            return round_up(2 * PAGE_TOKENS * op.kv_width * (4 if self.fp32 else 2), _ALIGNMENT)
+        return round_up(4 * op.state_floats, _ALIGNMENT)
+
+
+def reaches_of(program: Program) -> tuple[Reach, ...]:
+    return tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
+
+
+def _lay_out(
+    program: Program, size_of: Callable[[Attention | Recurrent], int]
+) -> tuple[tuple[Reach, ...], dict[Op, tuple[int, int]], list[int]]:
+    """A slot holds the share of every layer of its pool, so that it is copied or given back in one piece."""
+    reaches = reaches_of(program)
+    places: dict[Op, tuple[int, int]] = {}
+    sizes = [0] * (len(reaches) + 1)
+    for op in program.body:
+        if isinstance(op, Attention | Recurrent):
+            pool = reaches.index(op.reach) if isinstance(op, Attention) else len(reaches)
+            places[op] = pool, sizes[pool]
+            sizes[pool] += size_of(op)
+    return reaches, places, sizes

@@ -8,7 +8,10 @@ from itertools import groupby, takewhile
 import numpy as np
 
 from stoker.checkpoint.weight import Floats
-from stoker.graph.program import Add, CausalConv, Gate, Gating, Op, RmsNorm, Rope, Value
+from stoker.graph.ops.positions import Rope
+from stoker.graph.ops.recurrent import CausalConv
+from stoker.graph.ops.rowwise import Add, Gate, RmsNorm
+from stoker.graph.program import DeviceStep, Gating, Op, Recurrent, Value
 
 _CONVOLVED_HEADS = (32, 64, 128, 256)
 
@@ -26,6 +29,9 @@ class GatedNorm(RmsNorm):
 
     gating: Gating
 
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 0 if step.triton else 12 * step.rows * self.outputs[0].width
+
 
 @dataclass(frozen=True, eq=False)
 class RopeNorm(RmsNorm):
@@ -33,9 +39,12 @@ class RopeNorm(RmsNorm):
 
     interleaved: bool
 
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 0 if step.triton else 12 * step.rows * self.outputs[0].width
+
 
 @dataclass(frozen=True, eq=False)
-class Convolutions(Op):
+class Convolutions(Recurrent):
     """`parts` side by side, with one state where theirs lie. The first of them are followed by `norms`."""
 
     parts: tuple[CausalConv, ...]
@@ -48,6 +57,10 @@ class Convolutions(Op):
     @property
     def state_floats(self) -> int:
         return sum(part.state_floats for part in self.parts)
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        width = sum(each.width for each in self.outputs)
+        return 0 if step.triton else 8 * step.rows * width + 12 * step.sequences * self.state_floats
 
 
 def fuse(ops: Sequence[Op], kept: Value) -> list[Op]:
@@ -90,7 +103,7 @@ def _convolutions(parts: Sequence[CausalConv], norms: dict[Value, RmsNorm]) -> C
 def _after_norm(op: Op, normed: dict[Value, RmsNorm]) -> tuple[RmsNorm, Op] | None:
     """A norm that only `op` reads, and the two together."""
     if isinstance(op, Gate) and (norm := normed.get(op.inputs[1])):
-        if op.gating.activation != "clamped_swiglu" and op.inputs[0].width == op.inputs[1].width:
+        if op.gating.is_linear and op.inputs[0].width == op.inputs[1].width:
             return norm, GatedNorm((op.inputs[0], *norm.inputs), op.outputs, norm.weight, norm.epsilon, op.gating)
     elif isinstance(op, Rope) and (norm := normed.get(op.inputs[0])) and len(norm.weight) == op.head_size:
         return norm, RopeNorm((*norm.inputs, op.inputs[1]), op.outputs, norm.weight, norm.epsilon, op.interleaved)

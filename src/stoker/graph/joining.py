@@ -1,4 +1,4 @@
-"""Which matrices a device holds row-major, and which as one. It does not import torch."""
+"""Which matrices of an operation a device holds as one. It does not import torch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,13 +8,8 @@ import numpy as np
 
 from stoker._native import PANEL_ROWS
 from stoker.checkpoint.weight import Bytes, Floats, Weight
-from stoker.graph import program
+from stoker.graph.ops.products import GatedLinear, Linear
 from stoker.graph.program import Op, Projection
-
-
-def is_dense(weight: Weight, itemsize: int) -> bool:
-    """Whether cuBLAS can multiply it as it is stored, with activations of that size."""
-    return itemsize == 2 and weight.format.name in ("F16", "BF16") and weight.row_scales is None
 
 
 def joinable(projections: Sequence[Projection], wide: Sequence[bool]) -> list[list[int]]:
@@ -48,11 +43,11 @@ def joined(parts: Sequence[Projection]) -> Projection:
 
 def unfuse_mixed_orders(op: Op) -> list[Op]:
     """A pass: projections that store their columns in different orders cannot share one input."""
-    if not isinstance(op, program.Linear | program.GatedLinear):
+    if not isinstance(op, Linear | GatedLinear):
         return [op]
     orders = [projection.weight.column_order for projection in op.projections]
     if len({None if order is None else order.tobytes() for order in orders}) == 1:
         return [op]
-    linear, *rest = op.unfused() if isinstance(op, program.GatedLinear) else (op,)
+    linear, *rest = op.unfused() if isinstance(op, GatedLinear) else (op,)
     parts = zip(linear.outputs, op.projections, strict=True)
-    return [*(program.Linear(op.inputs, (output,), (projection,)) for output, projection in parts), *rest]
+    return [*(Linear(op.inputs, (output,), (projection,)) for output, projection in parts), *rest]

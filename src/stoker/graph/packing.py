@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.checkpoint.weight import Bytes, Weight
@@ -38,6 +40,26 @@ def _jobs(projection: Projection, matrix: _native.Matrix, memory: Bytes) -> Iter
         return matrix.nbytes * (last - first) // weight.rows
 
     return (partial(pack, first) for first in range(0, weight.rows, run * _READS_A_JOB))
+
+
+class ExpertStore(Protocol):
+    """Where a back end reads one layer's experts. Each is a contiguous, page-aligned row of `blobs`.
+
+    `slots[expert]` is its row, or -1 while it is not in memory. The store may change both between two runs.
+    """
+
+    @property
+    def blobs(self) -> Bytes: ...
+    @property
+    def slots(self) -> NDArray[np.int32]: ...
+
+
+@runtime_checkable
+class PagedStore(ExpertStore, Protocol):
+    """A store that holds only some of its experts."""
+
+    def fetch(self, chosen: NDArray[np.int32], decoding: bool) -> None:
+        """Brings in the experts that a router has `chosen`, [row, count]. They stay until any layer next fetches."""
 
 
 class PackedExperts:

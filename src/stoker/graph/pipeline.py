@@ -6,7 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.checkpoint.weight import Weight
-from stoker.graph.program import Embed, Op, Program, Projection, RopeAngles, Value
+from stoker.errors import ConfigError
+from stoker.graph.ops.positions import RopeAngles
+from stoker.graph.ops.products import Embed
+from stoker.graph.program import Op, Program, Projection, Value
 
 
 def split(program: Program, layers: Sequence[range], embed_alone: bool = False) -> list[Program]:
@@ -27,6 +30,8 @@ def split(program: Program, layers: Sequence[range], embed_alone: bool = False) 
             ops.insert(0, _entrance(programs[-1].hidden))
         read = {value for op in ops for value in op.inputs}
         body = (ops[0], *(op for op in angles if op.outputs[0] in read), *ops[1:])
+        if not read <= {value for op in body for value in op.outputs}:
+            raise ConfigError("this model's layers share more than the residual stream, so they must be on one device")
         stream = (ops[-1].outputs or ops[-1].inputs)[0]
         last = ops is parts[-1]
         programs.append(

@@ -1,20 +1,23 @@
-"""A traced model: a list of operations that belongs to no back end. `ops.py` says what each computes."""
+"""A traced model: a list of operations that belongs to no back end, and what each operation declares about itself."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import _native
 from stoker.checkpoint.weight import Floats, Weight
 
 TOKEN_TYPE_AXIS = 1  # of an encoder's positions
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 Routing = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
+Precision = Literal["input", "activations", "fp32"]
+Columns = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,10 @@ class Value:
 
     width: int
     wanted: bool = False
+
+    def like(self, width: int | None = None) -> "Value":
+        """A new value with the same rows and, by default, the same width."""
+        return Value(self.width if width is None else width, self.wanted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +60,14 @@ class Gating:
     activation: Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"] = "silu"
     limit: float = 0.0
 
+    @property
+    def is_linear(self) -> bool:
+        """In the values that it gates."""
+        return self.activation != "clamped_swiglu"
+
+    def native(self) -> _native.Gating:
+        return _native.Gating(_native.Activation[self.activation], self.limit)
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -67,10 +82,117 @@ class Reach:
         return position - position % self.window if self.chunked else max(0, position - self.window + 1)
 
 
+class Heads(NamedTuple):
+    """An operation's independent heads. They form `groups`, each with one part of the `shared` inputs."""
+
+    total: int
+    groups: int
+    shared: tuple[Value, ...] = ()
+
+
+class DeviceStep(NamedTuple):
+    """What decides a kernel's scratch memory on the torch back end. `itemsize` is that of the activations."""
+
+    rows: int
+    sequences: int
+    itemsize: int
+    triton: bool
+    tensor_cores: bool
+
+
+class StepLoad(NamedTuple):
+    """Each of `sequences` adds `tokens` to a context of `depth` that they share, with `kv_itemsize` in the cache."""
+
+    sequences: int
+    tokens: int = 1
+    depth: int = 0
+    kv_itemsize: int = 2
+
+    def rows(self, value: Value) -> int:
+        return self.sequences if value.wanted else self.sequences * self.tokens
+
+
+class Cost(NamedTuple):
+    """The least that a step must read from memory, and its multiply-adds."""
+
+    read_bytes: float = 0
+    integer_macs: float = 0
+    float_macs: float = 0
+
+    @classmethod
+    def total(cls, costs: Iterable["Cost"]) -> Self:
+        return cls(*map(sum, zip(*costs, strict=True)))
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
+    """An operation, with all that the passes and the planner know of it. A back end adds only a kernel.
+
+    A subclass has its settings and small weights as fields, and a class method `of` that gives the outputs their
+    shapes. With the defaults here it has no state, takes no scratch memory, and runs whole on every rank.
+    """
+
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+
+    # The type of its outputs on the torch back end: its first input's, that of `--dtype`, or fp32.
+    precision: ClassVar[Precision] = "input"
+
+    @property
+    def adapter_matrices(self) -> list[Projection]:
+        return []
+
+    def cost(self, load: StepLoad) -> Cost:
+        return Cost()
+
+    def cpu_scratch(self) -> int:
+        """Bytes for each row on the native back end. The default has room for quantised inputs."""
+        return 2 * sum(value.width for value in self.inputs)
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        """The peak of its temporaries on the torch back end, in bytes beyond its inputs and outputs."""
+        return 0
+
+    @property
+    def heads(self) -> Heads | None:
+        """If it has any, they are dealt to the ranks, and the values around it follow that split."""
+        return None
+
+    @property
+    def split_alike(self) -> tuple[Value, ...]:
+        """Values of which a rank needs the same columns."""
+        return ()
+
+    def on_rank(self, own: Mapping[Value, Columns]) -> Self | None:
+        """Itself with the weights for a rank's `own` columns of its values, or None if it needs other columns too."""
+        return None
+
+    def keeps_partial(self, partial: Sequence[bool]) -> bool:
+        """Whether it is linear in the inputs that are `partial` sums, so that the sum over ranks can come after it."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Op):
+    """An operation whose output column i depends on column i of its first input alone, so any split suits it."""
+
+    @property
+    def split_alike(self) -> tuple[Value, ...]:
+        return self.inputs[0], self.outputs[0]
+
+    def on_rank(self, own: Mapping[Value, Columns]) -> Self | None:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent(Op):
+    """An operation with a state of fixed size for each sequence, which the cache holds, forks and snapshots."""
+
+    precision = "activations"
+
+    @property
+    def state_floats(self) -> int:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,180 +201,43 @@ class Weighted(Op):
 
     projections: tuple[Projection, ...]
 
+    precision = "activations"
+
+    @property
+    def used_share(self) -> float:
+        """The share of its matrices that one row is multiplied by."""
+        return 1.0
+
+    def cost(self, load: StepLoad) -> Cost:
+        """Rows are taken to choose their matrices uniformly."""
+        rows, used = load.rows(self.outputs[0]), self.used_share
+        read, integer_macs, float_macs = 0, 0, 0
+        for weight in (each.weight for each in self.projections):
+            read += weight.nbytes
+            if weight.format.quantized and not weight.format.name.startswith("F8"):
+                integer_macs += weight.rows * weight.columns
+            else:
+                float_macs += weight.rows * weight.columns
+        return Cost(read * (1 - (1 - used) ** rows), integer_macs * rows * used, float_macs * rows * used)
+
     def map(self, change: Callable[[Projection], Projection]) -> Self:
         return replace(self, projections=tuple(map(change, self.projections)))
 
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
-    """Computes nothing. Whoever runs the program gives its rows."""
+    """Rows that whoever runs the program fills in. It computes nothing."""
 
+    precision = "fp32"
 
-@dataclass(frozen=True, eq=False)
-class Embed(Weighted):
-    scale: float
-
-
-@dataclass(frozen=True, eq=False)
-class Linear(Weighted):
-    pass
-
-
-@dataclass(frozen=True, eq=False)
-class GatedLinear(Weighted):
-    gating: Gating
-
-    def unfused(self) -> tuple[Linear, "Gate"]:
-        halves = replace(self.outputs[0]), replace(self.outputs[0])
-        return Linear(self.inputs, halves, self.projections), Gate(halves, self.outputs, self.gating)
-
-
-@dataclass(frozen=True, eq=False)
-class Experts(Weighted):
-    """`projections` is the gate, up and down of each expert in turn.
-
-    A row of `tallies` is an expert's `Tally.sums` for its inputs, then for its down projection's.
-    """
-
-    gating: Gating
-    weigh_inputs: bool
-    tallies: NDArray[np.float64] | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Tally(Op):
-    """For calibration. Counts its input's rows in `sums[0]`, and adds each column's squares to the rest."""
-
-    sums: NDArray[np.float64]
-
-
-@dataclass(frozen=True, eq=False)
-class LowRank(Op):
-    """Adds `up @ down @ inputs[0]` to `inputs[1]` in place, with the `(down, up)` of each row's own adapter."""
-
-    adapters: tuple[tuple[Projection, Projection] | None, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class RmsNorm(Op):
-    weight: Floats
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False)
-class LayerNorm(Op):
-    weight: Floats
-    bias: Floats
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False)
-class Activate(Op):
-    activation: Activation
-
-
-@dataclass(frozen=True, eq=False)
-class AddPositions(Op):
-    table: Floats
-    axis: int
-
-
-@dataclass(frozen=True, eq=False)
-class Add(Op):
-    scale: float
-
-
-@dataclass(frozen=True, eq=False)
-class Gate(Op):
-    gating: Gating
-
-
-@dataclass(frozen=True, eq=False)
-class SelectWanted(Op):
-    pass
+    @classmethod
+    def of(cls, width: int) -> Self:
+        return cls((), (Value(width),))
 
 
 @dataclass(frozen=True, eq=False)
 class EndLayer(Op):
-    """Computes nothing. Its input, and rope angles, are all that later layers read."""
-
-
-@dataclass(frozen=True, eq=False)
-class RopeAngles(Op):
-    frequencies: Floats
-    axes: tuple[int, ...]
-    scale: float
-
-
-@dataclass(frozen=True, eq=False)
-class Rope(Op):
-    head_size: int
-    interleaved: bool
-
-
-@dataclass(frozen=True, eq=False)
-class ScaleByPosition(Op):
-    strength: float
-    period: int
-    shift: int
-
-
-@dataclass(frozen=True, eq=False)
-class Attention(Op):
-    head_size: int
-    scale: float
-    reach: Reach
-    sinks: Floats | None
-
-
-@dataclass(frozen=True, eq=False)
-class EncoderAttention(Op):
-    head_size: int
-    scale: float
-
-
-@dataclass(frozen=True, eq=False)
-class Route(Op):
-    routing: Routing
-
-
-@dataclass(frozen=True, eq=False)
-class CausalConv(Op):
-    taps: Floats
-
-    @property
-    def state_floats(self) -> int:
-        return (len(self.taps) - 1) * self.inputs[0].width
-
-
-@dataclass(frozen=True, eq=False)
-class DeltaRule(Op):
-    key_size: int
-    decay_rates: Floats
-    decay_biases: Floats
-
-    @property
-    def state_floats(self) -> int:
-        return self.key_size * self.outputs[0].width
-
-
-@dataclass(frozen=True, eq=False)
-class AllReduce(Op):
-    """The sum of its input over all ranks. Nothing else reads that input afterwards."""
-
-
-@dataclass(frozen=True, eq=False)
-class Spread(Op):
-    """Puts input column i at `places[i]`, and zeros elsewhere."""
-
-    places: NDArray[np.intp]
-
-
-@dataclass(frozen=True, eq=False)
-class OwnRoutes(Op):
-    """Numbers the chosen experts from the start of `experts`. Any other becomes -1, which adds nothing."""
-
-    experts: range
+    """A place where the model may be cut between devices. Its input, and rope angles, are all that crosses."""
 
 
 @dataclass(frozen=True)
@@ -287,8 +272,7 @@ class Program:
         sizes: Counter[str] = Counter()
         for weight in {each.weight for each in self.projections()}:
             sizes[weight.format.name] += weight.nbytes
-        pairs = [pair for op in self.ops if isinstance(op, LowRank) for pair in op.adapters if pair]
-        for weight in {each.weight for pair in pairs for each in pair}:
+        for weight in {each.weight for op in self.ops for each in op.adapter_matrices}:
             sizes["adapters"] += weight.nbytes
         return sizes
 

@@ -9,7 +9,9 @@ from dataclasses import replace
 from stoker.checkpoint.formats import FORMATS, Format
 from stoker.checkpoint.quantize import nvfp4_scale, quantized
 from stoker.checkpoint.weight import Weight
-from stoker.graph.program import Embed, Experts, Program, Projection, Weighted
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.products import Embed
+from stoker.graph.program import Program, Projection, Weighted
 
 log = logging.getLogger("stoker")
 _K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")

@@ -1,4 +1,4 @@
-"""One file a family, written against `graph/ops.py`."""
+"""One file a family, written against `graph/ops`."""
 
 from dataclasses import replace
 

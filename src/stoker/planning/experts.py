@@ -6,8 +6,9 @@ from typing import Self
 
 from stoker.config.schema import human
 from stoker.errors import ConfigError
+from stoker.graph.ops.experts import Experts
 from stoker.graph.packing import PackedExperts
-from stoker.graph.program import Experts, Op
+from stoker.graph.program import Op
 
 # Copying this much takes milliseconds, beside which the launches for one wave of prefill are cheap.
 _WAVE_BYTES = 48 << 20
@@ -28,7 +29,7 @@ class ExpertSizes:
     def of(cls, ops: Iterable[Op]) -> Self:
         layers = expert_ops(ops)
         return cls(
-            tuple(len(op.projections) // 3 for op in layers),
+            tuple(op.count for op in layers),
             tuple(PackedExperts(op.projections[:3]).blob_bytes for op in layers),
         )
 

@@ -6,9 +6,11 @@ from functools import cache
 from typing import NamedTuple
 
 from stoker.graph import buffers
-from stoker.graph.cache import DeviceCacheMap, cache_bytes
+from stoker.graph.cache import DeviceCacheMap
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.products import Embed
 from stoker.graph.packing import matrix_of
-from stoker.graph.program import Attention, Embed, Experts, LowRank, Op, Program, Weighted
+from stoker.graph.program import Op, Program, Weighted
 from stoker.planning import scratch as sizes
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.hardware import Gpu
@@ -24,9 +26,9 @@ class Footprint:
     """As the torch back end holds the model. The native one's weights and cache are the same size."""
 
     def __init__(self, program: Program, kv_cache_dtype: str) -> None:
-        self.layout = DeviceCacheMap(program, kv_cache_dtype).layout
-        self._program, self._abridged, self._kv_cache_dtype = program, _without_repeats(program), kv_cache_dtype
-        self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), self._slots(ops)) for ops in program.layers()]
+        pools = DeviceCacheMap(program, kv_cache_dtype)
+        self.layout, self._program, self._abridged = pools.layout, program, _without_repeats(program)
+        self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), pools.shares(ops)) for ops in program.layers()]
         self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
         table = program.projections()[0]
         self.embedding, self._head = matrix_of(table).nbytes, _weight_bytes(program.head)
@@ -59,13 +61,6 @@ class Footprint:
         options = gpu.capability >= (8, 0), resident and self._program.causal
         return max(peak, sizes.activation_bytes(self._abridged, tokens, sequences, dtype, "triton", *options))
 
-    def _slots(self, ops: Iterable[Op]) -> tuple[int, ...]:
-        pools = [0] * len(self.layout.slot_bytes)
-        for op in ops:
-            if size := cache_bytes(op, self._kv_cache_dtype):
-                pools[self.layout.reaches.index(op.reach) if isinstance(op, Attention) else -1] += size
-        return tuple(pools)
-
 
 def _without_repeats(program: Program) -> Program:
     """Only for the peak on torch, which a plan asks for dozens of times: the last layer, and enough of the first."""
@@ -89,8 +84,7 @@ def shape_of(op: Op) -> object:
 def _weight_bytes(ops: Iterable[Op]) -> int:
     total = 0
     for op in ops:
-        if isinstance(op, LowRank):
-            total += sum(each.weight.nbytes for pair in op.adapters if pair for each in pair)
-        elif isinstance(op, Weighted) and not isinstance(op, Embed | Experts):
+        total += sum(each.weight.nbytes for each in op.adapter_matrices)
+        if isinstance(op, Weighted) and not isinstance(op, Embed | Experts):
             total += sum(matrix_of(each).nbytes for each in op.projections)
     return total

@@ -13,7 +13,7 @@ from stoker.backends.parallel.rank import Rank
 from stoker.backends.runner import Batch, Chunk, Readout
 from stoker.backends.staged import load_staged
 from stoker.config import Config
-from stoker.graph.program import OwnRoutes, Spread
+from stoker.graph.ops.ranks import OwnRoutes, Spread
 from stoker.graph.shard import shard_program
 from stoker.llm.bundle import open_bundle
 from stoker.planning.devices import find_hardware

@@ -7,7 +7,11 @@ from stoker.checkpoint.formats import FORMATS
 from stoker.checkpoint.quantize import quantized
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
-from stoker.graph.program import AllReduce, Attention, Experts, OwnRoutes, Spread
+from stoker.graph.ops import Ops
+from stoker.graph.ops.attention import Attention
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.ranks import AllReduce, OwnRoutes, Spread
+from stoker.graph.program import Projection
 from stoker.graph.shard import CannotShard, shard_program
 from stoker.llm.bundle import open_program
 from tests.models.families import SMALL
@@ -75,3 +79,15 @@ def test_coarse_blocks_give_whole_experts_and_padded_heads(tmp_path):
     assert [ops_of(shard, OwnRoutes)[0].experts for shard in shards] == [range(2), range(2, 5)]
     assert [len(ops_of(shard, Experts)[0].projections) for shard in shards] == [6, 9]
     assert [ops_of(shard, Spread)[0].places[[0, -1]].tolist() for shard in shards] == [[0, 127], [128, 255]]
+
+
+def test_an_activation_between_matrices_is_split_with_them():
+    ops, random = Ops(), np.random.default_rng(0)
+    up, down = (Projection("w", Weight.from_floats("w", random.normal(size=shape))) for shape in ((128, 32), (32, 128)))
+    inner = ops.activate(ops.linear(ops.input(32), up), "relu")
+    hidden = ops.rms_norm(ops.linear(inner, down), np.ones(32, np.float32), 1e-6)
+    for rank, shard in enumerate(shards_of(ops.finish_encoder(hidden, 8), 2)):
+        own = slice(64 * rank, 64 * rank + 64)
+        first, second = (each.weight.floats() for each in shard.projections())
+        assert np.array_equal(first, up.weight.floats()[own]) and np.array_equal(second, down.weight.floats()[:, own])
+        assert len(ops_of(shard, AllReduce)) == 1

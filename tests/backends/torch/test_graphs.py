@@ -7,7 +7,7 @@ from stoker.backends import staged
 from stoker.backends.runner import Batch, Readout, Sampling
 from stoker.backends.torch import lowering
 from stoker.backends.torch.kernels import Handler
-from stoker.planning.limits import graph_rows, graph_shapes
+from stoker.graph.limits import graph_rows, graph_shapes
 from stoker.planning.plan import ExpertPlan
 from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged, with_adapters
 from tests.backends.torch.tape import Tape, use_tapes
@@ -34,6 +34,12 @@ def test_sizes():
     assert graph_shapes(1, 512, 4) == [(1, 1), (2, 2), (4, 4), (5, 5)]
     assert graph_shapes(2, 3, 4) == [(1, 1), (2, 1), (2, 2), (3, 3)]
     assert graph_shapes(2, 40, 0, prompts=True) == [(1, 1), (2, 1), (16, 16), (32, 32), (40, 40)]
+
+
+def test_two_stages_warm_up(small, monkeypatch):
+    use_tapes(monkeypatch)
+    folder, expected = small("ministral")
+    check(open_staged(folder, [(*TORCH, 1), (*TORCH, 1)]), expected)
 
 
 def test_after_warm_up_a_short_step_is_one_replay(small, monkeypatch):

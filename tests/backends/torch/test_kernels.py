@@ -8,7 +8,7 @@ from stoker.backends.experts.link import open_link
 from stoker.backends.staged import kernels_for
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.triton.check import TOLERANCES, case_names, check_kernels
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 
 TILED = tuple(name for name in case_names() if name.startswith(("att", "delta", "gated", "experts")) or "long" in name)
 

@@ -12,8 +12,11 @@ from stoker.backends.torch import weights
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Handler
 from stoker.backends.torch.reference import ReferenceKernels, attention, recurrent
-from stoker.errors import ConfigError, EngineError
-from stoker.graph.program import Op, RmsNorm, RopeAngles, Tally
+from stoker.errors import ConfigError, EngineError, ModelError
+from stoker.graph.ops.positions import RopeAngles
+from stoker.graph.ops.products import Tally
+from stoker.graph.ops.rowwise import RmsNorm
+from stoker.graph.program import Op
 from tests.backends.torch.staging import NATIVE, TORCH, Traffic, mixed_traffic, open_native, open_staged
 from tests.tiny import VOCAB, random_tokens
 
@@ -135,8 +138,10 @@ def test_other_operations_need_a_handler(small):
     folder, expected = small("ministral")
     runner = open_staged(folder, change=with_negations, handlers={Negate: Handler(lambda _, x: -x)})
     np.testing.assert_allclose(mixed_traffic(runner), expected, atol=1e-4)
-    with pytest.raises(TypeError, match="no Negate"):
+    with pytest.raises(ModelError, match="torch back end has no kernel for Negate"):
         open_staged(folder, change=with_negations)
+    with pytest.raises(ModelError, match="native back end has no kernel for Negate; add --backend torch"):
+        open_native(folder, change=with_negations)
 
 
 def test_what_only_the_native_back_end_has_is_refused(small):

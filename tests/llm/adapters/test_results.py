@@ -13,7 +13,7 @@ from stoker.backends.runners import load_runner
 from stoker.checkpoint.open import open_adapter
 from stoker.config import Config
 from stoker.graph.adapters import adapt_program
-from stoker.graph.program import GatedLinear
+from stoker.graph.ops.products import GatedLinear
 from stoker.llm.bundle import open_program
 from tests.lora import edit_config, edit_tensors, save_adapter
 from tests.models.families import SMALL

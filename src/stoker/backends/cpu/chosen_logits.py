@@ -12,8 +12,9 @@ from stoker.backends.cpu.runner import run_head, shared_pool
 from stoker.checkpoint.files import unchanged_files
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.graph.cache import CacheMap
+from stoker.graph.ops.products import Linear, LowRank
 from stoker.graph.packing import Packer
-from stoker.graph.program import Linear, LowRank, Op, Program, Projection, Value
+from stoker.graph.program import Op, Program, Projection, Value
 from stoker.system.memory import Arena, untouched
 
 _KEPT_HEADS = 32

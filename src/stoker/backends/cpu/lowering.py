@@ -1,33 +1,29 @@
-"""Turning a list of operations into a native plan."""
+"""Turning a list of operations into a native plan. `Segment._lower` names the kernel of each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.checkpoint.weight import Floats
-from stoker.graph import program
+from stoker.errors import ModelError
 from stoker.graph.buffers import assign_buffers
 from stoker.graph.cache import CacheMap
-from stoker.graph.ops import ExpertStore
-from stoker.graph.packing import PackedExperts, Packer
-from stoker.graph.program import Gating, Op, Projection, Value
+from stoker.graph.ops.attention import Attention, EncoderAttention
+from stoker.graph.ops.experts import Experts, Route
+from stoker.graph.ops.positions import AddPositions, Rope, RopeAngles, ScaleByPosition
+from stoker.graph.ops.products import Embed, GatedLinear, Linear, LowRank, Tally
+from stoker.graph.ops.recurrent import CausalConv, DeltaRule
+from stoker.graph.ops.rowwise import Activate, Add, Gate, LayerNorm, RmsNorm, SelectWanted
+from stoker.graph.packing import ExpertStore, PackedExperts, Packer, PagedStore
+from stoker.graph.program import EndLayer, Input, Op, Projection, Value
 from stoker.system.memory import SlotMemory, untouched
 
 Ints = NDArray[np.int32]
 PlaceExperts = Callable[[PackedExperts, Packer], ExpertStore]
 _LONGEST_DECODING_CHUNK = 33  # a token and its guesses
-
-
-@runtime_checkable
-class PagedStore(ExpertStore, Protocol):
-    """A store that holds only some of its experts."""
-
-    def fetch(self, chosen: Ints, decoding: bool) -> None:
-        """Brings in the experts that a router has `chosen`, [row, count]. They stay until any layer next fetches."""
 
 
 @dataclass(frozen=True)
@@ -93,70 +89,65 @@ class Segment:
     def _lower(self, op: Op, buffers: list[_native.Buffer]) -> None:
         plan, x, out = self.plan, buffers[0], buffers[-1]
         match op:
-            case program.Embed():
+            case Embed():
                 plan.embed(self._weights(op.projections[0]), op.scale, out)
-            case program.Linear():
+            case Linear():
                 x = self._in_stored_order(op.inputs[0], x, op.projections)
                 plan.linear(x, [self._weights(each) for each in op.projections], buffers[1:])
-            case program.GatedLinear():
+            case GatedLinear():
                 x = self._in_stored_order(op.inputs[0], x, op.projections)
-                plan.gated_linear(
-                    x, self._weights(op.projections[0]), self._weights(op.projections[1]), native_gating(op.gating), out
-                )
-            case program.LowRank():
+                gate, up = map(self._weights, op.projections)
+                plan.gated_linear(x, gate, up, op.gating.native(), out)
+            case LowRank():
                 pairs = [pair and _native.LowRank(*map(self._weights, pair)) for pair in op.adapters]
                 plan.low_rank(x, pairs, out)
-            case program.Route():
+            case Route():
                 plan.route(x, _native.Routing[op.routing], out)
-            case program.Experts():
+            case Experts():
                 experts = PackedExperts(op.projections)
                 store = self._resources.place_experts(experts, self._resources.packer)
                 if isinstance(store, PagedStore):
                     self._stops.append((plan.size, op.inputs[1], store))
                 bound = plan.expert_store(experts.parts, store.blobs, store.slots)
                 tallies = None if op.tallies is None else plan.slots(op.tallies.view(np.uint8), 0)
-                plan.experts(x, buffers[1], bound, native_gating(op.gating), op.weigh_inputs, out, tallies)
-            case program.Tally():
+                plan.experts(x, buffers[1], bound, op.gating.native(), op.weigh_inputs, out, tallies)
+            case Tally():
                 plan.tally(x, plan.slots(op.sums.view(np.uint8)[None], 0))
-            case program.RmsNorm():
+            case RmsNorm():
                 plan.rms_norm(x, op.weight.tolist(), op.epsilon, out)
-            case program.LayerNorm():
+            case LayerNorm():
                 plan.layer_norm(x, op.weight.tolist(), op.bias.tolist(), op.epsilon, out)
-            case program.Activate():
+            case Activate():
                 plan.activate(x, _native.Activation[op.activation], out)
-            case program.AddPositions():
+            case AddPositions():
                 table = np.require(op.table, np.float32, ["C", "W"]).view(np.uint8)
                 plan.add_positions(x, plan.slots(table, 0), op.axis, out)
-            case program.Add():
+            case Add():
                 plan.add(x, buffers[1], op.scale, out)
-            case program.Gate():
-                plan.gate(x, buffers[1], native_gating(op.gating), out)
-            case program.SelectWanted():
+            case Gate():
+                plan.gate(x, buffers[1], op.gating.native(), out)
+            case SelectWanted():
                 plan.select_wanted(x, out)
-            case program.RopeAngles():
+            case RopeAngles():
                 plan.rope_angles(op.frequencies.tolist(), op.axes, op.scale, out)
-            case program.Rope():
+            case Rope():
                 plan.rope(x, buffers[1], op.head_size, op.interleaved, out)
-            case program.ScaleByPosition():
+            case ScaleByPosition():
                 plan.scale_by_position(x, op.strength, op.period, op.shift, out)
-            case program.Attention():
+            case Attention():
                 cache, reach = self._resources.cache, op.reach
                 group = cache.places[op][0]
                 shape = _native.AttentionShape(op.head_size, op.scale, group, reach.window, reach.chunked, cache.type)
                 sinks = [] if op.sinks is None else op.sinks.tolist()
                 plan.attention(x, buffers[1], buffers[2], shape, sinks, self._slots(op), out)
-            case program.EncoderAttention():
+            case EncoderAttention():
                 plan.encoder_attention(x, buffers[1], buffers[2], op.head_size, op.scale, out)
-            case program.CausalConv():
+            case CausalConv():
                 plan.causal_conv(x, op.taps.ravel().tolist(), self._slots(op), out)
-            case program.DeltaRule():
+            case DeltaRule():
                 rates, biases = op.decay_rates.tolist(), op.decay_biases.tolist()
                 plan.delta_rule(_native.DeltaInputs(*buffers[:5]), op.key_size, rates, biases, self._slots(op), out)
-            case program.EndLayer() | program.Input():
+            case EndLayer() | Input():
                 pass
             case _:
-                raise TypeError(f"the native back end has no {type(op).__name__}")
-
-
-def native_gating(gating: Gating) -> _native.Gating:
-    return _native.Gating(_native.Activation[gating.activation], gating.limit)
+                raise ModelError(f"the native back end has no kernel for {type(op).__name__}; add --backend torch")

@@ -3,12 +3,10 @@
 import numpy as np
 
 from stoker import _native
-from stoker.backends.cpu.lowering import native_gating
 from stoker.backends.experts.policy import Ints
 from stoker.checkpoint.weight import Floats
-from stoker.graph.ops import ExpertStore
-from stoker.graph.packing import PackedExperts
-from stoker.graph.program import Experts
+from stoker.graph.ops.experts import Experts
+from stoker.graph.packing import ExpertStore, PackedExperts
 from stoker.system.memory import untouched
 
 _MOST_USES = 1024
@@ -28,7 +26,7 @@ class CpuExperts:
         """Returns the layer's number."""
         x, routes, out = self._buffers
         bound = self._plan.expert_store(experts.parts, store.blobs, store.slots)
-        self._plan.experts(x, routes, bound, native_gating(op.gating), op.weigh_inputs, out, None)
+        self._plan.experts(x, routes, bound, op.gating.native(), op.weigh_inputs, out, None)
         return self._plan.size - 1
 
     def __call__(self, layer: int, x: Floats, chosen: Ints, shares: Floats, out: Floats) -> None:

@@ -282,7 +282,7 @@ class DeviceTier:
         self._prefill_uses_cpu = plan.adaptive or plan.strategy != "offload"
         self._strategy: Strategy | None = None  # for decoding
         self._serving = False
-        width, routed = layers[0].op.inputs[0].width, max(layer.op.inputs[1].width // 2 for layer in layers)
+        width, routed = layers[0].op.inputs[0].width, max(layer.op.routed for layer in layers)
         slots = 0 if plan.strategy == "cpu" else sizes.cache_slots(budget)
         lent = min(plan.lent_bytes.get(device, 0) // sizes.slot_bytes, sum(sizes.counts) - slots) if slots else 0
         self.cache = DeviceCache(link, sizes, slots, lent)

@@ -10,8 +10,7 @@ import numpy as np
 from stoker.backends.experts.policy import Ints, SlotTable
 from stoker.checkpoint.files import uncached_reads
 from stoker.checkpoint.weight import Bytes
-from stoker.graph.ops import ExpertStore
-from stoker.graph.packing import PackedExperts, Packer
+from stoker.graph.packing import ExpertStore, PackedExperts, Packer
 from stoker.graph.program import Op
 from stoker.planning.experts import ExpertSizes, check_host_budget, expert_ops
 from stoker.system.memory import PAGE, Arena

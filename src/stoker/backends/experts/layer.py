@@ -4,15 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends.cpu.lowering import PagedStore
 from stoker.backends.experts.cpu import CpuExperts
 from stoker.backends.experts.link import Copies
 from stoker.backends.experts.policy import Ints
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import ExpertWeights, Kernels
-from stoker.graph.ops import ExpertStore
-from stoker.graph.packing import PackedExperts
-from stoker.graph.program import Experts
+from stoker.graph.ops.experts import Experts
+from stoker.graph.packing import ExpertStore, PackedExperts, PagedStore
 
 
 class Layer:

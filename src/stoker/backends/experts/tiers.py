@@ -17,8 +17,8 @@ from stoker.backends.experts.layer import Layer
 from stoker.backends.experts.link import DeviceLink, open_link
 from stoker.backends.torch.kernels import Kernels, RoutedExperts
 from stoker.config.schema import human
+from stoker.graph.ops.experts import Experts
 from stoker.graph.packing import PackedExperts, Packer
-from stoker.graph.program import Experts
 from stoker.planning.plan import ExpertPlan, Strategy
 from stoker.system.progress import Advance
 

@@ -14,7 +14,8 @@ from stoker.backends.runner import Batch, Chunk, Reading, Readout
 from stoker.backends.torch.kernels import Handler
 from stoker.config import Config
 from stoker.errors import EngineError
-from stoker.graph.program import AllReduce, Op, Program
+from stoker.graph.ops.ranks import AllReduce
+from stoker.graph.program import Op, Program
 from stoker.planning.plan import Placement
 from stoker.system.progress import Progress, no_progress
 

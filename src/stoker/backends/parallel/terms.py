@@ -10,7 +10,8 @@ import stoker
 from stoker.backends.parallel.messages import Terms
 from stoker.config import Config
 from stoker.graph.cache import CacheLayout
-from stoker.graph.program import LowRank, Program, Weighted
+from stoker.graph.ops.products import LowRank
+from stoker.graph.program import Program, Weighted
 from stoker.planning.memory_plan import MemoryPlan
 from stoker.planning.plan import Placement
 from stoker.system.resources import usable_cores
@@ -90,7 +91,7 @@ def _fingerprint(program: Program) -> str:
             if isinstance(op, Weighted) and value is op.projections:
                 digest.update(repr([(each.weight.shape, each.weight.format.name) for each in value]).encode())
             elif isinstance(op, LowRank):
-                sampled += (each for pair in op.adapters if pair for each in pair)
+                sampled += op.adapter_matrices
             elif isinstance(value, np.ndarray):
                 digest.update(_rounded(value))
             else:

@@ -13,7 +13,7 @@ from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.kernels import DeviceBatch, Run
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import CacheLayout
-from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
+from stoker.graph.limits import DELTA_TOKENS, SHORT_RUN, GraphShape, graph_shapes
 
 Ints = NDArray[np.int32]
 

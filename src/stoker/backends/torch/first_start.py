@@ -19,8 +19,8 @@ from stoker.backends.torch.guard import TOLERANCES, GuardedKernels, row_error
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.triton.samples import Samples
 from stoker.errors import ConfigError
-from stoker.planning.limits import LONG_RUN, GraphShape
-from stoker.planning.tiles import WARM_UP_ROWS
+from stoker.graph.limits import LONG_RUN, GraphShape
+from stoker.graph.tiles import WARM_UP_ROWS
 from stoker.system.textfile import write_text
 
 BeginStep = Callable[[int, bool], None]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.kernels import Pages, Run
-from stoker.planning.limits import GATHERED_KEYS, rows_within
+from stoker.graph.limits import GATHERED_KEYS, rows_within
 
 
 def attend(out: Tensor, inputs: tuple[Tensor, ...], run: Run, table: Tensor, pages: Pages, scale: float) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from stoker.backends.torch.batches import Bounds, Description, StepInputs
 from stoker.backends.torch.device import Device, Parcel
 from stoker.backends.torch.lowering import Instruction, execute
+from stoker.graph.limits import GraphShape
 from stoker.graph.program import Value
-from stoker.planning.limits import GraphShape
 
 Launches = Callable[[], object]
 Recorder = Callable[[Launches], Launches]

@@ -1,4 +1,4 @@
-"""What a set of kernels supplies, and the tensors that they are given. `graph/ops.py` has the mathematics."""
+"""What a set of kernels supplies, and the tensors that they are given. `graph/ops` has the mathematics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

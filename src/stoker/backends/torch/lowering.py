@@ -1,4 +1,7 @@
-"""Turning a list of operations into calls of kernels."""
+"""Turning a list of operations into calls of kernels. `Lowering._compute` names the kernel of each.
+
+Plain PyTorch is enough for a kernel. Only those that are also written in Triton go through `Kernels`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +16,18 @@ from stoker.backends.torch.batches import StepInputs
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
 from stoker.backends.torch.weights import DeviceExperts, Uploader
-from stoker.errors import ConfigError
-from stoker.graph import fusion, program
+from stoker.errors import ConfigError, ModelError
+from stoker.graph import fusion
 from stoker.graph.cache import DeviceCacheMap
-from stoker.graph.joining import is_dense, joinable, joined
-from stoker.graph.program import Op, Projection, Value
+from stoker.graph.joining import joinable, joined
+from stoker.graph.ops.attention import Attention, EncoderAttention
+from stoker.graph.ops.experts import Experts, Route
+from stoker.graph.ops.positions import AddPositions, Rope, RopeAngles, ScaleByPosition
+from stoker.graph.ops.products import Embed, GatedLinear, Linear, LowRank, Tally, is_dense
+from stoker.graph.ops.ranks import OwnRoutes, Spread
+from stoker.graph.ops.recurrent import CausalConv, DeltaRule
+from stoker.graph.ops.rowwise import Activate, Add, Gate, LayerNorm, RmsNorm, SelectWanted
+from stoker.graph.program import Op, Program, Projection, Recurrent, Value, Weighted
 from stoker.graph.schedule import KernelCall, schedule
 
 Compute = Callable[..., Sequence[Tensor]]
@@ -39,7 +49,7 @@ class DeviceResources:
     uploader: Uploader
     cache: DeviceCacheMap
     pools: Sequence[Tensor]  # uint8, [slot, byte]
-    place_experts: Callable[[program.Experts], RoutedExperts] | None = None
+    place_experts: Callable[[Experts], RoutedExperts] | None = None
     handlers: Mapping[type[Op], Handler] = field(default_factory=dict)
 
 
@@ -51,6 +61,12 @@ class Instruction(NamedTuple):
     outputs: tuple[Value, ...]
     frees: tuple[Value, ...]
     supplier: Capturable | None
+
+
+def outside_graphs(traced: Program) -> list[str]:
+    """The operations that keep a program out of CUDA graphs: in plain PyTorch, states are found by `host_runs`."""
+    recurrent = (op for op in traced.body if isinstance(op, Recurrent))
+    return sorted({type(op).__name__ for op in recurrent if not isinstance(op, CausalConv | DeltaRule)})
 
 
 def execute(instructions: Sequence[Instruction], step: StepInputs, values: dict[Value, Tensor]) -> None:
@@ -77,7 +93,7 @@ class Lowering:
         own = self._resources
         if handler := own.handlers.get(type(op)):
             return lambda _, *inputs: (handler.run(op, *inputs),), handler
-        if isinstance(op, program.Experts) and op.tallies is None:
+        if isinstance(op, Experts) and op.tallies is None:
             experts = own.place_experts(op) if own.place_experts else DeviceExperts(op, own.uploader, own.kernels)
             return lambda _, *inputs: (experts(*inputs),), experts
         return None
@@ -85,20 +101,20 @@ class Lowering:
     def _compute(self, task: KernelCall) -> Compute:
         op, kernels, constant = task.op, self._resources.kernels, self._resources.device.constant
         match op:
-            case program.Embed():
+            case Embed():
                 return self._embed(op)
-            case program.Linear():
+            case Linear():
                 return self._linear(op)
-            case program.GatedLinear():
+            case GatedLinear():
                 return self._gated_linear(op)
-            case program.LowRank():
+            case LowRank():
                 return self._low_rank(op)
-            case program.Route(routing=routing):
+            case Route(routing=routing):
                 count = task.outputs[0].width
                 return lambda step, logits: _without_padding(step, *kernels.route(logits, count, routing))
-            case program.OwnRoutes(experts=own):
+            case OwnRoutes(experts=own):
                 return lambda _, chosen, shares: (_renumbered(chosen, own), shares)
-            case program.Spread():
+            case Spread():
                 places, width = constant(op.places, torch.int64), op.outputs[0].width
                 return lambda _, x: (x.new_zeros(len(x), width).index_copy_(1, places, x),)
             case fusion.AddNorm(scale=scale, epsilon=epsilon):
@@ -110,46 +126,46 @@ class Lowering:
             case fusion.RopeNorm(interleaved=interleaved):
                 norm, size = Norm(constant(op.weight), op.epsilon), len(op.weight)
                 return lambda _, x, angles: (kernels.rope(x, angles, size, interleaved, norm),)
-            case program.RmsNorm(epsilon=epsilon):
+            case RmsNorm(epsilon=epsilon):
                 weight = constant(op.weight)
                 return lambda _, x: (kernels.rms_norm(x, weight, epsilon),)
-            case program.LayerNorm(epsilon=epsilon):
+            case LayerNorm(epsilon=epsilon):
                 weight, bias = constant(op.weight), constant(op.bias)
                 return lambda _, x: (encoder.layer_norm(x, weight, bias, epsilon),)
-            case program.Activate(activation=activation):
+            case Activate(activation=activation):
                 return lambda _, x: (encoder.ACTIVATIONS[activation](x),)
-            case program.AddPositions(axis=axis):
+            case AddPositions(axis=axis):
                 table = constant(op.table)
                 return lambda step, x: (encoder.add_positions(x, table, step.batch.rope_positions[axis]),)
-            case program.EncoderAttention(head_size=size, scale=scale):
+            case EncoderAttention(head_size=size, scale=scale):
                 return lambda step, q, k, v: (encoder.attention(step.batch, q, k, v, size, scale),)
-            case program.Add(scale=scale):
+            case Add(scale=scale):
                 return lambda _, a, b: (torch.add(a.float(), b, alpha=scale),)
-            case program.Gate(gating=gating):
+            case Gate(gating=gating):
                 return lambda _, gates, x: (kernels.gate(gates, x, gating),)
-            case program.SelectWanted():
+            case SelectWanted():
                 return lambda step, x: (x.index_select(0, step.wanted),)
-            case program.RopeAngles(scale=scale):
+            case RopeAngles(scale=scale):
                 frequencies, axes = constant(op.frequencies), constant(np.array(op.axes), torch.int32)
                 return lambda step: (_angles(step.batch.rope_positions.T.index_select(1, axes) * frequencies, scale),)
-            case program.Rope(head_size=size, interleaved=interleaved):
+            case Rope(head_size=size, interleaved=interleaved):
                 return lambda _, x, angles: (kernels.rope(x, angles, size, interleaved),)
-            case program.ScaleByPosition():
+            case ScaleByPosition():
                 return lambda step, x: (_scale_by_position(x, step.batch.positions, op),)
-            case program.Attention(scale=scale, reach=reach):
+            case Attention(scale=scale, reach=reach):
                 pages, sinks = self._pages(op), None if op.sinks is None else constant(op.sinks)
                 return lambda step, q, k, v: (kernels.attention(step.batch, q, k, v, pages, scale, reach, sinks),)
             case fusion.Convolutions():
                 return self._convolutions(op)
-            case program.DeltaRule(key_size=size):
+            case DeltaRule(key_size=size):
                 rates, biases = constant(op.decay_rates), constant(op.decay_biases)
-                states = self._cached(op, op.state_floats, torch.float32)
+                states = self._states(op)
                 return lambda step, *inputs: (kernels.delta_rule(step.batch, inputs, size, rates, biases, states),)
-            case program.Tally() | program.Experts():
+            case Tally() | Experts():
                 raise ConfigError("calibration runs only on the native back end; add --device cpu")
-        raise TypeError(f"the torch back end has no {type(op).__name__}")
+        raise ModelError(f"the torch back end has no kernel for {type(op).__name__}")
 
-    def _embed(self, op: program.Embed) -> Compute:
+    def _embed(self, op: Embed) -> Compute:
         device, kernels, scale = self._resources.device, self._resources.kernels, op.scale
         table = self._resources.uploader.place(op.projections[0])
 
@@ -162,7 +178,7 @@ class Lowering:
 
         return embed
 
-    def _linear(self, op: program.Linear) -> Compute:
+    def _linear(self, op: Linear) -> Compute:
         kernels, take, wide = self._resources.kernels, self._input(op), [value in self._wide for value in op.outputs]
         products = [
             (self._resources.uploader.place(joined([op.projections[i] for i in group])), wide[group[0]], group)
@@ -180,7 +196,7 @@ class Lowering:
 
         return linear
 
-    def _gated_linear(self, op: program.GatedLinear) -> Compute:
+    def _gated_linear(self, op: GatedLinear) -> Compute:
         own, take, gating = self._resources, self._input(op), op.gating
         if any(is_dense(each.weight, own.dtype.itemsize) for each in op.projections):
             linear = self._linear(op.unfused()[0])
@@ -193,7 +209,7 @@ class Lowering:
         gate, up = map(own.uploader.place_packed, op.projections)
         return lambda _, x: (own.kernels.gated_linear(take(x), gate, up, gating),)
 
-    def _input(self, op: program.Weighted) -> Callable[[Tensor], Tensor]:
+    def _input(self, op: Weighted) -> Callable[[Tensor], Tensor]:
         """Puts activations in the weights' type and order of columns."""
         dtype, order = self._resources.dtype, op.projections[0].weight.column_order
         if order is None:
@@ -215,7 +231,7 @@ class Lowering:
 
         return convolutions
 
-    def _low_rank(self, op: program.LowRank) -> Compute:
+    def _low_rank(self, op: LowRank) -> Compute:
         """All the adapters as one pair of matrices. A row keeps only its own adapter's ranks."""
         constant, dtype, wanted = self._resources.device.constant, self._resources.dtype, op.inputs[0].wanted
         pairs: dict[int, tuple[Projection, Projection]] = {i: pair for i, pair in enumerate(op.adapters) if pair}
@@ -235,8 +251,12 @@ class Lowering:
         pool, offset = self._resources.cache.places[op]
         return self._resources.pools[pool].view(dtype).narrow(1, offset // dtype.itemsize, count)
 
-    def _pages(self, op: program.Attention) -> Pages:
-        cache, width = self._resources.cache, op.inputs[1].width
+    def _states(self, op: Recurrent) -> Tensor:
+        """[slot, float]"""
+        return self._cached(op, op.state_floats, torch.float32)
+
+    def _pages(self, op: Attention) -> Pages:
+        cache, width = self._resources.cache, op.kv_width
         tokens = cache.layout.page_tokens
         both = self._cached(op, 2 * tokens * width, torch.float32 if cache.fp32 else torch.float16)
         keys, values = both.unflatten(1, (2, width // op.head_size, tokens, op.head_size)).unbind(1)
@@ -266,6 +286,6 @@ def _angles(turns: Tensor, scale: float) -> Tensor:
     return torch.cat([turns.cos(), turns.sin()], 1).mul_(scale).contiguous()
 
 
-def _scale_by_position(x: Tensor, positions: Tensor, op: program.ScaleByPosition) -> Tensor:
+def _scale_by_position(x: Tensor, positions: Tensor, op: ScaleByPosition) -> Tensor:
     scales = 1 + op.strength * ((positions + op.shift) // op.period).float().log1p()
     return (x * scales[:, None]).to(x.dtype)

@@ -18,9 +18,10 @@ from stoker.backends.torch.lowering import DeviceResources, Lowering, execute
 from stoker.backends.torch.sampling import DeviceSampler, Drawn
 from stoker.checkpoint.weight import Floats
 from stoker.graph.joining import unfuse_mixed_orders
-from stoker.graph.program import LowRank, Program, Value
+from stoker.graph.limits import GraphShape, counted_replies, head_rows
+from stoker.graph.ops.products import LowRank
+from stoker.graph.program import Program, Value
 from stoker.graph.schedule import wide_values
-from stoker.planning.limits import GraphShape, counted_replies, head_rows
 
 log = logging.getLogger("stoker")
 

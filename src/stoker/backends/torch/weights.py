@@ -14,10 +14,11 @@ from stoker.backends.matrix import Packed
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Dense, ExpertWeights, Kernels, Weights
 from stoker.checkpoint.weight import Bytes, Weight
-from stoker.graph.joining import is_dense
+from stoker.graph.limits import rows_within
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.products import is_dense
 from stoker.graph.packing import PackedExperts, matrix_of
-from stoker.graph.program import Experts, Projection
-from stoker.planning.limits import rows_within
+from stoker.graph.program import Projection
 from stoker.system.progress import Advance
 
 _PIECE_BYTES = 4 << 20

@@ -3,9 +3,7 @@
 import itertools
 import os
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,17 +18,11 @@ from stoker.checkpoint.files import File, uncached_reads
 from stoker.checkpoint.hub import download_folder
 from stoker.config import Config
 from stoker.errors import ConfigError
-from stoker.graph.packing import PackedExperts
-from stoker.graph.program import Experts
 from stoker.llm.bundle import open_program
 from stoker.planning.devices import find_hardware
 from stoker.planning.experts import expert_ops
-from stoker.system.memory import PAGE, Arena
 from stoker.tools.bench.invented import QWEN_35B
-from stoker.tools.bench.limits import uncached_bytes
-
-Transfer = Callable[[], int]
-"""Does a little, and returns how many bytes that was."""
+from stoker.tools.bench.limits import ExpertSample, Transfer, rates, uncached_bytes
 
 _RIVALS = (("experts_cpu", "pcie_pinned"), ("experts_cpu", "pcie_gather"), ("experts_cpu", "disk"))
 _READERS = 8  # as many reads in flight as the experts' disk tier has
@@ -48,20 +40,6 @@ class Bandwidths:
     source: str
     alone: dict[str, float]
     contended: dict[str, dict[str, float]]
-
-
-class ExpertSample:
-    """Copies of one of a layer's experts, too many for the processor's caches."""
-
-    def __init__(self, op: Experts, size: int) -> None:
-        self.op, self.packed = op, PackedExperts(op.projections[:3])
-        self.width, self.routed = op.inputs[0].width, op.inputs[1].width // 2
-        count = max(self.routed, size // self.packed.blob_bytes)
-        self.blobs = Arena().take(count * self.packed.blob_bytes, PAGE).reshape(count, -1)
-        self.packed.pack(0, self.blobs[0])
-        self.blobs[1:] = self.blobs[0]
-        self.slots = np.arange(count, dtype=np.int32)
-        self.routes = np.random.default_rng(0).permutation(self.slots)[count % self.routed :].reshape(-1, self.routed)
 
 
 def measure_bandwidths(config: Config, *, has_model: bool, seconds: float) -> Bandwidths:
@@ -97,24 +75,6 @@ def measure_bandwidths(config: Config, *, has_model: bool, seconds: float) -> Ba
     experts_of, source = config.model if own else QWEN_35B.name, path if checkpoint else path.parent
     device = f"{gpu.device} ({gpu.name})" if gpu else None
     return Bandwidths(experts_of, sample.packed.blob_bytes, pool.threads, device, str(source), alone, contended)
-
-
-def rates(works: list[Transfer], seconds: float) -> list[float]:
-    """Of works that run at once, each on a thread, after one call to warm up."""
-    for work in works:
-        work()
-    start = threading.Barrier(len(works))
-
-    def repeat(work: Transfer) -> float:
-        start.wait()
-        began = time.perf_counter()
-        done = work()
-        while (spent := time.perf_counter() - began) < seconds:
-            done += work()
-        return done / spent
-
-    with ThreadPoolExecutor(len(works)) as threads:
-        return list(threads.map(repeat, works))
 
 
 def _cpu_experts(sample: ExpertSample, cpu: CpuExperts) -> Transfer:

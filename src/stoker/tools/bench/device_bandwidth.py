@@ -14,7 +14,7 @@ from stoker.backends.staged import kernels_for, recorders_for
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import ExpertWeights
 from stoker.planning.hardware import Gpu
-from stoker.tools.bench.bandwidth import ExpertSample, Transfer, rates
+from stoker.tools.bench.limits import ExpertSample, Transfer, rates
 
 log = logging.getLogger("stoker")
 

@@ -1,11 +1,22 @@
-"""What this machine can do at best, to judge a model's speed by."""
+"""What this machine can do at best, to judge a model's speed by, and how such a rate is measured."""
 
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+
+import numpy as np
 
 from stoker import _native
 from stoker.backends.cpu.loading import compute_pool
-from stoker.system.memory import Arena
+from stoker.graph.ops.experts import Experts
+from stoker.graph.packing import PackedExperts
+from stoker.system.memory import PAGE, Arena
 from stoker.system.resources import available_memory
+
+Transfer = Callable[[], int]
+"""Does a little, and returns how many bytes that was."""
 
 _PASSES = 5
 _STREAM_BYTES = 1 << 30
@@ -30,3 +41,35 @@ def measure_limits(threads: int | None = None) -> MachineLimits:
 def uncached_bytes() -> int:
     """Too many for the processor's caches."""
     return min(_STREAM_BYTES, available_memory() // 4)
+
+
+class ExpertSample:
+    """Copies of one of a layer's experts, too many for the processor's caches."""
+
+    def __init__(self, op: Experts, size: int) -> None:
+        self.op, self.packed = op, PackedExperts(op.projections[:3])
+        self.width, self.routed = op.inputs[0].width, op.routed
+        count = max(self.routed, size // self.packed.blob_bytes)
+        self.blobs = Arena().take(count * self.packed.blob_bytes, PAGE).reshape(count, -1)
+        self.packed.pack(0, self.blobs[0])
+        self.blobs[1:] = self.blobs[0]
+        self.slots = np.arange(count, dtype=np.int32)
+        self.routes = np.random.default_rng(0).permutation(self.slots)[count % self.routed :].reshape(-1, self.routed)
+
+
+def rates(works: list[Transfer], seconds: float) -> list[float]:
+    """Of works that run at once, each on a thread, after one call to warm up."""
+    for work in works:
+        work()
+    start = threading.Barrier(len(works))
+
+    def repeat(work: Transfer) -> float:
+        start.wait()
+        began = time.perf_counter()
+        done = work()
+        while (spent := time.perf_counter() - began) < seconds:
+            done += work()
+        return done / spent
+
+    with ThreadPoolExecutor(len(works)) as threads:
+        return list(threads.map(repeat, works))

@@ -23,7 +23,7 @@ from stoker.engine.request import Delta, Event, Failed, Prefilled, Request, Samp
 from stoker.engine.validation import Limits
 from stoker.errors import ConfigError, EngineError
 from stoker.graph.cache import CacheLayout
-from stoker.graph.program import Embed, Experts, Op, Program, Weighted
+from stoker.graph.program import Cost, Op, Program, StepLoad, Weighted
 from stoker.llm.assembly import new_core
 from stoker.planning.plan import Placement
 from stoker.tools.bench.device_bandwidth import DeviceLimits, measure_device_limits
@@ -112,13 +112,8 @@ def decode_limit(program: Program, layout: CacheLayout, sequences: int, best: De
 
 def _costs(ops: Sequence[Op], tokens: int) -> tuple[float, float]:
     """One token's multiply-adds, and the bytes of weights that a step reads if routing is uniform."""
-    macs = read = 0.0
-    for op in ops:
-        if isinstance(op, Weighted) and not isinstance(op, Embed):
-            used = op.inputs[1].width // 2 / (len(op.projections) // 3) if isinstance(op, Experts) else 1
-            macs += used * sum(each.weight.rows * each.weight.columns for each in op.projections)
-            read += (1 - (1 - used) ** tokens) * sum(each.weight.nbytes for each in op.projections)
-    return macs, read
+    cost = Cost.total(op.cost(StepLoad(sequences=tokens)) for op in ops if isinstance(op, Weighted))
+    return (cost.integer_macs + cost.float_macs) / tokens, cost.read_bytes
 
 
 def time_requests(engine: Engine, sequences: int, prompt: int, steps: int, **sampling: Any) -> tuple[float, float]:

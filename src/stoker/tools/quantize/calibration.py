@@ -11,7 +11,9 @@ from stoker.backends.runners import load_runner
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ModelError
-from stoker.graph.program import Experts, GatedLinear, Linear, Op, Program, Tally
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.products import GatedLinear, Linear, Tally
+from stoker.graph.program import Op, Program
 from stoker.system.progress import Progress
 from stoker.tools.corpus import chunk_logits
 
@@ -34,7 +36,7 @@ def calibrate(config: Config, program: Program, runs: Sequence[Sequence[int]], p
             return [Tally(op.inputs, (), tallies[op]), op]
         if isinstance(op, Experts):
             gate = op.projections[0].weight
-            tallies[op] = np.zeros((len(op.projections) // 3, 2 + gate.columns + gate.rows))
+            tallies[op] = np.zeros((op.count, 2 + gate.columns + gate.rows))
             return [replace(op, tallies=tallies[op])]
         return [op]
 

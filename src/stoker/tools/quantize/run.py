@@ -24,7 +24,8 @@ from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.program import Attention, Op, Program, Projection, Reach, Value
+from stoker.graph.ops.attention import Attention
+from stoker.graph.program import Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.bundle import open_program
 from stoker.models import text_model, trace

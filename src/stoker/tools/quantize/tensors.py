@@ -11,7 +11,8 @@ from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.transforms import Config
 from stoker.checkpoint.quantize import nvfp4_scale, quantized
 from stoker.checkpoint.weight import Bytes, Floats, Weight
-from stoker.graph.program import Experts, Program, Projection, Route, Weighted
+from stoker.graph.ops.experts import Experts, Route
+from stoker.graph.program import Program, Projection, Weighted
 from stoker.graph.quantize import shrinks
 
 _LAYER = re.compile(r"(?<=^model\.layers\.)[0-9]+(?=\.)")

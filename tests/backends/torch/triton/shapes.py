@@ -8,7 +8,7 @@ from stoker.backends.matrix import Packed
 from stoker.backends.torch.kernels import DeviceBatch, Draws, Edits, ExpertWeights, Norm, Pages, Weights
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.graph.program import Gating, Reach
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 
 
 def empty(*shape, dtype=torch.float32):

@@ -10,7 +10,7 @@ from stoker.backends.torch.kernels import Pages, Run
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
 from stoker.graph.program import Gating, Reach
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 
 CPU = torch.device("cpu")
 

@@ -10,9 +10,9 @@ from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton import check, load_kernels
 from stoker.backends.torch.triton.kernels import TritonKernels
 from stoker.backends.torch.triton.samples import Samples
+from stoker.graph import tiles
 from stoker.graph.program import Reach
-from stoker.planning import tiles
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 
 CPU = torch.device("cpu")
 slow = pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from stoker.backends import readying, staged
 from stoker.backends.torch.reference import ReferenceKernels
 from stoker.backends.torch.triton.kernels import TritonKernels
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 from tests.backends.torch.staging import Traffic, open_staged
 from tests.backends.torch.triton.launches import recorded_launches
 from tests.models.families import SMALL

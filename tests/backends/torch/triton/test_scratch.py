@@ -6,7 +6,10 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stoker.planning import scratch
+from stoker.graph.ops.attention import attention_scratch
+from stoker.graph.ops.experts import experts_scratch
+from stoker.graph.ops.products import linear_scratch
+from stoker.graph.program import DeviceStep
 from tests.backends.torch.triton import shapes
 from tests.backends.torch.triton.launches import recorded_launches
 
@@ -41,10 +44,11 @@ def assert_close(predicted, found):
 @pytest.mark.parametrize("arch", [75, 86])
 @pytest.mark.parametrize("rows", [1, 16, 200, 2048])
 def test_products(arch, rows):
+    step = DeviceStep(rows, sequences=1, itemsize=2, triton=True, tensor_cores=arch >= 80)
     for method, outputs, columns in ("linear", 2048, 6144), ("gated_linear", 14336, 4096):
-        predicted = scratch.linear_scratch(rows, outputs, columns, 2, arch >= 80, method == "gated_linear")
+        predicted = linear_scratch(step, outputs, columns, method == "gated_linear")
         assert_close(predicted, traced(arch, rows, 1, method, "Q4_K", outputs, columns) - 2 * rows * outputs)
-    predicted = scratch.experts_scratch(rows, 8, 256, 2048, 512, 2, arch >= 80)
+    predicted = experts_scratch(step, 8, 256, 2048, 512)
     found = traced(arch, rows, 1, "experts", "NVFP4_PAIRS", 256, 8, 2048, 512, 900)
     assert_close(predicted + 4 * rows * 2048, found)
 
@@ -53,4 +57,4 @@ def test_products(arch, rows):
 @pytest.mark.parametrize(("rows", "runs"), [(1, 1), (16, 16), (64, 1), (256, 256), (2048, 4)])
 def test_attention(arch, rows, runs):
     found = traced(arch, rows, runs, "attention", 16, 2, 256) - 2 * rows * 16 * 256
-    assert found - 4096 <= scratch.attention_scratch(rows, 16, 2, 256) <= 40 << 20
+    assert found - 4096 <= attention_scratch(rows, 16, 2, 256) <= 40 << 20

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.kernels import DeviceBatch, Pages, Run
+from stoker.graph.limits import ATTENTION_FLOATS, ATTENTION_QUERIES, rows_within
 from stoker.graph.program import Reach
-from stoker.planning.limits import ATTENTION_FLOATS, ATTENTION_QUERIES, rows_within
 
 _HIDDEN = -1e30  # finite, so that a span in which a query sees nothing gives no NaN
 

@@ -11,8 +11,8 @@ from stoker._native import PANEL_ROWS
 from stoker.backends.matrix import MatrixLayout
 from stoker.backends.torch.kernels import Dense, DeviceBatch, ExpertWeights, Weights
 from stoker.backends.torch.reference.rowwise import gate
+from stoker.graph.limits import UNPACKED_WEIGHTS, rows_within
 from stoker.graph.program import Gating, Routing
-from stoker.planning.limits import UNPACKED_WEIGHTS, rows_within
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _CODEBOOKS = {

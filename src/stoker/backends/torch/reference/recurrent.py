@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from stoker.backends.torch.kernels import DeviceBatch, Norm, Run
 from stoker.backends.torch.reference.rowwise import rms_norm
-from stoker.planning.limits import DELTA_STATE_FLOATS, DELTA_TOKENS, rows_within
+from stoker.graph.limits import DELTA_STATE_FLOATS, DELTA_TOKENS, rows_within
 
 
 class _Decoding:
@@ -35,10 +35,15 @@ def _decoding(batch: DeviceBatch, states: Tensor) -> Iterator[_Decoding]:
     return (_Decoding(batch, runs[start : start + most]) for start in range(0, len(runs), most))
 
 
-def _prompts(batch: DeviceBatch, states: Tensor) -> Iterator[tuple[Run, Tensor, list[tuple[int, int]]]]:
-    """Each longer run, a copy of its state, and the (row, slot) of every state to save, ending with its own."""
+def resumed_runs(
+    batch: DeviceBatch, states: Tensor, shortest: int
+) -> Iterator[tuple[Run, Tensor, list[tuple[int, int]]]]:
+    """Each run of at least `shortest` tokens, a copy of its state, and the (row, slot) of every state to save.
+
+    The last of those is its own, after its last row.
+    """
     for run in batch.host_runs:
-        if run.tokens > 1:
+        if run.tokens >= shortest:
             last, state = run.row + run.tokens - 1, states[run.state]
             saves = [(row, slot) for row, slot in batch.host_snapshots if run.row <= row <= last]
             yield run, state.clone() if run.position else torch.zeros_like(state), [*saves, (last, run.state)]
@@ -53,7 +58,7 @@ def causal_conv(
         window = torch.cat([earlier, x.index_select(0, group.rows).float()[:, None]], 1)
         out.index_copy_(0, group.rows, functional.silu((window * taps).sum(1)).to(x.dtype))
         group.save(states, window[:, 1:].flatten(1))
-    for run, state, saves in _prompts(batch, states):
+    for run, state, saves in resumed_runs(batch, states, shortest=2):
         inputs = torch.cat([state.view(kept, width), x[run.row : run.row + run.tokens].float()])
         total = inputs[kept:] * taps[kept]
         for tap in range(kept):
@@ -85,7 +90,7 @@ def delta_rule(
         state = group.load(states).unflatten(1, (heads, key_size, -1))
         out.index_copy_(0, group.rows, _one_token(state, *by_head(group.rows)).flatten(1).to(out.dtype))
         group.save(states, state.flatten(1))
-    for run, state, saves in _prompts(batch, states):
+    for run, state, saves in resumed_runs(batch, states, shortest=2):
         state, start = state.view(heads, key_size, -1), run.row
         for row, slot in saves:
             for first in range(start, row + 1, DELTA_TOKENS):

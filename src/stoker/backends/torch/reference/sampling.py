@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch.kernels import Draws, Edits
-from stoker.planning.limits import DRAWN_TOKENS, SORTED_LOGITS, rows_within
+from stoker.graph.limits import DRAWN_TOKENS, SORTED_LOGITS, rows_within
 
 _LARGEST = torch.finfo(torch.float32).max
 

@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker.planning.tiles import Card
+from stoker.graph.tiles import Card
 
 if TYPE_CHECKING:
     import torch

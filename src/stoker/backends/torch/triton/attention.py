@@ -15,9 +15,9 @@ from torch import Tensor
 from stoker.backends.torch import flash
 from stoker.backends.torch.kernels import DeviceBatch, Pages
 from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run
+from stoker.graph.limits import LONG_RUN
 from stoker.graph.program import Reach
-from stoker.planning.limits import LONG_RUN
-from stoker.planning.tiles import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count, suits_flash
+from stoker.graph.tiles import LEAST_SPAN, MOST_SPANS, Card, ceil_div, query_tile, span_count, suits_flash
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(float("-inf"))

@@ -1,6 +1,6 @@
 """Every kernel against its reference in fp32, on a real card or in Triton's interpreter.
 
-Most shapes are small and awkward: they end in part of a tile, and reach each choice in `sizes.py`. The large ones are
+Most shapes are small and awkward: they end in part of a tile, and reach each choice in `tiles.py`. The large ones are
 real models', and too slow to interpret.
 """
 

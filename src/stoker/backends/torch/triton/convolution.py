@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.backends.torch.kernels import DeviceBatch, Norm
 from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run
 from stoker.backends.torch.triton.rowwise import inverse_rms
-from stoker.planning.tiles import ceil_div
+from stoker.graph.tiles import ceil_div
 
 _CHANNELS, _ROWS = 128, 16
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from stoker.backends.torch.kernels import DeviceBatch
 from stoker.backends.torch.triton.launch import Rows, launch, read_rows, read_run, read_stored
-from stoker.planning import tiles
-from stoker.planning.limits import DELTA_TOKENS, SHORT_RUN
-from stoker.planning.tiles import ceil_div, power_of_two
+from stoker.graph import tiles
+from stoker.graph.limits import DELTA_TOKENS, SHORT_RUN
+from stoker.graph.tiles import ceil_div, power_of_two
 
 _BLOCK = tl.constexpr(DELTA_TOKENS)
 _DOUBLINGS = tl.constexpr(DELTA_TOKENS.bit_length() - 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.panels import read_terms, read_tile, row_scales, word_columns
 from stoker.backends.torch.triton.product import Groups, Product, finish, members
-from stoker.planning.tiles import Tile, ceil_div, row_tile
+from stoker.graph.tiles import Tile, ceil_div, row_tile
 
 # Tiles of rows that run side by side, so that both they and the weights stay in the second-level cache.
 _BAND = 8

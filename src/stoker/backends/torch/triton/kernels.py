@@ -12,8 +12,8 @@ from stoker.backends.torch.triton.fused import add_parts, multiply_by_row, multi
 from stoker.backends.torch.triton.launch import aligned
 from stoker.backends.torch.triton.product import Product
 from stoker.backends.torch.triton.unpacked import multiply_unpacked
+from stoker.graph import tiles
 from stoker.graph.program import Gating, Reach
-from stoker.planning import tiles
 
 
 class TritonKernels:

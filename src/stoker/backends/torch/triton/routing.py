@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker.backends.torch.triton.launch import aligned, launch
 from stoker.backends.torch.triton.product import Groups
 from stoker.graph.program import Routing
-from stoker.planning.tiles import group_count
+from stoker.graph.tiles import group_count
 
 
 @triton.jit

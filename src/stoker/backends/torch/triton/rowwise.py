@@ -9,7 +9,7 @@ from stoker.backends.torch.kernels import Dense, Norm, Weights
 from stoker.backends.torch.triton.launch import Rows, aligned, launch, read_rows
 from stoker.backends.torch.triton.panels import Matrix, read_tile, row_scales
 from stoker.graph.program import Gating
-from stoker.planning.tiles import ceil_div, power_of_two
+from stoker.graph.tiles import ceil_div, power_of_two
 
 _BLOCK = 1024
 

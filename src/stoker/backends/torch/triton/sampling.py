@@ -12,8 +12,8 @@ from torch import Tensor
 
 from stoker.backends.torch.kernels import Draws, Edits
 from stoker.backends.torch.triton.launch import launch
-from stoker.planning.limits import DRAWN_TOKENS
-from stoker.planning.tiles import ceil_div, power_of_two
+from stoker.graph.limits import DRAWN_TOKENS
+from stoker.graph.tiles import ceil_div, power_of_two
 
 _RUN, _RUNS_AT_ONCE, _BLOCK = tl.constexpr(DRAWN_TOKENS), tl.constexpr(16), tl.constexpr(2048)
 _INFINITY, _LARGEST = tl.constexpr(float("inf")), tl.constexpr(3.4028234e38)

@@ -10,7 +10,7 @@ from stoker.backends.torch.kernels import Weights
 from stoker.backends.torch.triton.launch import launch
 from stoker.backends.torch.triton.panels import Matrix, read_tile, row_scales
 from stoker.backends.torch.triton.product import Groups, Product, finish, members
-from stoker.planning.tiles import ceil_div, unpacked_run
+from stoker.graph.tiles import ceil_div, unpacked_run
 
 _ROWS, _COLUMNS = 16, 256
 

@@ -1,4 +1,4 @@
-"""The bounds on scratch memory. Kernels keep to them, and `sizes.py` predicts from them, without torch."""
+"""The bounds on a device's scratch memory. Kernels keep to them, and operations predict from them, without torch."""
 
 from typing import NamedTuple
 

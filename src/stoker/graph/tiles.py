@@ -5,8 +5,8 @@ What changes from step to step may choose among a few tiles, and nothing else th
 
 from typing import NamedTuple
 
+from stoker.graph.limits import SHORT_RUN
 from stoker.graph.program import Reach
-from stoker.planning.limits import SHORT_RUN
 
 # One sequence of each of these lengths meets every choice below.
 WARM_UP_ROWS = (1, 16, 256, 257)
