@@ -9,6 +9,7 @@ at a time, since a shared machine's speed drifts.
 
 import argparse
 import gc
+import inspect
 import json
 import os
 import re
