@@ -5,7 +5,7 @@ BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
-.PHONY: run install test test-slow test-gpu test-oldest test-release soak lint format
+.PHONY: run install test test-slow test-gpu test-oldest test-release soak lint format docs
 
 run: install
 	$(BIN)/stoker serve $(MODEL) $(ARGS)
@@ -43,6 +43,9 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
+
+docs: install
+	$(BIN)/python scripts/cli_reference.py docs/cli.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -104,5 +104,5 @@ def test_without_its_extra_the_command_gives_the_install_line(monkeypatch):
 
 
 def test_every_setting_is_documented():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("fleet.md", "arena.md"))
+    manual = (ROOT / "docs/cli.md").read_text().split("\n## Fleet settings\n")[1].split("\n## ")[0]
     assert [setting.flag for setting in settings_of(FleetConfig) if f"`{setting.flag}" not in manual] == []

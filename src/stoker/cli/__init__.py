@@ -25,11 +25,18 @@ from stoker.cli import (
     serve,
     tune,
 )
+from stoker.cli.options import GroupedCommand
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
 # Plain help: the boxed kind cuts long flags short on a narrow terminal.
-app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    rich_markup_mode=None,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
     app.command()(command)
 for command in (tune.tune, chains.chains, merge.merge):
@@ -40,6 +47,9 @@ app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
 app.add_typer(bench.app, name="bench")
 app.add_typer(ctl.app, name="ctl")
 app.add_typer(fleet.app, name="fleet")
+for commands in (app, bench.app, ctl.app, fleet.app):
+    for registered in commands.registered_commands:
+        registered.cls = GroupedCommand
 
 
 def _print_version(asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""Gives a command a flag for each setting."""
+"""Gives a command a flag for each setting, and lists those flags under headings in its help."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -6,13 +6,37 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
-from stoker.config import Setting, resolve, settings_of
+from stoker.config import Group, Setting, resolve, settings_of
 from stoker.errors import ConfigError
 
 Command = Callable[..., None]
 
 _METAVARS = {int: "N", float: "NUMBER"}
+_COMMON = ("port", "host", "api_key", "admin_key", "home", "max_model_len", "quant", "threads", "device", "config_file")
+_SHORT_HELP = 30  # this many flags are read at a glance, with no headings
+
+
+class GroupedCommand(TyperCommand):
+    """A command whose help has its own flags and the common settings first, and then the other settings by group."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *Group)}
+        place = {name: index for index, name in enumerate((*_COMMON, "help"))}
+        parameters: list[Any] = sorted(self.get_params(ctx), key=lambda each: place.get(each.name or "", -1))
+        for each in parameters:
+            names, text = each.get_help_record(ctx)
+            if each.param_type_name == "argument":
+                sections["Arguments"].append((each.metavar or names, text))  # typer would add its Python type
+            elif each.name in place or len(parameters) <= _SHORT_HELP:
+                sections["Options"].append((names, text))
+            else:
+                sections[each.rich_help_panel or "Options"].append((names, text))
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
 
 
 def with_settings(command: Command, only: Collection[str] = ()) -> Command:
@@ -37,7 +61,7 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
 
     # An optional MODEL would swallow the argument that follows it.
     takes_arguments = any(isinstance(each.annotation.__metadata__[0], typer.models.ArgumentInfo) for each in own)
-    model = typer.Argument(metavar="MODEL..." if several else "MODEL", help=settings[0].about.help)
+    model = typer.Argument(metavar="MODEL", help=settings[0].about.help)
     kind: Any = list[str] | None if several else str | None
     parameters = [
         _parameter("model_argument", Annotated[kind, model], inspect.Parameter.empty if takes_arguments else None),
@@ -95,7 +119,9 @@ def _flag(setting: Setting) -> inspect.Parameter:
         help_text = "The same as MODEL."
     elif setting.default is not None:
         help_text += f" Default: {setting.default_text}."
-    option = typer.Option(*names, metavar=metavar, help=help_text, show_default=False)
+    option = typer.Option(
+        *names, metavar=metavar, help=help_text, show_default=False, rich_help_panel=setting.about.group
+    )
     return _parameter(setting.name, Annotated[kind, option])
 
 

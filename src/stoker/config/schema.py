@@ -7,6 +7,7 @@ import re
 import types
 import typing
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal
 
 from stoker.errors import ConfigError
@@ -35,6 +36,26 @@ def format_size(size: int) -> str:
     return str(size)
 
 
+class Group(StrEnum):
+    """The headings under which `--help` and the manual list settings, in order."""
+
+    ACCESS = "Address and access"
+    MODEL = "Model and adapters"
+    NAMES = "Model names and several models"
+    CACHE = "Context, batching and the KV cache"
+    SAMPLING = "Sampling and speculative decoding"
+    DEVICES = "Devices and GPUs"
+    EXPERTS = "Expert offload"
+    RANKS = "Tensor parallelism"
+    IMAGES = "Images"
+    REQUESTS = "Requests and logs"
+    STORAGE = "Storage"
+    DEPLOYMENTS = "Deployments"
+    CHECKS = "Checks of a release"
+    RATINGS = "Ratings"
+    REPLICAS = "Replicas on Ray"
+
+
 @dataclass(frozen=True)
 class About:
     """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH.
@@ -43,6 +64,7 @@ class About:
     """
 
     help: str
+    group: Group | None = None
     least: int | None = None
     most: int | None = None
     size: bool = False

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from stoker.config.schema import About
+from stoker.config.schema import About, Group
 from stoker.config.settings import Config
 from stoker.errors import ConfigError
 
@@ -14,11 +14,20 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig:
-    replicas: Annotated[int | None, About("Serve from this many copies of the model, on Ray.", least=1)] = None
-    max_replicas: Annotated[int | None, About("Add replicas under load, up to this many.", least=1)] = None
-    replica_load: Annotated[int, About("The requests in flight for each replica that scaling aims at.", least=1)] = 8
+    replicas: Annotated[
+        int | None, About("Serve from this many copies of the model, on Ray.", Group.REPLICAS, least=1)
+    ] = None
+    max_replicas: Annotated[
+        int | None, About("Add replicas under load, up to this many. Default: add none.", Group.REPLICAS, least=1)
+    ] = None
+    replica_load: Annotated[
+        int, About("The requests in flight for each replica that scaling aims at.", Group.REPLICAS, least=1)
+    ] = 8
     ray_address: Annotated[
-        str | None, About("The Ray cluster for replicas: HOST:PORT, or auto. Default: a private one on this machine.")
+        str | None,
+        About(
+            "The Ray cluster for replicas: HOST:PORT, or auto. Default: a private one on this machine.", Group.REPLICAS
+        ),
     ] = None
 
     @property
@@ -40,37 +49,62 @@ class ClusterConfig:
 class ServerConfig(ClusterConfig, Config):
     """A model's settings, and those of the HTTP server in front of it."""
 
-    host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.")] = "127.0.0.1"
-    port: Annotated[int, About("The port to listen on; 0 for any free one.", least=0, most=65535)] = 8000
-    served_model_name: Annotated[str | None, About("The model's name in the API. Default: MODEL as given.")] = None
+    host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.", Group.ACCESS)] = "127.0.0.1"
+    port: Annotated[int, About("The port to listen on; 0 for any free one.", Group.ACCESS, least=0, most=65535)] = 8000
+    served_model_name: Annotated[
+        str | None, About("The model's name in the API. Default: MODEL as given.", Group.NAMES)
+    ] = None
     extra_model: Annotated[
-        tuple[str, ...], About("A further model, loaded when it is asked for. NAME= is optional.", pairs=True)
+        tuple[str, ...],
+        About("A further model, loaded when it is asked for. NAME= is optional.", Group.NAMES, pairs=True),
     ] = ()
     alias: Annotated[
         tuple[str, ...],
-        About("PATTERN or PATTERN=NAME: answer for names such as 'claude-*' with the first model, or with NAME."),
+        About(
+            "PATTERN or PATTERN=NAME: answer for names such as 'claude-*' with the first model, or with NAME.",
+            Group.NAMES,
+        ),
     ] = ()
     memory_budget: Annotated[
         int | None,
-        About("The most that loaded models and their caches may take. Default: from free memory.", least=1, size=True),
+        About(
+            "The most that loaded models and their caches may take. Default: 90% of free memory.",
+            Group.NAMES,
+            least=1,
+            size=True,
+        ),
     ] = None
-    api_key: Annotated[str | None, About("Require this key on every route but /health and the page.")] = field(
-        default=None, repr=False
+    api_key: Annotated[str | None, About("Require this key on every route but /health and the page.", Group.ACCESS)] = (
+        field(default=None, repr=False)
     )
-    cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.")] = ()
-    allowed_host: Annotated[tuple[str, ...], About("A further name to accept in the Host header, or * for any.")] = ()
-    max_body_size: Annotated[int, About("The largest request body.", least=1, size=True)] = 16 * 2**20
+    cors: Annotated[tuple[str, ...], About("A web origin that may call the server, or * for any.", Group.ACCESS)] = ()
+    allowed_host: Annotated[
+        tuple[str, ...], About("A further name to accept in the Host header, or * for any.", Group.ACCESS)
+    ] = ()
+    max_body_size: Annotated[int, About("The largest request body.", Group.ACCESS, least=1, size=True)] = 16 * 2**20
     max_requests: Annotated[
-        int, About("The most requests that a model may have running or queued. Further ones get a 429.", least=1)
+        int,
+        About(
+            "The most requests that a model may have running or queued. Further ones get a 429.",
+            Group.REQUESTS,
+            least=1,
+        ),
     ] = 1024
     response_store_size: Annotated[
-        int, About("The memory for responses that previous_response_id may name; 0 keeps none.", least=0, size=True)
+        int,
+        About(
+            "The memory for responses that previous_response_id may name; 0 keeps none.",
+            Group.REQUESTS,
+            least=0,
+            size=True,
+        ),
     ] = 64 * 2**20
     reasoning_field: Annotated[
-        Literal["reasoning_content", "reasoning"], About("The field of a chat completion that holds its reasoning.")
+        Literal["reasoning_content", "reasoning"],
+        About("The field of a chat completion that holds its reasoning.", Group.REQUESTS),
     ] = "reasoning_content"
-    log_format: Annotated[Literal["text", "json"], About("The form of the lines on stderr.")] = "text"
-    log_requests: Annotated[bool, About("Log a line for each request to a model.")] = True
+    log_format: Annotated[Literal["text", "json"], About("The form of the lines on stderr.", Group.REQUESTS)] = "text"
+    log_requests: Annotated[bool, About("Log a line for each request to a model.", Group.REQUESTS)] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from stoker.config.schema import About, settings_of
+from stoker.config.schema import About, Group, settings_of
 from stoker.errors import ConfigError
 
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
@@ -16,27 +16,35 @@ _CPU_SEQUENCES, _CPU_STEP_TOKENS = 64, 512
 class Config:
     """The settings of one loaded model."""
 
-    model: Annotated[str, About("A hub id, a folder of safetensors, a GGUF file, or REPO:QUANT.")]
-    revision: Annotated[str | None, About("The hub branch, tag or commit.")] = None
-    hf_token: Annotated[str | None, About("A hub token, for gated and private models.")] = field(
-        default=None, repr=False
-    )
-    offline: Annotated[bool, About("Use only files that are already downloaded.")] = False
+    model: Annotated[str, About("A hub id, a folder of safetensors, a GGUF file, or REPO:QUANT.", Group.MODEL)]
+    revision: Annotated[str | None, About("The hub branch, tag or commit. Default: main.", Group.MODEL)] = None
+    hf_token: Annotated[
+        str | None, About("A hub token, for gated and private models. Default: the hub client's own.", Group.MODEL)
+    ] = field(default=None, repr=False)
+    offline: Annotated[bool, About("Use only files that are already downloaded.", Group.MODEL)] = False
     quant: Annotated[
         str | None,
         About(
-            "Quantise while loading: q8_0, q6_k, q5_k, q4_k, q4_0 or nvfp4. Default: as stored.", other_flags=("--isq",)
+            "Quantise while loading: q8_0, q6_k, q5_k, q4_k, q4_0 or nvfp4. Default: as stored.",
+            Group.MODEL,
+            other_flags=("--isq",),
         ),
     ] = None
     lora: Annotated[
-        tuple[str, ...], About("A PEFT adapter's folder or hub id, for requests that ask for NAME.", pairs=True)
+        tuple[str, ...],
+        About("A PEFT adapter's folder or hub id, for requests that ask for NAME.", Group.MODEL, pairs=True),
     ] = ()
-    chat_template: Annotated[str | None, About("A Jinja file to use in place of the model's chat template.")] = None
-    threads: Annotated[int | None, About("Compute threads. Default: the physical cores allowed.", least=1)] = None
+    chat_template: Annotated[
+        str | None, About("A Jinja file to use in place of the model's chat template.", Group.MODEL)
+    ] = None
+    threads: Annotated[
+        int | None, About("Compute threads. Default: the physical cores allowed.", Group.DEVICES, least=1)
+    ] = None
     max_model_len: Annotated[
         int | None,
         About(
             "The context, in tokens. Default: the model's own, as far as memory allows.",
+            Group.CACHE,
             least=2,
             other_flags=("--max-seq-len-override",),
         ),
@@ -45,6 +53,7 @@ class Config:
         int | None,
         About(
             f"The most sequences that run at once. Default: {_CPU_SEQUENCES}; on a GPU, from its memory.",
+            Group.CACHE,
             least=1,
             other_flags=("--max-running-requests",),
         ),
@@ -53,107 +62,175 @@ class Config:
         int | None,
         About(
             f"The most tokens in one step. Default: {_CPU_STEP_TOKENS}; on a GPU, from its memory.",
+            Group.CACHE,
             least=1,
             other_flags=("--max-prefill-length",),
         ),
     ] = None
     kv_cache_dtype: Annotated[
         Literal["f16", "f32", "q8"],
-        About("The type of cached keys and values. q8 is for the native back end.", synonyms=(("auto", "f16"),)),
+        About(
+            "The type of cached keys and values. q8 is for the native back end.",
+            Group.CACHE,
+            synonyms=(("auto", "f16"),),
+        ),
     ] = "f16"
     kv_cache_memory: Annotated[
         int | None,
-        About("The most the KV cache may take, such as 2GiB. Default: from free memory.", least=1, size=True),
+        About(
+            "The most the KV cache may take, such as 2GiB. Default: from free memory.", Group.CACHE, least=1, size=True
+        ),
     ] = None
     kv_reserve_tokens: Annotated[
-        int | None, About("The KV cache must hold this many tokens, before experts get a GPU's memory.", least=1)
+        int | None,
+        About("The KV cache must hold this many tokens, before experts get a GPU's memory.", Group.CACHE, least=1),
     ] = None
     prefix_cache: Annotated[
         bool,
-        About("Reuse the work done for earlier prompts that begin alike.", other_flags=("--enable-prefix-caching",)),
+        About(
+            "Reuse the work done for earlier prompts that begin alike.",
+            Group.CACHE,
+            other_flags=("--enable-prefix-caching",),
+        ),
     ] = True
     prefix_cache_n: Annotated[
-        int | None, About("The most snapshots of a recurrent model's state to keep; 0 turns all reuse off.", least=0)
+        int | None,
+        About("The most snapshots of a recurrent model's state to keep; 0 turns all reuse off.", Group.CACHE, least=0),
     ] = None
     prefix_cache_memory: Annotated[
         int | None,
-        About("The budget for idle prefixes. Default: an eighth of the KV cache's, at most 2GiB.", least=0, size=True),
+        About(
+            "The budget for idle prefixes. Default: an eighth of the KV cache's, at most 2GiB.",
+            Group.CACHE,
+            least=0,
+            size=True,
+        ),
     ] = None
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
-        About("Report logprobs before or after penalties, temperature and truncation."),
+        About("Report logprobs before or after penalties, temperature and truncation.", Group.SAMPLING),
     ] = "raw_logprobs"
     max_logprobs: Annotated[
-        int, About("The most alternatives a request may ask for at each token; -1 for any number.", least=-1)
+        int,
+        About(
+            "The most alternatives a request may ask for at each token; -1 for any number.", Group.SAMPLING, least=-1
+        ),
     ] = 128
-    seed: Annotated[int | None, About("Derive the seeds of requests that have none from this one.", least=0)] = None
-    device: Annotated[str, About("auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    seed: Annotated[
+        int | None, About("Derive the seeds of requests that have none from this one.", Group.SAMPLING, least=0)
+    ] = None
+    device: Annotated[
+        str, About("Where to compute: auto, cpu, cuda (any of the GPUs), cuda:N or mps.", Group.DEVICES)
+    ] = "auto"
     backend: Annotated[
-        Literal["auto", "native", "torch"], About("What computes on the CPU. A GPU always uses torch.")
+        Literal["auto", "native", "torch"], About("What computes on the CPU. A GPU always uses torch.", Group.DEVICES)
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float16", "bfloat16", "float32"],
         About(
             "The type of activations on the torch back end.",
+            Group.DEVICES,
             synonyms=(("half", "float16"), ("float", "float32"), ("f16", "float16"), ("bf16", "bfloat16")),
         ),
     ] = "auto"
-    triton: Annotated[bool, About("Use Triton's kernels on a GPU, rather than their slower references.")] = True
-    cuda_graphs: Annotated[bool, About("Replay short steps on a GPU as CUDA graphs.")] = True
-    overlap: Annotated[bool, About("On the torch back end, prepare each step while the one before it runs.")] = True
+    triton: Annotated[
+        bool, About("Use Triton's kernels on a GPU, rather than their slower references.", Group.DEVICES)
+    ] = True
+    cuda_graphs: Annotated[bool, About("Replay short steps on a GPU as CUDA graphs.", Group.DEVICES)] = True
+    overlap: Annotated[
+        bool, About("On the torch back end, prepare each step while the one before it runs.", Group.DEVICES)
+    ] = True
     device_map: Annotated[
         str | None,
         About(
             'How many layers each device takes, such as "0:20;1:22;cpu:4". Default: as they fit.',
+            Group.DEVICES,
             other_flags=("--num-device-layers",),
         ),
     ] = None
     gpu_memory_utilization: Annotated[
         float | None,
-        About("The share of a GPU's free memory to take. Default: all but a margin.", other_flags=("--memory-ratio",)),
+        About(
+            "The share of a GPU's free memory to take. Default: all but a margin.",
+            Group.DEVICES,
+            other_flags=("--memory-ratio",),
+        ),
     ] = None
-    tensor_parallel_size: Annotated[int, About("Processes that share each layer.", least=1, other_flags=("-tp",))] = 1
-    nnodes: Annotated[int, About("Hosts that those processes are spread over.", least=1)] = 1
-    node_rank: Annotated[int, About("This host's number. Host 0 takes the requests.", least=0)] = 0
-    master_addr: Annotated[str, About("Host 0's address.")] = "127.0.0.1"
-    master_port: Annotated[int | None, About("The port at which the hosts meet.", least=1, most=65535)] = None
+    tensor_parallel_size: Annotated[
+        int, About("Processes that share each layer.", Group.RANKS, least=1, other_flags=("-tp",))
+    ] = 1
+    nnodes: Annotated[int, About("Hosts that those processes are spread over.", Group.RANKS, least=1)] = 1
+    node_rank: Annotated[int, About("This host's number. Host 0 takes the requests.", Group.RANKS, least=0)] = 0
+    master_addr: Annotated[str, About("The address at which host 0 listens for the others.", Group.RANKS)] = "127.0.0.1"
+    master_port: Annotated[int | None, About("The port at which the hosts meet.", Group.RANKS, least=1, most=65535)] = (
+        None
+    )
     moe_strategy: Annotated[
         Literal["auto", "resident", "offload", "cpu", "hybrid"],
-        About("Where routed experts are kept and computed.", synonyms=(("fused", "resident"),)),
+        About("Where routed experts are kept and computed.", Group.EXPERTS, synonyms=(("fused", "resident"),)),
     ] = "auto"
     moe_cpu_layers: Annotated[
-        Literal["auto"] | None, About("As FreeToken's. The CPU's share of each layer is always chosen as it runs.")
+        Literal["auto"] | None,
+        About("As FreeToken's. The CPU's share of each layer is always chosen as it runs.", Group.EXPERTS),
     ] = None
     expert_memory: Annotated[
-        int | None, About("The most RAM for experts; the others are read from disk.", least=1, size=True)
+        int | None,
+        About(
+            "The most RAM for experts; the others are read from disk. Default: all that fit.",
+            Group.EXPERTS,
+            least=1,
+            size=True,
+        ),
     ] = None
     pinned_memory: Annotated[
-        int | None, About("The most RAM to pin for copies to a GPU. Default: from the host.", least=0, size=True)
+        int | None,
+        About(
+            "The most RAM to pin for copies to a GPU. Default: 80% of RAM; under WSL2, 40%.",
+            Group.EXPERTS,
+            least=0,
+            size=True,
+        ),
     ] = None
-    draft: Annotated[str | None, About("Speculate with this smaller model, or with `ngram` lookup.")] = None
-    draft_tokens: Annotated[int, About("The most tokens guessed at once.", least=1, most=32)] = 8
+    draft: Annotated[
+        str | None, About("Speculate with this smaller model, or with `ngram` lookup.", Group.SAMPLING)
+    ] = None
+    draft_tokens: Annotated[int, About("The most tokens guessed at once.", Group.SAMPLING, least=1, most=32)] = 8
     decisions: Annotated[
-        str | None, About("A file of settings for typed decisions. Default: the model's own decisions.json.")
+        str | None,
+        About("A file of settings for typed decisions. Default: the model's own decisions.json.", Group.MODEL),
     ] = None
     text_only: Annotated[
         bool,
-        About("Refuse images, and set no memory aside for a vision tower.", other_flags=("--language-model-only",)),
+        About(
+            "Refuse images, and set no memory aside for a vision tower.",
+            Group.IMAGES,
+            other_flags=("--language-model-only",),
+        ),
     ] = False
-    vision_device: Annotated[str, About("Where the vision tower runs: cpu, cuda, cuda:N or mps.")] = "cpu"
-    max_image_tokens: Annotated[int, About("An image is scaled down until it takes at most this many.", least=1)] = 2048
-    max_images: Annotated[int, About("The most images in one conversation.", least=1)] = 64
-    max_image_size: Annotated[int, About("The largest image file.", least=1, size=True)] = 20 * 2**20
-    max_image_pixels: Annotated[int, About("The most pixels that an image may have as it is sent.", least=1)] = 2**26
+    vision_device: Annotated[str, About("Where the vision tower runs: cpu, cuda, cuda:N or mps.", Group.IMAGES)] = "cpu"
+    max_image_tokens: Annotated[
+        int, About("An image is scaled down until it takes at most this many tokens.", Group.IMAGES, least=1)
+    ] = 2048
+    max_images: Annotated[int, About("The most images in one conversation.", Group.IMAGES, least=1)] = 64
+    max_image_size: Annotated[int, About("The largest image file.", Group.IMAGES, least=1, size=True)] = 20 * 2**20
+    max_image_pixels: Annotated[
+        int, About("The most pixels that an image may have as it is sent.", Group.IMAGES, least=1)
+    ] = 2**26
     image_cache_memory: Annotated[
-        int, About("The memory for encoded images, so that each is encoded once.", least=0, size=True)
+        int, About("The memory for encoded images, so that each is encoded once.", Group.IMAGES, least=0, size=True)
     ] = 256 * 2**20
     allowed_image_host: Annotated[
-        tuple[str, ...], About("A HOST or HOST:PORT from which a request's images may be downloaded.")
+        tuple[str, ...], About("A HOST or HOST:PORT from which a request's images may be downloaded.", Group.IMAGES)
     ] = ()
-    allowed_image_folder: Annotated[tuple[str, ...], About("A folder from which a request's images may be read.")] = ()
-    image_fetch_timeout: Annotated[float, About("The most seconds for all of a request's downloads.")] = 10.0
+    allowed_image_folder: Annotated[
+        tuple[str, ...], About("A folder from which a request's images may be read.", Group.IMAGES)
+    ] = ()
+    image_fetch_timeout: Annotated[float, About("The most seconds for all of a request's downloads.", Group.IMAGES)] = (
+        10.0
+    )
     reward_model: Annotated[
-        str | None, About("A sequence classifier that ranks the replies of best_of. Default: their likelihood does.")
+        str | None,
+        About("A sequence classifier that ranks the replies of best_of. Default: likelihood.", Group.SAMPLING),
     ] = None
 
     def __post_init__(self) -> None:
