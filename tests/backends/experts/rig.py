@@ -13,7 +13,7 @@ from stoker.backends.torch.reference import ReferenceKernels
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.graph.ops.experts import Experts
-from stoker.graph.program import Experts, Gating, Projection, Value
+from stoker.graph.program import Gating, Projection, Value
 from stoker.llm.bundle import open_program
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.plan import ExpertPlan
