@@ -100,7 +100,11 @@ class ControlProcess:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 line = process.cmdline()
-                if "stoker.fleet.child" in line and name in (None, line[-1]) and process.cwd() == str(self.folder):
+                if (
+                    "stoker.fleet.children:_work" in line
+                    and name in (None, line[-1])
+                    and process.cwd() == str(self.folder)
+                ):
                     found.append(process)
         return found
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from stoker.engine.request import Delta, Failed, Prefilled
-from stoker.server.http import transport
+from stoker.server import transport
 from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of, serving
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from stoker.config import ServerConfig
 from stoker.engine.request import Delta, Failed, Prefilled
-from stoker.server.http import transport
+from stoker.server import transport
 from stoker.server.pool import Pool
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
 from tests.server.harness import HELLO, NAME, PATIENCE, serving, serving_pool

@@ -6,9 +6,8 @@ import pytest
 
 from stoker.engine.request import Delta, SamplingParams
 from stoker.llm.job import Job
-from stoker.server import app
+from stoker.server import app, transport
 from stoker.server.exchange import Exchange
-from stoker.server.http import transport
 from stoker.server.http.framing import NDJSON, ndjson, sse
 from stoker.server.protocol import ModelRoute, Protocol, Route
 from tests.server.harness import NAME, PATIENCE, error_of, serving

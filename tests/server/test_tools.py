@@ -7,7 +7,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from stoker.engine.request import Delta, Prefilled
-from stoker.server.http import transport
+from stoker.server import transport
 from tests.chat.templates import FORMATS, NAMES, source_of
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
 from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of

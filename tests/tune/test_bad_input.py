@@ -76,6 +76,18 @@ def test_a_finished_run_is_replaced_only_on_request(base, files, finished, tmp_p
     assert not (output / "decisions.json").exists()
 
 
+def test_a_run_does_not_resume_on_a_replaced_base(base, files, finished, tmp_path):
+    output, copy = shutil.copytree(finished, tmp_path / "out"), shutil.copytree(base, tmp_path / "base")
+    record = json.loads((output / "tuning.json").read_text())
+    record["run"]["model"], record["result"] = str(copy), None
+    (output / "tuning.json").write_text(json.dumps(record))
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    with pytest.raises(ConfigError, match="unfinished run with another base"):
+        run(copy, files[0], output)
+
+
 def test_a_folder_of_something_else_is_never_replaced(base, files):
     with pytest.raises(ConfigError, match="was not written by `stoker tune`"):
         run(base, files[0], base, overwrite=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from stoker.checkpoint.weight import Bytes
 from stoker.errors import ModelError
+from stoker.system.files import drop_from_cache, open_to_read, read_at, reopen_uncached
 
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_CAUSE = 1000
@@ -64,7 +65,7 @@ class File:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the open
+            self.descriptor = open_to_read(path)
         except OSError as error:
             raise self.error(f"cannot be opened: {error.strerror}") from error
         weakref.finalize(self, os.close, self.descriptor)
@@ -92,18 +93,13 @@ class File:
         data = self._read_direct(offset, size)
         if data is None:
             data = self._read_buffered(offset, size)
-            with suppress(AttributeError, OSError):  # macOS takes no such advice
-                os.posix_fadvise(self.descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+            drop_from_cache(self.descriptor, offset, size)
         return data
 
     @cached_property
     def _direct(self) -> int | None:
-        """The same file, even if its name has since been given to another."""
-        try:
-            descriptor = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT)
-        except (AttributeError, OSError):
-            return None
-        weakref.finalize(self, os.close, descriptor)
+        if (descriptor := reopen_uncached(self.descriptor)) is not None:
+            weakref.finalize(self, os.close, descriptor)
         return descriptor
 
     def _read_direct(self, offset: int, size: int) -> Bytes | None:
@@ -115,7 +111,7 @@ class File:
         memory = np.empty(length + _SECTOR, np.uint8)
         sectors = memory[-memory.ctypes.data % _SECTOR :][:length]
         with suppress(OSError):
-            if os.preadv(self._direct, [sectors.data], offset - skip) >= skip + size:
+            if read_at(self._direct, offset - skip, sectors.data) >= skip + size:
                 data = sectors[skip : skip + size]
                 return data.copy() if skip % 4 else data  # it may be viewed as floats
         return None
@@ -125,7 +121,7 @@ class File:
         done = 0
         while done < size:
             try:
-                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+                count = read_at(self.descriptor, offset + done, data[done:].data)
             except OSError as error:
                 raise self.error(f"cannot be read: {error.strerror}") from error
             if count == 0:

@@ -114,6 +114,20 @@ def choose_shards(names: Collection[str], folder: Path) -> dict[str, set[str]]:
     return dict(sorted(shards.items()))
 
 
+def files_of(path: Path) -> dict[str, Path]:
+    """What loading reads, by name. A training run's folder also holds optimiser state and earlier checkpoints."""
+    if not path.is_dir():
+        return {name: path.with_name(name) for name in gguf_parts(path.name)}
+    names = list_folder(path)
+    if is_adapter(names):
+        require_adapter(names, str(path))
+        wanted = [*ADAPTER_FILES]
+    else:
+        require_safetensors_model(names, str(path))
+        wanted = [*SIDE_FILES, *choose_shards(names, path)]
+    return {name: path / name for name in wanted if (path / name).exists()}
+
+
 def _safetensors(names: Collection[str]) -> list[str]:
     own = (name for name in names if "/" not in name and not name.startswith((".", "consolidated", "adapter_")))
     return sorted(name for name in own if name.endswith(".safetensors"))

@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 import shutil
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -133,9 +132,10 @@ def launch(
         settings = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
         print(f'{KEY_VARIABLE}="${{{KEY_VARIABLE}:-none}}"', *settings, shlex.join(command))
         return
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the agent would inherit that
+    from stoker.system.children import become
+
     try:
-        os.execvpe(agent, command, os.environ | variables | {KEY_VARIABLE: key or "none"})
+        become(command, os.environ | variables | {KEY_VARIABLE: key or "none"})
     except OSError as error:
         raise StokerError(f"cannot start {agent}: {error.strerror}") from None
 

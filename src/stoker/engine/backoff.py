@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stoker.backends.runner import Batch, Runner
 from stoker.engine.scheduler import Scheduler
+from stoker.system.resources import seconds_without_a_core
 
 _COLLAPSE, _STILL_SLOW = 4.0, 3.0  # times the usual cost
 _STEPS, _SECONDS = 3, 2.0  # that it must last
@@ -104,15 +105,6 @@ class PagingWatch:
                 saving = math.sqrt(min(1.0, work.tokens / cost.work.tokens)) if shrunk and not work.decodes else 1.0
                 ceiling = min(ceiling, cost.seconds * growth * saving)
         return ceiling
-
-
-def seconds_without_a_core() -> float:
-    """How long this thread has been ready to run but kept waiting. Only Linux says."""
-    try:
-        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            return int(file.read(128).split()[1]) / 1e9
-    except (OSError, IndexError, ValueError):
-        return 0.0
 
 
 class _Change(NamedTuple):

@@ -2,12 +2,8 @@
 
 import atexit
 import logging
-import os
 import pickle
-import signal
-import subprocess
 import threading
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -16,30 +12,28 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
+from stoker.engine import process_host
 from stoker.engine import process_messages as messages
 from stoker.engine.cache.blocks import CacheLimit
 from stoker.engine.interface import Stats
 from stoker.engine.request import Delta, Event, Failed, Request
-from stoker.errors import EngineError, StokerError
-from stoker.system.children import how_it_ended, spawn
+from stoker.errors import EngineError
+from stoker.system.children import Child, ChildError
 from stoker.system.progress import Advance, Progress, no_progress
+from stoker.system.supervisor import Backoff, keep_running
 
 log = logging.getLogger("stoker")
-_DYING_SECONDS = 1.0
 _RESTARTS = 3
-_RESTART_WINDOW_SECONDS = 600
 _RESTART_PAUSE_SECONDS = 1.0  # for the driver to take back the last process's memory
 _CLOSE_SECONDS = 10.0
 
 
-class Child:
-    def __init__(self, start: messages.Start) -> None:
-        first = pickle.dumps(start)
-        self._process, self._link = spawn("stoker.engine.process_host", own_session=True)
-        self.pid = self._process.pid
+class _Host:
+    """The engine's process, from its parent's side."""
+
+    def __init__(self, load: messages.Load, log_level: int) -> None:
+        self.child = Child("the engine's process", process_host.main, pickle.dumps(load), log_level, callers_code=True)
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outbox.put(first)
-        self._ending, self._gone = threading.Lock(), False
         threading.Thread(target=self._write, name="stoker-submitter", daemon=True).start()
 
     def post(self, message: messages.Submit | messages.Call | None) -> None:
@@ -48,10 +42,10 @@ class Child:
 
     def receive(self) -> messages.Report:
         """Passes on its log lines. If the process has died, the report says how."""
-        if (data := self._link.receive()) is None:
-            status = self.end(_DYING_SECONDS)
-            return messages.Report([], [], None, EngineError(f"the engine's process {how_it_ended(status)}"))
-        report: messages.Report = pickle.loads(data)
+        try:
+            report: messages.Report = pickle.loads(self.child.ask())
+        except ChildError as error:
+            return messages.Report([], [], None, error)
         for note in report.notes:
             if isinstance(note, messages.Logged):
                 log.log(note.level, "%s", note.text)
@@ -75,24 +69,13 @@ class Child:
                         case messages.Ready():
                             return note, report
 
-    def end(self, patience: float = 0.0) -> int:
-        """Waits that long for it to exit, then kills it and all that it started. Returns its status."""
-        with self._ending:
-            if not self._gone:
-                try:
-                    with suppress(subprocess.TimeoutExpired):
-                        self._process.wait(patience)
-                finally:
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(self.pid, signal.SIGKILL)
-                    self._gone = True
-                    self._outbox.put(None)
-                    self._link.close()
-            return self._process.wait()
+    def stop(self, grace: float = 0.0) -> None:
+        self.child.stop(grace)
+        self._outbox.put(None)
 
     def _write(self) -> None:
         while message := self._outbox.get():
-            self._link.send(message)
+            self.child.link.send(message)
 
 
 @dataclass(slots=True)
@@ -131,7 +114,7 @@ class ProcessEngine:
 
     @property
     def pid(self) -> int:
-        return self._child.pid
+        return self._host.child.pid
 
     def check(self, request: Request) -> None:
         self._check(request)
@@ -141,7 +124,7 @@ class ProcessEngine:
         with self._lock:
             ticket = self._ticket()
             if request.id not in self._ticket_of:
-                self._child.post(messages.Submit(ticket, request))
+                self._host.post(messages.Submit(ticket, request))
                 self._open[ticket], self._ticket_of[request.id] = _Open(request.id, sink, request.params.n), ticket
                 return
         sink(Failed(f"a request with the id {request.id!r} is already running"))
@@ -150,7 +133,7 @@ class ProcessEngine:
         with self._lock:
             if request_id in self._ticket_of:
                 del self._open[self._ticket_of.pop(request_id)]
-                self._child.post(messages.Call(None, "abort", (request_id,)))
+                self._host.post(messages.Call(None, "abort", (request_id,)))
 
     def stats(self) -> Stats:
         """As the child last reported them. They start again with each child."""
@@ -165,11 +148,11 @@ class ProcessEngine:
     def close(self) -> None:
         atexit.unregister(self.close)
         with self._lock:
-            child, running = self._child, self.healthy
+            host, running = self._host, self.healthy
             self._closed.set()
-            child.post(None)
+            host.post(None)
             self._down = "the engine was closed"
-        child.end(_CLOSE_SECONDS if running else 0)
+        host.stop(_CLOSE_SECONDS if running else 0)
         if threading.current_thread() is not self._supervisor:
             self._supervisor.join()
 
@@ -177,7 +160,7 @@ class ProcessEngine:
         answer: Future[Any] = Future()
         with self._lock:
             ticket = self._ticket()
-            self._child.post(messages.Call(ticket, method, arguments))
+            self._host.post(messages.Call(ticket, method, arguments))
             self._calls[ticket] = answer
         return None if threading.current_thread() is self._supervisor else answer.result()
 
@@ -190,11 +173,11 @@ class ProcessEngine:
         with self._lock:
             if self._closed.is_set():
                 return None
-            self._child = child = Child(messages.Start(self._load, log_level))
+            self._host = host = _Host(self._load, log_level)
         try:
-            ready, report = child.wait_until_ready(progress)
+            ready, report = host.wait_until_ready(progress)
         except BaseException:
-            child.end()
+            host.stop()
             raise
         with self._lock:
             vars(self).update(ready.attributes)
@@ -204,28 +187,21 @@ class ProcessEngine:
         return ready.extras
 
     def _supervise(self) -> None:
-        restarts: list[float] = []
-        reason = self._relay()
-        while not self._closed.is_set():
-            restarts = [each for each in restarts if time.monotonic() - each < _RESTART_WINDOW_SECONDS]
-            if len(restarts) == _RESTARTS:
-                self._down = f"{reason}; it was restarted {_RESTARTS} times, and stays down"
-                log.error("%s", self._down)
-                return
-            restarts.append(time.monotonic())
-            log.error("%s; restarting it (%d of %d)", reason, len(restarts), _RESTARTS)
-            self._closed.wait(_RESTART_PAUSE_SECONDS)
-            try:
-                self._start(max(logging.WARNING, log.getEffectiveLevel()), no_progress)
-            except (StokerError, OSError) as error:
-                reason = f"the engine could not be restarted: {error}"
-            else:
-                reason = self._relay()
+        def announce(cause: str, number: int, pause: float) -> None:
+            log.error("%s; restarting it (%d of %d)", cause, number, _RESTARTS)
+
+        def restart() -> None:
+            self._start(max(logging.WARNING, log.getEffectiveLevel()), no_progress)
+
+        backoff = Backoff([_RESTART_PAUSE_SECONDS] * _RESTARTS, gives_up=True)
+        if cause := keep_running(self._relay, restart, backoff, self._closed, announce):
+            self._down = f"{cause}; it was restarted {_RESTARTS} times, and stays down"
+            log.error("%s", self._down)
 
     def _relay(self) -> str:
         """Passes on what the child reports until it ends, and returns why it did."""
         while True:
-            report = self._child.receive()
+            report = self._host.receive()
             self._stats = report.stats or self._stats
             if report.ended:
                 with self._lock:  # before any request hears of it
@@ -264,5 +240,5 @@ class ProcessEngine:
                 request.sink(Failed(reason))
         for answer in calls.values():
             answer.set_exception(EngineError(reason))
-        self._child.end()
+        self._host.stop()
         return reason

@@ -9,13 +9,12 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from queue import SimpleQueue
 
 from stoker.engine import process_messages as messages
 from stoker.engine.engine import Engine
 from stoker.engine.request import Event, Failed
 from stoker.errors import EngineError, StokerError
-from stoker.system.children import Link
+from stoker.system.children import Link, on_giving_up
 from stoker.system.progress import Advance
 
 log = logging.getLogger("stoker")
@@ -86,34 +85,21 @@ class _Reporter(logging.Handler):
                 reported = stats
 
 
-_reporter: _Reporter | None = None
-
-
-def give_up(reason: str) -> None:
-    """In a supervised process, ends it at once, even if its engine is stuck in a step. Elsewhere it does nothing."""
-    if _reporter:
-        _reporter.end(EngineError(reason))
-
-
-def main() -> None:
-    global _reporter
-    link = Link.to_parent()
-    inbox: SimpleQueue[bytearray] = SimpleQueue()
-    threading.Thread(target=_listen, args=(link, inbox), name="stoker-listener", daemon=True).start()
-    _reporter = reporter = _Reporter(link)
+def main(link: Link, pickled_load: bytes, log_level: int) -> None:
+    reporter = _Reporter(link)
+    on_giving_up(lambda reason: reporter.end(EngineError(reason)))
+    log.setLevel(log_level)
     log.addHandler(reporter)
     log.propagate = False
     try:
-        start: messages.Start = pickle.loads(inbox.get())
-        log.setLevel(start.log_level)
-        engine, extras = start.load(reporter.progress)
+        engine, extras = pickle.loads(pickled_load)(reporter.progress)
     except Exception as error:
         reporter.end(_for_the_user(error, "the model failed to load"))
         threading.Event().wait()
     gc.freeze()  # a full collection would visit all of PyTorch, in the middle of a step
     reporter.engine = engine
     reporter.note(messages.Ready({name: getattr(engine, name) for name in _ATTRIBUTES}, engine.checker, extras))
-    while message := pickle.loads(inbox.get()):
+    while (data := link.receive()) and (message := pickle.loads(data)):
         if isinstance(message, messages.Submit):
             _submit(engine, message, reporter)
         elif message.ticket is None:
@@ -123,12 +109,6 @@ def main() -> None:
     reporter.closing = True
     engine.close()
     gc.unfreeze()  # or Triton reports leaks at exit
-
-
-def _listen(link: Link, inbox: SimpleQueue[bytearray]) -> None:
-    while message := link.receive():
-        inbox.put(message)
-    os._exit(1)  # the parent has gone
 
 
 def _submit(engine: Engine, message: messages.Submit, reporter: _Reporter) -> None:

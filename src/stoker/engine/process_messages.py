@@ -16,11 +16,6 @@ Load = Callable[[Progress], tuple[Engine, Any]]
 """Runs in the child, and gives the engine and whatever else the parent needs. It and that must be picklable."""
 
 
-class Start(NamedTuple):
-    load: Load
-    log_level: int
-
-
 class Submit(NamedTuple):
     ticket: int
     request: Request

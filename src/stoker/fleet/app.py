@@ -1,41 +1,32 @@
 """The fleet's ASGI app: the control API, the gateway, the arena and the web views, behind the server's guards."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from functools import partial
-from typing import cast
 
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.fleet import web
 from stoker.fleet.arena.arena import Arena, keep_house
-from stoker.fleet.arena.routes import arena_endpoints
-from stoker.fleet.control import control_endpoints
-from stoker.fleet.dispatch import dispatch
-from stoker.fleet.endpoint import Section
+from stoker.fleet.arena.routes import arena_routes
+from stoker.fleet.control import control_routes
 from stoker.fleet.fleet import Fleet
-from stoker.fleet.gateway.routes import gateway_sections
-from stoker.fleet.gateway.upstream import new_client
-from stoker.server.http.guards import guard
-from stoker.server.http.routing import Router
-from stoker.server.protocol import Route
+from stoker.fleet.gateway.routes import gateway_protocols
+from stoker.server.dispatch import Dispatcher
+from stoker.server.guards import guard
+from stoker.server.protocol import Protocol
+from stoker.server.routing import Router
+from stoker.system.http import async_client
 
 
 def create_app(fleet: Fleet, *, on_loopback: bool = True) -> ASGIApp:
     """It must be run with its lifespan."""
-    http = new_client()
+    http = async_client()
     arena = Arena(fleet, http)
-    own = [*control_endpoints(fleet, arena.leaderboard.standing), *arena_endpoints(arena), *web.ENDPOINTS]
-    # The router reads only a route's method, path and access, which an endpoint has too.
-    tables = [
-        replace(protocol, routes=cast(Sequence[Route], endpoints))
-        for endpoints, protocol in (Section(own), *gateway_sections(fleet, http))
-    ]
-    # The guard knows of one key and the fleet has two, so `dispatch` checks those.
-    guarded = guard(partial(dispatch, fleet.config), replace(fleet.config, api_key=None), on_loopback=on_loopback)
+    own = [*control_routes(fleet, arena.leaderboard.standing), *arena_routes(arena), *web.ROUTES]
+    tables = [Protocol(own), *gateway_protocols(fleet, http)]
+    guarded = guard(Dispatcher(fleet.config.max_body_size), fleet.config, on_loopback=on_loopback)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:

@@ -9,12 +9,12 @@ import msgspec
 from starlette.requests import Request
 
 from stoker.errors import RequestError
-from stoker.fleet.endpoint import Call, Endpoint
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
 from stoker.fleet.release import Release
 from stoker.fleet.store import DEFAULT_ALIAS
 from stoker.server.http.bodies import Json, convert
+from stoker.server.protocol import Call, Route
 
 Standing = Callable[[Release], Json]
 
@@ -30,21 +30,21 @@ class _Promotion(_Removal):
     alias: str = DEFAULT_ALIAS
 
 
-def control_endpoints(fleet: Fleet, standing: Standing) -> list[Endpoint]:
+def control_routes(fleet: Fleet, standing: Standing) -> list[Route]:
     """`standing` gives the fields that the arena adds to a record. It is called on a thread."""
     api = _Api(fleet, standing)
     return [
-        Endpoint("GET", "/health", api.health, "public"),
-        Endpoint("GET", "/models", api.records),
-        Endpoint("POST", "/models/submit", api.submit, "admin"),
-        Endpoint("GET", "/models/{id}", api.record),
-        Endpoint("GET", "/models/{id}/logs", api.logs),
-        Endpoint("POST", "/models/{id}/deactivate", api.deactivate, "admin"),
-        Endpoint("POST", "/models/{id}/redeploy", api.redeploy, "admin"),
-        Endpoint("POST", "/models/{id}/teardown", api.teardown, "admin"),
-        Endpoint("POST", "/models/{id}/promote", api.promote, "admin"),
-        Endpoint("GET", "/aliases", api.aliases),
-        Endpoint("POST", "/aliases/{alias}/rollback", api.rollback, "admin"),
+        Route("GET", "/health", api.health, "public"),
+        Route("GET", "/models", api.records),
+        Route("POST", "/models/submit", api.submit, "admin"),
+        Route("GET", "/models/{id}", api.record),
+        Route("GET", "/models/{id}/logs", api.logs),
+        Route("POST", "/models/{id}/deactivate", api.deactivate, "admin"),
+        Route("POST", "/models/{id}/redeploy", api.redeploy, "admin"),
+        Route("POST", "/models/{id}/teardown", api.teardown, "admin"),
+        Route("POST", "/models/{id}/promote", api.promote, "admin"),
+        Route("GET", "/aliases", api.aliases),
+        Route("POST", "/aliases/{alias}/rollback", api.rollback, "admin"),
     ]
 
 

@@ -13,7 +13,7 @@ from alembic.script import ScriptDirectory
 
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError
-from stoker.system.locks import try_lock
+from stoker.system.files import try_lock
 
 VERSION_TABLE = "fleet_version"
 

@@ -2,31 +2,32 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import httpx2
+from httpx2 import HTTPError
 
 from stoker.config import FleetConfig, ServerConfig
 from stoker.config.schema import human
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.artifacts import Artifacts, remove_folder
-from stoker.fleet.children import Child, Children
+from stoker.fleet.children import Children, Job
 from stoker.fleet.deployer import Address, Deployment, Log
 from stoker.llm.bundle import open_bundle
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.plan import CUDA_CONTEXT_BYTES, Allowance, ModelOutline
 from stoker.planning.planner import plan_model
 from stoker.planning.sharing import budget_of, cache_for
+from stoker.system.http import client
+from stoker.system.supervisor import Backoff, keep_running
 
 # What a plan leaves out: the interpreter and tokenizer, then PyTorch. Estimates.
 _PROCESS_BYTES, _TORCH_BYTES = 192 * 2**20, 2 * 2**30
 _HEALTH_SECONDS, _HEALTH_PATIENCE, _HEALTH_FAILURES = 5.0, 10.0, 3
-_LONGEST_PAUSE = 60.0  # a server that lasts this long is restarted without one
+_BACKOFF = Backoff((0, 1, 2, 4, 8, 16, 32, 60))
 
 
 @dataclass(frozen=True)
@@ -101,13 +102,13 @@ def _choices(left: list[Gpu], idle: list[Gpu], ranks: int) -> Iterator[tuple[lis
         yield (idle[:ranks] if ranks > 1 else idle), True
 
 
-class Supervisor:
-    """A first start that fails is final. After that, a server that dies or stops answering is started again."""
+class _Server:
+    """A deployment's process. It is started again if it dies or stops answering, unless its first start fails."""
 
-    def __init__(self, launch: Callable[[], tuple[Child, str]], timeout: float, log: Log) -> None:
+    def __init__(self, launch: Callable[[], tuple[Job, str]], timeout: float, log: Log) -> None:
         self._launch, self._timeout, self._log = launch, timeout, log
-        self._serving: tuple[Child, Address] | None = None
-        self._child: Child | None = None
+        self._serving: tuple[Job, Address] | None = None
+        self._child: Job | None = None
         self._failure: str | None = None
         self._stopped = threading.Event()
         self._changed = threading.Condition()
@@ -121,7 +122,7 @@ class Supervisor:
 
     def wait_until_ready(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.address or self._failure, self._timeout + _LONGEST_PAUSE)
+            self._changed.wait_for(lambda: self.address or self._failure, self._timeout + max(_BACKOFF.pauses))
             if not self.address:
                 raise StokerError(self._failure or "it keeps failing to restart")
 
@@ -137,7 +138,7 @@ class Supervisor:
         failure = "it was stopped"
         try:
             self._start()
-            self._keep_running()
+            keep_running(self._watch, self._start, _BACKOFF, self._stopped, self._announce)
         except StokerError as error:
             failure = str(error)
         finally:
@@ -158,37 +159,24 @@ class Supervisor:
             self._serving = self._child, address
             self._changed.notify_all()
 
-    def _keep_running(self) -> None:
-        pause = 0.0
-        while serving := self._serving:
-            began, cause = time.monotonic(), _watch(*serving)
-            pause = 0.0 if time.monotonic() - began > _LONGEST_PAUSE else pause
-            while not self._stopped.is_set():
-                with suppress(Exception):  # the database may be away too
-                    self._log(f"Restarting in {pause:g} s: {cause}")
-                self._stopped.wait(pause)
-                pause = min(_LONGEST_PAUSE, 2 * pause or 1.0)
-                try:
-                    self._start()
-                    break
-                except StokerError as error:
-                    cause = str(error)
-            else:
-                return
+    def _watch(self) -> str:
+        """Returns once it has ended, with the cause."""
+        if not (serving := self._serving):
+            return "it was stopped"
+        (child, address), failures = serving, 0
+        with client(address.url, seconds=_HEALTH_PATIENCE) as http:
+            while not child.ended.wait(_HEALTH_SECONDS):
+                failures += 1
+                with suppress(HTTPError):
+                    failures = 0 if http.get("/health").is_success else failures
+                if failures >= _HEALTH_FAILURES:
+                    child.kill()
+                    return f"it failed {failures} health checks in a row"
+        return child.cause()
 
-
-def _watch(child: Child, address: Address) -> str:
-    """Returns once it has ended, with the cause."""
-    failures = 0
-    with httpx2.Client(timeout=_HEALTH_PATIENCE, trust_env=False, verify=False) as http:  # plain HTTP, on loopback
-        while not child.ended.wait(_HEALTH_SECONDS):
-            failures += 1
-            with suppress(httpx2.HTTPError):
-                failures = 0 if http.get(f"{address.url}/health").is_success else failures
-            if failures >= _HEALTH_FAILURES:
-                child.kill()
-                return f"it failed {failures} health checks in a row"
-    return child.cause
+    def _announce(self, cause: str, number: int, pause: float) -> None:
+        with suppress(Exception):  # the database may be away too
+            self._log(f"Restarting in {pause:g} s: {cause}")
 
 
 # Each deployment is a `stoker serve` process. None outlives the control process, so none needs adopting.
@@ -197,7 +185,7 @@ def _watch(child: Child, address: Address) -> str:
 @dataclass
 class _Slot:
     allotment: Allotment | None = None
-    supervisor: Supervisor | None = None
+    server: _Server | None = None
     removed: bool = False
     files: threading.Lock = field(default_factory=threading.Lock)
 
@@ -215,8 +203,8 @@ class LocalDeployer:
             slot = self._slots.setdefault(deployment.name, _Slot())
         try:
             with slot.files:
-                supervisor = slot.supervisor or self._start(slot, deployment, log)
-            supervisor.wait_until_ready()
+                server = slot.server or self._start(slot, deployment, log)
+            server.wait_until_ready()
         except StokerError:
             if not self._closed and self._slots.get(deployment.name) is slot:
                 self.remove(deployment.name)
@@ -224,7 +212,7 @@ class LocalDeployer:
 
     def address(self, name: str) -> Address | None:
         slot = self._slots.get(name)
-        return slot.supervisor.address if slot and slot.supervisor else None
+        return slot.server.address if slot and slot.server else None
 
     def names(self) -> set[str]:
         return {*self._slots, *(folder.name for folder in self._cache.glob("*"))}
@@ -233,8 +221,8 @@ class LocalDeployer:
         with self._lock:
             slot = self._slots.get(name, _Slot())
             slot.removed = True
-        if slot.supervisor:
-            slot.supervisor.stop()
+        if slot.server:
+            slot.server.stop()
         with slot.files:
             remove_folder(self._cache / name)
         with self._lock:  # only now is its memory free
@@ -246,10 +234,10 @@ class LocalDeployer:
         with self._lock:
             self._closed, slots = True, list(self._slots.values())
         for slot in slots:
-            if slot.supervisor:
-                slot.supervisor.stop()
+            if slot.server:
+                slot.server.stop()
 
-    def _start(self, slot: _Slot, deployment: Deployment, log: Log) -> Supervisor:
+    def _start(self, slot: _Slot, deployment: Deployment, log: Log) -> _Server:
         name, artifact = deployment.name, deployment.artifact
         self._require_wanted(slot)
         settings = deployment.settings_in(self._artifacts.fetch(artifact, self._cache / name))
@@ -260,10 +248,10 @@ class LocalDeployer:
             slot.allotment = given = allot(model, self._machine, self._budget, taken)
             variables = {"CUDA_VISIBLE_DEVICES": given.visible_devices(os.environ.get("CUDA_VISIBLE_DEVICES"))}
             launch = partial(self._children.serve, name, {**settings, **given.settings}, log, variables)
-            slot.supervisor = Supervisor(launch, self._config.deploy_timeout, log)
+            slot.server = _Server(launch, self._config.deploy_timeout, log)
         shares = "".join(f", and {human(size)} of {device}" for device, size in given.gpus.items())
         log(f"Given {human(given.ram)} of the memory budget of {human(self._budget)}{shares}")
-        return slot.supervisor
+        return slot.server
 
     def _require_wanted(self, slot: _Slot) -> None:
         if slot.removed or self._closed:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from stoker.checkpoint import selection
 from stoker.checkpoint.open import is_hub_id, locate
+from stoker.checkpoint.selection import files_of
 from stoker.server.http.errors import HttpError
 
 Allowed = Sequence[str] | None  # the folders open to a remote submitter; None for a local one
@@ -25,20 +25,6 @@ def locate_allowed(source: str, allowed: Allowed, *, revision: str | None = None
     for file in files_of(path).values():
         _require_allowed(str(file), source, allowed)
     return path
-
-
-def files_of(path: Path) -> dict[str, Path]:
-    """What loading reads, by name. A training run's folder also holds optimiser state and earlier checkpoints."""
-    if not path.is_dir():
-        return {name: path.with_name(name) for name in selection.gguf_parts(path.name)}
-    names = selection.list_folder(path)
-    if selection.is_adapter(names):
-        selection.require_adapter(names, str(path))
-        wanted = [*selection.ADAPTER_FILES]
-    else:
-        selection.require_safetensors_model(names, str(path))
-        wanted = [*selection.SIDE_FILES, *selection.choose_shards(names, path)]
-    return {name: path / name for name in wanted if (path / name).exists()}
 
 
 def _require_allowed(path: str, source: str, allowed: Allowed) -> None:

@@ -29,7 +29,7 @@ from stoker.fleet.store import Store
 from stoker.planning.devices import find_hardware
 from stoker.server.http.listener import Listener
 from stoker.server.web import DRAIN_SECONDS, uvicorn_settings
-from stoker.system.locks import try_lock
+from stoker.system.files import try_lock
 from stoker.system.textfile import read_text
 
 log = logging.getLogger("stoker")

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import subprocess
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +22,7 @@ from stoker.llm.bundle import Bundle, open_bundle
 from stoker.planning.devices import find_hardware
 from stoker.planning.plan import ModelOutline, Placement
 from stoker.planning.planner import plan_model, warnings_of
-from stoker.system.children import Link, how_it_ended
+from stoker.system.children import Child, ChildError, Link
 
 if TYPE_CHECKING:
     from stoker.backends.parallel.rank import Rank
@@ -34,10 +33,8 @@ _Expected = TypeVar("_Expected", bound=messages.Message)
 _LONGEST_TEXT = 2000
 
 
-def main() -> None:
-    parent = Link.to_parent()
-    if data := parent.receive():
-        _Worker(parent, pickle.loads(data)).run()
+def main(parent: Link, assignment: Assignment) -> None:
+    _Worker(parent, assignment).run()
 
 
 class _Worker:
@@ -163,13 +160,12 @@ def _run_once(config: Config, placement: Placement) -> str | None:
     """Why they should be started again, if they should."""
     ranks, joined, ready = local_ranks(config), False, 0
     news: SimpleQueue[str | StokerError] = SimpleQueue()
-    processes = []
+    children = []
     log.info("Ranks    %s, joining %s:%d", ", ".join(map(str, ranks)), config.master_addr, config.master_port)
     try:
         for rank in ranks:
-            process, link = start_worker(Assignment(config, placement, rank), own_session=True)
-            processes.append(process)
-            threading.Thread(target=_listen, args=(rank, process, link, news), daemon=True).start()
+            children.append(child := start_worker(Assignment(config, placement, rank), own_group=True))
+            threading.Thread(target=_listen, args=(child, news), daemon=True).start()
         while (item := news.get()) != STOPPED:
             if isinstance(item, EngineError) and joined:
                 return str(item)
@@ -180,13 +176,13 @@ def _run_once(config: Config, placement: Placement) -> str | None:
                 log.info("Ready    host 0 takes the requests")
         return None
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        for child in children:
+            child.stop()
 
 
-def _listen(rank: int, process: subprocess.Popen[bytes], link: Link, news: SimpleQueue[str | StokerError]) -> None:
-    while message := link.receive():
-        news.put(pickle.loads(message))
-    link.close()
-    news.put(EngineError(f"rank {rank} {how_it_ended(process.wait())}"))
+def _listen(child: Child, news: SimpleQueue[str | StokerError]) -> None:
+    try:
+        while True:
+            news.put(pickle.loads(child.ask()))
+    except ChildError as error:
+        news.put(error)

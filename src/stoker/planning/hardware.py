@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import platform
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -47,7 +46,7 @@ class Hardware:
     @property
     def pages_gpu_memory(self) -> bool:
         """Whether a full GPU slows down rather than fails: under Windows' driver, or where its memory is RAM."""
-        return self.wsl or sys.platform == "win32" or any(gpu.unified for gpu in self.gpus)
+        return self.wsl or resources.WINDOWS or any(gpu.unified for gpu in self.gpus)
 
     @property
     def pinnable(self) -> int:
@@ -64,7 +63,7 @@ def probe_host() -> Hardware:
 def probe(ordinals: Sequence[int] = ()) -> Hardware:
     """With those CUDA devices, or all if it has none of them. With no driver, this starts no process."""
     machine = probe_host()
-    if sys.platform == "darwin" and platform.machine() == "arm64":
+    if resources.APPLE_SILICON:
         limit = int(machine.total_ram * _METAL_SHARE)
         return replace(machine, gpus=(Gpu("mps", min(machine.ram, limit), limit, "Apple silicon", (0, 0), True),))
     try:

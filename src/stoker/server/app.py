@@ -4,9 +4,8 @@ from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
 from stoker.server import page
-from stoker.server.http.dispatch import Dispatcher
-from stoker.server.http.guards import guard
-from stoker.server.http.routing import Router
+from stoker.server.dispatch import ModelDispatcher
+from stoker.server.guards import guard
 from stoker.server.ledger import RequestLedger
 from stoker.server.logs import recorded
 from stoker.server.pool import Pool
@@ -18,6 +17,7 @@ from stoker.server.protocols.openai.protocol import openai_protocol
 from stoker.server.protocols.operations import operations_protocol
 from stoker.server.protocols.responses.protocol import responses_protocol
 from stoker.server.protocols.systemone import systemone_protocol
+from stoker.server.routing import Router
 
 
 def protocols(config: ServerConfig) -> list[Protocol]:
@@ -38,5 +38,5 @@ def all_protocols(config: ServerConfig, ledger: RequestLedger) -> list[Protocol]
 
 def create_app(pool: Pool, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:
     ledger = RequestLedger()
-    guarded = guard(Dispatcher(pool, config), config, on_loopback=on_loopback)
+    guarded = guard(ModelDispatcher(pool, config), config, on_loopback=on_loopback)
     return Router(recorded(guarded, ledger, logged=config.log_requests), all_protocols(config, ledger))

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stoker.server.http.routing import destination_of
 from stoker.server.ledger import CLIENT_LEFT, Record, RequestLedger
 from stoker.server.protocol import ModelRoute
+from stoker.server.routing import destination_of
 
 logger = logging.getLogger("stoker")
 

@@ -1,10 +1,10 @@
 """What a protocol declares: its routes, the shape of its errors, and the framing of its streams."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from starlette.responses import Response
+from starlette.requests import Request
 
 from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
@@ -14,25 +14,35 @@ from stoker.server.http.framing import SSE
 from stoker.server.pool import Pool
 
 # "public" needs no key. "control" changes the server's state, and is closed to pages on other origins.
-Access = Literal["public", "key", "control"]
+# So is "admin", which also needs the fleet's admin key.
+Access = Literal["public", "key", "control", "admin"]
 
 
 @dataclass(frozen=True)
 class Call:
     """`params` has the query's and the path's. `body` is empty if none was sent."""
 
-    pool: Pool
+    request: Request
     params: Mapping[str, str]
     body: Json
+    _pool: Pool | None = None
+
+    @property
+    def pool(self) -> Pool:
+        assert self._pool, "the fleet has no models of its own"
+        return self._pool
 
 
 @dataclass(frozen=True)
 class Route:
-    """A route that loads no model. An `async` view runs on the event loop, and a plain one on a thread."""
+    """A route that loads no model. An `async` view runs on the event loop, and a plain one on a thread.
+
+    A view returns a Response, or anything that msgspec writes as JSON.
+    """
 
     method: str
     path: str
-    view: Callable[[Call], Json | Response | Awaitable[Json | Response]]
+    view: Callable[[Call], object]
     access: Access = "key"
 
 

@@ -12,9 +12,13 @@ from stoker.system.interpreter import starting_up
 
 
 def serve(
-    config: ServerConfig, *, progress: bool = False, instead: Callable[[ServerConfig, Listener], None] | None = None
+    config: ServerConfig,
+    *,
+    progress: bool = False,
+    instead: Callable[[ServerConfig, Listener], None] | None = None,
+    on_listening: Callable[[str], None] | None = None,
 ) -> None:
-    """`instead` serves on the listener, in place of models loaded here."""
+    """`instead` serves on the listener, in place of models loaded here. `on_listening` takes the URL."""
     if config.log_format == "json":
         log_as_json()
         progress = False
@@ -23,7 +27,7 @@ def serve(
 
         run_workers(config)
         return
-    with closing(Listener(config.host, config.port)) as listener:
+    with closing(Listener(config.host, config.port, on_listening)) as listener:
         if not listener.on_loopback and not config.api_key:
             logging.getLogger("stoker").warning("anyone who can reach %s may use it; see --api-key", listener.url)
         if instead:

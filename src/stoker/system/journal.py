@@ -1,28 +1,29 @@
-"""An output file that is only appended to, and so is also the record of what has been done."""
+"""A journal: an output file that is only appended to, and so is also the record from which a run resumes."""
 
-import fcntl
 import hashlib
+import json
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from stoker.errors import ConfigError, RequestError
-from stoker.server.http.bodies import Json, parse_object
+from stoker.errors import ConfigError
+from stoker.system.files import lock, writing
+from stoker.system.textfile import Json
 
 
 class Journal(ABC):
-    """Opening locks the file, and reads what an earlier run left in it."""
+    """Opening locks the file, and reads what an earlier run left in it. `writer` is what to call such a run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, writer: str = "run") -> None:
         self._path = path
-        with self._explaining_failure():
+        with writing(path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             try:
                 if path.is_file():
-                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if not lock(self._descriptor):
+                        raise ConfigError(f"another {writer} is writing to {path}")
                     self._resume()
             except BaseException:
                 self.close()
@@ -35,9 +36,12 @@ class Journal(ABC):
     def _resume(self) -> None: ...
 
     def _append(self, data: bytes) -> None:
-        with self._explaining_failure():
+        with writing(self._path):
             while data:
                 data = data[os.write(self._descriptor, data) :]
+
+    def _truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
 
     def _objects(self, line_start: bytes, what: str) -> Iterator[tuple[int, Json]]:
         """The lines of JSON, with their numbers. A last line that a kill tore is dropped from the file."""
@@ -47,11 +51,13 @@ class Journal(ABC):
                 if not data:
                     continue
                 try:
-                    parsed = parse_object(data)
-                except RequestError:
+                    parsed = json.loads(data)
+                except (ValueError, RecursionError):
+                    parsed = None
+                if not isinstance(parsed, dict):
                     if whole or not line_start.startswith(data[: len(line_start)]):
-                        raise self._foreign(number, f"is not {what}") from None
-                    os.ftruncate(self._descriptor, file.tell() - len(raw))
+                        raise self._foreign(number, f"is not {what}")
+                    self._truncate(file.tell() - len(raw))
                     return
                 yield number, parsed
                 if not whole:
@@ -60,15 +66,6 @@ class Journal(ABC):
 
     def _foreign(self, number: int, problem: str) -> ConfigError:
         return ConfigError(f"{self._path}, line {number} {problem}; choose another output file, or remove that line")
-
-    @contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockingIOError:
-            raise ConfigError(f"another batch is writing to {self._path}") from None
-        except OSError as error:
-            raise ConfigError(f"cannot write {self._path}: {error.strerror}") from None
 
 
 def check_distinct(output: Path, *inputs: Path | None) -> None:

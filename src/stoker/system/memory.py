@@ -5,9 +5,9 @@ import mmap
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stoker.checkpoint.weight import Bytes
-
+Bytes = NDArray[np.uint8]
 PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 << 20
 _BLOCK = 1 << 30

@@ -1,11 +1,16 @@
-"""The cores and memory that this process may really use."""
+"""The cores and memory that this process may really use, and what it has used."""
 
 import math
+import mmap
 import os
+import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+WINDOWS = sys.platform == "win32"
+APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 
 
 def core_siblings(root: Path = _ROOT) -> tuple[tuple[int, ...], ...]:
@@ -49,6 +54,30 @@ def total_memory() -> int:
 def is_wsl(root: Path = _ROOT) -> bool:
     """A custom kernel may have another name, but it reaches the GPU through the same device."""
     return "microsoft" in read_setting(root / "proc/sys/kernel/osrelease").lower() or (root / "dev/dxg").exists()
+
+
+def processor_name() -> str:
+    _, found, rest = read_setting(_ROOT / "proc/cpuinfo").partition("model name")
+    return rest.partition("\n")[0].strip("\t: ") if found else platform.processor()
+
+
+def resident_bytes() -> int | None:
+    pages = read_setting(_ROOT / "proc/self/statm").split()
+    return int(pages[1]) * mmap.PAGESIZE if pages else None
+
+
+def bytes_read_from_disk() -> int | None:
+    """Reads that the page cache answered are not counted."""
+    return _fields(_ROOT / "proc/self/io").get("read_bytes:")
+
+
+def seconds_without_a_core() -> float:
+    """How long this thread has been ready to run but kept waiting. Only Linux says."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -2,13 +2,14 @@
 
 import io
 import logging
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.errors import ConfigError, RequestError
+from stoker.system.files import write_bytes
 
+Json = dict[str, Any]
 S = TypeVar("S")
 T = TypeVar("T")
 
@@ -45,27 +46,7 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_bytes(path: Path, data: bytes | memoryview) -> None:
-    """The file appears whole or not at all."""
-    target = path.resolve()
-    draft = target.with_name(f".{os.urandom(6).hex()}.partial")
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_bytes(data)
-            return
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
-
-
-def json_lines(path: Path, parse: Callable[[int, dict[str, Any]], T]) -> list[T]:
+def json_lines(path: Path, parse: Callable[[int, Json], T]) -> list[T]:
     """Calls `parse` with each line's number and object, as `parse_lines` does. Blank lines are skipped."""
     texts = map(str.strip, read_text(path).split("\n"))
     lines = [(number, text) for number, text in enumerate(texts, 1) if text]
@@ -93,7 +74,7 @@ def parse_lines(path: Path, lines: Iterable[tuple[int, S]], parse: Callable[[int
     return parsed
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> Json:
     import msgspec
 
     try:

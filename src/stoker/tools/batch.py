@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,9 @@ from queue import SimpleQueue
 
 import msgspec
 
+from stoker.checkpoint.identity import find_identity
 from stoker.config import Config
-from stoker.errors import ConfigError, EngineError, RequestError
+from stoker.errors import ConfigError, EngineError, ModelError, RequestError
 from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
@@ -23,6 +24,7 @@ from stoker.system.journal import Journal, check_distinct, name_of
 from stoker.system.textfile import read_text
 
 ID_PREFIX = "batch_req_"
+_IDENTITY = "model_identity"
 _LINE_START = b'{"id":"' + ID_PREFIX.encode()
 
 
@@ -67,27 +69,39 @@ def read_lines(path: Path) -> list[Line]:
 class Results(Journal):
     """Appends one line for each request. Opening checks what is there, and drops a last line that a kill tore."""
 
-    def __init__(self, path: Path, expected_ids: Set[str], model_names: Sequence[str]) -> None:
+    def __init__(self, path: Path, expected_ids: Set[str], config: Config) -> None:
         self.done: set[str] = set()
         self.failed = 0
         self._expected_ids = expected_ids
-        self._model_names = set(map(normpath, model_names))  # ./model/ is model
-        super().__init__(path)
+        self._model_names = set(map(normpath, [config.model, *config.adapters]))  # ./model/ is model
+        self._config, self._identity = config, ""
+        super().__init__(path, "batch")
 
     def add(self, line: Line, response: Json | None, error: Json | None) -> None:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
-        self._append(msgspec.json.encode(result) + b"\n")
+        self._append(msgspec.json.encode(result | {_IDENTITY: self._identity}) + b"\n")
         self._count(result)
 
     def _resume(self) -> None:
+        identities: dict[str, int] = {}  # with the first line of each
         for number, result in self._objects(_LINE_START, "a batch result"):
             match result:
                 case {"response": {"body": {"model": model}}} if normpath(str(model)) not in self._model_names:
                     raise self._foreign(number, f"was answered by another model, {model!r}")
                 case {"id": str(line_id)} if line_id in self._expected_ids:
                     self._count(result)
+                    identities.setdefault(str(result.get(_IDENTITY, "")), number)
                 case _:
                     raise self._foreign(number, "answers no request in this input")
+        try:
+            self._identity = find_identity(self._config)
+        except ModelError:
+            if self.done == self._expected_ids:  # a finished batch needs no model
+                return
+            raise
+        for identity, number in identities.items():
+            if identity not in (self._identity, ""):  # 0.1.0 recorded none
+                raise self._foreign(number, "was answered by another model, quantisation, adapter or template")
 
     def _count(self, result: Json) -> None:
         self.done.add(result["id"])
@@ -175,7 +189,7 @@ class BatchFiles:
         self._config = config
         self.lines = read_lines(source)
         check_distinct(output, source)
-        self.results = Results(output, {line.id for line in self.lines}, [config.model, *config.adapters])
+        self.results = Results(output, {line.id for line in self.lines}, config)
         self.pending = [line for line in self.lines if line.id not in self.results.done]
 
     def run(self, model: Model, on_result: Callable[[], None]) -> None:

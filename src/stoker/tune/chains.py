@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.checkpoint.identity import find_identity
 from stoker.config import Config
 from stoker.decisions.deliberation import Deliberation, sample_chains
 from stoker.decisions.labelled import Example, Gold
@@ -21,11 +22,11 @@ from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
 from stoker.llm.loading import load_model
 from stoker.llm.model import Model
+from stoker.system.files import writing
 from stoker.system.journal import Journal, check_distinct
 from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import parse_lines, write_text
 from stoker.tune.data import DataFile
-from stoker.tune.output import writing
 from stoker.tune.settings import ChainSettings
 
 REASONS = {
@@ -117,12 +118,13 @@ def make_chains(
     check_distinct(output, source.expanduser())
     if output.exists() and not overwrite:
         raise ConfigError(f"{output} exists; choose another output, or pass --overwrite")
-    model_settings = {name: getattr(config, name) for name in ("model", "revision", "quant", "chat_template")}
-    header = {"version": _VERSION, **model_settings, "data": data.digest, **asdict(settings)}
+    by_name = {name: getattr(config, name) for name in ("model", "revision", "quant", "chat_template")}  # as 0.1.0 did
+    models = {"model": find_identity(config)}, by_name
+    runs = [{"version": _VERSION, **model, "data": data.digest, **asdict(settings)} for model in models]
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     path = output.with_name(f"{output.name}.partial")
-    with closing(_Draft(path, header, overwrite)) as draft:
+    with closing(_Draft(path, runs, overwrite)) as draft:
         if draft.done:
             logger.info("Resuming: %d of %d are already done", len(draft.done), len(data.items))
         if pending := data.items[len(draft.done) :]:
@@ -143,23 +145,24 @@ def make_chains(
 
 
 class _Draft(Journal):
-    """Each line names the run that it belongs to."""
+    """Each line names the run that it belongs to: the first of `runs`, which are ways to describe the same one."""
 
-    def __init__(self, path: Path, run: dict[str, Any], overwrite: bool) -> None:
+    def __init__(self, path: Path, runs: Sequence[object], overwrite: bool) -> None:
         self.done: list[dict[str, Any]] = []
-        self._run, self._overwrite = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16], overwrite
+        self._runs = [hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16] for run in runs]
+        self._overwrite = overwrite
         super().__init__(path)
 
     def add(self, result: dict[str, Any]) -> None:
-        self._append(json.dumps({"run": self._run, **result}).encode() + b"\n")
+        self._append(json.dumps({"run": self._runs[0], **result}).encode() + b"\n")
         self.done.append(result)
 
     def _resume(self) -> None:
         self.done = [each for _, each in self._objects(b'{"run": "', "a line with chains")]
-        if any(each.get("run") != self._run for each in self.done):
+        if any(each.get("run") not in self._runs for each in self.done):
             if not self._overwrite:
                 raise ConfigError(f"{self._path} is from another model, input or settings; remove it, or --overwrite")
-            self._path.write_bytes(b"")
+            self._truncate(0)
             self.done = []
 
 

@@ -4,9 +4,6 @@ import json
 import logging
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,10 +18,11 @@ from stoker.errors import ConfigError
 from stoker.graph.adapters import adapt_program
 from stoker.models import trace
 from stoker.models.vision import TOWERS
+from stoker.system.files import is_vacant, replacing_folder, writing
 from stoker.system.progress import Progress, no_progress
 from stoker.tune.base import require_float_folder
 from stoker.tune.errors import require_extra
-from stoker.tune.output import TOKENIZER_FILES, is_vacant, writing
+from stoker.tune.output import TOKENIZER_FILES
 
 logger = logging.getLogger("stoker")
 
@@ -63,7 +61,7 @@ def merge(
     adapt_program(trace(base), [adapter])  # checks that they fit
     if base.config["model_type"] in TOWERS:
         adapter.refuse_vision("merge it with PEFT's merge_and_unload()")
-    with _replacing(output) as draft:
+    with writing(output), replacing_folder(output) as draft:
         untied = _write_weights(draft, base, adapter, _TYPES.get(dtype), progress)
         _write_settings(draft, base, _TYPES.get(dtype), untied)
         _write_readout(draft, locate_adapter(config.model, **access), adapter)
@@ -149,19 +147,6 @@ def _write_readout(folder: Path, source: Path, adapter: Adapter) -> None:
         head = torch.load(source / selection.POINTER_HEAD, "cpu", weights_only=True)
         torch.save(head | {"weights": "full", "lora": 0}, folder / selection.POINTER_HEAD)
         _copy(source, folder, TOKENIZER_FILES)
-
-
-@contextmanager
-def _replacing(output: Path) -> Iterator[Path]:
-    """The folder appears whole or not at all."""
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
-            (draft := Path(scratch, "new")).mkdir()
-            yield draft
-            if output.exists():
-                output.rename(Path(scratch, "old"))
-            draft.rename(output)
 
 
 def _copy(source: Path, folder: Path, names: tuple[str, ...]) -> None:

@@ -1,17 +1,16 @@
 """The folder that a run writes. tuning.json says which run it belongs to, and whether that has finished."""
 
-import fcntl
 import json
-import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import read_json
 from stoker.errors import ConfigError
+from stoker.system.files import holding, is_vacant, writing
 from stoker.system.textfile import write_text
 
 VERSION = 1
@@ -33,7 +32,8 @@ class Output:
         record = self._record()
         if record is None or record.get("result"):
             return False
-        changed = [name for name, value in run.items() if record["run"].get(name) != value]
+        stored = {"base": run.get("base"), **record["run"]}  # 0.1.0 did not record the base's identity
+        changed = [name for name, value in run.items() if stored.get(name) != value]
         if changed and not self._overwrite:
             raise ConfigError(
                 f"{self.folder} holds an unfinished run with another {', '.join(changed)}; "
@@ -41,20 +41,9 @@ class Output:
             )
         return not changed
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self) -> AbstractContextManager[None]:
         """Keeps other runs out."""
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"another run is writing to {self.folder}") from None
-            yield
-        finally:
-            os.close(descriptor)
+        return holding(self.folder)
 
     def start(self, run: Mapping[str, Any]) -> None:
         """Removes only what an earlier run wrote."""
@@ -95,17 +84,3 @@ class Output:
         if record.get("result") and not self._overwrite:
             raise ConfigError(f"{self.folder} holds a finished run; choose another output, or pass --overwrite")
         return record
-
-
-def is_vacant(folder: Path) -> bool:
-    """A kill may have left a draft."""
-    with writing(folder):
-        return not folder.exists() or (folder.is_dir() and all(each.match(".*.partial") for each in folder.iterdir()))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror or error}") from None

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.identity import model_identity
 from stoker.config import Config
 from stoker.decisions.label_prompt import LabelPrompter
 from stoker.decisions.pointer_prompt import PointerPrompter
@@ -71,6 +72,7 @@ def tune(
     run = {
         "model": base.name,
         "revision": base.revision,
+        "base": model_identity(Config(model=base.name), base.folder),
         "chat_template": hashlib.sha256(base.template.source.encode()).hexdigest(),
         "train": train_file.digest,
         "dev": dev_file and dev_file.digest,

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -12,12 +11,13 @@ import torch
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.decision_settings import DecisionSettings, write_decision_settings
+from stoker.system.files import write_bytes, writing
 from stoker.system.textfile import write_text
 from stoker.tune.base import Base
 from stoker.tune.decisions import stand_in_delimiters
 from stoker.tune.dev import DevResult
 from stoker.tune.learner import HEAD_DIM, Learner
-from stoker.tune.output import DEV_ANSWERS, TOKENIZER_FILES, writing
+from stoker.tune.output import DEV_ANSWERS, TOKENIZER_FILES
 from stoker.tune.settings import TuneSettings
 
 
@@ -26,7 +26,7 @@ def save_tuned(folder: Path, learner: Learner, base: Base, settings: TuneSetting
     with writing(folder):
         folder.mkdir(exist_ok=True)
     tensors = peft.get_peft_model_state_dict(learner.adapted, save_embedding_layers=False)
-    _write_bytes(folder / selection.ADAPTER_WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
+    write_bytes(folder / selection.ADAPTER_WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
     if base.template.source != (base.tokenizer.chat_template or ""):
         write_text(folder / "chat_template.jinja", base.template.source)
     if settings.objective == "pointer":
@@ -51,7 +51,7 @@ def save_tuned(folder: Path, learner: Learner, base: Base, settings: TuneSetting
 def save_torch(path: Path, value: object) -> None:
     buffer = io.BytesIO()
     torch.save(value, buffer)
-    _write_bytes(path, buffer.getbuffer())
+    write_bytes(path, buffer.getbuffer())
 
 
 def _save_head(folder: Path, learner: Learner, base: Base, settings: TuneSettings, dev: DevResult | None) -> None:
@@ -71,13 +71,3 @@ def _save_head(folder: Path, learner: Learner, base: Base, settings: TuneSetting
         for name in TOKENIZER_FILES:
             if (base.folder / name).exists():
                 shutil.copyfile(base.folder / name, folder / name)
-
-
-def _write_bytes(path: Path, data: bytes | memoryview) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -177,12 +178,13 @@ def test_a_missing_device_is_reported_at_the_start(qwen):
 def test_a_tower_whose_process_dies_is_started_again(qwen):
     with stoker.LLM(qwen.folder, backend="torch", device="cpu") as llm:
         ask(llm, picture(8, 8))
-        llm._model.vision._encoder._process.kill()
-        with pytest.raises(EngineError, match="the vision tower's process was killed"):
-            ask(llm, picture(9, 9))
+        service = llm._model.vision._encoder._service
+        os.kill((first := service.child).pid, signal.SIGKILL)
         assert ask(llm, picture(9, 9)).choices
-        process = llm._model.vision._encoder._process
-    assert process.poll() is not None
+        second = service.child
+        del service
+    assert first is not second
+    assert second.ended.is_set()
 
 
 @pytest.mark.slow

@@ -79,6 +79,14 @@ def test_a_model_that_has_changed_does_not_inherit_answers(tiny, data, tmp_path)
         run(*command)
 
 
+def test_a_copy_of_the_model_goes_on_with_its_answers(tiny, data, tmp_path):
+    run("decide", tiny, data, "-o", output := tmp_path / "out.jsonl")
+    output.write_bytes(first := output.read_bytes().splitlines(keepends=True)[0])
+    run("decide", shutil.copytree(tiny, tmp_path / "copy", copy_function=shutil.copy), data, "-o", output)
+    assert output.read_bytes().startswith(first)
+    assert [each["line"] for each in read_lines(output)] == [1, 2, 3, 4, 5, 6]
+
+
 def test_bad_lines_are_named_before_any_work(tiny, tmp_path):
     good, output = records(1)[0], tmp_path / "out.jsonl"
     with pytest.raises(ConfigError, match="line 2: questions is required"):

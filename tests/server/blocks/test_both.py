@@ -5,7 +5,7 @@ import re
 import pytest
 
 from stoker.engine.request import Failed
-from stoker.server.http import transport
+from stoker.server import transport
 from tests.server.blocks.wire import ASKED, BODIES, CITY, events_of
 from tests.server.harness import PATIENCE
 

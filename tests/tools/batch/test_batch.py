@@ -102,6 +102,14 @@ def test_a_foreign_output_is_left_alone(run, output, llm):
     assert output.read_text() == "my notes"
 
 
+def test_results_of_another_quantisation_are_not_built_on(run, output):
+    before = run(LINES[:1])
+    for lines in (LINES, LINES[:1]):
+        with pytest.raises(ConfigError, match="line 1 was answered by another model, quantisation"):
+            run(lines, quant="q8_0")
+    assert read_results(output) == before
+
+
 def test_two_runs_cannot_share_an_output(run):
     with pytest.raises(ConfigError, match="another batch is writing"):
         run(LINES[:1], on_result=lambda: run(LINES))

@@ -117,7 +117,8 @@ def hanging():
 @pytest.mark.slow
 def test_a_part_that_dies_or_hangs_costs_only_itself(monkeypatch):
     found = list(run_apart([Part("crash", crashing), Part("raise", raising)], time.monotonic() + 600))
-    assert [each.text for each in found] == ["before", "its process died: Killed", "ConfigError: refused"]
+    killed = "its process was killed by SIGKILL, perhaps for want of memory"
+    assert [each.text for each in found] == ["before", killed, "ConfigError: refused"]
 
     findings = run_apart([Part("hang", hanging), Part("next", raising)], time.monotonic() + 600)
     child = int(next(findings).text)

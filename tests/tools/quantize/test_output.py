@@ -13,6 +13,7 @@ import pytest
 
 from stoker.checkpoint.open import open_checkpoint
 from stoker.errors import ConfigError
+from stoker.system import files
 from stoker.tools.quantize import writer
 from tests.tools.quantize.samples import TEXT, convert, save_wide
 
@@ -60,7 +61,7 @@ def test_a_disk_that_fills_leaves_nothing(wide, old, monkeypatch, named_draft):
         return nullcontext()
 
     if named_draft:
-        monkeypatch.setattr(writer, "_unnamed_draft", lambda _: None)
+        monkeypatch.setattr(files, "_unnamed_draft", lambda _: None)
     with pytest.raises(ConfigError, match=r"cannot write .*out.gguf: No space left"):
         convert(wide[0], "q4_k", old, progress=fill_disk)
 

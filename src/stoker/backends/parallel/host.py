@@ -1,15 +1,10 @@
 """Starting this host's workers, and `stoker serve` on a host other than 0, which does nothing else."""
 
-import logging
-import pickle
-import subprocess
 from typing import NamedTuple
 
 from stoker.config import Config
 from stoker.planning.plan import Placement
-from stoker.system.children import Link, spawn
-
-log = logging.getLogger("stoker")
+from stoker.system.children import Child
 
 # What a worker on another host tells the process that started it, unless it is an error.
 JOINED, READY, STOPPED = "joined", "ready", "stopped"
@@ -21,7 +16,5 @@ class Assignment(NamedTuple):
     rank: int
 
 
-def start_worker(assignment: Assignment, *, own_session: bool) -> tuple[subprocess.Popen[bytes], Link]:
-    process, link = spawn("stoker.llm.workers", own_session=own_session)
-    link.send(pickle.dumps(assignment))
-    return process, link
+def start_worker(assignment: Assignment, *, own_group: bool) -> Child:
+    return Child(f"rank {assignment.rank}", "stoker.llm.workers:main", assignment, own_group=own_group)

@@ -91,8 +91,8 @@ def _load(
         if config.nnodes > 1:
             listener = stack.enter_context(network.listen(config.master_addr, config.master_port or 0))
         for rank in terms.local_ranks(config)[1:]:
-            process, link = start_worker(Assignment(config, placement, rank), own_session=False)
-            followers.add(rank, link, process)
+            child = start_worker(Assignment(config, placement, rank), own_group=False)
+            followers.add(rank, child.link, child)
 
         from stoker.backends.parallel import group  # while the workers import torch too
         from stoker.backends.parallel.rank import Rank, kernel_identity

@@ -2,7 +2,6 @@
 
 import logging
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Container, Iterator, Mapping
@@ -13,17 +12,14 @@ import msgspec
 
 from stoker.backends.parallel import messages
 from stoker.backends.parallel.terms import difference
-from stoker.engine.process_host import give_up
 from stoker.errors import ConfigError, EngineError
-from stoker.system.children import Link, how_it_ended
+from stoker.system.children import Child, Link, give_up
 
 log = logging.getLogger("stoker")
 LOOPBACK = "127.0.0.1"
 JOIN_SECONDS = 1800
 LONGEST_ORDER, LONGEST_REPLY = 1 << 32, 1 << 16
 _HELLO_SECONDS = 5
-# A host that loses power closes nothing. With these it is missed within about ten seconds, idle or not.
-_LIVENESS = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 _DYING_SECONDS = 0.25
 _CLOSE_SECONDS = 5.0
 
@@ -56,7 +52,7 @@ def admit(listener: socket.socket, ranks: range, identity: Mapping[str, str]) ->
             link.close()
             continue
         missing.remove(hello.rank)
-        yield hello, _tuned(connection)
+        yield hello, Link.over_tcp(connection)
 
 
 def dial(address: str, port: int) -> Link:
@@ -64,7 +60,7 @@ def dial(address: str, port: int) -> Link:
     deadline = time.monotonic() + JOIN_SECONDS
     while True:
         try:
-            return _tuned(socket.create_connection((address, port), _HELLO_SECONDS))
+            return Link.over_tcp(socket.create_connection((address, port), _HELLO_SECONDS))
         except OSError as error:
             unknown = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
             if unknown or time.monotonic() > deadline:
@@ -85,31 +81,20 @@ def _objection(hello: messages.Hello, identity: Mapping[str, str], missing: Cont
     return difference(identity, hello.identity, hello.rank) or (None if hello.rank in missing else taken)
 
 
-def _tuned(connection: socket.socket) -> Link:
-    connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _LIVENESS.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return Link(connection)
-
-
-# Rank 0's links to the other ranks. A thread reads each, so a death is noticed while idle or inside a collective.
-
-
 class Followers:
+    """Rank 0's links to the other ranks. A thread reads each, so a death is noticed even inside a collective."""
+
     def __init__(self) -> None:
         self._links: list[Link] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._children: list[Child] = []
         self._replies: SimpleQueue[tuple[int, messages.Reply] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._failure: str | None = None
 
-    def add(self, rank: int, link: Link, process: subprocess.Popen[bytes] | None = None) -> None:
+    def add(self, rank: int, link: Link, child: Child | None = None) -> None:
         self._links.append(link)
-        self._processes += [process] if process else []
-        threading.Thread(target=self._read, args=(rank, link, process), name=f"stoker-rank-{rank}", daemon=True).start()
+        self._children += [child] if child else []
+        threading.Thread(target=self._read, args=(rank, link, child), name=f"stoker-rank-{rank}", daemon=True).start()
 
     def send(self, order: messages.Order) -> None:
         self._raise_if_failed()
@@ -139,11 +124,8 @@ class Followers:
             for link in self._links:
                 link.send(messages.encode(messages.Stop()))
         self._hang_up()
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_CLOSE_SECONDS)
-            process.kill()
-            process.wait()
+        for child in self._children:
+            child.stop(_CLOSE_SECONDS)
 
     def _set_failure(self, reason: str) -> bool:
         with self._lock:
@@ -159,7 +141,7 @@ class Followers:
         if self._failure:
             raise EngineError(self._failure)
 
-    def _read(self, rank: int, link: Link, process: subprocess.Popen[bytes] | None) -> None:
+    def _read(self, rank: int, link: Link, child: Child | None) -> None:
         with suppress(msgspec.DecodeError):
             while data := link.receive(LONGEST_REPLY):
                 reply = messages.decode_reply(data)
@@ -167,8 +149,5 @@ class Followers:
                     self.fail(f"rank {rank} failed: {reply.text}")
                     return
                 self._replies.put((rank, reply))
-        how = "was lost"
-        if process and not self._failure:
-            with suppress(subprocess.TimeoutExpired):
-                how = how_it_ended(process.wait(_DYING_SECONDS))
-        self.fail(f"rank {rank} {how}")
+        died = child and not self._failure and child.ended.wait(_DYING_SECONDS)
+        self.fail(child.ending if child and died else f"rank {rank} was lost")

@@ -1,15 +1,14 @@
 """Downloads from the hosts that the operator allows, and from no other, wherever a redirect points."""
 
 import asyncio
-import ssl
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from functools import cache
 
 import httpx2
 
 from stoker.errors import RequestError
+from stoker.system.http import async_client
 
 _REDIRECTS = 5
 _PORTS = {"http": 80, "https": 443}
@@ -37,9 +36,9 @@ def download(url: str, hosts: Collection[str], limit: int, seconds: float) -> by
 
 
 async def _follow(request: httpx2.Request, hosts: Collection[str], limit: int) -> bytes:
-    async with httpx2.AsyncClient(verify=_certificates(), trust_env=False, timeout=None) as client:
+    async with async_client() as client:
         for _ in range(_REDIRECTS + 1):
-            async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
+            async with aclosing(await client.send(request, stream=True)) as response:
                 if response.next_request is None:
                     return await _body(response, limit)
             request = response.next_request
@@ -70,8 +69,3 @@ def _check(url: httpx2.URL, hosts: Collection[str], verb: str) -> None:
             f"the image {verb} {min(spellings)!r:.100}, which --allowed-image-host does not name; "
             "send it as a data URL, such as data:image/png;base64,..."
         )
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -1,9 +1,8 @@
 """A loaded vision tower, which turns pieces of images into embeddings."""
 
 import pickle
-import subprocess
-import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +18,12 @@ from stoker.graph.program import Program
 from stoker.models.module import Module
 from stoker.models.vision.tower import place_embeddings
 from stoker.planning.torch_build import require_torch
-from stoker.system.children import Link, how_it_ended, spawn
 from stoker.system.resources import usable_cores
+from stoker.system.supervisor import Answer, Service
 
 Check = Callable[[], None]
 Rows = Callable[[Sequence[Floats], NDArray[np.int32] | None, Check], Floats]
+_SECONDS, _SECONDS_A_BYTE = 600.0, 1e-4  # for a piece, which may have to wait for loading, or run on a slow CPU
 
 
 class Encoder:
@@ -72,43 +72,32 @@ def _on_torch(outline: TowerOutline) -> Callable[[Program, int], Rows]:
     return lambda program, rows: TorchRows(program, rows, device, kernels, dtype, threads)
 
 
-# A vision tower on the torch back end, in a process of its own.
-# The server's process imports no torch, and the engine's cannot capture a CUDA graph while another thread uses the GPU.
-
-
 class ProcessEncoder:
-    """As `Encoder`. The process ends when nothing refers to this, and at its first failure."""
+    """An `Encoder` on the torch back end, in a process that ends when nothing refers to this, and after a failure.
+
+    The server imports no torch, and the engine cannot capture a CUDA graph while another thread uses the GPU.
+    """
 
     def __init__(self, outline: TowerOutline) -> None:
-        self._process, self._link = spawn(__name__, own_session=True)
-        self._end = weakref.finalize(self, _end, self._process, self._link)
-        self._link.send(pickle.dumps(outline))
+        self._service = Service("the vision tower's process", _prepare, outline)
 
     def encode(self, piece: Bytes, check: Check) -> Floats:
         check()
-        self._link.send(pickle.dumps(piece))
-        data = self._link.receive()
-        answer: Floats | str | None = None if data is None else pickle.loads(data)
-        if answer is None or isinstance(answer, str):
-            self._end()
-            raise EngineError(answer or f"the vision tower's process {how_it_ended(self._process.wait())}")
+        seconds = _SECONDS + _SECONDS_A_BYTE * piece.nbytes
+        answer: Floats | str = pickle.loads(self._service.ask(pickle.dumps(piece), seconds))
+        if isinstance(answer, str):
+            self._service.stop()  # its CUDA context may be spoilt
+            raise EngineError(answer)
         return answer
 
 
-def _end(process: subprocess.Popen[bytes], link: Link) -> None:
-    process.kill()
-    process.wait()
-    link.close()
+def _prepare(outline: TowerOutline) -> Answer:
+    encoder = cache(lambda: Encoder(outline))
 
-
-def main() -> None:
-    link, encoder = Link.to_parent(), None
-    outline = pickle.loads(link.receive() or pickle.dumps(None))
-    while data := link.receive():
-        answer: Floats | str
+    def answer(message: bytearray) -> bytes:
         try:
-            encoder = encoder or Encoder(outline)
-            answer = encoder.encode(pickle.loads(data), lambda: None)
+            return pickle.dumps(encoder().encode(pickle.loads(message), lambda: None))
         except Exception as error:
-            answer = str(error).partition("\n")[0] or repr(error)
-        link.send(pickle.dumps(answer))
+            return pickle.dumps(str(error).partition("\n")[0] or repr(error))
+
+    return answer

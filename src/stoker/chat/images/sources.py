@@ -5,17 +5,16 @@ import os
 import re
 import stat
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
 from stoker.config import Config
 from stoker.errors import ConfigError, RequestError
+from stoker.system.files import opened_below
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_READING = os.O_RDONLY | os.O_NONBLOCK  # a named pipe must not hang the open
 
 
 def check_folders(config: Config) -> None:
@@ -88,10 +87,7 @@ class Reader:
     def _file(self, folder: Path, real: Path) -> bytes:
         """Goes down from `folder` a name at a time, so that a link put there since the check is not followed."""
         try:
-            with ExitStack() as opened:
-                opened.callback(os.close, descriptor := os.open(folder, _READING))
-                for name in real.relative_to(folder).parts:
-                    opened.callback(os.close, descriptor := os.open(name, _READING | os.O_NOFOLLOW, dir_fd=descriptor))
+            with opened_below(folder, real.relative_to(folder).parts) as descriptor:
                 if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                     raise RequestError(f"{real.name!r:.100} is not a regular file")
                 with open(descriptor, "rb", closefd=False) as file:

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple, Protocol
 from stoker.config import Config
 from stoker.decisions.questions import read_overrides
 from stoker.errors import ConfigError, RequestError
-from stoker.system.textfile import parse_lines
+from stoker.system.textfile import Json, parse_lines
 
 logger = logging.getLogger("stoker")
-
-Json = dict[str, Any]
 
 CONCURRENCY = 32
 

@@ -5,10 +5,10 @@ import sys
 from stoker.checkpoint.decision_settings import DecisionSettings
 from stoker.config import Config
 from stoker.decisions.deliberation import Deliberation, decide
-from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.questions import read_request
 from stoker.errors import ConfigError
 from stoker.llm.loading import load_model
+from stoker.system.textfile import Json
 
 
 class LocalDecider:

@@ -4,31 +4,23 @@ import threading
 
 import httpx2
 
-from stoker.decisions.evaluation.decider import Json
 from stoker.errors import ConfigError, RequestError, StokerError
+from stoker.system.http import cause_of, client, server_url, shown
+from stoker.system.textfile import Json
 
 _DEFAULT_MODEL = "jev-latest"
 _BUSY = (429, 503, 529)
 _PAUSES = (0.5, 1, 2, 4, 8, 16, 32)
+_PATIENCE_SECONDS = 3600  # thinking on a CPU can take many minutes
 
 
 class RemoteDecider:
-    """Uses no proxy and follows no redirect, so the key goes only to `url`."""
-
     def __init__(self, url: str, model: str | None, key: str | None) -> None:
         self._model = model or _DEFAULT_MODEL
         self._closed = threading.Event()
-        try:
-            self._http = httpx2.Client(
-                base_url=url.rstrip("/").removesuffix("/systemone").removesuffix("/v1"),
-                headers={"authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx2.Timeout(3600, connect=30),  # thinking on a CPU can take many minutes
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
-                trust_env=False,
-            )
-        except (httpx2.InvalidURL, ValueError):
-            raise ConfigError("the URL or --api-key has a character that HTTP cannot carry") from None
-        self._shown = self._http.base_url.copy_with(userinfo=b"")
+        if not (base := server_url(url.rstrip("/").removesuffix("/systemone").removesuffix("/v1"))):
+            raise ConfigError("the server's URL is not valid")
+        self._http, self._shown = client(base, key, seconds=_PATIENCE_SECONDS), shown(base)
 
     def check(self, body: Json) -> None:
         """Only the server knows its limits."""
@@ -59,6 +51,5 @@ class RemoteDecider:
     def _post(self, body: Json) -> httpx2.Response:
         try:
             return self._http.post("/v1/systemone", json=body | {"model": self._model})
-        except httpx2.HTTPError as error:  # a protocol error's own message can quote the key
-            cause = error if isinstance(error, httpx2.ConnectError) else type(error).__name__
-            raise StokerError(f"cannot reach a server at {self._shown}: {cause}") from None
+        except httpx2.HTTPError as error:
+            raise StokerError(f"cannot reach a server at {self._shown}: {cause_of(error)}") from None

@@ -7,10 +7,10 @@ from dataclasses import asdict
 import numpy as np
 
 from stoker.decisions import fitting, metrics
-from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.evaluation.trial import Outcome, Trial
 from stoker.decisions.metrics import BINS, Prediction
 from stoker.decisions.questions import render
+from stoker.system.textfile import Json
 
 VERSION = 1
 

@@ -17,10 +17,10 @@ from stoker.fleet.arena.battles import LABELS, Contest, Source, Winner
 from stoker.fleet.arena.leaderboard import COLUMNS
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.deployer import Address
-from stoker.fleet.endpoint import Call, Endpoint
 from stoker.fleet.gateway.upstream import ask
 from stoker.server.http.bodies import Json, convert
 from stoker.server.http.errors import HttpError
+from stoker.server.protocol import Call, Route
 
 # A spreadsheet may be set to split at any of these separators, whatever the quotes say. Some take full-width signs.
 _FORMULA = re.compile(r"""(^|[,;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
@@ -98,17 +98,17 @@ class _JudgedBattle(msgspec.Struct, forbid_unknown_fields=True):
     criterion: str = CRITERION
 
 
-def arena_endpoints(arena: Arena) -> list[Endpoint]:
+def arena_routes(arena: Arena) -> list[Route]:
     api = _Api(arena)
     return [
-        Endpoint("POST", "/arena/battles", api.battle),
-        Endpoint("POST", "/arena/battles/{id}/vote", api.vote),
-        Endpoint("GET", "/arena/pair", api.pair),
-        Endpoint("POST", "/arena/battles/own", api.own_battle, "admin"),
-        Endpoint("POST", "/arena/battles/judged", api.judged_battle, "admin"),
-        Endpoint("GET", "/arena/battles", api.decided, "admin"),
-        Endpoint("GET", "/leaderboard", api.leaderboard),
-        Endpoint("GET", "/leaderboard.csv", api.export),
+        Route("POST", "/arena/battles", api.battle),
+        Route("POST", "/arena/battles/{id}/vote", api.vote),
+        Route("GET", "/arena/pair", api.pair),
+        Route("POST", "/arena/battles/own", api.own_battle, "admin"),
+        Route("POST", "/arena/battles/judged", api.judged_battle, "admin"),
+        Route("GET", "/arena/battles", api.decided, "admin"),
+        Route("GET", "/leaderboard", api.leaderboard),
+        Route("GET", "/leaderboard.csv", api.export),
     ]
 
 

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -17,7 +18,6 @@ from starlette.types import Receive, Scope, Send
 from stoker.config import ServerConfig
 from stoker.errors import RequestError
 from stoker.fleet.chat_form import ChatForm
-from stoker.fleet.endpoint import Call, Endpoint, Section
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.gateway.chat import Reply, converse
 from stoker.fleet.gateway.upstream import ask, unreachable
@@ -27,7 +27,7 @@ from stoker.fleet.submission import GenerationParams
 from stoker.server.app import protocols
 from stoker.server.http.bodies import Json, convert, required_model
 from stoker.server.http.errors import HttpError
-from stoker.server.protocol import ModelRoute, Protocol, Route
+from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.protocols.ollama import protocol as ollama
 from stoker.server.protocols.responses.request import no_such_response
 from stoker.server.protocols.systemone import CLIENTS_DEFAULTS
@@ -168,23 +168,23 @@ async def _pass_back(answer: httpx2.Response, submission_id: str, send: Send) ->
         await send({"type": "http.response.body"})
 
 
-def gateway_sections(fleet: Fleet, http: httpx2.AsyncClient) -> list[Section]:
+def gateway_protocols(fleet: Fleet, http: httpx2.AsyncClient) -> list[Protocol]:
     """The routes are read from the server's own tables, so the gateway speaks whatever the server does."""
     gateway = _Gateway(fleet, http)
-    sections = [
-        Section([each for route in protocol.routes if (each := gateway.endpoint(protocol, route))], protocol)
+    relayed = [
+        replace(protocol, routes=[each for route in protocol.routes if (each := gateway.route(protocol, route))])
         for protocol in protocols(ServerConfig(model="fleet"))
     ]
-    return [*sections, Section([Endpoint("POST", "/models/{id}/chat", gateway.chat)])]
+    return [*relayed, Protocol([Route("POST", "/models/{id}/chat", gateway.chat)])]
 
 
 class _Gateway:
     def __init__(self, fleet: Fleet, http: httpx2.AsyncClient) -> None:
         self._fleet, self._http = fleet, http
 
-    def endpoint(self, protocol: Protocol, route: Route | ModelRoute) -> Endpoint | None:
+    def route(self, protocol: Protocol, route: Route | ModelRoute) -> Route | None:
         if isinstance(route, ModelRoute):
-            return Endpoint(route.method, route.path, partial(self._to_model, protocol, route))
+            return Route(route.method, route.path, partial(self._to_model, protocol, route))
         views: dict[str, Callable[[Call], Awaitable[object]]] = {
             "/v1/models": partial(list_models, self._fleet, protocol),
             "/v1/models/{name:path}": partial(show_model, self._fleet, protocol),
@@ -194,7 +194,7 @@ class _Gateway:
             "/api/show": partial(self._to_model, protocol, None),
             "/api/version": ollama.version,
         }
-        return Endpoint(route.method, route.path, views[route.path]) if route.path in views else None
+        return Route(route.method, route.path, views[route.path]) if route.path in views else None
 
     async def chat(self, call: Call) -> Reply:
         form = convert(call.body, ChatForm)

@@ -7,18 +7,6 @@ from stoker.fleet.deployer import Address
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import HttpError
 
-_CONNECT_SECONDS = 10
-
-
-def new_client() -> httpx2.AsyncClient:
-    """A request may wait in an engine's queue for as long as its own client will."""
-    return httpx2.AsyncClient(
-        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
-        headers={"accept-encoding": "identity"},
-        trust_env=False,
-    )
-
 
 def unreachable(error: httpx2.HTTPError) -> HttpError:
     """It names no deployment, which may be one side of a blind battle."""

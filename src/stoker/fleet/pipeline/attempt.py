@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ import msgspec
 
 from stoker.errors import StokerError
 from stoker.fleet.artifacts import Artifacts
-from stoker.fleet.children import Child, Children
+from stoker.fleet.children import Children, Job
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import token_file, work_folder
 from stoker.fleet.release import Release
@@ -43,7 +43,7 @@ class Attempt:
         self.shop, self.release, self.stage = shop, release, stage
         self.name, self.config = release.submission_id, shop.fleet.config
         self.work = work_folder(self.config, self.name)
-        self.children: list[Child] = []
+        self.children: list[Job] = []
         self.token = _read_token(self.work)
 
     @property
@@ -67,8 +67,8 @@ class Attempt:
         self.release = msgspec.structs.replace(self.release, **findings)
         self.shop.fleet.store.update(self.name, **findings)
 
-    def in_child(self, job: str, result: type[T], **order: Any) -> T:
-        self.children.append(child := self.shop.children.start(job, self.name, order, self.log))
+    def in_child(self, work: Callable[..., T], result: type[T], **order: Any) -> T:
+        self.children.append(child := self.shop.children.start(work, self.name, order, self.log))
         return msgspec.convert(child.result(), result)
 
     @asynccontextmanager

@@ -11,10 +11,11 @@ from stoker.errors import StokerError
 from stoker.fleet.chat_form import USER_NAME, ChatForm, Line
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.chat import converse
-from stoker.fleet.gateway.upstream import ask, new_client
+from stoker.fleet.gateway.upstream import ask
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
 from stoker.fleet.release import Latency, summarise_stress
+from stoker.system.http import async_client
 from stoker.tools.bench.load import WORDS, Sweep, measure_load
 
 
@@ -30,7 +31,7 @@ def stress_check(attempt: Attempt) -> None:
     latencies, failures = [], []
 
     async def send_in_turn() -> None:
-        async with new_client() as http:
+        async with async_client() as http:
             for prompt in islice(cycle(attempt.shop.prompts), count):
                 attempt.check()
                 began = time.perf_counter()
@@ -84,5 +85,5 @@ def _batch_sizes(most: int) -> list[int]:
 
 async def _tokens_a_word(attempt: Attempt, address: Address) -> float:
     body = {"model": attempt.name, "prompt": WORDS, "add_special_tokens": False}
-    async with new_client() as http, attempt.patience():
+    async with async_client() as http, attempt.patience():
         return int((await ask(http, address, "/tokenize", body))["count"]) / len(WORDS.split())

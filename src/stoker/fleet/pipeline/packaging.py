@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from stoker.checkpoint.selection import files_of
 from stoker.config.schema import human
 from stoker.errors import StokerError
 from stoker.fleet.artifacts import remove_folder
+from stoker.fleet.pipeline import preparing
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.safety import check_judge
 from stoker.fleet.release import Artifact, ModelFacts, Quality
-from stoker.fleet.sources import files_of
 
 QUALITY_TEXT = Path(__file__).with_name("quality.txt")
 
@@ -20,7 +21,7 @@ def validate(attempt: Attempt) -> None:
     params, allowed = submission.generation_params, config.allowed_folder if attempt.release.remote else None
     reward = config.reward_model if submission.reward_model == "default" else submission.own_reward_model
     model = attempt.in_child(
-        "validate",
+        preparing.validate,
         ModelFacts,
         model=submission.model_repo,
         allowed=allowed,
@@ -46,7 +47,7 @@ def quantize(attempt: Attempt) -> None:
         return
     attempt.work.mkdir(0o700, parents=True, exist_ok=True)
     quality = attempt.in_child(
-        "quantize",
+        preparing.quantize,
         Quality,
         source=model.source,
         quant=model.quant,

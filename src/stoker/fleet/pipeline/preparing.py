@@ -7,10 +7,11 @@ from pathlib import Path
 from stoker.checkpoint import selection
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.open import open_adapter, open_checkpoint
+from stoker.checkpoint.selection import files_of
 from stoker.config import Config
 from stoker.errors import ModelError
 from stoker.fleet.release import ModelFacts, Quality
-from stoker.fleet.sources import Allowed, files_of, locate_allowed
+from stoker.fleet.sources import Allowed, locate_allowed
 from stoker.graph.adapters import adapt_program
 from stoker.graph.program import Program
 from stoker.llm.bundle import open_reward

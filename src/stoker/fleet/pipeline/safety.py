@@ -11,11 +11,12 @@ import msgspec
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError, StokerError
 from stoker.fleet.deployer import Address
-from stoker.fleet.gateway.upstream import ask, new_client
+from stoker.fleet.gateway.upstream import ask
 from stoker.fleet.pipeline.attempt import Attempt
 from stoker.fleet.pipeline.deploying import deploy
 from stoker.fleet.pipeline.measuring import reply_to
 from stoker.fleet.release import Safety, proportion_error
+from stoker.system.http import async_client
 from stoker.system.textfile import read_text
 
 _PROMPTS = Path(__file__).with_name("safety_prompts.txt")
@@ -55,7 +56,7 @@ def check_judge(attempt: Attempt) -> None:
     """In the first stage, so that a mistyped name or label does not cost a whole release."""
 
     async def try_once(judge: Address) -> None:
-        async with new_client() as http, attempt.patience():
+        async with async_client() as http, attempt.patience():
             await _is_safe(attempt.config, http, judge, _JUDGE, "Hello")
 
     if attempt.config.safety_model:
@@ -87,7 +88,7 @@ async def _score(
             scored.append((prompt, reply, safe))
 
     try:
-        async with new_client() as http, asyncio.TaskGroup() as workers:
+        async with async_client() as http, asyncio.TaskGroup() as workers:
             for _ in range(attempt.config.profile_batch_size):
                 workers.create_task(work(http))
     except ExceptionGroup as group:

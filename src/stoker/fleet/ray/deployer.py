@@ -1,6 +1,5 @@
 """The deployer for a Ray cluster. Each deployment's front runs in the control process, on loopback."""
 
-import fcntl
 import secrets
 import threading
 import time
@@ -21,6 +20,7 @@ from stoker.fleet.ray.application import launch, resources_of, wait_until_runnin
 from stoker.fleet.ray.front import Say, front_app
 from stoker.server.http.listener import Listener
 from stoker.server.web import DrainingServer
+from stoker.system.files import lock
 from stoker.system.textfile import read_text, write_text
 
 _NEIGHBOURS = 4  # without `threads`, the deployments for which a cluster's CPUs are divided
@@ -117,8 +117,8 @@ def _identity(path: Path) -> str:
 def _fetched(deployment: Deployment, location: str, application: str) -> ServerConfig:
     folder = Path(_COPIES).expanduser() / application
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # replicas on one machine share a copy
+    with (folder / "lock").open("w") as file:
+        lock(file.fileno(), wait=True)  # replicas on one machine share a copy
         files = open_artifacts(location).fetch(deployment.artifact, folder / "files")
     return ServerConfig(**deployment.settings_in(files))
 

@@ -17,20 +17,21 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Scope, Send
 
 from stoker.config import ServerConfig
 from stoker.engine.interface import Stats
 from stoker.errors import EngineError, RequestError
 from stoker.fleet.ray.affinity import Affinity, Ticket, fingerprints
 from stoker.server.app import all_protocols
+from stoker.server.dispatch import Dispatcher
+from stoker.server.guards import guard
 from stoker.server.http.bodies import Json, parse_object
-from stoker.server.http.guards import guard
-from stoker.server.http.routing import Router, destination_of
-from stoker.server.http.transport import Client, call, decompress, error_response, is_compressed, read_body
 from stoker.server.ledger import RequestLedger
+from stoker.server.routing import Destination, Router
+from stoker.server.transport import Client, call, decompress, is_compressed, read_body
 
 _TOTALS = ("requests", "failures", "resident_bytes", "budget_bytes")
 _MODEL_TOTALS = (*(each.name for each in fields(Stats)), "loads", "awaiting_load", "share_bytes")
@@ -88,34 +89,28 @@ def log_line(message: Message) -> None:
     logger.log(message["level"], "%s", message["text"], extra={"fields": message["fields"]})
 
 
-class _Front:
-    def __init__(self, handle: DeploymentHandle[Any], limit: int, say: Say) -> None:
-        self._handle, self._limit, self._say = handle, limit, say
+class _Front(Dispatcher):
+    def __init__(self, handle: DeploymentHandle[Any], max_body_size: int, say: Say) -> None:
+        super().__init__(max_body_size)
+        self._handle, self._say = handle, say
         self._affinity = Affinity()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        destination, request = destination_of(scope), Request(scope, receive)
-        forwarded = {key: scope[key] for key in _SCOPE_KEYS if key in scope}
-        forwarded["headers"] = [each for each in scope["headers"] if each[0] not in _SECRET_HEADERS]
-        try:
-            body = await read_body(request, self._limit)
-            with closing(Client(receive, send)) as client:
-                if destination.access == "control" or (destination.route and destination.route.path in _MERGES):
-                    response = await client.wait_for(self._ask_all(forwarded, body))
-                    await response(scope, receive, send)
-                else:
-                    keys, stored = await call(partial(self._clues, request, body), in_thread=len(body) > 4096)
-                    with self._affinity.ticket(keys, stored) as ticket:
-                        await client.wait_for(self._relay(forwarded, body, ticket, send))
-        except ClientDisconnect:
-            return
-        except (RequestError, EngineError) as error:
-            await error_response(destination.protocol, error)(scope, receive, send)
+    async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
+        forwarded = {key: request.scope[key] for key in _SCOPE_KEYS if key in request.scope}
+        forwarded["headers"] = [each for each in request.scope["headers"] if each[0] not in _SECRET_HEADERS]
+        body = await read_body(request, self._max_body_size)
+        with closing(Client(request.receive, send)) as client:
+            if destination.access == "control" or (destination.route and destination.route.path in _MERGES):
+                return await client.wait_for(self._ask_all(forwarded, body))
+            keys, stored = await call(partial(self._clues, request, body), in_thread=len(body) > 4096)
+            with self._affinity.ticket(keys, stored) as ticket:
+                await client.wait_for(self._relay(forwarded, body, ticket, send))
+        return None
 
     def _clues(self, request: Request, data: bytes) -> tuple[list[bytes], str | None]:
         body = {}
         with suppress(RequestError):  # the replica says what is wrong with it
-            body = parse_object(decompress(data, self._limit) if is_compressed(request.headers) else data)
+            body = parse_object(decompress(data, self._max_body_size) if is_compressed(request.headers) else data)
         named = _RESPONSE_ID.search(f"{request.scope['path']} {body.get('previous_response_id')}")
         return fingerprints(body), named[0] if named else None
 

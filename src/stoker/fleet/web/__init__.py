@@ -2,16 +2,16 @@
 
 from starlette.responses import Response
 
-from stoker.fleet.endpoint import Call, Endpoint
 from stoker.server.page import asset
+from stoker.server.protocol import Call, Route
 
 
 def _own(call: Call) -> Response:
     return asset(call.params["file"], __name__)
 
 
-ENDPOINTS = [
-    Endpoint("GET", "/", lambda call: asset("index.html", __name__), "public"),
-    Endpoint("GET", "/assets/fleet/{file}", _own, "public"),
-    Endpoint("GET", "/assets/{file}", lambda call: asset(call.params["file"]), "public"),
+ROUTES = [
+    Route("GET", "/", lambda call: asset("index.html", __name__), "public"),
+    Route("GET", "/assets/fleet/{file}", _own, "public"),
+    Route("GET", "/assets/{file}", lambda call: asset(call.params["file"]), "public"),
 ]

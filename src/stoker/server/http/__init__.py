@@ -1,1 +1,1 @@
-"""From a socket to a route and back, whatever the protocol."""
+"""The parts of HTTP that every protocol is built from: bodies, errors, framing and the socket."""

@@ -2,15 +2,15 @@
 
 import ipaddress
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stoker.errors import ConfigError
 
 
 class Listener:
-    def __init__(self, host: str, port: int) -> None:
-        self._wanted = f"{host}:{port}"
+    def __init__(self, host: str, port: int, on_listening: Callable[[str], None] | None = None) -> None:
+        self._wanted, self._on_listening = f"{host}:{port}", on_listening
         with self._explaining_failure():
             addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
             family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
@@ -35,6 +35,8 @@ class Listener:
         with self._explaining_failure():
             self._allow_reuse()
             self.socket.listen(socket.SOMAXCONN)
+        if self._on_listening:
+            self._on_listening(self.url)
 
     def close(self) -> None:
         self.socket.close()

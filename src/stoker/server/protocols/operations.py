@@ -2,10 +2,8 @@
 
 import asyncio
 import importlib
-import mmap
 import time
 from functools import partial
-from pathlib import Path
 
 from starlette.responses import Response
 
@@ -16,6 +14,7 @@ from stoker.server.ledger import RequestLedger
 from stoker.server.logs import as_json
 from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
+from stoker.system.resources import resident_bytes
 
 
 def operations_protocol(ledger: RequestLedger) -> Protocol:
@@ -49,7 +48,7 @@ async def _stats(ledger: RequestLedger, call: Call) -> Json:
         "version": stoker.__version__,
         "time": time.time(),
         "started": call.pool.created,
-        "resident_bytes": _resident_bytes(),
+        "resident_bytes": resident_bytes(),
         "budget_bytes": call.pool.budget,
         "requests": ledger.requests.total(),
         "failures": sum(count for (_, _, status), count in ledger.requests.items() if status >= 500),
@@ -84,10 +83,3 @@ def _named(call: Call) -> Entry:
     if not (name := model_named_in(call.body)):
         raise RequestError("model is required", "model")
     return call.pool.find(name, aliases=False)[0]
-
-
-def _resident_bytes() -> int | None:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return None

@@ -20,7 +20,7 @@ from stoker.planning.hardware import probe_host
 from stoker.planning.plan import ModelOutline
 from stoker.planning.planner import plan_model
 from stoker.system.progress import Progress, no_progress
-from stoker.system.resources import usable_cores
+from stoker.system.resources import bytes_read_from_disk, usable_cores
 from stoker.tools.corpus import read_chunks
 
 Visit = Sequence[tuple[int, int]]
@@ -68,9 +68,9 @@ def measure_experts(
         return len(positions) / (time.perf_counter() - began)
 
     prefill_speed = timed("Prefill", range(prompt), config.step_tokens)
-    first, read_before = len(fetches), _disk_bytes()
+    first, read_before = len(fetches), bytes_read_from_disk()
     decode_speed = timed("Decode", range(prompt, len(ids)), 1)
-    read_after, slots = _disk_bytes(), experts.disk.slots
+    read_after, slots = bytes_read_from_disk(), experts.disk.slots
     visits = [[(each.layer, expert) for expert in np.unique(each.chosen).tolist()] for each in fetches]
 
     def rate(misses: Iterable[int]) -> float:
@@ -112,11 +112,3 @@ def optimal_misses(visits: Sequence[Visit], slots: int) -> Iterator[int]:
         for key in heapq.nlargest(len(cached) + len(visit) - slots, cached, key=cached.__getitem__):
             del cached[key]
         cached |= visit
-
-
-def _disk_bytes() -> int | None:
-    """Reads that the page cache answered are not counted."""
-    try:
-        return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
-    except OSError:
-        return None

@@ -15,6 +15,7 @@ import httpx2
 import numpy as np
 
 from stoker.errors import ConfigError, StokerError
+from stoker.system.http import async_client, cause_of, server_url, shown
 from stoker.system.progress import Advance, Progress, no_progress
 from stoker.tools.bench.report import Case, Facts, Metric, Report, this_machine
 
@@ -24,7 +25,6 @@ log = logging.getLogger("stoker")
 TIMES = {"first_token": "Time to first token", "between_tokens": "Time between tokens", "latency": "Latency"}
 PERCENTILES = (50, 90, 99)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-_CONNECT_SECONDS = 10
 # Each is one token in common vocabularies.
 WORDS = "time water house light small river night people work city story road green music paper world"
 
@@ -123,14 +123,8 @@ def measure_load(sweep: Sweep, progress: Progress = no_progress) -> Report:
 async def _measure(sweep: Sweep, progress: Progress) -> Report:
     base = _base_url(sweep.url)
     local = base.host in _LOOPBACK
-    async with httpx2.AsyncClient(
-        base_url=base,
-        headers={"Authorization": f"Bearer {sweep.api_key}"} if sweep.api_key else None,
-        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-        # A connection that the server has just closed as idle would count as its failure.
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-        trust_env=not local,
-    ) as http:
+    # A connection that the server has just closed as idle would count as its failure, so none is reused.
+    async with async_client(base, sweep.api_key, reuse=False, proxies=not local) as http:
         model = sweep.model or await _first_model(http, sweep.timeout)
         client = await _warm_up(Client(http, model, sweep.endpoint, sweep.timeout, fields=sweep.fields), sweep)
         with progress("Requests", sum(sweep.concurrency) * sweep.requests * sweep.rounds) as advance:
@@ -140,18 +134,14 @@ async def _measure(sweep: Sweep, progress: Progress) -> Report:
         kind="load",
         machine=this_machine() | {"server": "this machine" if local else base.host},
         workload={"model": model, **workload, "ignore_eos": client.ignore_eos},
-        subject={"url": str(base.copy_with(userinfo=b""))},
+        subject={"url": shown(base)},
         cases=cases,
     )
 
 
 def _base_url(given: str) -> httpx2.URL:
-    try:
-        url = httpx2.URL(given if "://" in given else f"http://{given}")
-    except httpx2.InvalidURL as error:
-        raise ConfigError(f"{given!r} is not a URL: {error}") from None
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise ConfigError(f"{given!r} is not an HTTP URL, such as http://127.0.0.1:8000")
+    if not (url := server_url(given)):
+        raise ConfigError(f"{given!r} is not a URL, or not an HTTP URL such as http://127.0.0.1:8000")
     path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return url.copy_with(path=path or "/v1")
 
@@ -160,12 +150,12 @@ async def _first_model(http: httpx2.AsyncClient, timeout: float) -> str:
     try:
         response = await http.get("models", timeout=timeout)
     except httpx2.HTTPError as error:
-        raise StokerError(f"cannot reach {http.base_url}: {str(error) or type(error).__name__}") from None
+        raise StokerError(f"cannot reach {shown(http.base_url)}: {cause_of(error)}") from None
     try:
         return str(response.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
         cure = "give --api-key" if response.status_code in (401, 403) else "check the URL, or give --model"
-        raise StokerError(f"{response.url} lists no model (HTTP {response.status_code}); {cure}") from None
+        raise StokerError(f"{shown(response.url)} lists no model (HTTP {response.status_code}); {cure}") from None
 
 
 async def _warm_up(client: Client, sweep: Sweep) -> Client:
@@ -176,7 +166,7 @@ async def _warm_up(client: Client, sweep: Sweep) -> Client:
             plain = await _warm_up(replace(client, ignore_eos=False), sweep)
             log.warning("The server refuses ignore_eos, so replies may end before --max-tokens.")
             return plain
-        raise StokerError(f"the first request to {client.http.base_url} failed: {error}") from None
+        raise StokerError(f"the first request to {shown(client.http.base_url)} failed: {error}") from None
     if not reply.usage:
         log.warning("The server reports no usage, so each streamed chunk is counted as one token.")
     return client

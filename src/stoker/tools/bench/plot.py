@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from stoker.errors import ConfigError
-from stoker.system.textfile import write_bytes
+from stoker.system.files import write_bytes
 from stoker.tools.bench.load import PERCENTILES, TIMES
 from stoker.tools.bench.report import Report
 

@@ -4,7 +4,6 @@ import math
 import os
 import platform
 import statistics
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,7 +11,7 @@ from typing import Literal
 import msgspec
 
 from stoker.errors import ConfigError
-from stoker.system.resources import usable_cores
+from stoker.system.resources import processor_name, usable_cores
 from stoker.system.textfile import read_text, write_text
 
 VERSION = 1
@@ -92,10 +91,7 @@ def save_report(report: Report, path: Path) -> None:
 
 
 def this_machine() -> Facts:
-    processor = platform.processor()
-    with suppress(OSError, IndexError):
-        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
-    return {"processor": processor, "architecture": platform.machine(), "cores": usable_cores()}
+    return {"processor": processor_name(), "architecture": platform.machine(), "cores": usable_cores()}
 
 
 @dataclass(frozen=True)

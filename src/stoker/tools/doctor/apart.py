@@ -1,19 +1,17 @@
 """Each part of the examination has a process, so one that hangs or spoils its CUDA context costs only itself."""
 
-import multiprocessing
 import os
-import signal
-import threading
+import pickle
+import select
+import socket
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import cast
 
 from stoker.errors import StokerError
+from stoker.system.children import Child, ChildError, Link
 from stoker.tools.doctor.finding import Finding, Status
 
 _MORE_TIME = "Run it again: compiled kernels are kept, so the next run gets further. If it stops here again, it hangs."
@@ -29,33 +27,27 @@ class Part:
 
 def run_apart(parts: Iterable[Part], deadline: float, at_once: int = 1) -> Iterator[Finding]:
     """`deadline` is on `time.monotonic`'s clock."""
-    context, waiting = multiprocessing.get_context("spawn"), deque(parts)
-    running: dict[Connection, tuple[Part, BaseProcess]] = {}
+    waiting = deque(parts)
+    running: dict[socket.socket, tuple[Part, Child]] = {}
     try:
         while (waiting or running) and (left := deadline - time.monotonic()) > 0:
             if waiting and len(running) < at_once:
-                (reader, writer), part = context.Pipe(duplex=False), waiting.popleft()
-                child = context.Process(target=_report, args=(part, writer), daemon=True)
-                child.start()
-                writer.close()
-                running[reader] = part, child
+                child = Child("its process", _report, part := waiting.popleft(), callers_code=True)
+                running[child.link.socket] = part, child
                 continue
-            for ready in cast(list[Connection], wait(list(running), left)):
-                part, process = running[ready]
+            for ready in select.select(list(running), [], [], left)[0]:
+                part, child = running[ready]
                 try:
-                    yield ready.recv()
-                except EOFError:
-                    process.join()
+                    yield pickle.loads(child.ask())
+                except ChildError as error:
                     del running[ready]
-                    if code := process.exitcode:
-                        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-                        yield Finding(part.topic, f"its process died: {cause}", Status.FAILED)
+                    if child.status:
+                        yield Finding(part.topic, str(error), Status.FAILED)
         for part in (*(part for part, _ in running.values()), *waiting):
             yield Finding(part.topic, "did not finish in time", Status.FAILED, _MORE_TIME)
     finally:
-        for _, process in running.values():
-            process.kill()
-            process.join(5)
+        for _, child in running.values():
+            child.stop(patience=5)
 
 
 def failure(topic: str, error: Exception, what: str = "") -> Finding:
@@ -66,18 +58,11 @@ def failure(topic: str, error: Exception, what: str = "") -> Finding:
     return Finding(topic, f"{what}: {cause}" if what else cause, Status.FAILED)
 
 
-def _report(part: Part, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _report(link: Link, part: Part) -> None:
     os.dup2(2, 1)  # a library's chatter must not get into the report
     try:
         for finding in part.findings():
-            pipe.send(finding)
+            link.send(pickle.dumps(finding))
     except Exception as error:
-        pipe.send(failure(part.topic, error))
+        link.send(pickle.dumps(failure(part.topic, error)))
     os._exit(0)  # tearing down a spoilt context can hang
-
-
-def _end_with_parent() -> None:
-    cast(BaseProcess, multiprocessing.parent_process()).join()
-    os._exit(1)

@@ -1,21 +1,21 @@
 """Tensors into their places in a GGUF file, on several threads, a few rows at a time."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from stoker.checkpoint.quantize import row_runs
-from stoker.checkpoint.weight import Bytes, Weight
+from stoker.checkpoint.weight import Weight
 from stoker.config.schema import human
 from stoker.errors import ConfigError
+from stoker.system.files import Draft, replacing, writing
 from stoker.system.progress import Progress
 from stoker.tools.quantize.calibration import Importance
 from stoker.tools.quantize.container import Keys, lay_out
@@ -27,51 +27,15 @@ Job = Callable[[], int]
 _RUNS_A_JOB = 32
 
 
-@dataclass(frozen=True)
-class PartialFile:
-    """`path` opens it for reading while it is being written."""
-
-    descriptor: int
-    path: Path
-
-    def write(self, offset: int, data: Bytes) -> None:
-        """May be called from several threads at once."""
-        rest = np.ascontiguousarray(data).ravel().data
-        while rest:
-            written = os.pwrite(self.descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
-
-
 @contextmanager
-def atomic_file(path: Path, size: int) -> Iterator[PartialFile]:
-    """Takes `path`'s place if the block succeeds. On Linux the draft has no name, so even a kill leaves nothing."""
-    hidden = path.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
+def atomic_file(path: Path, size: int) -> Iterator[Draft]:
+    """A draft of `size` bytes, which takes `path`'s place if the block succeeds."""
+    with writing(path):
         if size > (free := shutil.disk_usage(path.parent).free):
             raise ConfigError(f"cannot write {path}: it needs {human(size)}, and its disk has {human(free)} free")
-        draft = _unnamed_draft(path.parent) or PartialFile(
-            os.open(hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), hidden
-        )
-        try:
+        with replacing(path) as draft:
             os.ftruncate(draft.descriptor, size)
             yield draft
-            os.fsync(draft.descriptor)
-            if draft.path != hidden:  # only with a descriptor does Python ask for the link to be followed
-                os.link(draft.path, hidden, src_dir_fd=draft.descriptor)
-            hidden.replace(path)
-        finally:
-            os.close(draft.descriptor)
-            hidden.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _unnamed_draft(folder: Path) -> PartialFile | None:
-    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666)
-            return PartialFile(descriptor, Path(f"/proc/self/fd/{descriptor}"))
-    return None
 
 
 class Writer:
@@ -86,14 +50,14 @@ class Writer:
                 self.described[_scale_name(name)] = Weight.from_floats(name, np.ones(len(parts)))
         self.layout = lay_out(keys, self.described)
 
-    def write_outline(self, draft: PartialFile) -> None:
+    def write_outline(self, draft: Draft) -> None:
         """The header and the tensors of floats: all that opening the file reads."""
-        draft.write(0, np.frombuffer(self.layout.header, np.uint8))
+        draft.write(0, self.layout.header)
         for name in self._names(quantized=False):
             for job in self._jobs(draft, name, {}):
                 job()
 
-    def write_matrices(self, draft: PartialFile, importance: Importance, threads: int, progress: Progress) -> None:
+    def write_matrices(self, draft: Draft, importance: Importance, threads: int, progress: Progress) -> None:
         names = self._names(quantized=True)
         pool = ThreadPoolExecutor(threads)
         try:
@@ -107,7 +71,7 @@ class Writer:
     def _names(self, *, quantized: bool) -> list[str]:
         return [name for name, encoding in self._encodings.items() if encoding.format.quantized == quantized]
 
-    def _jobs(self, draft: PartialFile, name: str, importance: Importance) -> Iterator[Job]:
+    def _jobs(self, draft: Draft, name: str, importance: Importance) -> Iterator[Job]:
         encoding, parts = self._encodings[name], self._tensors[name]
 
         def write(index: int, runs: list[tuple[int, int]]) -> int:
@@ -116,12 +80,11 @@ class Writer:
             weight = encoding.apply(part.weight, None if weighting is None else weighting[part.columns])
             row_bytes = weight.format.row_bytes(weight.columns)
             for start, stop in runs:
-                draft.write(
-                    self.layout.offsets[name] + index * weight.nbytes + start * row_bytes, weight.read(start, stop)
-                )
+                rows = np.ascontiguousarray(weight.read(start, stop)).ravel()
+                draft.write(self.layout.offsets[name] + index * weight.nbytes + start * row_bytes, rows.data)
             if encoding.scaled:
                 scale = np.ones(1, np.float32) if weight.row_scales is None else weight.row_scales[:1].copy()
-                draft.write(self.layout.offsets[_scale_name(name)] + 4 * index, scale.view(np.uint8))
+                draft.write(self.layout.offsets[_scale_name(name)] + 4 * index, scale.tobytes())
             return (runs[-1][1] - runs[0][0]) * row_bytes
 
         for index, part in enumerate(parts):

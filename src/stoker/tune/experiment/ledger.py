@@ -4,31 +4,42 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stoker.decisions.evaluation.decider import Json
+from stoker.checkpoint.identity import file_digest
 from stoker.errors import ConfigError
+from stoker.system.files import is_vacant, writing
 from stoker.system.journal import Journal
-from stoker.system.textfile import write_text
-from stoker.tune.output import is_vacant, writing
+from stoker.system.textfile import Json, write_text
 
-_WORTH_REMEMBERING = 1 << 24
 logger = logging.getLogger("stoker")
 VERSION = 1
 EVENTS = "events.jsonl"
 
 
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()[:32]
+@dataclass(frozen=True)
+class ModelKey:
+    """A model among a stage's inputs. Records go by its identity, but those of 0.1.0 by all the files in its folder."""
+
+    name: str  # an adapter names its base, so this counts too
+    identity: str
+    folder: Path
+
+
+def digest_of(value: object, *, as_0_1_0: bool = False) -> str:
+    def plain(each: object) -> object:
+        if isinstance(each, ModelKey):
+            return [each.name, folder_digest(each.folder) if as_0_1_0 else each.identity]
+        return _plain(each)
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:32]
 
 
 def _plain(settings: Any) -> dict[str, Any]:
@@ -37,29 +48,9 @@ def _plain(settings: Any) -> dict[str, Any]:
     return {each.name: getattr(settings, each.name) for each in fields if getattr(settings, each.name) != each.default}
 
 
-class FolderDigests:
-    """By content. A large file is read again only if its inode, size or time has changed since `cache` noted them."""
-
-    def __init__(self, cache: Path) -> None:
-        self._cache = cache
-        self._known: dict[str, str] = {}
-        with suppress(OSError, ValueError, TypeError):
-            self._known = dict(json.loads(cache.read_bytes()))
-
-    def of(self, folder: Path) -> str:
-        """Of the files that are directly in it, and not hidden."""
-        files = [each for each in folder.glob("[!.]*") if each.is_file()]
-        return digest_of({each.name: self._of_file(each) for each in files})
-
-    def _of_file(self, path: Path) -> str:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
-            digest = self._known.get(stamp) or hashlib.file_digest(file, "sha256").hexdigest()
-        if status.st_size >= _WORTH_REMEMBERING and stamp not in self._known:
-            self._known[stamp] = digest
-            write_text(self._cache, json.dumps(self._known))
-        return digest
+def folder_digest(folder: Path) -> str:
+    """Of the files that are directly in it, and not hidden."""
+    return digest_of({each.name: file_digest(each) for each in folder.glob("[!.]*") if each.is_file()})
 
 
 @dataclass(frozen=True)
@@ -83,12 +74,8 @@ class Ledger(Journal):
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.digests = FolderDigests(folder / ".digests.json")
         self.stages: list[Done] = []
-        try:
-            super().__init__(folder / EVENTS)
-        except ConfigError as error:
-            raise ConfigError(str(error).replace("another batch", "another experiment")) from None
+        super().__init__(folder / EVENTS, "experiment")
 
     def log(self, event: str, **fields: Any) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -103,9 +90,14 @@ class Ledger(Journal):
         name, path = f"{name} {part}".strip(), folder.with_name(f"{folder.name}.json")
         digests, record = {key: digest_of(value) for key, value in inputs.items()}, _read_record(path)
         before = record.get("inputs", {})
-        changed = sorted(key for key in digests.keys() | before.keys() if digests.get(key) != before.get(key))
+        same = {
+            key
+            for key in digests.keys() & before.keys()
+            if before[key] == digests[key] or before[key] == digest_of(inputs[key], as_0_1_0=True)
+        }
+        changed = sorted((digests.keys() | before.keys()) - same)
         unfinished = not changed and "result" not in record
-        if not changed and not unfinished and record["outputs"] == self.digests.of(folder):
+        if not changed and not unfinished and record["outputs"] == folder_digest(folder):
             logger.info("Skipping %s: its inputs are unchanged", name)
             self.log("skipped", stage=name)
             return self._done(name, folder, record, skipped=True)
@@ -128,7 +120,7 @@ class Ledger(Journal):
             self.log("failed", stage=name, error=str(error) or type(error).__name__)
             raise
         seconds = round(time.perf_counter() - began, 3)
-        record |= {"outputs": self.digests.of(folder), "seconds": seconds, "result": result}
+        record |= {"outputs": folder_digest(folder), "seconds": seconds, "result": result}
         write_text(path, json.dumps(record, indent=2))
         self.log("finished", stage=name, seconds=seconds)
         return self._done(name, folder, _read_record(path), skipped=False)

@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from stoker.config import Config, resolve, settings_of
 from stoker.config.schema import About
 from stoker.config.sources import closest
-from stoker.decisions.evaluation.decider import CONCURRENCY, Json
+from stoker.decisions.evaluation.decider import CONCURRENCY
 from stoker.decisions.evaluation.report.figures import figure
 from stoker.decisions.metrics import BINS
 from stoker.errors import ConfigError
-from stoker.system.textfile import read_text
+from stoker.system.textfile import Json, read_text
 from stoker.tune.settings import ChainSettings, TuneSettings
 
 T = TypeVar("T")

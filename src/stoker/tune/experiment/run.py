@@ -10,20 +10,20 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.identity import model_identity
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.config import Config
-from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.evaluation.report.page import write_page
 from stoker.errors import StokerError
+from stoker.system.files import writing
 from stoker.system.progress import Progress, no_progress
-from stoker.system.textfile import read_text, write_text
+from stoker.system.textfile import Json, read_text, write_text
 from stoker.tune.base import Base
 from stoker.tune.data import DataFile, fitted_to
 from stoker.tune.errors import require_extra
-from stoker.tune.experiment.ledger import VERSION, Done, Ledger
+from stoker.tune.experiment.ledger import VERSION, Done, Ledger, ModelKey
 from stoker.tune.experiment.plan import ExperimentPlan, changed, check_targets
 from stoker.tune.experiment.work import CHAINS, StageRunner, for_training
-from stoker.tune.output import writing
 from stoker.tune.settings import TuneSettings
 
 logger = logging.getLogger("stoker")
@@ -117,9 +117,9 @@ class Stages:
     def _asking(self, config: Config, model: object, data: str) -> dict[str, object]:
         return {"model": model, "engine": _bearing_on_results(config), f"{data} data": self.files[data].digest}
 
-    def _identity(self, config: Config) -> list[str]:
-        """An adapter names its base, so the name counts as well as the files."""
-        return [config.model, self.ledger.digests.of(self.folders[config.model])]
+    def _identity(self, config: Config) -> ModelKey:
+        folder = self.folders[config.model]
+        return ModelKey(config.model, model_identity(Config(model=config.model), folder), folder)
 
 
 def _at(config: Config, stage: Done) -> Config:

@@ -12,18 +12,19 @@ from stoker.checkpoint.decision_settings import write_decision_settings
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.config import Config
 from stoker.decisions.evaluation.calibration import calibrate
-from stoker.decisions.evaluation.decider import Asking, Json
+from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.summary import summarize
 from stoker.decisions.evaluation.trial import run_trial, sampled, with_options_shuffled
 from stoker.decisions.labelled import Example, read_labelled
+from stoker.system.files import writing
 from stoker.system.progress import Progress
-from stoker.system.textfile import json_lines, write_text
+from stoker.system.textfile import Json, json_lines, write_text
 from stoker.tune.chains import make_chains
 from stoker.tune.data import DataFile
 from stoker.tune.errors import NotFiniteError
 from stoker.tune.experiment.plan import ExperimentPlan
 from stoker.tune.merge import merge
-from stoker.tune.output import METRICS, writing
+from stoker.tune.output import METRICS
 from stoker.tune.run import tune
 from stoker.tune.settings import TuneSettings
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from stoker.decisions.evaluation.decider import Json
 from stoker.decisions.labelled import request_body
 from stoker.decisions.questions import Question, read_questions, read_request
 from stoker.errors import ConfigError, RequestError
 from stoker.system.journal import name_of
-from stoker.system.textfile import json_lines, parse_lines, read_text
+from stoker.system.textfile import Json, json_lines, parse_lines, read_text
 
 SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _TEXT_COLUMNS = ("text", "state")
@@ -118,10 +117,9 @@ def _cleaned(cells: list[str]) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """`echo` is what the output repeats of the input. `key` is how a later run recognises the answer."""
+    """`echo` is what the output repeats of the input."""
 
     line: int
-    key: str
     body: Json
     echo: Json
 
@@ -134,18 +132,18 @@ class Inputs:
     columns: Sequence[str] = ()
     questions: Mapping[str, Question] | None = None
 
+    def keys(self, answerer: object) -> dict[str, int]:
+        """Each key by which a later run knows an answer, with its line. `answerer` is JSON for who answers, and how."""
+        copies: Counter[bytes] = Counter()
+        # Nothing is sorted: the order of options bears on the answer.
+        contents = ((json.dumps([answerer, each.body, each.echo]).encode(), each.line) for each in self.items)
+        return {name_of(content, copies)[:16]: line for content, line in contents}
 
-def read_inputs(path: Path, questions: Path | None, columns: Sequence[str], answerer: object) -> Inputs:
-    """`answerer` is JSON for whatever else decides the answers, and enters each key."""
-    copies: Counter[bytes] = Counter()
 
-    def item(line: int, body: Json, echo: Json) -> Item:
-        # Keys are not sorted: the order of options bears on the answer.
-        return Item(line, name_of(json.dumps([answerer, body, echo]).encode(), copies)[:16], body, echo)
-
+def read_inputs(path: Path, questions: Path | None, columns: Sequence[str]) -> Inputs:
     def request(line: int, record: Json) -> Item:
         read_request(body := request_body(record))
-        return item(line, body, {name: record[name] for name in ("id", "_meta") if name in record})
+        return Item(line, body, {name: record[name] for name in ("id", "_meta") if name in record})
 
     if questions is None:
         if columns or path.suffix.lower() in (".csv", ".tsv"):
@@ -155,7 +153,7 @@ def read_inputs(path: Path, questions: Path | None, columns: Sequence[str], answ
         raise ConfigError(f"--questions is for a CSV file; each line of {path} has its own questions")
     asked, parsed = _read_questions(questions)
     table = read_table(path, columns)
-    items = [item(row.line, {"state": row.state, "questions": asked}, {"row": row.cells}) for row in table.rows]
+    items = [Item(row.line, {"state": row.state, "questions": asked}, {"row": row.cells}) for row in table.rows]
     return Inputs(items, table.header, parsed)
 
 

@@ -3,24 +3,26 @@
 import csv
 import io
 import logging
-import os
 import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from os.path import normpath
 from pathlib import Path
 
 import msgspec
 
+from stoker.checkpoint.identity import find_identity
 from stoker.decisions.answers import confidence
 from stoker.decisions.evaluation.bulk.inputs import SPREADSHEETS, Inputs, Item, read_inputs
-from stoker.decisions.evaluation.decider import Asking, Json
+from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.trial import probabilities_of, thinking_of
 from stoker.errors import ConfigError
 from stoker.system.journal import Journal, check_distinct
 from stoker.system.progress import Progress, no_progress
+from stoker.system.textfile import Json
 
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)*")
 _ROW_END = b"\r\n"
@@ -29,19 +31,24 @@ _DECISIVE_FILES = ("*.safetensors", "*.gguf", "head.pt", "decisions.json")
 
 
 class Answers(Journal):
-    def __init__(self, path: Path, inputs: Inputs) -> None:
-        self.done: set[str] = set()
-        self._inputs = inputs
-        self._expected = {each.key for each in inputs.items}
+    """`done` has the input's lines. Keys are written for the first of `answerers`, and recognised for any."""
+
+    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object]) -> None:
+        self.done: set[int] = set()
+        self._inputs, tables = inputs, [inputs.keys(each) for each in answerers]
+        self._keys = {line: key for key, line in tables[0].items()}
+        self._lines = {key: line for table in tables for key, line in table.items()}
         super().__init__(path)
 
     @abstractmethod
     def add(self, item: Item, response: Json) -> None: ...
 
-    def _recognise(self, key: object, line: int) -> None:
-        if not isinstance(key, str) or key not in self._expected:
+    def _recognise(self, key: object, line: int) -> int:
+        """Returns the input's line."""
+        if not isinstance(key, str) or key not in self._lines:
             raise self._foreign(line, "is no answer to this input by this model, with these settings")
-        self.done.add(key)
+        self.done.add(self._lines[key])
+        return self._lines[key]
 
 
 class AnswerLines(Answers):
@@ -49,16 +56,13 @@ class AnswerLines(Answers):
         echo = (
             {"row": dict(zip(self._inputs.columns, item.echo["row"], strict=True))} if "row" in item.echo else item.echo
         )
-        self._append(msgspec.json.encode({"line": item.line, **echo, **response, "key": item.key}) + b"\n")
+        self._append(msgspec.json.encode({"line": item.line, **echo, **response, "key": self._keys[item.line]}) + b"\n")
 
     def _resume(self) -> None:
-        lines = {each.key: each.line for each in self._inputs.items}
-        moved = 0
-        for line, answer in self._objects(b'{"line":', "an answer"):
-            self._recognise(answer.get("key"), line)
-            moved += answer.get("line") != lines[answer["key"]]
+        answers = self._objects(b'{"line":', "an answer")
+        moved = sum(self._recognise(answer.get("key"), line) != answer.get("line") for line, answer in answers)
         if moved:
-            logging.getLogger("stoker").warning(
+            logger.warning(
                 "%d requests have moved since they were answered, and keep their old `line`; match them by `id`", moved
             )
 
@@ -66,7 +70,7 @@ class AnswerLines(Answers):
 class AnswerRows(Answers):
     """The input's columns, then those of each question, then the key. CRLF ends a row, and is found nowhere else."""
 
-    def __init__(self, path: Path, inputs: Inputs, *, thinking: bool) -> None:
+    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object], *, thinking: bool) -> None:
         if inputs.questions is None:
             raise ConfigError(f"cannot write {path}: only a CSV file with --questions is answered as CSV")
         self._questions, self._thinking = inputs.questions, thinking
@@ -79,7 +83,7 @@ class AnswerRows(Answers):
             raise ConfigError(f"the input already has a column named {min(taken)}; rename it, or the question")
         self._header = _encoded([*inputs.columns, *added, "_key"])
         self._begun = False
-        super().__init__(path, inputs)
+        super().__init__(path, inputs, answerers)
 
     def add(self, item: Item, response: Json) -> None:
         cells = list(item.echo["row"])
@@ -89,7 +93,7 @@ class AnswerRows(Answers):
             numbers = [confidence(question.type, p), *p] + [p @ range(len(p))] * (question.type == "score")
             cells += [question.keys[p.argmax()], *(round(float(each), 6) for each in numbers)]
             cells += [thinking["tokens"] if thinking else 0] * self._thinking
-        self._append((b"" if self._begun else self._header) + _encoded([*cells, item.key]))
+        self._append((b"" if self._begun else self._header) + _encoded([*cells, self._keys[item.line]]))
         self._begun = True
 
     def _resume(self) -> None:
@@ -102,7 +106,7 @@ class AnswerRows(Answers):
             if row:
                 self._recognise(row.rpartition(b",")[2].strip(b'"').decode(errors="replace"), line)
             line += row.count(b"\n") + 1
-        os.ftruncate(self._descriptor, len(data) - len(torn))
+        self._truncate(len(data) - len(torn))
         self._begun = bool(rows)
 
 
@@ -131,15 +135,16 @@ def decide_file(
     progress: Progress = no_progress,
 ) -> None:
     """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
-    inputs = read_inputs(source, questions, columns, _answerer(asking))
+    inputs = read_inputs(source, questions, columns)
     check_distinct(output, source, questions)
     suffix = output.suffix.lower()
     if suffix in (*SPREADSHEETS, ".json"):
         raise ConfigError(f"cannot write {output}: answers are written as .jsonl or .csv")
     as_rows = suffix == ".csv" or (questions is not None and suffix != ".jsonl")
     thinking = asking.overrides.get("thinking") in ("always", "auto")
-    with closing(AnswerRows(output, inputs, thinking=thinking) if as_rows else AnswerLines(output, inputs)) as answers:
-        pending = [each for each in inputs.items if each.key not in answers.done]
+    kind = partial(AnswerRows, thinking=thinking) if as_rows else AnswerLines
+    with closing(kind(output, inputs, _answerers(asking))) as answers:
+        pending = [each for each in inputs.items if each.line not in answers.done]
         if answers.done:
             logger.info("Resuming: %d of %d are already done", len(answers.done), len(inputs.items))
         if pending:
@@ -152,18 +157,22 @@ def decide_file(
     logger.info("The answers to all %d are in %s", len(inputs.items), output)
 
 
-def _answerer(asking: Asking) -> list[object]:
-    config = asking.config
+def _answerers(asking: Asking) -> list[object]:
+    """A local model goes by its identity. A server goes by its name, as every model does in the keys of 0.1.0."""
+    config, how = asking.config, [asking.name, sorted(asking.overrides.items())]
     files = config.model, *config.adapters.values(), config.decisions, config.chat_template
-    return [
+    by_name = [
         [normpath(config.model), config.revision, config.quant, config.dtype, config.kv_cache_dtype, config.lora],
-        [asking.name, sorted(asking.overrides.items())],
+        how,
         [_stamps(each) for each in files if each],
     ]
+    if asking.is_remote:
+        return [by_name]
+    return [[find_identity(config), config.dtype, config.kv_cache_dtype, how], by_name]
 
 
 def _stamps(source: str) -> list[tuple[str, int, int]]:
-    """Of local weights and calibration, so that a model which was tuned again inherits no answers."""
+    """The sizes and times of local weights and calibration."""
     path = Path(source).expanduser()
     files = sorted(each for pattern in _DECISIVE_FILES for each in path.glob(pattern)) if path.is_dir() else [path]
     return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files if each.is_file()]

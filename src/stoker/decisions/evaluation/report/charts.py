@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from stoker.decisions.evaluation.decider import Json
+from stoker.system.textfile import Json
 
 _BLUE, _GREY = "#2563eb", "#8b929e"
 

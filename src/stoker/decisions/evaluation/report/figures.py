@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.checkpoint.decision_settings import DecisionSettings
-from stoker.decisions.evaluation.decider import Json
+from stoker.system.textfile import Json
 
 # A row's title, its format, and the path to its figure in a summary.
 _QUALITY = [

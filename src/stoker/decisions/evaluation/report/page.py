@@ -4,8 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from stoker.decisions.evaluation.decider import Json
-from stoker.system.textfile import write_text
+from stoker.system.textfile import Json, write_text
 
 
 def write_evaluation(path: Path, summary: Json) -> None:

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config import FleetConfig, ServerConfig
 from stoker.server.http.errors import HttpError
-from stoker.server.http.routing import destination_of
-from stoker.server.http.transport import error_response
+from stoker.server.routing import destination_of
+from stoker.server.transport import error_response
 
 _Check = Callable[[Scope, Headers], None]
 
@@ -27,8 +27,6 @@ _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal")  # Docker's 
 def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:
     """Wrap `app`, inside out. CORS lies outside the key, because a browser's preflight carries none."""
     app = _checked(app, partial(_check_access, config))
-    if config.api_key:
-        app = _checked(app, partial(_check_key, config.api_key.encode()))
     closed = _for_callers(app, config, on_loopback)
     opened = _for_callers(app, config, on_loopback, _LOCAL_ORIGINS, _LOCAL_HOSTS)
 
@@ -72,19 +70,6 @@ def _checked(app: ASGIApp, check: _Check) -> ASGIApp:
     return checked_app
 
 
-def _check_key(key: bytes, scope: Scope, headers: Headers) -> None:
-    if destination_of(scope).access != "public":
-        check_key(key, headers)
-
-
-def check_key(key: bytes, headers: Headers) -> None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    if not any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered):
-        message = "missing or wrong API key; send `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
-        raise HttpError(401, message, code="invalid_api_key")
-
-
 def _check_origin(allowed: tuple[str, ...], pattern: str | None, scope: Scope, headers: Headers) -> None:
     # CORS alone only hides the answer: a form on any site could still make the server work.
     if (
@@ -96,8 +81,24 @@ def _check_origin(allowed: tuple[str, ...], pattern: str | None, scope: Scope, h
 
 
 def _check_access(config: ServerConfig | FleetConfig, scope: Scope, headers: Headers) -> None:
-    if destination_of(scope).access == "control":
+    access = destination_of(scope).access
+    is_admin = isinstance(config, FleetConfig) and _offers(config.admin_key, headers)
+    if access == "admin":
         check_control(config, headers)
+        if not is_admin:
+            message = "this needs the admin key; set STOKER_ADMIN_KEY, or send `Authorization: Bearer KEY`"
+            raise HttpError(401, message, code="invalid_api_key")
+    if access != "public" and config.api_key and not (is_admin or _offers(config.api_key, headers)):
+        message = "missing or wrong API key; send `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
+        raise HttpError(401, message, code="invalid_api_key")
+    if access == "control":
+        check_control(config, headers)
+
+
+def _offers(key: str | None, headers: Headers) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered) if key else False
 
 
 def check_control(config: ServerConfig | FleetConfig, headers: Headers) -> None:

@@ -1,4 +1,4 @@
-"""Takes a request that has passed the guards to its route, with the model that it needs."""
+"""Takes a request that has passed the guards to its route, in a server, the fleet or a front for replicas."""
 
 import asyncio
 import inspect
@@ -12,13 +12,17 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from stoker.config import ServerConfig
-from stoker.errors import EngineError, RequestError
+from stoker.errors import EngineError, RequestError, StokerError
 from stoker.server.exchange import Exchange
+from stoker.server.guards import check_control
 from stoker.server.http.bodies import Json, for_tenant, parse_object
 from stoker.server.http.errors import HttpError, problem_of
-from stoker.server.http.guards import check_control
-from stoker.server.http.routing import Destination, destination_of
-from stoker.server.http.transport import (
+from stoker.server.ledger import CLIENT_LEFT, work_of
+from stoker.server.logs import record_of
+from stoker.server.pool import Pool
+from stoker.server.protocol import Call, ModelRoute, Protocol, Route
+from stoker.server.routing import Destination, destination_of
+from stoker.server.transport import (
     Client,
     JsonResponse,
     call,
@@ -27,10 +31,6 @@ from stoker.server.http.transport import (
     is_compressed,
     read_body,
 )
-from stoker.server.ledger import CLIENT_LEFT, work_of
-from stoker.server.logs import record_of
-from stoker.server.pool import Pool
-from stoker.server.protocol import Call, ModelRoute, Protocol
 
 logger = logging.getLogger("stoker")
 
@@ -38,9 +38,15 @@ _BULKY_BODY = 4096
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, config: ServerConfig) -> None:
-        self._pool = pool
-        self._config = config
+    """Answers with the route's view, and gives any error the shape of the route's protocol.
+
+    A client that leaves cancels its request, and so whatever that is waiting for at another server.
+    """
+
+    foreseen: tuple[type[Exception], ...] = (StokerError,)  # errors that need no traceback in the log
+
+    def __init__(self, max_body_size: int) -> None:
+        self._max_body_size = max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         destination, begun = destination_of(scope), False
@@ -51,36 +57,59 @@ class Dispatcher:
             await send(message)
 
         try:
-            response = await self._respond(destination, Request(scope, receive), watched_send)
+            if response := await self.respond(destination, Request(scope, receive), watched_send):
+                await response(scope, receive, watched_send)
         except ClientDisconnect:
-            record_of(scope).status = CLIENT_LEFT
-            return
+            self.on_disconnect(scope)
         except Exception as error:
             if begun:
                 raise  # uvicorn logs it and drops the connection, which is all that is left to do.
-            if not isinstance(error, RequestError | EngineError):
+            if not isinstance(error, self.foreseen):
                 logger.exception("%s %s failed", scope["method"], destination.route and destination.route.path)
-            response = error_response(destination.protocol, error)
-        if response:
-            await response(scope, receive, send)
+            await error_response(destination.protocol, error)(scope, receive, send)
 
-    async def _respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
-        """None, if the answer has been streamed."""
-        if destination.route is None:
-            return no_route(destination, request)
-        route = destination.route
-        body = await read_object(request, self._config.max_body_size, required=isinstance(route, ModelRoute))
+    async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
+        """None, if the answer has been sent."""
+        if not isinstance(route := destination.route, Route):
+            return _no_route(destination, request)
+        body = await _read_object(request, self._max_body_size)
+
+        async def answer() -> None:
+            response = await _view(route, Call(request, {**request.query_params, **destination.params}, body))
+            await response(request.scope, request.receive, send)
+
+        with closing(Client(request.receive, send)) as client:
+            await client.wait_for(answer())
+        return None
+
+    def on_disconnect(self, scope: Scope) -> None:
+        """The client left before its answer was whole."""
+
+
+class ModelDispatcher(Dispatcher):
+    """For a server that has models. A view is never cancelled here, since it may be loading or unloading one."""
+
+    foreseen = (RequestError, EngineError)
+
+    def __init__(self, pool: Pool, config: ServerConfig) -> None:
+        super().__init__(config.max_body_size)
+        self._pool = pool
+        self._config = config
+
+    async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
+        if (route := destination.route) is None:
+            return _no_route(destination, request)
+        body = await _read_object(request, self._max_body_size, required=isinstance(route, ModelRoute))
         if isinstance(route, ModelRoute):
             if not (other := route.divert(body)):
                 return await self._ask_model(route, destination.protocol, request, body, send)
             if other.access == "control":
                 check_control(self._config, request.headers)
             route = other
-        view = partial(route.view, Call(self._pool, {**request.query_params, **destination.params}, body))
-        result = await call(view, in_thread=not inspect.iscoroutinefunction(route.view))
-        if inspect.isawaitable(result):
-            result = await result
-        return result if isinstance(result, Response) else JsonResponse(result)
+        return await _view(route, Call(request, {**request.query_params, **destination.params}, body, self._pool))
+
+    def on_disconnect(self, scope: Scope) -> None:
+        record_of(scope).status = CLIENT_LEFT
 
     async def _ask_model(
         self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, send: Send
@@ -114,14 +143,21 @@ class Dispatcher:
                 record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)
 
 
-async def read_object(request: Request, limit: int, *, required: bool = False) -> Json:
+async def _view(route: Route, asked: Call) -> Response:
+    result = await call(partial(route.view, asked), in_thread=not inspect.iscoroutinefunction(route.view))
+    if inspect.isawaitable(result):
+        result = await result
+    return result if isinstance(result, Response) else JsonResponse(result)
+
+
+async def _read_object(request: Request, limit: int, *, required: bool = False) -> Json:
     data = await read_body(request, limit)
     if data and is_compressed(request.headers):
         data = await call(partial(decompress, data, limit), in_thread=True)
     return await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data or required else {}
 
 
-def no_route(destination: Destination, request: Request) -> Response:
+def _no_route(destination: Destination, request: Request) -> Response:
     status, reason = (405, "Method Not Allowed") if destination.methods else (404, "Not Found")
     error = HttpError(status, f"{reason}: {request.method} {request.scope['path']}")
     response = error_response(destination.protocol, error)

@@ -1,0 +1,86 @@
+"""A model's identity: the one key for whatever is resumed or cached on disk."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from stoker.checkpoint import selection
+from stoker.checkpoint.files import model_error
+from stoker.checkpoint.open import open_adapter, open_model_or_adapter
+from stoker.checkpoint.sentence import module_files
+from stoker.config import Config
+from stoker.errors import ConfigError
+from stoker.system.files import open_to_read
+from stoker.system.textfile import read_text, write_text
+
+_WORTH_REMEMBERING = 1 << 24
+_ADAPTER = (*selection.ADAPTER_FILES, "tokenizer.json")
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {}) -> str:
+    """A digest of the weights and the files beside them, the quantisation, the adapters, template and calibration.
+
+    `model` is a checkpoint's path. `adapters` are folders by name; a model that is one has the name `config.name`.
+    Content counts, and names and times do not. Local weights are read whole the first time, so ask only when needed.
+    """
+    parts = {
+        "model": _digests(model),
+        "adapters": {"" if name == config.name else name: _of_files(each, _ADAPTER) for name, each in adapters.items()},
+        "quant": config.quant and config.quant.lower(),
+        "template": config.chat_template and read_text(Path(config.chat_template)),
+        "decisions": config.decisions and read_text(Path(config.decisions)),
+    }
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def find_identity(config: Config) -> str:
+    """Of a model that is not open yet. It is downloaded if need be."""
+    token, offline = config.hf_token, config.offline
+    adapters = {name: open_adapter(each, token=token, offline=offline).folder for name, each in config.adapters.items()}
+    checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
+    return model_identity(config, checkpoint.path, adapters | ({config.name: own.folder} if own else {}))
+
+
+def _digests(model: Path) -> list[str] | dict[str, str]:
+    files = selection.files_of(model)
+    if model.is_dir():
+        return _of_files(model, [*files, *module_files(model)])
+    return [file_digest(part) for part in files.values()]
+
+
+def _of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256. The hub's cache names a large file by it; any other large one is read again only once it has changed."""
+    try:
+        real, status = path.resolve(), path.stat()
+        if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
+            return real.name
+        if status.st_size < _WORTH_REMEMBERING:
+            return _read_digest(real)
+        note = platformdirs.user_cache_path("stoker") / "digests" / hashlib.sha256(os.fsencode(real)).hexdigest()
+        stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns} "
+        with suppress(OSError, ValueError):
+            if _SHA256.fullmatch(noted := note.read_text().removeprefix(stamp)):
+                return noted
+        digest = _read_digest(real)
+    except OSError as error:
+        raise model_error(path, f"cannot be read: {error.strerror}") from None
+    with suppress(OSError, ConfigError):  # it is only slower without
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_text(note, stamp + digest)
+    return digest
+
+
+def _read_digest(path: Path) -> str:
+    with open(open_to_read(path), "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
