@@ -109,3 +109,37 @@ def test_calls_generated_from_a_schema_are_accepted_whole(name):
         for _ in range(4):
             text = write_calls(bound.form, [("get", draw())])
             assert bound.accepts(text), (schema, text)
+
+
+_KIND = {"properties": {"kind": {"type": "string"}}}
+_CODE = {"properties": {"code": {"type": "string"}}, "required": ["code"]}
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        _KIND | {"if": {"required": ["kind"]}, "then": _CODE},
+        _KIND | {"dependencies": {"kind": _CODE}},
+        {"anyOf": [_KIND, _CODE]},
+        _KIND | {"additionalProperties": {"type": "string"}},
+        _KIND | {"patternProperties": {"^c": {"type": "string"}}},
+    ],
+)
+def test_an_argument_is_kept_with_its_type_wherever_the_schema_mentions_it(name, strict, schema):
+    bound = Bound(name, required=True, tools=(Tool("get", "", schema, strict=strict),))
+    text = write_calls(bound.form, [("get", arguments := {"kind": "zip", "code": "10115"})])
+    assert bound.accepts(text)
+    [call] = ReplyParser(bound.layout).push(text, "stop").calls
+    assert json.loads(call.arguments) == arguments
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_the_keys_of_a_map_need_not_be_identifiers(name):
+    bound = Bound(name, required=True, tools=(Tool("get", "", {"properties": {"headers": {"type": "object"}}}),))
+    arguments = {"headers": {"Content-Type": "a", "2024": 1, "first name": None, "größe": 2, "a/b.c": True}}
+    text = write_calls(bound.form, [("get", arguments)])
+    assert bound.accepts(text)
+    [call] = ReplyParser(bound.layout).push(text, "stop").calls
+    assert json.loads(call.arguments) == arguments

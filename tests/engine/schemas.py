@@ -22,6 +22,8 @@ _LEAVES = [
     ({"type": "integer"}, [0, -12, 2**70]),
     ({"type": "integer", "multipleOf": 7, "minimum": 1, "maximum": 2**64}, [7, 700]),
     ({"type": "integer", "exclusiveMinimum": 2**53, "maximum": 2**63 - 1}, [2**53 + 1, 2**63 - 1]),
+    ({"type": "number", "multipleOf": 0.25}, [-0.5, 1.0, 2.75]),
+    ({"type": "number", "multipleOf": 2}, [-4, 6]),
     ({"type": "number"}, [1, -0.5, 1e-7, 6.02e23]),
     ({"type": "number", "minimum": 0, "maximum": 1}, [0, 0.0, 1.0, 0.25, 5e-05]),
     ({"type": "number", "exclusiveMinimum": -1e20, "exclusiveMaximum": -1}, [-1.001, -3e17]),
@@ -65,7 +67,9 @@ def random_object(rng, depth):
 
     properties = {name: schema for name, (schema, _) in members.items()}
     rest = others[0] if is_open else False
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": rest}, draw
+    counts = rng.choice([{}, {"minProperties": len(required), "maxProperties": len(members) + 2}])
+    schema = {"type": "object", "properties": properties, "required": required, "additionalProperties": rest}
+    return schema | counts, draw
 
 
 def spellings(value):

@@ -78,6 +78,22 @@ def test_exactly_the_numbers_within_the_bounds_are_accepted(grammar, kind):
             assert accepts(text) == (within and (kind == "number" or text.lstrip("-").isdigit())), (low, high, text)
 
 
+@pytest.mark.parametrize("step", [0.01, 0.125, 0.25, 0.5, 1, 2, 2.5])
+@pytest.mark.parametrize("bounds", [{}, {"minimum": -4, "maximum": 4}])
+def test_exactly_the_multiples_of_a_step_are_accepted(grammar, step, bounds):
+    accepts = grammar({"items": {"type": "number", "multipleOf": step} | bounds})
+    sizes = ["0.1", "0.125", "0.25", "0.3", "0.5", "0.75", "1", "1.0", "1.5", "2.5", "3", "4", "4.0", "5.0", "19.99"]
+    for text in ("0", "0.0", *sizes, *(f"-{each}" for each in sizes)):
+        allowed = not Decimal(text) % Decimal(str(step)) and (not bounds or abs(Decimal(text)) <= 4)
+        assert accepts(f"[{text}, {text}]") == allowed, text
+
+
+def test_a_number_that_suits_two_alternatives_leaves_both_open(grammar):
+    short = {"items": {"type": "number"}, "maxItems": 1}
+    accepts = grammar({"anyOf": [short, {"items": {"type": "number", "minimum": 0, "maximum": 1}}]})
+    assert accepts("[5e-05, 0.5]") and not accepts("[5e05, 0.5]")
+
+
 def test_a_name_that_the_schema_does_not_mention_waits_for_the_required_ones(grammar):
     schema = {"properties": {"a": WHOLE}, "required": ["a"]}
     accepts = grammar(schema)
@@ -134,6 +150,13 @@ KEYWORDS = [
     ({"propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, {"c": 1}, True),
     ({"propertyNames": {"type": "string", "maxLength": 1}}, {"é": 1}, {"ab": 1}, True),
     ({"minProperties": 2, "maxProperties": 2}, {"a": 1, "b": 2}, {"a": 1}, True),
+    ({"required": ["a"], "minProperties": 2}, {"a": 1, "b": 2}, {"a": 1}, True),
+    (
+        {"properties": {"b": WHOLE, "c": WHOLE}, "required": ["a"], "maxProperties": 2},
+        {"c": 1, "a": 2},
+        {"b": 1, "c": 1, "a": 1},
+        True,
+    ),
     ({"allOf": [{"properties": {"a": WHOLE}}], "unevaluatedProperties": False}, {"a": 1}, {"b": 1}, True),
     ({"if": {"properties": {"a": WHOLE}}, "unevaluatedProperties": False}, {"a": 1}, {"b": 1}, False),
     ({"pattern": r"^(?=.*\d)\w+$"}, "a1", "ab", False),
@@ -200,6 +223,7 @@ PYDANTIC = [
     (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], {"kind": "cat", "kittens": [{"kind": "cat"}]}),
     (Dog | None, {"kind": "dog", "age": 3}),
     (Annotated[str, pydantic.Field(pattern=r"(?i)^[a-f]+\z", max_length=9)], "aBc"),
+    (Annotated[str, pydantic.Field(pattern="^[[:upper:]][[:alpha:]-]+[^[:digit:][:space:]][[:punct:]]+$")], "Aa-bé[{~"),
     (Annotated[float, pydantic.Field(gt=0, multiple_of=0.25)], 1.75),
     (Decimal, "-12.50"),
     (Annotated[Decimal, pydantic.Field(max_digits=5, decimal_places=2)], "123.45"),

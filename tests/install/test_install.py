@@ -97,10 +97,11 @@ def test_the_lowest_versions_of_the_dependencies_work(wheel, clone, tmp_path, mo
     run(programs / "stoker", "plan", SMOL)
     run(programs / "stoker", "serve", "--help")
 
-    choice = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"], "additionalProperties": False}
+    only = {"type": "integer", "multipleOf": 5, "minimum": -9, "maximum": -1}
+    choice = {"type": "object", "properties": {"a": only}, "required": ["a"], "additionalProperties": False}
     constraints = {
         "[ab]{4}": {"regex": "[ab]{4}"},
-        r'\s*\{\s*"a"\s*:\s*1\s*\}\s*': {
+        r'\s*\{\s*"a"\s*:\s*-5\s*\}\s*': {
             "response_format": {"type": "json_schema", "json_schema": {"name": "choice", "schema": choice}}
         },
     }

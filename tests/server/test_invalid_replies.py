@@ -55,6 +55,13 @@ def test_an_answer_that_a_stop_string_cuts_ends_for_its_length(running, tools):
     assert served.http.post("/api/chat", json=body | {"stream": False}).json()["done_reason"] == "length"
 
 
+def test_a_required_call_that_a_stop_string_cuts_ends_for_its_length(running):
+    bot, _ = running
+    bot.say(bot.calls(("tag", GOOD)))
+    choice = bot.llm.chat(HELLO, tools=TOOLS, tool_choice="required", stop="]").choices[0]
+    assert (choice.finish_reason, choice.stop_reason, list(choice.tool_calls)) == ("length", "]", [])
+
+
 def test_the_python_api_raises_and_keeps_the_other_prompts_results(running):
     bot, _ = running
     bot.say(*map(json.dumps, (BAD, GOOD, BAD, BAD)))

@@ -22,12 +22,18 @@ _SECONDS, _SECONDS_A_CHARACTER = 1.0, 2e-5
 class ReplyCheck:
     """The schemas must have compiled. Its methods say what is wrong, or give an empty string."""
 
-    def __init__(self, answer: Mapping[str, Any] | None, tools: Sequence[Tool] = ()) -> None:
+    def __init__(
+        self, answer: Mapping[str, Any] | None, tools: Sequence[Tool] = (), *, must_call: bool = False
+    ) -> None:
+        self._must_call = must_call
         self._answer = None if answer is None else _validator_of(source_of(answer))
         self._tools = {tool.name: validator(enforced_schema(tool)) for tool in tools if tool.strict}
         self._seconds = _SECONDS
 
     def of_answer(self, text: str) -> str:
+        """For a reply that has ended without a call."""
+        if self._must_call:
+            return "the model's reply holds no whole call, though one is required"
         return self._problem(self._answer, text, "the model's answer") if self._answer else ""
 
     def of_calls(self, calls: Sequence[ToolCall]) -> str:

@@ -65,7 +65,7 @@ def plan_reply(
             raise RequestError("tools are nested too deeply", "tools") from None
         except (ValueError, TimeoutError) as error:
             raise RequestError(f"tools cannot be enforced: {error}", "tools") from None
-        check = ReplyCheck(params.json_schema, tools)
+        check = ReplyCheck(params.json_schema, tools, must_call=required)
         params = replace(params, json_schema=None, regex=None, choices=None, grammar=grammar)
 
     reasoning = None

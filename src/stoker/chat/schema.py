@@ -31,8 +31,9 @@ def branches(schema: object, root: Schema) -> Iterator[Schema]:
             seen.add(id(node))
             yield node
             pending.append(follow(node.get("$ref"), root))
-            for keyword in ("anyOf", "oneOf", "allOf"):
+            for keyword in ("anyOf", "oneOf", "allOf", "then", "else"):
                 pending += reversed(as_list(node.get(keyword)))
+            pending += _values(node.get("dependentSchemas")) + _values(node.get("dependencies"))
 
 
 def types_of(schema: object, root: Schema) -> set[str]:
@@ -50,6 +51,18 @@ def properties_of(root: Schema) -> dict[str, object]:
         if isinstance(properties := node.get("properties"), Mapping):
             found |= {key: {"anyOf": [found[key], each]} if key in found else each for key, each in properties.items()}
     return found
+
+
+def other_properties(root: Schema) -> Schema:
+    """What a property that has no schema of its own may be."""
+    options: list[object] = []
+    for node in branches(root, root):
+        options += node.get("additionalProperties"), *_values(node.get("patternProperties"))
+    return {"anyOf": options}
+
+
+def _values(table: object) -> list[object]:
+    return list(table.values()) if isinstance(table, Mapping) else []
 
 
 def as_list(value: object) -> list[Any]:

@@ -15,6 +15,7 @@ from stoker.engine.grammar.schema import Schema, normalise
 from stoker.engine.request import SamplingParams
 
 _WORD = r"/[A-Za-z_][A-Za-z0-9_]*/"
+_GEMMA_NAME = r'/[^\s{}\[\],:"<]([^{}\[\],:"<\x00-\x1F]*[^\s{}\[\],:"<])?/'  # all that its parser reads
 _TAG_NAME = r"/[\w.:-]+/"
 _NAME_HERE = "\0"
 
@@ -89,7 +90,12 @@ class Arguments:
     def _each_object(self, notation: type[JsonGrammar], spell: Callable[[JsonGrammar, Nodes], str | None]) -> str:
         def written(root: Schema) -> str:
             grammar = notation(self._lark, root)
-            if options := [each for _, nodes in grammar.alternatives([root]) if (each := spell(grammar, nodes))]:
+            names: Schema = {"properties": {name: {} for name in grammar.mentioned(root)}}
+            shapes = (
+                (*nodes, names) if any("properties" in node for node in nodes) else nodes
+                for _, nodes in grammar.alternatives([root])
+            )
+            if options := [each for nodes in shapes if (each := spell(grammar, nodes))]:
                 return self._lark.either(options)
             raise ValueError("no arguments can satisfy it")
 
@@ -109,7 +115,7 @@ class _GemmaGrammar(JsonGrammar):
         return quoted(name)
 
     def free_key(self, each: Unnamed) -> str | None:
-        return self.bare_name(each, _WORD)
+        return self.bare_name(each, _GEMMA_NAME)
 
     def typed(self, kind: str, nodes: Nodes) -> str | None:
         if kind != "string":

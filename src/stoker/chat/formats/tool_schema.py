@@ -6,7 +6,8 @@ from stoker.engine.grammar.schema_validator import validator
 from stoker.errors import RequestError
 
 _NESTED = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf", "allOf")
-_SHAPE = frozenset(("type", "required", "enum", "const", "$ref", *_NESTED))
+_NAMING = ("if", "then", "else", "dependentSchemas", "dependentRequired")  # for the arguments that only they mention
+_SHAPE = frozenset(("type", "required", "enum", "const", "$ref", *_NESTED, *_NAMING))
 
 UNUSABLE = (TypeError, ValueError, RecursionError)
 

@@ -19,7 +19,7 @@ from stoker.chat.parsing.source import (
     from_python_call,
     typed,
 )
-from stoker.chat.schema import properties_of, types_of
+from stoker.chat.schema import other_properties, properties_of, types_of
 from stoker.engine.request import ToolCall
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -132,7 +132,7 @@ class CallReader:
             yield from self._match(tags.opening, found)
             key = tags.unescape(found.slots[Slot.KEY])
             texts[key], kinds[key] = (yield from self._value(tags)), found.slots.get(Slot.KIND)
-        properties = properties_of(schema)
+        properties, others = properties_of(schema), other_properties(schema)
         if tags.pad:
             _split_unclosed(tags, texts, [key for key in properties if key not in texts])
 
@@ -140,7 +140,7 @@ class CallReader:
             text = text.removeprefix(tags.pad).removesuffix(tags.pad)
             if kinds.get(key):
                 return text if kinds[key] == tags.kinds["string"] else typed(text, set())
-            return typed(text, types_of(properties.get(key), schema))
+            return typed(text, types_of(properties.get(key, others), schema))
 
         return {key: value(key, text) for key, text in texts.items()}
 

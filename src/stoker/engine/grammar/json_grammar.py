@@ -86,6 +86,24 @@ class JsonGrammar:
                 kinds.discard("integer")
             yield from ((kind, nodes) for kind in TYPES if kind in kinds)
 
+    def mentioned(self, root: Schema) -> list[str]:
+        """The names that the schema gives an object's properties, in any of its alternatives and conditions."""
+        names: list[str] = []
+        waiting, seen = [root], set()
+        while waiting:
+            if id(node := waiting.pop()) in seen:
+                continue
+            seen.add(id(node))
+            names += (*node.get("properties", ()), *node.get("required", ()))
+            for name, needs in node.get("dependentRequired", {}).items():
+                names += (name, *needs)
+            names += node.get("dependentSchemas", ())
+            waiting += node.get("dependentSchemas", {}).values()
+            waiting += (each for keyword in ("allOf", "anyOf", "oneOf") for each in node.get(keyword, ()))
+            waiting += (node[keyword] for keyword in ("if", "then", "else") if keyword in node)
+            waiting += [self._definition(node)] if "$ref" in node else []
+        return list(dict.fromkeys(names))
+
     def typed(self, kind: str, nodes: Nodes) -> str | None:
         if (values := choices(kind, nodes)) is not None:
             return self._constants(values)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 from stoker.engine.grammar.lark import Lark
@@ -12,6 +13,7 @@ from stoker.engine.grammar.schema import Schema
 _DIGITS = r"(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
 _DECADES = range(-324, 309)  # of a double
+_MOST_PLACES = 10  # of a step that llguidance can hold
 _EXACT = 2**53 - 1  # llguidance reads every number as a double
 
 
@@ -34,8 +36,8 @@ def number(lark: Lark, nodes: Sequence[Schema], *, whole: bool) -> str | None:
         low, high = _whole(low), _whole(high.negated()).negated()
     if _is_empty(low, high):
         return None
-    steps = [{"multipleOf": node["multipleOf"]} for node in nodes if "multipleOf" in node]
-    if steps and (stepped := _multiples(lark, low, high, steps, whole)):
+    steps = [Fraction(repr(node["multipleOf"])) for node in nodes if "multipleOf" in node]
+    if steps and (stepped := _multiples(lark, low, high, _common_multiple(*steps), whole)):
         return stepped
     if not whole and low.value.is_infinite() and high.value.is_infinite():
         return lark.terminal(f"/-?{_DIGITS}{_FRACTION}/ {_exponents(lark, _DECADES[0], _DECADES[-1])}?")
@@ -75,16 +77,27 @@ def _is_empty(low: _Bound, high: _Bound) -> bool:
     return low.value > high.value or (low.value == high.value and (low.excluded or high.excluded))
 
 
-def _multiples(lark: Lark, low: _Bound, high: _Bound, steps: list[Schema], whole: bool) -> str | None:
+def _common_multiple(*steps: Fraction) -> Fraction:
+    return Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
+
+
+def _multiples(lark: Lark, low: _Bound, high: _Bound, step: Fraction, whole: bool) -> str | None:
     """llguidance's own grammar, or None if it can make none."""
     from llguidance import LLMatcher
 
-    leaf: Schema = {"type": "integer" if whole else "number", "allOf": steps}
+    if step > _EXACT:
+        return None
+    # It wants as many decimals as the step has, so 0.5 is no multiple of 0.25. Each shorter spelling gets its own step.
+    places = () if whole else range(1, _MOST_PLACES)
+    steps = dict.fromkeys((step, *(_common_multiple(step, Fraction(1, 10**each)) for each in places)))
+    leaf: Schema = {"type": "integer" if whole else "number", "anyOf": [{"multipleOf": float(each)} for each in steps]}
     for bound, inclusive, exclusive in ((low, "minimum", "exclusiveMinimum"), (high, "maximum", "exclusiveMaximum")):
         if bound.value.is_finite():
             leaf[exclusive if bound.excluded else inclusive] = max(-_EXACT, min(float(bound.value), _EXACT))
     body = "%json " + json.dumps(leaf | {"x-guidance": {"whitespace_flexible": False}})
-    return None if not lark.has(body) and LLMatcher.validate_grammar(f"start: {body}") else lark.rule(body)
+    if not lark.has(body) and LLMatcher.validate_grammar(f"start: {body}"):
+        return None
+    return lark.rule(body) + ' ".0"?' * (not whole and step.denominator == 1)
 
 
 def _decimals(lark: Lark, sign: str, least: _Bound, most: _Bound, fraction: str) -> str:
@@ -122,7 +135,9 @@ def _scientific(lark: Lark, sign: str, least: _Bound, most: _Bound) -> Iterator[
         if decades:
             low, high = max(least.scaled(decades[0]), one), most.scaled(decades[-1])
             if not _is_empty(low, high := high if high.value < 10 else ten):
-                yield f"{_decimals(lark, sign, low, high, _FRACTION)} {_exponents(lark, decades[0], decades[-1])}"
+                # One lexeme, or an alternative that takes any number would take the longer match from this one.
+                digits = _decimals(lark, sign, low, high, _FRACTION)
+                yield lark.terminal(f"{digits} {_exponents(lark, decades[0], decades[-1])}")
 
 
 def _exponents(lark: Lark, first: int, last: int) -> str:

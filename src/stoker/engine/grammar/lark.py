@@ -150,6 +150,7 @@ class Lark:
         elif free:
             steps.append((f"{self.either(free)} {after}::_", whole + room))
         last = _when(closing or '""', whole + ([f"ge([0:{width}], {least})"] if least else []))
+        steps.reverse()  # llguidance panics if it comes upon `counted` while it is compiling `later`
         for name, lead in ((first, ""), (later, separator)):
             self.define(f"{name}::_", "\n | ".join([last, *(_when(f"{lead} {step}", ifs) for step, ifs in steps)]))
         if width:  # llguidance would inline a rule with one alternative, and lose its parameter

@@ -29,7 +29,7 @@ _TOKEN = re.compile(
     r"(?P<flags>\(\?[a-z-]+\))|(?P<look>\(\?<?[=!])|(?P<open>\((?:\?(?:[a-z-]*:|>|P?<\w+>))?)|(?P<close>\))|(?P<bar>\|)"
     r"|(?P<start>\^|\\A)|(?P<end>\$|\\[zZ])|(?P<boundary>\\[bB])|(?P<again>\\[1-9]\d*|\\k<\w+>)"
     r"|(?P<times>[*+?]|\{\d+(?:,\d*)?\})[?+]?"
-    rf"|(?P<atom>\[(?:\[:\^?\w+:\]|\\.|[^\]\\])*+\]|{_PROPERTY.pattern}|{_CODE.pattern}|\\c\w|\\.|.)",
+    rf"|(?P<atom>\[(?:\\.|[^\]\\])*+\]|{_PROPERTY.pattern}|{_CODE.pattern}|\\c\w|\\.|.)",
     re.DOTALL,
 )
 

@@ -23,8 +23,26 @@ _PLAIN = ("type", "enum", "const", "required", "dependentRequired", "uniqueItems
 _ASSERTIONS = frozenset(("$ref", *_ONE, *_LISTED, *_NAMED, *_COUNTS, *_PLAIN, *BOUNDS))
 _ROOT = "https://schema.invalid/root"  # a base for relative references; nothing is ever fetched
 _MOST_TARGETS = 10_000  # the validator's time grows with the square of a chain of references
-_PATTERN_PART = re.compile(r"\\[pPux]\{\w[\w=]*+\}|\\.|\{[\d,]++\}|(\[(?:\\.|[^\]\\])*+\]?)|([{}])", re.DOTALL)
-_CLASS_PART = re.compile(r"(-)?(\\[dswDSW])(-)?|\\.", re.DOTALL)
+_POSIX = {
+    "[:alnum:]": "0-9A-Za-z",
+    "[:alpha:]": "A-Za-z",
+    "[:ascii:]": r"\x00-\x7F",
+    "[:blank:]": r"\t\x20",
+    "[:cntrl:]": r"\x7F\x00-\x1F",
+    "[:digit:]": "0-9",
+    "[:graph:]": "!-~",
+    "[:lower:]": "a-z",
+    "[:print:]": r"\x20-~",
+    "[:punct:]": r"!-/:-@\[-`\x7B-~",
+    "[:space:]": r"\x20\t-\r",
+    "[:upper:]": "A-Z",
+    "[:word:]": "_0-9A-Za-z",
+    "[:xdigit:]": "0-9A-Fa-f",
+}
+_POSIX_CLASS = "|".join(map(re.escape, _POSIX))
+_CLASS = rf"\[(?:{_POSIX_CLASS}|\\.|[^\]\\])*+\]?"
+_PATTERN_PART = re.compile(rf"\\[pPux]\{{\w[\w=]*+\}}|\\.|\{{[\d,]++\}}|({_CLASS})|([{{}}])", re.DOTALL)
+_CLASS_PART = re.compile(rf"(-)?(\\[dswDSW]|(?!^)(?:{_POSIX_CLASS}))(-)?|\\.", re.DOTALL)
 
 
 def normalise(schema: Mapping[str, Any], keywords: Collection[str] = _ASSERTIONS) -> Schema:
@@ -127,13 +145,16 @@ class _Normaliser:
 
 
 def _strict_pattern(pattern: str) -> str:
-    """Respells what JavaScript takes literally without its `u` flag: a lone brace, `\\é`, and the dash of `[\\w-.]`."""
+    """Respells what JavaScript takes literally without its `u` flag: a lone brace, `\\é`, and the dash of `[\\w-.]`.
+
+    Also Rust's `[[:alpha:]]`, which pydantic's patterns may have.
+    """
 
     def plain(escape: str) -> str:
         return escape if escape.isascii() else escape.removeprefix("\\")
 
     def in_class(part: re.Match[str]) -> str:
-        return part[0].replace("-", r"\-") if part[2] else plain(part[0])
+        return part[0].replace("-", r"\-").replace(part[2], _POSIX.get(part[2], part[2])) if part[2] else plain(part[0])
 
     def escaped(part: re.Match[str]) -> str:
         return _CLASS_PART.sub(in_class, part[1]) if part[1] else "\\" * bool(part[2]) + plain(part[0])
