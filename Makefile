@@ -37,6 +37,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/import_circles.py
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/.dev

@@ -10,10 +10,10 @@ import pytest
 
 from stoker.chat.conversation import Tool
 from stoker.chat.formats.grammar import call_grammar
-from stoker.chat.formats.pattern import literals
+from stoker.chat.formats.pattern import ReplyFormat, literals
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
+from stoker.chat.parsing.reply import ReplyParser
 from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Request, SamplingParams
 from tests.engine.schemas import DEFINITIONS, random_object

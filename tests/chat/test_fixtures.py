@@ -5,8 +5,9 @@ import random
 import pytest
 
 from stoker.chat.conversation import Conversation, Message
+from stoker.chat.formats.pattern import ReplyFormat
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
+from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reading import read_tools
 from stoker.chat.reply_plan import start_of
 

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.formats.pattern import literals
+from stoker.chat.formats.pattern import ReplyFormat, literals
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
+from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reply_plan import start_of
 from stoker.chat.template import ChatTemplate
 from stoker.engine.request import ToolCall

@@ -3,9 +3,10 @@
 import pytest
 
 from stoker.chat.conversation import Tool
+from stoker.chat.formats.pattern import ReplyFormat
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
+from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.parsing.source import Source
 from tests.chat.test_parsing import layout_of, parse
 

@@ -41,3 +41,9 @@ def test_a_file_that_is_not_text(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(range(256)))
     with pytest.raises(ConfigError, match="line 1: not valid UTF-8"):
         read_text(path)
+
+
+def test_a_stray_byte_does_not_garble_the_rest(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(WESTERN.encode() + b"3;caf\xe9\n")
+    with pytest.raises(ConfigError, match="line 4: not valid UTF-8"):
+        read_text(path)

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.formats.grammar import call_grammar
-from stoker.chat.formats.pattern import ReasoningFormat, literals
+from stoker.chat.formats.pattern import ReasoningFormat, ReplyFormat, Start, literals
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, THINK
-from stoker.chat.parsing.reply import ReplyFormat, Start
 from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.template import ChatTemplate, wants_thinking
 from stoker.checkpoint.tokenizer import TOKEN_BREAK, Tokenizer

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 
 from stoker.chat.conversation import Conversation
-from stoker.chat.parsing.reply import ReplyFormat, ReplyParser
+from stoker.chat.formats.pattern import ReplyFormat
+from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reply_check import ReplyCheck
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Delta, Event, Request

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from stoker.config.schema import About, Group
@@ -10,6 +10,8 @@ from stoker.config.settings import Config
 from stoker.errors import ConfigError
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
+# These can suit only one model, so they stay with the first.
+_FIRST_MODELS = ("revision", "lora", "chat_template", "device_map", "draft", "reward_model", "decisions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +48,24 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(ClusterConfig, Config):
+class ServedConfig(Config):
+    """The settings of one of a server's models."""
+
+    served_model_name: Annotated[
+        str | None, About("The model's name in the API. Default: MODEL as given.", Group.NAMES)
+    ] = None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(ClusterConfig, ServedConfig):
     """A model's settings, and those of the HTTP server in front of it."""
 
     host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.", Group.ACCESS)] = "127.0.0.1"
     port: Annotated[int, About("The port to listen on; 0 for any free one.", Group.ACCESS, least=0, most=65535)] = 8000
-    served_model_name: Annotated[
-        str | None, About("The model's name in the API. Default: MODEL as given.", Group.NAMES)
-    ] = None
     extra_model: Annotated[
         tuple[str, ...],
         About("A further model, loaded when it is asked for. NAME= is optional.", Group.NAMES, pairs=True),
@@ -116,25 +128,18 @@ class ServerConfig(ClusterConfig, Config):
                 raise ConfigError(f"the name {name!r} is given to two models; rename one with NAME=PATH")
 
     @property
-    def name(self) -> str:
-        return self.served_model_name or self.model
-
-    @property
     def aliases(self) -> list[tuple[str, str]]:
         """Each pattern, and the name that it stands for."""
         parts = (each.partition("=") for each in self.alias)
         return [(pattern, name if equals else self.name) for pattern, equals, name in parts]
 
-    def each_model(self) -> list["ServerConfig"]:
-        """A config for each model. Settings that can suit only one model stay with the first."""
-        first = replace(self, extra_model=(), alias=())
-        draft = self.draft if self.draft == "ngram" else None
-        shared = replace(
-            first, revision=None, lora=(), chat_template=None, device_map=None, draft=draft, reward_model=None
-        )
-        shared = replace(shared, decisions=None)
-        named = map(_named, self.extra_model)
-        return [first, *(replace(shared, served_model_name=name, model=source) for name, source in named)]
+    def each_model(self) -> list[ServedConfig]:
+        """Each model's own settings, with none of the server's."""
+        first = {each.name: getattr(self, each.name) for each in fields(ServedConfig)}
+        shared = {name: value for name, value in first.items() if name not in _FIRST_MODELS}
+        shared["draft"] = self.draft if self.draft == "ngram" else None
+        others = (shared | {"served_model_name": name, "model": path} for name, path in map(_named, self.extra_model))
+        return [ServedConfig(**each) for each in (first, *others)]
 
 
 def check_origins(origins: tuple[str, ...]) -> None:

@@ -11,6 +11,7 @@ from stoker.chat.template import read_template
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
+from stoker.checkpoint.identity import model_identity
 from stoker.checkpoint.open import open_adapter, open_checkpoint, open_headers, open_model_or_adapter
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -45,6 +46,7 @@ class Bundle:
     adapters: Mapping[str, Adapter]
     stored: Program  # with the adapters, and before `--quant`
     sized: Program  # after it, but fit only for planning
+    template: str | None = None  # that `--chat-template` gives
     draft: "Bundle | None" = None
     reward: "Bundle | None" = None
 
@@ -78,10 +80,19 @@ class Bundle:
         """By name, the model's own too."""
         return read_decision_heads(self.config, self.checkpoint, self.sized, self.adapters)
 
+    @cached_property
+    def identity(self) -> str:
+        """The key for all that is resumed or cached on disk. The first time, it reads local weights whole."""
+        return model_identity(self.config, self.checkpoint.path, self.adapter_folders)
+
+    @property
+    def adapter_folders(self) -> dict[str, Path]:
+        return {name: adapter.folder for name, adapter in self.adapters.items()}
+
     def templates(self, name: str) -> tuple[str | None, str | None]:
         """The sources, for chats and for chats with tools, that one of its names has in place of the tokenizer's."""
-        if self.config.chat_template:
-            return read_template(Path(self.config.chat_template)), None
+        if self.template:
+            return self.template, None
         adapter = self.adapters.get(name)
         return (adapter.chat_template, adapter.tool_template) if adapter else (None, None)
 
@@ -89,10 +100,12 @@ class Bundle:
 @starting_up()
 def open_bundle(config: Config, *, headers_only: bool = False, quiet: bool = False) -> Bundle:
     """With `headers_only` nothing is downloaded, and it can only be planned. `quiet` is for a second opening."""
+    # A wrong path must not wait for a download.
+    template = read_template(Path(config.chat_template)) if config.chat_template and not headers_only else None
     reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
     bundle = _open(config, headers_only=headers_only, quiet=quiet)
     draft = _open_draft(config, headers_only, quiet) if config.draft not in (None, "ngram") else None
-    return replace(bundle, draft=draft, reward=reward)
+    return replace(bundle, template=template, draft=draft, reward=reward)
 
 
 @starting_up()

@@ -30,7 +30,7 @@ def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
         data = path.expanduser().read_bytes()
         allowed = _UNICODE if keep_bad_bytes else _UNICODE + _CODE_PAGES
         found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, no_match_encoding=None)
-        encoding = found["encoding"] or "utf-8"
+        encoding = "utf-8" if _is_damaged_utf8(data, found["encoding"]) else found["encoding"] or "utf-8"
         text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape" if keep_bad_bytes else "strict").read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -40,6 +40,14 @@ def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
     if encoding.lower() not in _UNICODE:
         logging.getLogger("stoker").warning("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
     return text.replace("\n\ufeff", "\n")  # files that were joined have a mark at each seam
+
+
+def _is_damaged_utf8(data: bytes, encoding: str | None) -> bool:
+    """Read as a code page for the sake of a stray byte, all its other accents would be garbled."""
+    if not encoding or encoding.lower() in _UNICODE:
+        return False
+    text = data.decode(errors="replace")
+    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")
 
 
 def write_text(path: Path, text: str) -> None:

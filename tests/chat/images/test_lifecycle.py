@@ -19,6 +19,7 @@ from stoker.chat.reading import read_conversation
 from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, RequestError
 from stoker.llm.bundle import open_bundle
+from stoker.llm.generation import generate
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.planner import plan_model, warnings_of
 from tests.chat.images.towers import SETTINGS, file_of, picture, question
@@ -205,6 +206,7 @@ def test_tenants_share_no_encoded_image(seeing, encodings):
     conversation = read_conversation([question(picture(23, 23))], images=True)
     counts = []
     for salt in ("one", "two", "one"):
-        seeing._model.salted(salt).chat(conversation, stoker.SamplingParams(max_tokens=1)).run()
+        model = seeing._model.salted(salt)
+        generate(model, model.chat_request(conversation, stoker.SamplingParams(max_tokens=1))).run()
         counts.append(len(encodings))
     assert counts == [1, 2, 2]

@@ -5,10 +5,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from stoker.chat.conversation import Tool
-from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, Slot, Tags, ToolFormat
+from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, ReplyFormat, Slot, Tags, ToolFormat
 from stoker.chat.formats.tool_schema import UNUSABLE, enforced_schema, refusal
 from stoker.chat.formats.writing import to_json, write
-from stoker.chat.parsing.reply import ReplyFormat
 from stoker.engine.grammar.json_grammar import JsonGrammar, Nodes, Unnamed, choices, json_value
 from stoker.engine.grammar.lark import ANY_TEXT, Lark, quoted, regex, text_without
 from stoker.engine.grammar.schema import Schema, normalise

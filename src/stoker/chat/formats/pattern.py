@@ -3,10 +3,13 @@
 A pattern is a sequence of literals and slots. Whitespace at a literal's edges is written, but never demanded.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from typing import Literal
+
+from stoker.chat.conversation import Tool
 
 
 class Slot(Enum):
@@ -122,3 +125,22 @@ def literals(pattern: Pattern) -> Iterator[str]:
                 yield from literals(sum(item.options, ()))
             case Tags():
                 yield from literals((*item.opening, item.closing, item.end))
+
+
+# Where the prompt leaves off: before any reasoning, within it, just after it, or within the answer.
+Start = Literal["before", "within", "after", "answer"]
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What a reply may hold. Calls are looked for only if there are `tools`.
+
+    A `constrained` answer is never taken for a call that has slipped out of its format.
+    """
+
+    form: ToolFormat
+    tools: Sequence[Tool] = ()
+    reasoning: ReasoningFormat | None = None
+    start: Start = "before"
+    parallel_calls: bool = True
+    constrained: bool = False

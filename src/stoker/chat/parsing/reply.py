@@ -4,12 +4,8 @@ A call is given out only when it is whole, so that no client runs one that the m
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
-from stoker.chat.conversation import Tool
-from stoker.chat.formats.pattern import ReasoningFormat, ToolFormat
+from stoker.chat.formats.pattern import ReasoningFormat, ReplyFormat
 from stoker.chat.formats.table import THINK
 from stoker.chat.parsing.calls import CallReader
 from stoker.chat.parsing.channels import ChannelReader
@@ -20,25 +16,7 @@ from stoker.chat.parsing.slips import Slips
 from stoker.chat.parsing.source import MalformedError, Source, Wait
 from stoker.engine.request import FinishReason, ToolCall
 
-# Where the prompt leaves off: before any reasoning, within it, just after it, or within the answer.
-Start = Literal["before", "within", "after", "answer"]
-
 _NEWLINES = re.compile(r"\n*")
-
-
-@dataclass(frozen=True)
-class ReplyFormat:
-    """What a reply may hold. Calls are looked for only if there are `tools`.
-
-    A `constrained` answer is never taken for a call that has slipped out of its format.
-    """
-
-    form: ToolFormat
-    tools: Sequence[Tool] = ()
-    reasoning: ReasoningFormat | None = None
-    start: Start = "before"
-    parallel_calls: bool = True
-    constrained: bool = False
 
 
 class ReplyParser:
