@@ -1,9 +1,14 @@
+from contextlib import closing
+
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from stoker.checkpoint.open import open_checkpoint
+from stoker.config import Config
+from stoker.server.pool import Entry
 from tests.checkpoint.builders import refusal, write_folder, write_gguf
 from tests.checkpoint.mock_hub import MockHub
+from tests.tiny import save_tiny
 
 
 @pytest.fixture
@@ -123,3 +128,38 @@ def test_pytorch_weights_are_refused_before_any_download(hub, tmp_path):
 def test_a_missing_path_is_not_sent_to_the_hub(hub, model):
     assert "no such file or folder" in refusal(open_checkpoint, model)
     assert hub.requests == 0
+
+
+def test_an_update_that_is_cut_short_leaves_the_cached_model(hub, tmp_path, monkeypatch):
+    open_checkpoint("acme/tiny")
+    hub.publish("acme/tiny", write_folder(tmp_path / "v2", config={"version": 2}))
+
+    def killed(*arguments, allow_patterns, **options):
+        if "model.safetensors" in allow_patterns:
+            raise KeyboardInterrupt
+        return snapshot_download(*arguments, allow_patterns=allow_patterns, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("stoker.checkpoint.hub.snapshot_download", killed)
+        open_checkpoint("acme/tiny")
+    assert open_checkpoint("acme/tiny", offline=True).config["version"] == 1
+    assert [open_checkpoint("acme/tiny", offline=each).config["version"] for each in (False, True)] == [2, 2]
+
+
+def test_so_does_another_programs_download_of_a_few_files(hub, tmp_path, caplog):
+    open_checkpoint("acme/tiny")
+    hub.publish("acme/tiny", write_folder(tmp_path / "v2", config={"version": 2}))
+    snapshot_download("acme/tiny", allow_patterns=["config.json"])
+    assert open_checkpoint("acme/tiny", offline=True).config["version"] == 1
+    assert "its latest commit is not all cached" in caplog.text
+
+
+def test_a_served_model_keeps_the_commit_that_it_started_with(hub, tmp_path):
+    for name, context in (("first", 128), ("second", 256)):
+        save_tiny(tmp_path / name, max_position_embeddings=context)
+    hub.publish("acme/model", tmp_path / "first")
+    entry = Entry(Config(model="acme/model"))
+    entry.load().close()
+    hub.publish("acme/model", tmp_path / "second")
+    with closing(entry.load()) as pinned, closing(Entry(entry.config).load()) as fresh:
+        assert (pinned.engine.max_model_len, fresh.engine.max_model_len) == (128, 256)

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 
+from stoker.engine import engine
 from stoker.engine.cache.blocks import CacheBudget
 from stoker.engine.engine import Engine
 from stoker.engine.validation import Limits
@@ -47,6 +48,11 @@ def load(progress):
 def load_unless(path, progress):
     if path.exists():
         raise ModelError("the file is truncated")
+    return load(progress)
+
+
+def load_impatiently(progress):
+    engine._LONGEST_STEP_SECONDS = 0.1
     return load(progress)
 
 

@@ -16,6 +16,7 @@ from stoker.engine import process
 from stoker.engine.process import ProcessEngine
 from stoker.engine.request import Delta, Failed, Request, SamplingParams
 from stoker.errors import EngineError, ModelError, RequestError
+from stoker.system import children
 from tests.backends.parallel.processes import all_gone, eventually
 from tests.engine import in_child
 from tests.support import ROOT
@@ -138,3 +139,20 @@ def test_a_script_needs_no_main_guard_and_leaves_no_process(tmp_path, ending):
         child = psutil.Process(int(parent.stdout.readline()))
         parent.send_signal(ending)
     eventually(lambda: all_gone([child]))
+
+
+def test_a_stopped_child_turns_unhealthy_and_is_replaced(monkeypatch):
+    monkeypatch.setattr(children, "_LOOK_SECONDS", 0.4)
+    with closing(ProcessEngine(in_child.load)) as engine:
+        expected, stopped = reply(engine), psutil.Process(engine.pid)
+        stopped.suspend()
+        events = start(engine)
+        eventually(lambda: not engine.healthy)
+        assert events.get(timeout=WAIT) == Failed("the engine's process hung, and was killed")
+        eventually(lambda: engine.healthy)
+        assert all_gone([stopped]) and reply(engine) == expected
+
+
+def test_a_step_that_never_ends_ends_its_process():
+    with closing(ProcessEngine(in_child.load_impatiently)) as engine:
+        assert start(engine, adapter=in_child.HANG).get(timeout=WAIT) == Failed("a step of the engine hung")

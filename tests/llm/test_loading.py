@@ -6,7 +6,12 @@ import pytest
 
 import stoker
 from stoker.backends.cpu import loading as native
+from stoker.config import Config
 from stoker.llm import loading as model
+from stoker.llm.assembly import assemble_in_child
+from stoker.llm.bundle import open_bundle
+from stoker.planning.planner import plan_model
+from stoker.system.progress import no_progress
 from stoker.system.resources import core_siblings
 from tests.planning.machines import machine, plan
 from tests.tiny import random_tokens, save_tiny
@@ -43,3 +48,12 @@ def test_workers_are_kept_to_cores_that_have_siblings(monkeypatch):
     workers = set(Path("/proc/self/task").iterdir()) - before
     assert [os.sched_getaffinity(int(each.name)) for each in workers] == [set(second)] * (pool.threads - 1)
     assert os.sched_getaffinity(0) == own
+
+
+def test_a_child_is_not_restarted_on_other_weights(tmp_path):
+    save_tiny(tmp_path)
+    bundle = open_bundle(Config(model=str(tmp_path), kv_cache_memory=1 << 24))
+    planned = plan_model(bundle.outline, machine(ram=4))
+    save_tiny(tmp_path, "qwen2")
+    with pytest.raises(stoker.ModelError, match="its files have changed"):
+        assemble_in_child(bundle.config, bundle.pins, bundle.identity, planned, no_progress)

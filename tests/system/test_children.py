@@ -81,10 +81,11 @@ def test_a_service_that_dies_is_asked_again_and_one_that_hangs_is_replaced(monke
     def render():
         return renderer.render("{{ 1 + 1 }}", {})
 
+    renderer._service.stop()
     assert render() == (True, "2")
-    os.kill(renderer._service.child.pid, signal.SIGKILL)
+    os.kill(renderer._service.children[-1].pid, signal.SIGKILL)
     assert render() == (True, "2")
-    (stopped := psutil.Process(renderer._service.child.pid)).suspend()
+    (stopped := psutil.Process(renderer._service.children[-1].pid)).suspend()
     with monkeypatch.context() as patch:
         patch.setattr(renderer, "_PATIENCE", 0.01)
         with pytest.raises(SilenceError, match="the chat template's process gave no answer"):

@@ -1,10 +1,12 @@
-"""Runs chat templates in a child process, with limits on time and memory.
+"""Runs chat templates in child processes, with limits on time and memory.
 
 Jinja's sandbox keeps a template from Python's objects, but `9 ** 9 ** 9` would still hold the GIL for ever.
 """
 
 import marshal
+import threading
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from stoker.errors import ModelError
 from stoker.system.children import LimitError, limited
@@ -13,6 +15,8 @@ from stoker.system.supervisor import Answer, Service
 _SECONDS, _SECONDS_A_BYTE = 2.0, 1e-6  # of processor time
 _PATIENCE = 15  # times as long on the clock, since the machine may be busy
 _MEMORY, _TEXT, _BYTES_A_BYTE = 2**30, 2**24, 64
+_AT_ONCE = 2  # for each template, so that a slow one holds up only its own model
+_turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
 
 
 class Overrun(ModelError):
@@ -29,7 +33,8 @@ def render(source: str, variables: dict[str, Any] | None = None) -> tuple[bool, 
         return run_template(source, variables)
     seconds = _seconds(len(message))
     try:
-        return cast(tuple[bool, str], marshal.loads(_service.ask(message, _PATIENCE * seconds)))
+        with _turns.setdefault(source, threading.Semaphore(_AT_ONCE)):
+            return cast(tuple[bool, str], marshal.loads(_service.ask(message, _PATIENCE * seconds)))
     except LimitError:
         raise Overrun(f"the chat template was stopped after {seconds:.0f} s") from None
 

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ from stoker.chat.quoting import Quoter
 from stoker.chat.renderer import Overrun, render
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ConfigError, RequestError
+from stoker.system.interpreter import lazy
 from stoker.system.textfile import read_text
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
@@ -113,16 +114,16 @@ class ChatTemplate:
     def reasons(self) -> bool:
         return reasoning_format_of(self.source) is not None
 
-    @cached_property
+    @lazy
     def abilities(self) -> Abilities:
         _ = self._checked_source
         return probe(self.source, self._run, with_tools=self._with_tools)
 
-    @cached_property
+    @lazy
     def tool_abilities(self) -> ToolAbilities:
         return probe_tools(self.source, self._run, for_tools=self.source == self._tool_source)
 
-    @cached_property
+    @lazy
     def efforts(self) -> Efforts:
         return probe_efforts(self.source, self._prompt)
 
@@ -211,7 +212,7 @@ class ChatTemplate:
             ]
         return self._run_as_given(messages, variables)
 
-    @cached_property
+    @lazy
     def _wants_parts(self) -> Callable[[str], object] | None:
         """Which texts it is to get as lists of parts: those with images or, if it would drop plain text, all."""
 
@@ -237,13 +238,13 @@ class ChatTemplate:
             raise RequestError(f"the chat template cannot render these messages: {text}", "messages")
         return text
 
-    @cached_property
+    @lazy
     def _quoter(self) -> Quoter:
         reasoning = reasoning_format_of(self.source)
         own = (reasoning.start, reasoning.end) if reasoning and not reasoning.channels else ()
         return Quoter(self._control_tokens, own)
 
-    @cached_property
+    @lazy
     def _checked_source(self) -> str:
         # On first use, so that a model with a missing or broken template still completes text.
         problem = "this model has no chat template"

@@ -23,7 +23,7 @@ _SECTOR = 4096  # what direct reads are aligned to
 
 
 class _Reading(threading.local):
-    uncached = strict = False
+    uncached = False
 
 
 _reading = _Reading()
@@ -39,14 +39,8 @@ def uncached_reads() -> Iterator[None]:
         _reading.uncached = before
 
 
-@contextmanager
-def unchanged_files() -> Iterator[None]:
-    """Meanwhile, this thread refuses to read a file that has been written to since it was opened."""
-    before, _reading.strict = _reading.strict, True
-    try:
-        yield
-    finally:
-        _reading.strict = before
+class ChangedFileError(ModelError):
+    """A file was written to after it was opened, so what is read now would not go with what was read before."""
 
 
 def model_error(source: object, cause: str) -> ModelError:
@@ -86,8 +80,14 @@ class File:
             raise self.error(f"is truncated or corrupt: {what} runs past the end of its {self.size} bytes")
 
     def read(self, offset: int, size: int) -> Bytes:
-        if _reading.strict and os.fstat(self.descriptor).st_mtime_ns != self._written:
-            raise self.error("has changed since the model was loaded; load it again")
+        try:
+            return self._read(offset, size)
+        finally:  # afterwards, since it may change in the middle
+            status = os.fstat(self.descriptor)
+            if (status.st_size, status.st_mtime_ns) != (self.size, self._written):
+                raise ChangedFileError(*self.error("has changed since the model was loaded; load it again").args)
+
+    def _read(self, offset: int, size: int) -> Bytes:
         if not _reading.uncached:
             return self._read_buffered(offset, size)
         data = self._read_direct(offset, size)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.hollow import decides_structure
 from stoker.checkpoint.safetensors import read_entries
 from stoker.checkpoint.sentence import module_files
-from stoker.errors import ModelError
+from stoker.errors import ConfigError, ModelError
+from stoker.system.files import write_bytes
 
 logger = logging.getLogger(__name__)
 _LISTING_TIMEOUT_SECONDS = 10
@@ -55,48 +56,69 @@ class Repository:
             path = self._from_cache(quant, adapter, reason)
             logger.warning("%s: %s; using the cached copy", self.id, reason)
             return path
-        names = {file.rfilename for file in info.siblings or ()}
+        path = self._choose({file.rfilename for file in info.siblings or ()}, info.sha, quant, adapter)
+        self._remember(info.sha)
+        return path
+
+    def _choose(self, names: set[str], commit: str | None, quant: str | None, adapter: bool) -> Path:
         if adapter or (quant is None and selection.is_adapter(names)):
             selection.require_adapter(names, self.id)
             own_tokenizer = ["tokenizer.json"] if selection.POINTER_HEAD in names else []
             wanted = [name for name in (*selection.ADAPTER_FILES, *own_tokenizer) if name in names]
-            return self._download(wanted, info.sha)
+            return self._download(wanted, commit)
         if gguf := selection.choose_gguf(names, quant, self.id):
-            return self._download(selection.gguf_parts(gguf), info.sha) / gguf
+            return self._download(selection.gguf_parts(gguf), commit) / gguf
         selection.require_safetensors_model(names, self.id)
-        folder = self._download([name for name in selection.SIDE_FILES if name in names], info.sha)
+        folder = self._download([name for name in selection.SIDE_FILES if name in names], commit)
         modules = [name for name in module_files(folder) if name in names]
-        return self._download([*selection.choose_shards(names, folder), *modules], info.sha)
+        return self._download([*selection.choose_shards(names, folder), *modules], commit)
+
+    def _remember(self, commit: str | None) -> None:
+        """Only now that the snapshot is whole. The client would move the branch before it downloads anything."""
+        reference, cached = self._root / "refs" / self.revision, self._cached_snapshot()
+        if commit and not (cached and cached.name == commit) and ".." not in reference.parts:
+            with suppress(OSError, ConfigError):  # the cache may be read-only
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                write_bytes(reference, commit.encode())
 
     def _from_cache(self, quant: str | None, adapter: bool, reason: str) -> Path:
         folder = self._cached_snapshot()
         if folder is None:
             raise model_error(self.id, f"is not a local path, revision {self.revision} is not cached, and {reason}")
         source = f"{self.id} (as cached, since {reason})"
-        names = selection.list_folder(folder)
-        if adapter or (quant is None and selection.is_adapter(names)):
-            selection.require_adapter(names, source)
-            return folder
-        if gguf := selection.choose_gguf(names, quant, source):
-            return folder / gguf
-        selection.require_safetensors_model(names, source)
-        return folder
+        try:
+            return _model_in(folder, quant, adapter, source)
+        except ModelError:  # another program, or a download of another file, has moved the branch
+            for earlier in self._left_behind() if folder.name != self.revision else ():
+                with suppress(ModelError):
+                    path = _model_in(earlier, quant, adapter, source)
+                    logger.warning("%s: its latest commit is not all cached, so %s is used", self.id, earlier.name)
+                    return path
+            raise
+
+    @property
+    def _root(self) -> Path:
+        return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{self.id.replace('/', '--')}"
 
     def _cached_snapshot(self) -> Path | None:
         # The client's own look-up refuses a snapshot that lacks any file of the repository, as ours do on purpose.
-        root = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{self.id.replace('/', '--')}"
-        reference = root / "refs" / self.revision
-        commit = reference.read_text("ascii", "replace").strip() if reference.is_file() else self.revision
-        folder = root / "snapshots" / commit
+        reference = self._root / "refs" / self.revision
+        commit = _commit_in(reference) if reference.is_file() else self.revision
+        folder = self._root / "snapshots" / commit
         return folder if re.fullmatch("[0-9a-f]{40}", commit) and folder.is_dir() else None
 
+    def _left_behind(self) -> list[Path]:
+        """The snapshots that no branch or tag points to, newest first."""
+        named = {_commit_in(each) for each in (self._root / "refs").rglob("*") if each.is_file()}
+        others = (each for each in (self._root / "snapshots").iterdir() if each.is_dir() and each.name not in named)
+        return sorted(others, key=lambda each: -each.stat().st_mtime)
+
     def _download(self, names: list[str], commit: str | None) -> Path:
-        folder = self._cached_snapshot()
-        if folder and folder.name == commit and all((folder / name).is_file() for name in names):
-            return folder
-        patterns = [glob.escape(name) for name in names]
+        if commit and all((self._root / "snapshots" / commit / name).is_file() for name in names):
+            return self._root / "snapshots" / commit
+        patterns, revision = [glob.escape(name) for name in names], commit or self.revision
         try:
-            return Path(snapshot_download(self.id, revision=self.revision, token=self.token, allow_patterns=patterns))
+            return Path(snapshot_download(self.id, revision=revision, token=self.token, allow_patterns=patterns))
         except Exception as error:
             raise self._failure(error) from error
 
@@ -121,6 +143,25 @@ class Repository:
         return model_error(self.id, cause)
 
 
+def _commit_in(reference: Path) -> str:
+    return reference.read_text("ascii", "replace").strip()
+
+
+def _model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Path:
+    """Raises ModelError unless all its weights are there."""
+    names = selection.list_folder(folder)
+    if adapter or (quant is None and selection.is_adapter(names)):
+        selection.require_adapter(names, source)
+        return folder
+    if gguf := selection.choose_gguf(names, quant, source):
+        if missing := set(selection.gguf_parts(gguf)) - set(names):
+            raise model_error(source, f"lacks {min(missing)}")
+        return folder / gguf
+    selection.require_safetensors_model(names, source)
+    selection.choose_shards(names, folder)
+    return folder
+
+
 def _describe(error: Exception) -> str:
     """Never the client's own message, which runs to many lines and can quote the token."""
     if isinstance(error, errors.HfHubHTTPError):
@@ -133,6 +174,9 @@ class RepositoryHeaders(Repository):
     """Writes to `scratch`, and leaves the hub's cache as it is."""
 
     scratch: Path
+
+    def _remember(self, commit: str | None) -> None:
+        pass
 
     def _download(self, names: list[str], commit: str | None) -> Path:
         try:

@@ -15,13 +15,43 @@ from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import open_adapter, open_model_or_adapter
 from stoker.checkpoint.sentence import module_files
 from stoker.config import Config
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, StokerError
 from stoker.system.files import open_to_read
+from stoker.system.interpreter import lazy
 from stoker.system.textfile import read_text, write_text
 
 _WORTH_REMEMBERING = 1 << 24
 _ADAPTER = (*selection.ADAPTER_FILES, "tokenizer.json")
 _SHA256 = re.compile("[0-9a-f]{64}")
+
+
+class Identity:
+    """That of a model as its files stood when it was opened, whatever becomes of them."""
+
+    def __init__(self, config: Config, model: Path, adapters: Mapping[str, Path]) -> None:
+        self._parts = config, model, adapters
+        self.stamp = self._stamp()
+
+    @lazy
+    def digest(self) -> str:
+        """If the files have changed before it is first asked for, it is one that no other load has."""
+        with suppress(StokerError):
+            if (digest := model_identity(*self._parts)) and self._stamp() == self.stamp:
+                return digest
+        return os.urandom(16).hex()
+
+    def has_files_of(self, other: "Identity") -> bool:
+        return set(other.stamp) <= set(self.stamp)
+
+    def _stamp(self) -> list[tuple[str, int, int]]:
+        config, model, adapters = self._parts
+        beside = selection.SIDE_FILES if model.is_dir() else ()
+        weights = model.glob("*.safetensors") if model.is_dir() else selection.files_of(model).values()
+        files = *weights, *(model / name for name in beside)
+        given = (Path(each).expanduser() for each in (config.chat_template, config.decisions) if each)
+        inside = (folder / name for folder in adapters.values() for name in _ADAPTER)
+        states = ((path, path.stat()) for path in sorted((*files, *given, *inside)) if path.is_file())
+        return [(str(path), state.st_size, state.st_mtime_ns) for path, state in states]
 
 
 def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {}) -> str:

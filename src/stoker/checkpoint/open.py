@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from stoker.checkpoint.adapter import Adapter, read_adapter
@@ -19,6 +20,20 @@ from stoker.errors import ModelError
 _HUB_MODEL = re.compile(
     r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(?<!\.gguf)(@(?P<before>[\w./+-]+))?(:(?P<quant>[^@]+))?(@(?P<after>[\w./+-]+))?"
 )
+
+Pins = dict[tuple[str, str | None], Path]
+"""Where each hub id and revision led when it was first fetched."""
+_pins: ContextVar[Pins | None] = ContextVar("pins", default=None)
+
+
+@contextmanager
+def pinned(pins: Pins) -> Iterator[None]:
+    """Meanwhile, a hub id leads where it did before, though its branch may have moved. New ones are added."""
+    token = _pins.set(pins)
+    try:
+        yield
+    finally:
+        _pins.reset(token)
 
 
 def open_checkpoint(
@@ -131,6 +146,8 @@ def _fetch(
     adapter: bool = False,
     headers_to: Path | None = None,
 ) -> Path:
+    if (pins := _pins.get()) and (model, revision) in pins:
+        return pins[model, revision]
     parts = _HUB_MODEL.fullmatch(model)
     if not parts or (adapter and parts["quant"]):
         raise model_error(model, "no such file or folder, and not a hub id such as owner/name")
@@ -144,4 +161,7 @@ def _fetch(
 
     address = parts["id"], min(revisions, default="main"), token
     repository = RepositoryHeaders(*address, headers_to) if headers_to else Repository(*address)
-    return repository.fetch(parts["quant"], offline=offline, adapter=adapter)
+    path = repository.fetch(parts["quant"], offline=offline, adapter=adapter)
+    if pins is not None and not headers_to:
+        pins[model, revision] = path
+    return path

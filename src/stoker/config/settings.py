@@ -100,7 +100,7 @@ class Config:
     prefix_cache_memory: Annotated[
         int | None,
         About(
-            "The budget for idle prefixes. Default: an eighth of the KV cache's, at most 2GiB.",
+            "The budget for idle prefixes. Default: whatever running requests leave of the KV cache.",
             Group.CACHE,
             least=0,
             size=True,

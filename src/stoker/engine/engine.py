@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import random
 import threading
 import time
@@ -23,6 +24,7 @@ from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
 _LOOK_SECONDS = 1.0
+_LONGEST_STEP_SECONDS = 900  # a step may compile kernels, or read a mixture from disk
 _Message = Task | str | CacheLimit | threading.Event | None  # work, abort, limit, flush, end
 
 
@@ -39,7 +41,7 @@ class Engine:
         shortage: Callable[[], int] | None = None,
     ) -> None:
         """`shortage` says how many bytes the machine lacks, where the cache takes memory only as it fills."""
-        self._shortage, self._next_look = shortage, 0.0
+        self._shortage, self._next_look, self._step_began = shortage, 0.0, math.inf
         self.max_model_len, self.vocab_size = limits.max_model_len, limits.vocab_size
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self.checker = Checker(limits, tokenizer)
@@ -56,7 +58,12 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return self._ended is None
+        return self._ended is None and not self.stuck
+
+    @property
+    def stuck(self) -> bool:
+        """Whether a step has run for so long that it will never end."""
+        return time.monotonic() - self._step_began > _LONGEST_STEP_SECONDS
 
     @property
     def ended(self) -> str | None:
@@ -117,7 +124,9 @@ class Engine:
     def _serve(self, core: Core) -> None:
         try:
             while self._receive(core):
+                self._step_began = time.monotonic()
                 core.step()
+                self._step_began = math.inf
         except EngineError as error:
             log.error("The engine stopped: %s", error)
             self._end(f"the engine stopped: {error}")

@@ -32,7 +32,8 @@ class _Host:
     """The engine's process, from its parent's side."""
 
     def __init__(self, load: messages.Load, log_level: int) -> None:
-        self.child = Child("the engine's process", process_host.main, pickle.dumps(load), log_level, callers_code=True)
+        main, work = process_host.main, pickle.dumps(load)
+        self.child = Child("the engine's process", main, work, log_level, callers_code=True, restless=True)
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         threading.Thread(target=self._write, name="stoker-submitter", daemon=True).start()
 
@@ -110,7 +111,7 @@ class ProcessEngine:
 
     @property
     def healthy(self) -> bool:
-        return self._down is None
+        return self._down is None and not self._host.child.stalled
 
     @property
     def pid(self) -> int:
@@ -140,7 +141,7 @@ class ProcessEngine:
         return self._stats
 
     def limit_cache(self, limit: CacheLimit) -> None:
-        self._child.post(messages.Call(None, "limit_cache", (limit,)))
+        self._host.post(messages.Call(None, "limit_cache", (limit,)))
 
     def flush_cache(self) -> None:
         self._call("flush_cache")

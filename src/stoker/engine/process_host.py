@@ -77,6 +77,8 @@ class _Reporter(logging.Handler):
             engine = self.engine
             if engine and engine.ended and not self.closing:
                 self.end(EngineError(engine.ended))
+            if engine and engine.stuck:
+                self.end(EngineError("a step of the engine hung"))
             ended = self._ended
             notes = [self._notes.popleft() for _ in range(len(self._notes))]
             stats = engine.stats() if engine else None

@@ -188,7 +188,7 @@ class Elementwise(Op):
 class Recurrent(Op):
     """An operation with a state of fixed size for each sequence, which the cache holds, forks and snapshots."""
 
-    precision = "activations"
+    precision: ClassVar[Precision] = "activations"
 
     @property
     def state_floats(self) -> int:
@@ -201,7 +201,7 @@ class Weighted(Op):
 
     projections: tuple[Projection, ...]
 
-    precision = "activations"
+    precision: ClassVar[Precision] = "activations"
 
     @property
     def used_share(self) -> float:

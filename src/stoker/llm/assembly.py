@@ -9,6 +9,8 @@ from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
 from stoker.backends.runner import AsyncRunner, Runner
 from stoker.backends.runners import build_runner
+from stoker.checkpoint.identity import Identity
+from stoker.checkpoint.open import Pins
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.cache.blocks import Cache, CacheBudget
@@ -71,9 +73,14 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
 
 
 @starting_up()
-def assemble_in_child(config: Config, plan: Plan, progress: Progress) -> tuple[Engine, Assembled]:
-    """A bundle holds open files, so it is opened again and not sent."""
-    assembled = assemble(open_bundle(config, quiet=True), plan, progress)
+def assemble_in_child(
+    config: Config, pins: Pins, identity: Identity, plan: Plan, progress: Progress
+) -> tuple[Engine, Assembled]:
+    """A bundle holds open files, so it is opened again and not sent. That happens at each restart too."""
+    bundle = open_bundle(replace(config, chat_template=None, reward_model=None), pins, quiet=True)
+    if not identity.has_files_of(bundle.identity):
+        raise ModelError(f"{config.model}: its files have changed since it was loaded; load it again")
+    assembled = assemble(bundle, plan, progress)
     return_free_heap()
     return assembled
 

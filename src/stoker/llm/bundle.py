@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stoker.chat.images.outline import TowerOutline, outline_tower, reserved_for
@@ -11,8 +10,8 @@ from stoker.chat.template import read_template
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
-from stoker.checkpoint.identity import model_identity
-from stoker.checkpoint.open import open_adapter, open_checkpoint, open_headers, open_model_or_adapter
+from stoker.checkpoint.identity import Identity
+from stoker.checkpoint.open import Pins, open_adapter, open_checkpoint, open_headers, open_model_or_adapter, pinned
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
@@ -25,7 +24,7 @@ from stoker.llm.heads import read_heads
 from stoker.models import ignored_keys, trace
 from stoker.models.heads import Heads
 from stoker.planning.plan import ModelOutline
-from stoker.system.interpreter import starting_up
+from stoker.system.interpreter import lazy, starting_up
 from stoker.system.resources import usable_cores
 
 log = logging.getLogger("stoker")
@@ -46,48 +45,41 @@ class Bundle:
     adapters: Mapping[str, Adapter]
     stored: Program  # with the adapters, and before `--quant`
     sized: Program  # after it, but fit only for planning
+    identity: Identity  # the key for all that is resumed or cached on disk
+    pins: Pins = field(default_factory=dict)
     template: str | None = None  # that `--chat-template` gives
     draft: "Bundle | None" = None
     reward: "Bundle | None" = None
 
     @property
     def outline(self) -> ModelOutline:
-        draft, reward = self.draft and self.draft.sized, self.reward and self.reward.outline
+        draft, reward = self.draft.sized if self.draft else None, self.reward.outline if self.reward else None
         return ModelOutline(self.config, self.sized, draft, reserved_for(self.tower), reward)
 
-    @cached_property
+    @lazy
     def program(self) -> Program:
         """To be run. Only NVFP4 must read the weights for that, to find each tensor's scale."""
         if not self.config.quant or (target := target_format(self.config.quant)).name != "NVFP4":
             return self.sized
         return quantize_program(self.stored, target, self.config.threads or usable_cores(), report=False)
 
-    @cached_property
+    @lazy
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.load_tokenizer()
 
-    @cached_property
+    @lazy
     def tower(self) -> TowerOutline | str:
         """Or why images are refused."""
         return outline_tower(self.config, self.checkpoint)
 
-    @cached_property
+    @lazy
     def heads(self) -> Heads:
         return read_heads(self.checkpoint, self.sized)
 
-    @cached_property
+    @lazy
     def decision_heads(self) -> dict[str, DecisionHead]:
         """By name, the model's own too."""
         return read_decision_heads(self.config, self.checkpoint, self.sized, self.adapters)
-
-    @cached_property
-    def identity(self) -> str:
-        """The key for all that is resumed or cached on disk. The first time, it reads local weights whole."""
-        return model_identity(self.config, self.checkpoint.path, self.adapter_folders)
-
-    @property
-    def adapter_folders(self) -> dict[str, Path]:
-        return {name: adapter.folder for name, adapter in self.adapters.items()}
 
     def templates(self, name: str) -> tuple[str | None, str | None]:
         """The sources, for chats and for chats with tools, that one of its names has in place of the tokenizer's."""
@@ -98,14 +90,19 @@ class Bundle:
 
 
 @starting_up()
-def open_bundle(config: Config, *, headers_only: bool = False, quiet: bool = False) -> Bundle:
-    """With `headers_only` nothing is downloaded, and it can only be planned. `quiet` is for a second opening."""
+def open_bundle(config: Config, pins: Pins | None = None, *, headers_only: bool = False, quiet: bool = False) -> Bundle:
+    """A second opening gives the `pins` of the first, and may be `quiet`.
+
+    With `headers_only` nothing is downloaded, and it can only be planned.
+    """
     # A wrong path must not wait for a download.
     template = read_template(Path(config.chat_template)) if config.chat_template and not headers_only else None
-    reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
-    bundle = _open(config, headers_only=headers_only, quiet=quiet)
-    draft = _open_draft(config, headers_only, quiet) if config.draft not in (None, "ngram") else None
-    return replace(bundle, template=template, draft=draft, reward=reward)
+    with pinned(pins := {} if pins is None else pins):
+        reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
+        bundle = _open(config, headers_only=headers_only, quiet=quiet)
+        draft = _open_draft(config, headers_only, quiet) if config.draft not in (None, "ngram") else None
+    reward = replace(reward, pins=pins) if reward else None
+    return replace(bundle, pins=pins, template=template, draft=draft, reward=reward)
 
 
 @starting_up()
@@ -164,4 +161,5 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
     if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
     sized = quantize_program(stored, target, 1, report=not quiet, sizes_only=True) if target else stored
-    return Bundle(config, checkpoint, adapters, stored, sized)
+    identity = Identity(config, checkpoint.path, {name: adapter.folder for name, adapter in adapters.items()})
+    return Bundle(config, checkpoint, adapters, stored, sized, identity)

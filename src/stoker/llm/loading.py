@@ -10,6 +10,7 @@ from stoker.chat.images.outline import TowerOutline, tower_dtype
 from stoker.chat.images.sources import check_folders
 from stoker.chat.images.vision import Vision
 from stoker.chat.template import ChatTemplate
+from stoker.checkpoint.open import Pins
 from stoker.config import Config
 from stoker.engine.interface import AnyEngine
 from stoker.engine.process import ProcessEngine
@@ -33,7 +34,12 @@ log = logging.getLogger("stoker")
 
 @starting_up()
 def load_model(
-    config: Config, *, progress: bool = False, allowance: Allowance | None = None, hardware: Hardware | None = None
+    config: Config,
+    *,
+    progress: bool = False,
+    allowance: Allowance | None = None,
+    hardware: Hardware | None = None,
+    pins: Pins | None = None,
 ) -> Model:
     if config.node_rank:
         raise ConfigError("a host other than 0 only runs workers; start it with `stoker serve`")
@@ -41,7 +47,7 @@ def load_model(
     if config.tensor_parallel_size > 1:
         require_torch("tensor_parallel_size")
     hardware = hardware or find_hardware(config)
-    bundle = open_bundle(config)
+    bundle = open_bundle(config, pins)
     plan = plan_model(bundle.outline, hardware, allowance or Allowance())
     return build(bundle, plan, transient_bar if progress else no_progress)
 
@@ -83,6 +89,7 @@ def build(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> Model
         heads=heads,
         variants=variants,
         reward=reward,
+        identity=bundle.identity,
     )
 
 
@@ -94,7 +101,7 @@ def runs_in_child(plan: Plan) -> bool:
 def _start_engine(bundle: Bundle, plan: Plan, progress: Progress) -> tuple[AnyEngine, Assembled]:
     if not runs_in_child(plan):
         return assemble(bundle, plan, progress)
-    engine = ProcessEngine(partial(assemble_in_child, bundle.config, plan), progress)
+    engine = ProcessEngine(partial(assemble_in_child, bundle.config, bundle.pins, bundle.identity, plan), progress)
     return engine, engine.extras
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from stoker.chat.prompter import Prompter
 from stoker.chat.template import ChatTemplate
+from stoker.checkpoint.identity import Identity
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Event, Request
 from stoker.llm.decision_heads import DecisionHead
@@ -29,6 +30,7 @@ class Model(Prompter):
     heads: Heads = field(default_factory=Heads)
     variants: Mapping[str, Variant] = field(default_factory=dict)
     reward: "Model | None" = None
+    identity: Identity | None = None
 
     @property
     def engines(self) -> list[AnyEngine]:

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import logging
 import time
-from contextlib import closing
+from collections import defaultdict
+from contextlib import ExitStack, closing
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
@@ -24,17 +25,18 @@ from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.routing import Destination, destination_of
 from stoker.server.transport import (
     Client,
+    Intake,
     JsonResponse,
     call,
     decompress,
     error_response,
     is_compressed,
-    read_body,
 )
 
 logger = logging.getLogger("stoker")
 
 _BULKY_BODY = 4096
+_READERS = 32  # threads for each model and route, so that a slow template or download holds up no other
 
 
 class Dispatcher:
@@ -46,7 +48,7 @@ class Dispatcher:
     foreseen: tuple[type[Exception], ...] = (StokerError,)  # errors that need no traceback in the log
 
     def __init__(self, max_body_size: int) -> None:
-        self._max_body_size = max_body_size
+        self._intake = Intake(max_body_size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         destination, begun = destination_of(scope), False
@@ -67,12 +69,14 @@ class Dispatcher:
             if not isinstance(error, self.foreseen):
                 logger.exception("%s %s failed", scope["method"], destination.route and destination.route.path)
             await error_response(destination.protocol, error)(scope, receive, send)
+        finally:
+            self._intake.release(scope)
 
     async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
         """None, if the answer has been sent."""
         if not isinstance(route := destination.route, Route):
             return _no_route(destination, request)
-        body = await _read_object(request, self._max_body_size)
+        body = await self.read_object(request)
 
         async def answer() -> None:
             response = await _view(route, Call(request, {**request.query_params, **destination.params}, body))
@@ -81,6 +85,13 @@ class Dispatcher:
         with closing(Client(request.receive, send)) as client:
             await client.wait_for(answer())
         return None
+
+    async def read_object(self, request: Request, *, required: bool = False) -> Json:
+        data = await self._intake.read(request)
+        if data and is_compressed(request.headers):
+            data = await call(partial(decompress, data, self._intake.limit), in_thread=True)
+            self._intake.count(request, len(data))
+        return await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data or required else {}
 
     def on_disconnect(self, scope: Scope) -> None:
         """The client left before its answer was whole."""
@@ -95,11 +106,14 @@ class ModelDispatcher(Dispatcher):
         super().__init__(config.max_body_size)
         self._pool = pool
         self._config = config
+        self._readers: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, _READERS)
+        )
 
     async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
         if (route := destination.route) is None:
             return _no_route(destination, request)
-        body = await _read_object(request, self._max_body_size, required=isinstance(route, ModelRoute))
+        body = await self.read_object(request, required=isinstance(route, ModelRoute))
         if isinstance(route, ModelRoute):
             if not (other := route.divert(body)):
                 return await self._ask_model(route, destination.protocol, request, body, send)
@@ -119,23 +133,24 @@ class ModelDispatcher(Dispatcher):
         record.model = name
         if len(entry.users) + len(entry.waiters) >= (most := self._config.max_requests):
             raise HttpError(429, f"{name} has {most} requests in hand (--max-requests); try again", code="queue_full")
-        with closing(Client(request.receive, send)) as client, self._pool.using(entry) as ready:
+        with closing(Client(request.receive, send)) as client, ExitStack() as holding:
+            ready = holding.enter_context(self._pool.using(entry))
             if not ready.done():
                 # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
                 began = time.monotonic()
                 await client.wait_for(ready)
                 record.load_seconds = time.monotonic() - began
             # Even a short body may hold a grammar to compile or an image to download.
-            result = await asyncio.to_thread(
-                route.handle, *for_tenant(ready.result().named(name), body | {"model": name})
-            )
+            async with self._readers[entry.name, route.path]:
+                model, body = for_tenant(ready.result().named(name), body | {"model": name})
+                result = await asyncio.to_thread(route.handle, model, body)
             if not isinstance(result, Exchange):
                 return JsonResponse(result)
             result.load_seconds = record.load_seconds
             try:
                 if not result.streamed:
                     return await client.answer(result)
-                await client.stream(result, protocol.stream_type)
+                await client.stream(result, protocol.stream_type, on_end=holding.close)
                 if failure := result.job.failure:
                     record.status = problem_of(failure).status
                 return None
@@ -148,13 +163,6 @@ async def _view(route: Route, asked: Call) -> Response:
     if inspect.isawaitable(result):
         result = await result
     return result if isinstance(result, Response) else JsonResponse(result)
-
-
-async def _read_object(request: Request, limit: int, *, required: bool = False) -> Json:
-    data = await read_body(request, limit)
-    if data and is_compressed(request.headers):
-        data = await call(partial(decompress, data, limit), in_thread=True)
-    return await call(partial(parse_object, data), in_thread=len(data) > _BULKY_BODY) if data or required else {}
 
 
 def _no_route(destination: Destination, request: Request) -> Response:

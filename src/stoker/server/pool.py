@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, Literal, Self
 
+from stoker.checkpoint.open import Pins
 from stoker.config import Config, ServerConfig
 from stoker.config.schema import human
 from stoker.engine.interface import Stats
@@ -25,6 +25,7 @@ from stoker.server.budget import Holder, cache_limits, overdraft
 from stoker.server.facts import Facts, facts_of
 from stoker.server.http.bodies import unknown_model
 from stoker.server.http.errors import HttpError
+from stoker.system.interpreter import lazy
 from stoker.system.memory import return_free_heap
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
@@ -41,6 +42,8 @@ class Entry:
     model: Model | None = None
     share: Share | None = None
     hardware: Hardware | None = None  # as at the start, where other models give back the RAM that they have taken since
+    pins: Pins = field(default_factory=dict)  # so that every load gets the commits of the first
+    stamp: object = None  # of its files, at the last load
     context: int = 0
     last_used: float = 0.0  # Unix time
     failure: str | None = None  # of the last load
@@ -82,11 +85,13 @@ class Entry:
         running, idle = stats.cache_used_bytes - stats.cache_idle_bytes, stats.cache_idle_bytes
         return Holder(self.reserved - elastic, running, idle, since, self.last_used, self.paused)
 
-    @cached_property
+    @lazy
     def facts(self) -> Facts:
         """May read files, so not for the event loop. They were downloaded at the start."""
         model = self.model
-        return facts_of(open_bundle(replace(self.config, offline=True), quiet=True), model.tokenizer if model else None)
+        return facts_of(
+            open_bundle(replace(self.config, offline=True), self.pins, quiet=True), model.tokenizer if model else None
+        )
 
     @property
     def reads_images(self) -> bool:
@@ -95,7 +100,12 @@ class Entry:
     def load(self, *, progress: bool = False) -> Model:
         """Blocks. The caller passes the result to `adopt`."""
         allowance = self.share.allowance if self.share else None
-        return load_model(self.config, progress=progress, allowance=allowance, hardware=self.hardware)
+        model = load_model(self.config, progress=progress, allowance=allowance, hardware=self.hardware, pins=self.pins)
+        before, self.stamp = self.stamp, model.identity.stamp if model.identity else None
+        if before and before != self.stamp:
+            logger.warning("The files of %s have changed, so it no longer answers as it did.", self.name)
+            vars(self).pop("facts", None)
+        return model
 
     def adopt(self, model: Model) -> None:
         self.model, self.context, self.failure = model, model.engine.max_model_len, None
@@ -308,7 +318,7 @@ def _divide(entries: Sequence[Entry], config: ServerConfig) -> int:
         raise ConfigError("tensor_parallel_size takes one model, and no memory_budget")
     hardware = find_hardware(config)
     budget = budget_of(config.memory_budget, hardware)
-    models = [open_bundle(entry.config, quiet=True).outline for entry in entries]
+    models = [open_bundle(entry.config, entry.pins, quiet=True).outline for entry in entries]
     for entry, share in zip(entries, share_out(models, hardware, config.memory_budget), strict=True):
         entry.share, entry.context = share, share.context
         entry.hardware = None if hardware.gpus else hardware

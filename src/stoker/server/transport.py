@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from io import BytesIO
@@ -10,7 +11,7 @@ from typing import TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
 from stoker.errors import RequestError
 from stoker.server.exchange import Exchange, StagedExchange
@@ -19,6 +20,8 @@ from stoker.server.protocol import Protocol
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 5.0
+_SMALL_BODY, _LARGEST_BODIES, _SILENT_SECONDS = 2**18, 8, 60
+_wording = threading.Lock()  # a bulky answer takes several times its size until it is bytes
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -34,16 +37,44 @@ def error_response(protocol: Protocol, error: Exception) -> Response:
     return JsonResponse(body, status, headers)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= limit:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                break
-        else:
-            return bytes(body)
-    raise HttpError(413, f"the body is over the limit of {limit} bytes (--max-body-size)", code="request_too_large")
+class Intake:
+    """Reads bodies of up to `limit` bytes. Parsed, a body takes many times its size, so few large ones are let in."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self._most = limit, _LARGEST_BODIES * max(limit, 16 * 2**20)
+        self._held: dict[int, int] = {}  # bytes, by request
+
+    async def read(self, request: Request) -> bytes:
+        body = bytearray()
+        if int(request.headers.get("content-length", 0)) > self.limit:
+            raise self._too_large()
+        try:
+            async with asyncio.timeout(_SILENT_SECONDS) as silence:
+                async for piece in request.stream():
+                    body += piece
+                    self.count(request, len(body))
+                    silence.reschedule(asyncio.get_running_loop().time() + _SILENT_SECONDS)
+        except TimeoutError:
+            raise HttpError(408, f"no more of the body came in {_SILENT_SECONDS} s") from None
+        return bytes(body)
+
+    def count(self, request: Request, size: int) -> None:
+        """Until `release`."""
+        if size > self.limit:
+            raise self._too_large()
+        if size > _SMALL_BODY:
+            self._held[id(request.scope)] = size
+            if sum(self._held.values()) > self._most:
+                self.release(request.scope)
+                message = f"the server has {self._most} bytes of large requests in hand; try again"
+                raise HttpError(429, message, code="queue_full")
+
+    def release(self, scope: Scope) -> None:
+        self._held.pop(id(scope), None)
+
+    def _too_large(self) -> HttpError:
+        message = f"the body is over the limit of {self.limit} bytes (--max-body-size)"
+        return HttpError(413, message, code="request_too_large")
 
 
 async def call(work: Callable[[], T], *, in_thread: bool) -> T:
@@ -75,18 +106,27 @@ class Client:
         # Waking the loop takes a core from the kernels, so only a stream does it for each token.
         while True:
             ended = asyncio.Event()
-            with exchange.job.running(_waker(ended), each_event=False):
+            with exchange.job.running(_waker(ended.set), each_event=False):
                 await self.wait_for(ended.wait())
             if not isinstance(exchange, StagedExchange) or not await asyncio.to_thread(exchange.advance):
                 break
-        return await call(lambda: JsonResponse(exchange.answer()), in_thread=exchange.is_bulky)
+        return (
+            await asyncio.to_thread(_bulky_answer, exchange) if exchange.is_bulky else JsonResponse(exchange.answer())
+        )
 
-    async def stream(self, exchange: Exchange, media_type: str) -> None:
+    async def stream(self, exchange: Exchange, media_type: str, on_end: Callable[[], None]) -> None:
+        """`on_end` is called once the engine has done its part, however far the client has read."""
         send, loop, news, in_thread = self._send, asyncio.get_running_loop(), asyncio.Event(), exchange.is_bulky
         self._gone.add_done_callback(lambda _: news.set())
         headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        with exchange.job.running(_waker(news), each_event=True):
+
+        def on_news() -> None:
+            news.set()
+            if exchange.job.ended:
+                on_end()
+
+        with exchange.job.running(_waker(on_news), each_event=True):
             await send({"type": "http.response.start", "status": 200, "headers": encoded})
             frames = exchange.first_frames()
             heartbeat_due = loop.time() + HEARTBEAT_SECONDS
@@ -109,12 +149,17 @@ class Client:
         await send({"type": "http.response.body", "body": exchange.last_frames()})
 
 
-def _waker(news: asyncio.Event) -> Callable[[], None]:
+def _bulky_answer(exchange: Exchange) -> Response:
+    with _wording:
+        return JsonResponse(exchange.answer())
+
+
+def _waker(callback: Callable[[], None]) -> Callable[[], None]:
     loop = asyncio.get_running_loop()
 
     def wake() -> None:
         with suppress(RuntimeError):  # The loop may have closed, and that must not reach the engine's thread.
-            loop.call_soon_threadsafe(news.set)
+            loop.call_soon_threadsafe(callback)
 
     return wake
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,20 +17,27 @@ from starlette.types import ASGIApp
 
 from stoker.config import ServerConfig
 from stoker.server.app import create_app
+from stoker.server.http.connections import Connection, Crowd
 from stoker.server.http.listener import Listener
 from stoker.server.pool import Pool
+from stoker.system.resources import raise_file_limit
+from stoker.system.supervisor import stop_services
 
 logger = logging.getLogger("stoker")
 
 # Under the ten seconds that `docker stop` waits before it kills.
 DRAIN_SECONDS = 8
 _FAREWELL_SECONDS = 1.0
-_WORKERS = 32  # that read requests. The default follows the cores, but some only wait, as for a download
+_WORKERS = 512  # that read requests. They start as needed, and the dispatcher bounds those of each route and model
 
 
 def uvicorn_settings(app: ASGIApp, **more: Any) -> uvicorn.Config:
+    files = raise_file_limit()
+    # The rest are for models' files and children, and for the connections of a fleet to its deployments.
+    http: Any = partial(Connection, crowd=Crowd(files * 3 // 4))
     return uvicorn.Config(
         app,
+        http=http,
         ws="none",
         log_config=None,
         log_level="warning",
@@ -73,6 +81,7 @@ class DrainingServer(uvicorn.Server):
         cutoff = asyncio.create_task(self._cut_off_stragglers())
         await super().shutdown(sockets)
         cutoff.cancel()
+        await asyncio.to_thread(stop_services)  # a thread may still wait for one, though its client has gone
 
     async def _cut_off_stragglers(self) -> None:
         while time.monotonic() < self._drain_until:
@@ -94,3 +103,4 @@ class WebServer(DrainingServer):
 
     async def _fail_requests(self) -> None:
         await self._pool.stop()
+        await asyncio.to_thread(stop_services)

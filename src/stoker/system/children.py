@@ -3,6 +3,7 @@
 Each child ends when its parent does, however that ends. `supervisor.py` has the rules for starting one again.
 """
 
+import ctypes
 import os
 import pickle
 import pkgutil
@@ -24,6 +25,7 @@ from stoker.errors import EngineError
 _LENGTH = struct.Struct("!Q")
 _DYING_SECONDS = 1.0  # from a broken link to an exit status
 _LINGERING_SECONDS = 60.0  # a killed process may be stuck in a driver
+_LOOK_SECONDS, _STILL_LOOKS = 2.0, 4  # in looks, so that a pause of the whole machine counts as one
 # A host that loses power closes nothing. With these it is missed within about ten seconds, idle or not.
 _LIVENESS = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 
@@ -88,6 +90,7 @@ class Child:
     `main` is a function or its `module:name`. The arguments are pickled and go over the link, so they may hold a key.
     `name` is for messages, and `label` for `ps`. `output` takes each line that it prints, in place of the terminal.
     With `own_group` it is spared the terminal's Ctrl-C, and all that it starts ends with it.
+    One that is `restless` always computes while an answer is due, so it is killed as hung if it does not.
     The working folder may be a checkpoint's, so the child imports from there only with `callers_code`.
     """
 
@@ -98,6 +101,7 @@ class Child:
         *arguments: object,
         own_group: bool = True,
         callers_code: bool = False,
+        restless: bool = False,
         label: str = "",
         variables: Mapping[str, str] = os.environ,
         inherits: Sequence[int] = (),
@@ -119,6 +123,9 @@ class Child:
                 start_new_session=own_group,
             )
         self.pid, self.link, self.ended = self._process.pid, Link(ours), threading.Event()
+        self.awaited, self._still_looks = False, 0
+        if restless:
+            threading.Thread(target=self._watch, name=f"stoker-watch-{self.pid}", daemon=True).start()
         threading.Thread(target=self._follow, args=(output,), name=f"stoker-child-{self.pid}", daemon=True).start()
         self.link.send(first)
 
@@ -127,10 +134,17 @@ class Child:
         return self._process.returncode
 
     @property
+    def stalled(self) -> bool:
+        """Whether an answer is due, and it has stopped computing."""
+        return self.status is None and self.awaited and self._still_looks > 0
+
+    @property
     def ending(self) -> str:
         """How it ended, as a sentence."""
         if (status := self.status) is None:
             return f"{self.name} was lost"
+        if self._still_looks >= _STILL_LOOKS:
+            return f"{self.name} hung, and was killed"
         if status == -signal.SIGKILL:
             return f"{self.name} was killed by SIGKILL, perhaps for want of memory"
         if status < 0:
@@ -139,7 +153,7 @@ class Child:
 
     def ask(self, message: bytes | None = None, seconds: float | None = None) -> bytearray:
         """Sends `message`, if any, and returns the child's next. Failing that, it stops the child and raises."""
-        began = time.monotonic()
+        began, self.awaited = time.monotonic(), True
         try:
             if seconds is not None:
                 with suppress(OSError):  # another thread has stopped it
@@ -151,6 +165,8 @@ class Child:
         except BaseException:
             self.stop()  # or the next caller would get this one's answer
             raise
+        finally:
+            self.awaited = False
         if seconds is not None and time.monotonic() - began >= seconds:
             self.stop()
             raise SilenceError(f"{self.name} gave no answer in {seconds:.0f} s")
@@ -173,6 +189,16 @@ class Child:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL) if self._own_group else self._process.kill()
 
+    def _watch(self) -> None:
+        before = None
+        while not self.ended.wait(_LOOK_SECONDS):
+            used = _processor_time(self.pid) if self.awaited else None
+            self._still_looks = self._still_looks + 1 if used is not None and used == before else 0
+            if self._still_looks >= _STILL_LOOKS:
+                self._kill()
+                return
+            before = used
+
     def _follow(self, output: Callable[[str], None] | None) -> None:
         reader = threading.Thread(target=_pass_on, args=(self._process.stdout, output), daemon=True)
         if output:
@@ -184,6 +210,14 @@ class Child:
         assert self._process.stdin
         self._process.stdin.close()
         self.ended.set()
+
+
+def _processor_time(pid: int) -> int | None:
+    """In nanoseconds. None where the system does not say."""
+    with suppress(AttributeError, OSError):
+        if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock := ctypes.c_int())) == 0:
+            return time.clock_gettime_ns(clock.value)
+    return None
 
 
 def _import_path(with_working_folder: bool) -> str:

@@ -1,10 +1,13 @@
-"""Settings of Python itself that shorten start-up."""
+"""Settings of Python itself that shorten start-up, or keep threads from waiting."""
 
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _SWITCH_SECONDS = 0.0001
 
 
@@ -26,3 +29,11 @@ def starting_up() -> Iterator[None]:
     finally:
         sys.setswitchinterval(interval)
         gc.enable()
+
+
+class lazy(cached_property[T]):
+    """`cached_property` as from Python 3.12. Before that, one slow instance holds up every other of its class."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        super().__init__(compute)
+        self.lock = nullcontext()

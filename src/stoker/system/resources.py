@@ -4,11 +4,14 @@ import math
 import mmap
 import os
 import platform
+import resource
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+_MOST_FILES = 1 << 15
 WINDOWS = sys.platform == "win32"
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 
@@ -54,6 +57,15 @@ def total_memory() -> int:
 def is_wsl(root: Path = _ROOT) -> bool:
     """A custom kernel may have another name, but it reaches the GPU through the same device."""
     return "microsoft" in read_setting(root / "proc/sys/kernel/osrelease").lower() or (root / "dev/dxg").exists()
+
+
+def raise_file_limit() -> int:
+    """To what the administrator allows, and returns that. The usual 1,024 is kept for programs that use select()."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def processor_name() -> str:

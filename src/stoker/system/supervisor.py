@@ -1,56 +1,110 @@
 """Starting a child again once it has ended: on demand, or at once and with growing pauses."""
 
+import math
 import os
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker.errors import StokerError
 from stoker.system.children import Child, ChildError, LimitError, Link, SilenceError
 
 _RECENT_SECONDS = 600
+_DOUBT_SECONDS = 15  # then it is tried again, or a balancer that sent no more requests would never learn better
 
 Answer = Callable[[bytearray], bytes]
 
 
 class Service:
-    """A child that answers one message at a time, with the function that `prepare(*arguments)` returns there.
+    """Children that each answer one message at a time, with the function that `prepare(*arguments)` returns there.
 
-    It starts on first use, and again after it has ended. It ends when nothing refers to this.
+    One starts whenever none is free, so callers bound their number. They end when nothing refers to this.
     """
 
     def __init__(self, name: str, prepare: Callable[..., Answer], *arguments: object) -> None:
         self._name, self._arguments = name, (prepare, *arguments)
-        self._forget()
+        self.children: list[Child] = []
+        self._free: list[Child] = []
+        self._stops, self._failed_at = 0, -math.inf
+        weakref.finalize(self, _stop_all, self.children)
         _services.add(self)
 
+    @property
+    def trouble(self) -> str | None:
+        """Why it may not answer just now."""
+        if any(child.stalled for child in list(self.children)):
+            return f"{self._name} has stalled"
+        return f"{self._name} keeps failing" if time.monotonic() - self._failed_at < _DOUBT_SECONDS else None
+
     def ask(self, message: bytes, seconds: float) -> bytearray:
-        """If the child dies, a new one is asked once. Raises ChildError."""
-        with self._lock:
-            try:
-                return self._running().ask(message, seconds)
-            except (SilenceError, LimitError):
-                raise  # a second try would take as long
-            except ChildError:
-                return self._running().ask(message, seconds)
+        """If the child dies or hangs, a new one is asked once. Raises ChildError."""
+        stops = self._stops
+        try:
+            return self._ask(self._free_child() or self._new_child(), message, seconds)
+        except (SilenceError, LimitError):
+            raise  # a second try would take as long
+        except ChildError:
+            if self._stops != stops:
+                raise
+        try:
+            return self._ask(self._new_child(), message, seconds)
+        except ChildError as error:
+            if not isinstance(error, LimitError):
+                self._failed_at = time.monotonic()
+            raise
 
     def stop(self) -> None:
-        self._stopping.close()
+        """Whoever is asking gets a ChildError. The next to ask starts a child again."""
+        self._stops += 1
+        _stop_all(self.children)
 
-    def _running(self) -> Child:
-        if not self.child or self.child.status is not None:
-            self.stop()
-            self.child = Child(self._name, _serve, *self._arguments)
-            self._stopping.callback(weakref.finalize(self, self.child.stop))
-        return self.child
+    def _ask(self, child: Child, message: bytes, seconds: float) -> bytearray:
+        answer = child.ask(message, seconds)
+        self._failed_at = -math.inf
+        self._free.append(child)
+        return answer
+
+    def _free_child(self) -> Child | None:
+        with suppress(IndexError):
+            while (child := self._free.pop()).status is not None:
+                child.stop()
+            return child
+        return None
+
+    def _new_child(self) -> Child:
+        for ended in [each for each in self.children if each.status is not None]:
+            with suppress(ValueError):  # another thread has done the same
+                self.children.remove(ended)
+        try:
+            self.children.append(child := Child(self._name, _serve, *self._arguments, restless=True))
+        except OSError as error:
+            raise ChildError(f"{self._name} could not be started: {error.strerror}") from None
+        return child
 
     def _forget(self) -> None:
-        self.child: Child | None = None
-        self._lock, self._stopping = threading.Lock(), ExitStack()
+        self.children.clear()
+        self._free.clear()
+
+
+def trouble() -> str | None:
+    """With any service of this process."""
+    return next(filter(None, (service.trouble for service in list(_services))), None)
+
+
+def stop_services() -> None:
+    """Those that a thread is waiting for, so that it does not hold up the end of the process."""
+    for service in list(_services):
+        if any(child.awaited for child in list(service.children)):
+            service.stop()
+
+
+def _stop_all(children: list[Child]) -> None:
+    for child in list(children):
+        child.stop()
 
 
 def _serve(link: Link, prepare: Callable[..., Answer], *arguments: object) -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from stoker.checkpoint.identity import find_identity
 from stoker.config import Config
-from stoker.errors import ConfigError, EngineError, ModelError, RequestError
+from stoker.errors import ConfigError, EngineError, InvalidReplyError, ModelError, RequestError
 from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
@@ -116,8 +116,17 @@ class BatchRunner:
         self._running: dict[Line, tuple[Exchange, ExitStack]] = {}
         self._ended: SimpleQueue[Line] = SimpleQueue()
         self._warned_of_model = False
+        self._faults: dict[Line, EngineError] = {}  # no fault of the line's, so never a result
 
     def run(self, lines: Iterable[Line], at_once: int) -> None:
+        """A line that meets a fault is tried once more, and then left for the next run."""
+        self._run(lines, at_once)
+        again, self._faults = list(self._faults), {}
+        self._run(again, at_once)
+        for line, error in self._faults.items():
+            raise EngineError(f"line {line.number}: {error}; {len(self._faults)} are left for the next run")
+
+    def _run(self, lines: Iterable[Line], at_once: int) -> None:
         try:
             for line in lines:
                 while len(self._running) >= at_once or not self._ended.empty():
@@ -134,6 +143,8 @@ class BatchRunner:
             exchange = self._prepare(line)
         except RequestError as error:
             self._record_failure(line, error)
+        except EngineError as error:
+            self._faults[line] = error
         else:
             running = ExitStack()
             self._running[line] = exchange, running
@@ -166,10 +177,12 @@ class BatchRunner:
         running.close()
         try:
             answer = exchange.answer()
+        except InvalidReplyError as error:
+            self._record_failure(line, error)
         except EngineError as error:
             if not all(engine.healthy for engine in self._model.engines):
-                raise  # No fault of the line's, so it is left for the next run.
-            self._record_failure(line, error)
+                raise
+            self._faults[line] = error
         else:
             self._results.add(line, {"status_code": 200, "request_id": exchange.job.id, "body": answer}, None)
             self._on_result()

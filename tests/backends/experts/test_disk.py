@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import stoker
 from stoker.checkpoint.files import File, uncached_reads
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
@@ -113,3 +114,15 @@ def test_granite_with_two_fifths_of_its_experts():
     print(f"\npeak resident memory: {int(whole_peak) >> 10} MiB, and {int(part_peak) >> 10} MiB at 40%")
     assert part == whole
     assert (int(whole_peak) - int(part_peak)) * 1024 > 0.57 * total
+
+
+def test_a_file_that_is_overwritten_stops_the_engine(mixtral, tmp_path):
+    folder = shutil.copytree(mixtral, tmp_path / "model")
+    with stoker.LLM(folder, expert_memory=sizes_of(folder).least_host_bytes) as llm:
+        llm.generate(random_tokens(20), max_tokens=2)
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(-4096, os.SEEK_END)
+            file.write(bytes(4096))
+        with pytest.raises(stoker.EngineError, match="has changed since the model was loaded"):
+            llm.generate(random_tokens(20, seed=1), max_tokens=2)
+        assert not llm._model.engine.healthy

@@ -180,9 +180,9 @@ def test_a_tower_whose_process_dies_is_started_again(qwen):
     with stoker.LLM(qwen.folder, backend="torch", device="cpu") as llm:
         ask(llm, picture(8, 8))
         service = llm._model.vision._encoder._service
-        os.kill((first := service.child).pid, signal.SIGKILL)
+        os.kill((first := service.children[-1]).pid, signal.SIGKILL)
         assert ask(llm, picture(9, 9)).choices
-        second = service.child
+        second = service.children[-1]
         del service
     assert first is not second
     assert second.ended.is_set()

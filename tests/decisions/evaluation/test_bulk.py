@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -9,6 +10,7 @@ from stoker.decisions.evaluation.bulk.inputs import read_table
 from stoker.decisions.labelled import request_body
 from stoker.errors import ConfigError
 from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines
+from tests.server.harness import NAME, serving
 
 TEXTS = ['Zoë said "no", twice; then\nleft', "=1+1", " \t@SUM(A1)", "-5.2", "\uff1d2"]
 
@@ -140,3 +142,16 @@ def test_a_question_given_twice_is_refused(table, tmp_path):
     )
     with pytest.raises(ConfigError, match="has 'a' twice"):
         run("decide", "no/model", *table, "-o", tmp_path / "out.csv")
+
+
+def test_nor_does_another_model_behind_the_same_url(tiny, data, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    (other / "decisions.json").write_text('{"version": 1, "temperature": 2}')
+    with stoker.LLM(tiny) as first, stoker.LLM(other) as second, serving(first) as served:
+        command = "decide", served.url, data, "-o", tmp_path / "out.jsonl"
+        run(*command)
+        run(*command)
+        assert len(read_lines(command[-1])) == 6
+        served.pool.entries[0].adopt(dataclasses.replace(second._model, name=NAME))
+        with pytest.raises(ConfigError, match="is no answer to this input by this model"):
+            run(*command)

@@ -127,3 +127,22 @@ def test_lines_that_a_dead_engine_dropped_are_left_for_the_next_run(run, llm, ou
     with pytest.raises(EngineError, match="the engine died"):
         run(LINES, engine=engine)
     assert read_results(output) == []
+
+
+@pytest.mark.parametrize("faults", [1, 99])
+def test_a_passing_fault_is_tried_again_and_never_recorded(run, llm, output, faults):
+    engine, left = WatchedEngine(llm._model.engine), iter(range(faults))
+
+    def submit(request, sink):
+        if request.params.seed == 7 and next(left, None) is not None:
+            sink(Failed("an image could not be encoded"))
+        else:
+            llm._model.engine.submit(request, sink)
+
+    engine.submit, lines = submit, [LINES[0], request_line("unlucky", seed=7, prompt="a", max_tokens=1)]
+    if faults > 1:
+        with pytest.raises(EngineError, match="line 2: an image could not be encoded; 1 are left"):
+            run(lines, engine=engine)
+        assert [each["custom_id"] for each in read_results(output)] == ["a"]
+    results = run(lines, engine=engine if faults == 1 else llm._model.engine)
+    assert [(each["custom_id"], each["error"]) for each in results] == [("a", None), ("unlucky", None)]

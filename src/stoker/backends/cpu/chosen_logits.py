@@ -9,7 +9,6 @@ import numpy as np
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources, Segment
 from stoker.backends.cpu.runner import run_head, shared_pool
-from stoker.checkpoint.files import unchanged_files
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.graph.cache import CacheMap
 from stoker.graph.ops.products import Linear, LowRank
@@ -60,7 +59,6 @@ def _small_head(program: Program, token_ids: tuple[int, ...]) -> tuple[Segment, 
 
 def _rows(projection: Projection, rows: Sequence[int]) -> Projection:
     """One read each, since `take` would read all that lies between them."""
-    with unchanged_files():
-        stored = np.concatenate([projection.weight.read(row, row + 1) for row in rows])
+    stored = np.concatenate([projection.weight.read(row, row + 1) for row in rows])
     taken = projection.take(np.array(rows))
     return replace(taken, weight=replace(taken.weight, read=lambda start, stop: stored[start:stop]))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.backends.experts.policy import Ints, SlotTable
-from stoker.checkpoint.files import uncached_reads
+from stoker.checkpoint.files import ChangedFileError, uncached_reads
 from stoker.checkpoint.weight import Bytes
+from stoker.errors import EngineError
 from stoker.graph.packing import ExpertStore, PackedExperts, Packer
 from stoker.graph.program import Op
 from stoker.planning.experts import ExpertSizes, check_host_budget, expert_ops
@@ -48,8 +49,10 @@ class DiskCache:
             wait(reads)  # after a failure too, nothing may go on writing to a slot
             for read in reads:
                 read.result()
-        except BaseException:
+        except BaseException as error:
             self.table.revoke(layer, moves)
+            if isinstance(error, ChangedFileError):  # no later step could succeed
+                raise EngineError(str(error)) from None
             raise
         if self.log is not None:
             self.log.append(Fetch(layer, chosen, decoding, len(moves)))

@@ -1,6 +1,7 @@
 """Any server of the System One protocol, as a decider."""
 
 import threading
+from contextlib import suppress
 
 import httpx2
 
@@ -32,7 +33,7 @@ class RemoteDecider:
                 break
             response = self._post(body)
         if response.status_code == 401:
-            raise StokerError(f"{self._shown} needs its API key; see --api-key")
+            raise self._refusal(response)
         said = f"{self._shown} answered HTTP {response.status_code}: {response.text:.300}"
         if response.status_code in (400, 413, 422):
             raise RequestError(said)
@@ -44,6 +45,20 @@ class RemoteDecider:
             pass
         raise StokerError(f"no decision came back; {said}")
 
+    def identity(self) -> list[str] | None:
+        """Of the model that answers, if the server is stoker's."""
+        try:
+            response = self._http.get("/v1/systemone/identity", params={"model": self._model})
+        except httpx2.HTTPError as error:
+            raise self._unreachable(error) from None
+        if response.status_code in (401, *_BUSY):  # it may have an identity, and keys without it would not be known
+            raise self._refusal(response)
+        with suppress(ValueError):
+            match response.json():
+                case {"model": str(name), "identity": str(digest)}:
+                    return [name, digest]
+        return None
+
     def close(self) -> None:
         self._closed.set()
         self._http.close()
@@ -52,4 +67,12 @@ class RemoteDecider:
         try:
             return self._http.post("/v1/systemone", json=body | {"model": self._model})
         except httpx2.HTTPError as error:
-            raise StokerError(f"cannot reach a server at {self._shown}: {cause_of(error)}") from None
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: httpx2.HTTPError) -> StokerError:
+        return StokerError(f"cannot reach a server at {self._shown}: {cause_of(error)}")
+
+    def _refusal(self, response: httpx2.Response) -> StokerError:
+        if response.status_code == 401:
+            return StokerError(f"{self._shown} needs its API key; see --api-key")
+        return StokerError(f"{self._shown} is busy (HTTP {response.status_code}); run this again")

@@ -31,7 +31,7 @@ from stoker.server.guards import guard
 from stoker.server.http.bodies import Json, parse_object
 from stoker.server.ledger import RequestLedger
 from stoker.server.routing import Destination, Router
-from stoker.server.transport import Client, call, decompress, is_compressed, read_body
+from stoker.server.transport import Client, call, decompress, is_compressed
 
 _TOTALS = ("requests", "failures", "resident_bytes", "budget_bytes")
 _MODEL_TOTALS = (*(each.name for each in fields(Stats)), "loads", "awaiting_load", "share_bytes")
@@ -98,7 +98,7 @@ class _Front(Dispatcher):
     async def respond(self, destination: Destination, request: Request, send: Send) -> Response | None:
         forwarded = {key: request.scope[key] for key in _SCOPE_KEYS if key in request.scope}
         forwarded["headers"] = [each for each in request.scope["headers"] if each[0] not in _SECRET_HEADERS]
-        body = await read_body(request, self._max_body_size)
+        body = await self._intake.read(request)
         with closing(Client(request.receive, send)) as client:
             if destination.access == "control" or (destination.route and destination.route.path in _MERGES):
                 return await client.wait_for(self._ask_all(forwarded, body))
@@ -110,7 +110,7 @@ class _Front(Dispatcher):
     def _clues(self, request: Request, data: bytes) -> tuple[list[bytes], str | None]:
         body = {}
         with suppress(RequestError):  # the replica says what is wrong with it
-            body = parse_object(decompress(data, self._max_body_size) if is_compressed(request.headers) else data)
+            body = parse_object(decompress(data, self._intake.limit) if is_compressed(request.headers) else data)
         named = _RESPONSE_ID.search(f"{request.scope['path']} {body.get('previous_response_id')}")
         return fingerprints(body), named[0] if named else None
 

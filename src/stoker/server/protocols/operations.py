@@ -15,6 +15,7 @@ from stoker.server.logs import as_json
 from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
 from stoker.system.resources import resident_bytes
+from stoker.system.supervisor import trouble
 
 
 def operations_protocol(ledger: RequestLedger) -> Protocol:
@@ -33,6 +34,8 @@ def operations_protocol(ledger: RequestLedger) -> Protocol:
 async def _health(call: Call) -> Json:
     if not all(engine.healthy for entry in call.pool.entries if entry.model for engine in entry.model.engines):
         raise EngineError("the engine has stopped")
+    if cause := trouble():
+        raise EngineError(cause)
     return {"status": "ok"}
 
 

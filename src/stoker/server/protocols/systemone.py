@@ -1,5 +1,6 @@
 """TypeSafe's System One API for typed decisions, with kev's additions."""
 
+import asyncio
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -143,6 +144,7 @@ def systemone_protocol(config: ServerConfig) -> Protocol:
             ModelRoute("/v1/systemone/separate", separately),
             ModelRoute("/v1/systemone/permute", permuted, model_name=lambda body: named(body.get("request"))),
             Route("GET", "/v1/models", partial(_list_models, free)),
+            Route("GET", "/v1/systemone/identity", partial(_identity, free)),
         ],
         model_name=named,
         prefix="/v1/systemone",
@@ -157,6 +159,14 @@ def _model_name(free: list[str], body: object) -> str | None:
     if not isinstance(name, str | None):
         raise ShapeError(("model",), "must be a string", "string_type")
     return None if name in free else name
+
+
+async def _identity(free: list[str], call: Call) -> Json:
+    """For a client that resumes, and must not mix two models' answers."""
+    entry, name = call.pool.find(_model_name(free, dict(call.params)))
+    with call.pool.using(entry) as ready:
+        identity = (await ready).identity
+    return {"model": name, "identity": identity and await asyncio.to_thread(lambda: identity.digest)}
 
 
 async def _list_models(free: list[str], call: Call) -> Json:

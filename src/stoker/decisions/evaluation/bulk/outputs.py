@@ -158,7 +158,7 @@ def decide_file(
 
 
 def _answerers(asking: Asking) -> list[object]:
-    """A local model goes by its identity. A server goes by its name, as every model does in the keys of 0.1.0."""
+    """A model goes by its identity. One at another kind of server goes by its name, as all do in the keys of 0.1.0."""
     config, how = asking.config, [asking.name, sorted(asking.overrides.items())]
     files = config.model, *config.adapters.values(), config.decisions, config.chat_template
     by_name = [
@@ -167,7 +167,11 @@ def _answerers(asking: Asking) -> list[object]:
         [_stamps(each) for each in files if each],
     ]
     if asking.is_remote:
-        return [by_name]
+        from stoker.decisions.evaluation.remote import RemoteDecider
+
+        with closing(RemoteDecider(config.model, asking.name, asking.api_key)) as server:
+            identity = server.identity()
+        return [[identity, how], by_name] if identity else [by_name]
     return [[find_identity(config), config.dtype, config.kv_cache_dtype, how], by_name]
 
 
