@@ -2,6 +2,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
+WORKERS ?= 2
+# A file's tests share fixtures, so they stay together. PyTorch's threads would spin against the other worker.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
@@ -13,10 +16,10 @@ run: install
 install: .venv/.built
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv/.dev-slow
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # A host with no network names its own Python, which has the packages: make test-gpu GPU_PYTHON=python3
 test-gpu: $(if $(GPU_PYTHON),,.venv/.dev)

@@ -1,3 +1,4 @@
+import itertools
 import logging
 import os
 import shutil
@@ -11,6 +12,7 @@ import stoker
 from stoker.checkpoint.files import File, uncached_reads
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
+from stoker.system.files import read_at
 from stoker.tools.bench.experts import measure_experts
 from tests.backends.experts.rig import sizes_of
 from tests.models.families import SMALL
@@ -61,15 +63,12 @@ def test_a_dense_model_says_that_the_budget_does_nothing(tmp_path, caplog):
     assert "no routed experts" in caplog.text
 
 
-def test_a_failed_read_leaves_no_half_filled_slot(mixtral, tmp_path):
-    folder, tokens = shutil.copytree(mixtral, tmp_path / "model"), random_tokens(20)
-    runner = open_runner(folder, expert_memory=sizes_of(folder).total_bytes - 1)[1]
-    file = folder / "model.safetensors"
-    stored = file.read_bytes()
-    os.truncate(file, 100)
-    with pytest.raises(ModelError, match="is truncated"):
+def test_a_failed_read_leaves_no_half_filled_slot(mixtral, monkeypatch):
+    tokens, reads = random_tokens(20), itertools.count()
+    runner = open_runner(mixtral, expert_memory=sizes_of(mixtral).total_bytes - 1)[1]
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match="is truncated"):
+        patch.setattr("stoker.checkpoint.files.read_at", lambda *given: read_at(*given) if next(reads) < 2 else 0)
         run_alone(runner, tokens)
-    file.write_bytes(stored)
     np.testing.assert_array_equal(run_alone(runner, tokens), run_alone(open_runner(mixtral)[1], tokens))
 
 

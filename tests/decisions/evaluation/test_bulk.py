@@ -146,7 +146,7 @@ def test_a_question_given_twice_is_refused(table, tmp_path):
 
 def test_nor_does_another_model_behind_the_same_url(tiny, data, tmp_path):
     other = shutil.copytree(tiny, tmp_path / "other")
-    (other / "decisions.json").write_text('{"version": 1, "temperature": 2}')
+    (other / "decisions.json").write_text('{"version": 1, "orders": 2}')
     with stoker.LLM(tiny) as first, stoker.LLM(other) as second, serving(first) as served:
         command = "decide", served.url, data, "-o", tmp_path / "out.jsonl"
         run(*command)
