@@ -3,11 +3,13 @@ import re
 
 import pytest
 
+from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.packing import matrix_of
 from stoker.graph.pipeline import split
 from stoker.planning.experts import ExpertSizes
+from stoker.planning.planner import warnings_of
 from tests.planning.machines import GIB, MIB, SHAPES, layers, machine, plan, program
 
 
@@ -211,3 +213,8 @@ def test_more_memory_never_puts_more_layers_on_the_cpu(name):
     on_cpu = [layers(plan(name, machine(size, ram=128))).get("cpu", 0) for size in (3, 5, 8, 12, 24, 48, 96)]
     assert on_cpu == sorted(on_cpu, reverse=True)
     assert on_cpu[-1] == 0
+
+
+def test_a_flag_that_does_nothing_says_so():
+    config = Config(model="moe", moe_cpu_layers="auto")
+    assert ["--moe-cpu-layers" in each for each in warnings_of(config, plan("2b", machine(24)))] == [True]

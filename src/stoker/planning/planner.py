@@ -37,6 +37,8 @@ def warnings_of(config: Config, plan: Plan) -> list[str]:
     """For whoever acts on the plan to log."""
     flags = idle_flags(config) if plan.placement.on_cpu else []
     idle = [f"the model runs on the CPU, so these have no effect: {', '.join(flags)}"] if flags else []
+    if config.moe_cpu_layers and "--moe-cpu-layers" not in flags:
+        idle.append("--moe-cpu-layers has no effect: the CPU's share of each layer is always chosen as it runs")
     return [*idle, *plan.notices]
 
 

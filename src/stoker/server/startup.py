@@ -1,13 +1,14 @@
 """From a config to a running server, so that a port in use fails before anything slow begins."""
 
 import gc
+import json
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from datetime import UTC, datetime
 
 from stoker.config import ServerConfig
 from stoker.server.http.listener import Listener
-from stoker.server.json_logs import log_as_json
 from stoker.system.interpreter import starting_up
 
 
@@ -44,3 +45,20 @@ def serve(
             pool = Pool.open(config, progress=progress)
         with closing(pool):
             WebServer(pool, config, listener).serve_until_stopped()
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = dict(getattr(record, "fields", {}))
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields |= {"time": moment, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    for name in ("stoker", "uvicorn", "asyncio"):
+        logging.getLogger(name).handlers = [handler]
