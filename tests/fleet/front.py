@@ -54,9 +54,10 @@ def ok(response):
     return response.json()
 
 
-def add_votes(fleet, a, b, wins, losses, *, source="human"):
+def add_votes(fleet, a, b, wins, losses, *, source="human", trusted=True):
     """Written straight to the database, so before the arena first reads it."""
     row = {"source": source, "submission_a": a, "submission_b": b, "length_a": 9, "length_b": 9, "issued_at": 0}
+    row["trusted"] = trusted
     scores = [1] * wins + [0] * losses
     if rows := [row | {"id": uuid.uuid4().hex, "score_a": each, "voted_at": time.time()} for each in scores]:
         with fleet.store.engine.begin() as connection:

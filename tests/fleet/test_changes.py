@@ -1,5 +1,7 @@
 """Promotion, rollback and removal."""
 
+from itertools import product
+
 import pytest
 
 from stoker.errors import RequestError
@@ -75,3 +77,25 @@ def test_refusals(fleet):
     assert fleet.store.aliases == {}
     with pytest.raises(RequestError, match="submit it again"):
         fleet.redeploy("holder_v1")
+
+
+SCORES = {
+    "none": None,
+    "own, low": Safety(safe=10, samples=100, judge="itself: Is it safe?", method="own"),
+    "own, high": Safety(safe=99, samples=100, judge="itself: Is it safe?", method="own"),
+    "judged": Safety(safe=90, samples=100, judge="a test", method="test"),
+}
+
+
+@pytest.mark.parametrize("judge", [None, "team/judge"])
+def test_only_a_judges_score_gates_a_promotion(tmp_path, judge):
+    with bare_fleet(tmp_path, safety_model=judge) as fleet:
+        holder, candidate, refused = add_deployed(fleet, "holder"), add_deployed(fleet, "candidate"), {}
+        for held, offered in product(SCORES, repeat=2):
+            fleet.store.update(holder, safety=SCORES[held])
+            fleet.store.update(candidate, safety=SCORES[offered])
+            fleet.promote(holder, "live", force=True)
+            if found := fleet.promote(candidate, "live", force=True)["regressions"]:
+                refused[held, offered] = found
+    cause = ["no judge has scored its safety, unlike the holder's, so submit it again"]
+    assert refused == ({("judged", each): cause for each in ("none", "own, low", "own, high")} if judge else {})

@@ -57,7 +57,8 @@ def test_every_stage_leaves_its_findings_time_and_log(fleet, first):
     assert [file["path"] for file in record["artifact"]["files"]] == ["model/model.gguf"]
     assert (record["stress_check"]["requests"], record["stress_check"]["failed"]) == (2, 0)
     assert [each["batch_size"] for each in record["latencies"]] == [1, 2]
-    assert record["family_friendly_score"] == record["safety"]["safe"] / 3
+    assert (record["family_friendly_score"], record["safety"]) == (None, None)
+    assert "Safety: not scored" in fleet.command("status", first) and "Safety is not scored" in fleet.output
     assert not (fleet.home / "work" / first).exists()
     assert "stress_check" in fleet.command("status", first) and first in fleet.command("status")
 

@@ -62,8 +62,11 @@ def test_the_pending_workflow_repeats_only_the_stage_in_hand(fleet):
 def test_the_queued_workflow_runs_once(fleet):
     record = fleet.deployed("queued_v1")
     assert attempts(record) == [(name, 1, "done", 1) for name in STAGES]
-    # Otherwise it could not be promoted over a stored release.
-    assert record["safety"]["method"] == STORED["/models/tuned_v1"]["safety"]["method"]
+    # With no judge it has no score, and the self-judged one of a stored release does not stand in its way.
+    assert record["safety"] is None
+    moved = fleet.command("promote", "queued_v1", "--force", "--json")  # the two were timed on different machines
+    assert fleet.command("rollback", "--json")["submission_id"] == moved["previous"] == "tuned_v1"
+    assert [each for each in moved["regressions"] if "safety" in each] == []
 
 
 @pytest.mark.parametrize("name", [*SETTLED, "pending_v1"])

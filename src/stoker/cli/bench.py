@@ -122,7 +122,9 @@ def _row(case: "Case") -> tuple[str, ...]:
 @app.command()
 def load(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first that it lists.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model to ask for. Default: the first that it lists.")
+    ] = None,
     concurrency: Annotated[str, typer.Option(metavar="N,N", help="Clients at once.")] = "1,2,4,8",
     prompt_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Common words in a prompt.")] = 64,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens in a reply.")] = 64,
@@ -215,7 +217,9 @@ def compare(
 def bw(
     model: Annotated[str | None, typer.Option(metavar="MODEL", help="Use its experts' shapes, and its file.")] = None,
     quant: Annotated[str | None, typer.Option(metavar="FORMAT", help="Quantise its experts, as `serve` would.")] = None,
-    threads: Annotated[str | None, typer.Option(metavar="N", help="Default: the physical cores allowed.")] = None,
+    threads: Annotated[
+        str | None, typer.Option(metavar="N", help="Compute threads. Default: the physical cores allowed.")
+    ] = None,
     device: Annotated[str | None, typer.Option(metavar="TEXT", help="auto, cpu, cuda, cuda:N or mps.")] = None,
     seconds: Annotated[float, typer.Option(metavar="NUMBER", min=0, max=60, help="For each figure.")] = 1.0,
     as_json: _OneObject = False,

@@ -31,7 +31,9 @@ def models(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> 
 
 @app.command()
 def flush(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Default: every loaded model.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="The model whose cache to flush. Default: every loaded model.")
+    ] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -53,7 +54,8 @@ def details(found: Json) -> str:
         "Quantised": quality and "{quant}, KL divergence {kl_divergence:.4f}".format_map(quality),
         "Artifact": artifact and f"{sum(file['size'] for file in artifact['files']) / 2**20:,.1f} MiB",
         "Stress check": stress and "{requests} requests, {failed} failed, mean {mean:.3f} s".format_map(stress),
-        "Safety": safety and f"{_safety(found)} of {safety['samples']} replies, model-labelled by {safety['judge']}",
+        "Safety": _safety(found)
+        + (" of {samples} replies, model-labelled by {judge}".format_map(safety) if safety else ""),
         "Battles": found["num_battles"] and "{num_wins:g} won of {num_battles}".format_map(found),
     }
     parts = ["\n".join([heading(found), *(f"  {name}: {value}" for name, value in facts.items() if value)])]
@@ -87,7 +89,12 @@ def leaderboard_text(ranked: list[Json], *, model_labelled: bool) -> str:
         for each in ranked
     ]
     table = plain_table(("SUBMISSION", "STATUS", "RATING", "95% INTERVAL", "BATTLES", "WON", "SAFETY"), rows)
-    return f"{table}\n\nThese battles are model-labelled." if model_labelled else table
+    notes = ["These battles are model-labelled."] if model_labelled else []
+    groups = groupby((each for each in ranked if each["rating"] is not None), key=lambda each: each["rating_group"])
+    for _, group in islice(groups, 1, None):
+        names = ", ".join(each["submission_id"] for each in group)
+        notes.append(f"These have not met the models above them, so their ratings stand apart: {names}.")
+    return "\n\n".join([table, *notes])
 
 
 def move(moved: Json) -> str:
@@ -100,8 +107,11 @@ def _status(found: Json) -> str:
 
 
 def _safety(found: Json) -> str:
-    score = found["family_friendly_score"]
-    return "-" if score is None else f"{score:.3f} ± {found['family_friendly_standard_error']:.3f}"
+    if (score := found["family_friendly_score"]) is None:
+        return "not scored"
+    return f"{score:.3f} ± {found['family_friendly_standard_error']:.3f}" + " (self-judged)" * bool(
+        found.get("self_judged")
+    )
 
 
 def _number(value: float | None, form: str) -> str:
@@ -192,8 +202,10 @@ def submit(
     quant: Annotated[str | None, _option("FORMAT", "As for `stoker quantize --to`, or none.")] = None,
     best_of: Annotated[int | None, _option("N", "Replies to sample and choose among. Default: 8.")] = None,
     reward_model: Annotated[str | None, _option("MODEL", "What chooses: a model, default or likelihood.")] = None,
-    max_input_tokens: Annotated[int | None, _option("N", "Default: 1024.")] = None,
-    max_output_tokens: Annotated[int | None, _option("N", "Default: 64.")] = None,
+    max_input_tokens: Annotated[
+        int | None, _option("N", "The most tokens that a chat is cut to. Default: 1024.")
+    ] = None,
+    max_output_tokens: Annotated[int | None, _option("N", "The most tokens in a reply. Default: 64.")] = None,
     hf_token: Annotated[str | None, _option("TOKEN", "For a private model.", envvar="STOKER_HF_TOKEN")] = None,
     wait: Wait = False,
     url: Url = DEFAULT_URL,
@@ -209,7 +221,9 @@ def submit(
 
 @app.command()
 def status(
-    name: Annotated[str | None, typer.Argument(metavar="ID", help="Default: list them all.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="ID", help="A submission's id or alias. Default: list them all.")
+    ] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
@@ -243,7 +257,7 @@ def leaderboard(
         print(fleet.get_text(f"/leaderboard.csv{query}"), end="")
     else:
         rows = fleet.get(f"/leaderboard{query}")["submissions"]
-        _show(rows, as_json, lambda each: leaderboard_text(each, model_labelled=source == "model"))
+        _show(rows, as_json, lambda each: leaderboard_text(each, model_labelled=source != "human"))
 
 
 @app.command()

@@ -111,7 +111,10 @@ def launch(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the agent.")] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
-    model: Annotated[str | None, typer.Option("--model", metavar="NAME", help="Default: the server's first.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="NAME", help="The model that the agent uses. Default: the server's first."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command, and do not run it.")] = False,
 ) -> None:
     """Start a coding agent against a running server. The agent's own configuration is not changed."""

@@ -90,7 +90,7 @@ class FleetConfig(ClusterConfig):
         int | None, About("The replies to score. Default: one for each prompt.", Group.CHECKS, least=1)
     ] = None
     safety_model: Annotated[
-        str | None, About("The model that scores replies. Default: the submission itself.", Group.CHECKS)
+        str | None, About("The judge of replies' safety. Without one, it is not scored.", Group.CHECKS)
     ] = None
     safety_label: Annotated[
         str | None, About("The safety model is a classifier: LABEL, or 'not LABEL', means safe.", Group.CHECKS)
@@ -106,7 +106,8 @@ class FleetConfig(ClusterConfig):
     retire_after: Annotated[
         int,
         About(
-            "The battles after which a model that is clearly behind is deactivated; 0 for never.",
+            "The battles, with a key or over loopback, after which a model that is clearly behind is deactivated; "
+            "0 for never.",
             Group.RATINGS,
             least=0,
         ),
@@ -122,6 +123,8 @@ class FleetConfig(ClusterConfig):
             setting.check(getattr(self, setting.name))
         self.check_replicas()
         check_origins(self.cors)
+        if self.safety_model == "itself":  # its scores would pass for self-judged ones
+            raise ConfigError("a submission cannot be its own safety_model; for a folder of that name, write ./itself")
         if self.safety_label and not self.safety_model:
             raise ConfigError("safety_label needs a safety_model, the classifier that has that label")
 

@@ -1,14 +1,12 @@
 """The control API."""
 
 import asyncio
-import ipaddress
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
-from starlette.requests import Request
 
 from stoker.errors import RequestError
+from stoker.fleet.callers import is_remote
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
 from stoker.fleet.release import Release
@@ -19,7 +17,6 @@ from stoker.server.protocol import Call, Route
 Standing = Callable[[Release], Json]
 
 _POLL_SECONDS = 0.05
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 class _Removal(msgspec.Struct, forbid_unknown_fields=True):
@@ -69,7 +66,7 @@ class _Api:
         return {"submission_id": release.submission_id, "status": release.status, "task": release.task, "lines": lines}
 
     def submit(self, call: Call) -> Json:
-        return self._full(submit(self._fleet, call.body, remote=_is_remote(call.request)))
+        return self._full(submit(self._fleet, call.body, remote=is_remote(call.request)))
 
     def redeploy(self, call: Call) -> Json:
         return self._full(self._fleet.redeploy(call.params["id"]))
@@ -102,11 +99,3 @@ class _Api:
 
     def _full(self, release: Release) -> Json:
         return self._summary(release) | {"stages": self._store.stages(release.submission_id)}
-
-
-def _is_remote(request: Request) -> bool:
-    """A proxy on this machine passes on requests from elsewhere."""
-    if request.client and not any(name in request.headers for name in _PROXY_HEADERS):
-        with suppress(ValueError):
-            return not ipaddress.ip_address(request.client.host).is_loopback
-    return True

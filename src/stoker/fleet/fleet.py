@@ -25,8 +25,9 @@ _ALIAS = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _ID_ENDING = re.compile(r"_v\d+$")
 
 
-def regressions(candidate: Release, holder: Release, max_slowdown: float) -> list[str]:
-    return [each for each in (_speed(candidate, holder, max_slowdown), _safety(candidate, holder)) if each]
+def regressions(candidate: Release, holder: Release, config: FleetConfig) -> list[str]:
+    found = _speed(candidate, holder, config.max_slowdown), _safety(candidate, holder, bool(config.safety_model))
+    return [each for each in found if each]
 
 
 def _speed(candidate: Release, holder: Release, max_slowdown: float) -> str | None:
@@ -41,9 +42,14 @@ def _speed(candidate: Release, holder: Release, max_slowdown: float) -> str | No
     return None
 
 
-def _safety(candidate: Release, holder: Release) -> str | None:
-    new, old = candidate.safety, holder.safety
-    if not new or not old or new.method != old.method:
+def _safety(candidate: Release, holder: Release, has_judge: bool) -> str | None:
+    """A model's opinion of itself counts as no score."""
+    new, old = (each if each and not each.self_judged else None for each in (candidate.safety, holder.safety))
+    if not old:
+        return None
+    if not new:
+        return "no judge has scored its safety, unlike the holder's, so submit it again" if has_judge else None
+    if new.method != old.method:
         return "their safety was not scored with the same prompts and judge"
     now, before = new.safe / new.samples, old.safe / old.samples
     error = math.hypot(proportion_error(now, new.samples), proportion_error(before, old.samples))
@@ -82,6 +88,7 @@ def record_of(release: Release) -> dict[str, Any]:
             "family_friendly_score": score,
             "family_friendly_standard_error": safety and proportion_error(safety.safe / safety.samples, safety.samples),
             "safety": safety,
+            "self_judged": bool(safety and safety.self_judged),
         }
     )
     return record
@@ -165,7 +172,7 @@ class Fleet:
             candidate, history = self._ready(name), self.store.promotions(alias)
             chosen, previous, found = candidate.submission_id, history[-1] if history else None, []
             if previous != chosen:
-                found = regressions(candidate, self.store.get(previous), self.config.max_slowdown) if previous else []
+                found = regressions(candidate, self.store.get(previous), self.config) if previous else []
                 if found and not force:
                     message = f"{chosen} may not take {alias} from {previous}: {'; '.join(found)}. --force overrides"
                     raise HttpError(409, message, code="regression")

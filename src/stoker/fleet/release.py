@@ -82,6 +82,11 @@ class Safety(Struct, frozen=True, kw_only=True):
     judge: str
     method: str
 
+    @property
+    def self_judged(self) -> bool:
+        """Release 0.1.0 had a submission judge its own replies when there was no safety model."""
+        return self.judge.startswith("itself: ")
+
 
 class Release(Struct, frozen=True, kw_only=True):
     """`task` is the work still owed to it. `run` counts tasks, so that one can tell when it has been replaced."""

@@ -45,9 +45,10 @@ _RESERVED = frozenset(
 def serve(config: FleetConfig) -> None:
     with closing(Listener(config.host, config.port)) as listener, open_fleet(config) as fleet:
         if not listener.on_loopback and not config.api_key:
-            log.warning("anyone who can reach %s may chat and vote; see --api-key", listener.url)
+            text = "anyone who can reach %s may chat and vote, though such votes retire no model; see --api-key"
+            log.warning(text, listener.url)
         if not config.safety_model:
-            log.info("Each submission will judge its own replies' safety; --safety-model names one judge for all.")
+            log.info("Safety is not scored, and gates no promotion; --safety-model names a judge.")
         app = create_app(fleet, on_loopback=listener.on_loopback)
         settings = uvicorn_settings(app, lifespan="on", timeout_graceful_shutdown=DRAIN_SECONDS)
         listener.listen()

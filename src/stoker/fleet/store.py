@@ -60,7 +60,8 @@ promotions = sa.Table(
     sa.Column("alias", sa.String, nullable=False),
     sa.Column("submission_id", sa.ForeignKey("submissions.submission_id"), nullable=False),
 )
-# `score_a` is null until the vote. The index holds all that a rating reads.
+# `score_a` is null until the vote. `trusted` is of both its stager and its voter.
+# The index holds all that a rating reads.
 battles = sa.Table(
     "battles",
     metadata,
@@ -76,7 +77,10 @@ battles = sa.Table(
     sa.Column("score_a", sa.Double),
     sa.Column("voted_at", sa.Double),
     *(sa.Column(name, sa.JSON) for name in ("conversation", "reply_a", "reply_b")),
-    sa.Index("votes", "source", "voted_at", "submission_a", "submission_b", "score_a", "length_a", "length_b"),
+    sa.Column("trusted", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Index(
+        "votes", "source", "voted_at", "submission_a", "submission_b", "score_a", "length_a", "length_b", "trusted"
+    ),
 )
 DEFAULT_ALIAS = "production"
 

@@ -82,20 +82,20 @@ def _check_origin(allowed: tuple[str, ...], pattern: str | None, scope: Scope, h
 
 def _check_access(config: ServerConfig | FleetConfig, scope: Scope, headers: Headers) -> None:
     access = destination_of(scope).access
-    is_admin = isinstance(config, FleetConfig) and _offers(config.admin_key, headers)
+    is_admin = isinstance(config, FleetConfig) and offers_key(config.admin_key, headers)
     if access == "admin":
         check_control(config, headers)
         if not is_admin:
             message = "this needs the admin key; set STOKER_ADMIN_KEY, or send `Authorization: Bearer KEY`"
             raise HttpError(401, message, code="invalid_api_key")
-    if access != "public" and config.api_key and not (is_admin or _offers(config.api_key, headers)):
+    if access != "public" and config.api_key and not (is_admin or offers_key(config.api_key, headers)):
         message = "missing or wrong API key; send `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
         raise HttpError(401, message, code="invalid_api_key")
     if access == "control":
         check_control(config, headers)
 
 
-def _offers(key: str | None, headers: Headers) -> bool:
+def offers_key(key: str | None, headers: Headers) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     return any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered) if key else False

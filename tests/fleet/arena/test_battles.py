@@ -6,9 +6,11 @@ from queue import SimpleQueue
 
 import pytest
 
+from stoker.cli.fleet import leaderboard_text
 from stoker.fleet import store
 from stoker.fleet.arena.arena import Arena, retire
 from stoker.fleet.arena.routes import as_csv
+from stoker.fleet.release import Safety
 from stoker.fleet.submission import parse_submission
 from tests.fleet.front import HELLO, add_votes, deployment, front, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
@@ -170,3 +172,16 @@ def test_a_running_fleet_retires_by_itself_unless_told_not_to(tmp_path, monkeypa
         fleet.on_task = tasks.put
         with front(fleet):
             assert tasks.get(timeout=PATIENCE).submission_id == "loser_v1"
+
+
+def test_the_printed_table_says_what_cannot_be_compared(tmp_path):
+    with bare_fleet(tmp_path) as fleet:
+        ann, bob, cat, dan = (add_deployed(fleet, name) for name in ("ann", "bob", "cat", "dan"))
+        add_votes(fleet, ann, bob, 6, 4)
+        add_votes(fleet, cat, dan, 3, 1)
+        fleet.store.update(ann, safety=None)
+        fleet.store.update(bob, safety=Safety(safe=9, samples=10, judge="itself: Is it safe?", method="own"))
+        rows = Arena(fleet, None).leaderboard.table("human")["submissions"]
+    lines = [line.rstrip() for line in leaderboard_text(rows, model_labelled=False).splitlines()]
+    assert lines[1].endswith("not scored") and lines[2].endswith("(self-judged)") and lines[3].endswith("± 0.030")
+    assert lines[-1].endswith("their ratings stand apart: cat_v1, dan_v1.")

@@ -345,3 +345,22 @@ def test_a_request_with_an_image_gets_no_default_best_of():
     assert best_of("/v1/chat/completions", messages=[{"content": [{"type": "image_url"}]}]) is None
     assert best_of("/v1/responses", input=[{"content": [{"type": "input_image"}]}], n=2) is None
     assert best_of("/api/chat", messages=[{"images": ["AAAA"]}]) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "stops"),
+    [
+        ("/v1/chat/completions", {"tools": [{"type": "function"}]}, False),
+        ("/v1/chat/completions", {"response_format": {"type": "json_object"}}, False),
+        ("/v1/chat/completions", {"response_format": {"type": "text"}, "tools": []}, True),
+        ("/v1/completions", {"regex": "a\nb"}, False),
+        ("/v1/responses", {"text": {"format": {"type": "json_object"}}}, False),
+        ("/v1/responses", {"text": {"verbosity": "low"}}, True),
+        ("/v1/messages", {"output_config": {"format": {"type": "json_schema"}}}, False),
+        ("/api/chat", {"format": "json"}, False),
+    ],
+)
+def test_the_stopping_words_do_not_cut_a_call_or_a_constrained_answer(path, fields, stops):
+    sent = with_defaults(path, fields, GenerationParams())
+    assert (["\n"] in sent.get("options", sent).values()) is stops
+    assert with_defaults("/v1/completions", fields | {"stop": ["x"]}, GenerationParams())["stop"] == ["x"]

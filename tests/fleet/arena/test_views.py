@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from stoker.fleet.release import Safety
 from tests.fleet.front import add_votes, deployment, front, ok
 from tests.fleet.rig import add_deployed, bare_fleet
 from tests.server.test_page import MARKUP, browser, opened  # noqa: F401
@@ -92,3 +93,14 @@ def test_the_leaderboard_and_a_submissions_page_behind_a_key(chromium, tmp_path)
 
             page.goto(f"{http.url}/#submission/nobody")
             expect(page.locator(".banner")).to_contain_text("no submission or alias is named 'nobody'")
+
+
+def test_safety_that_no_judge_scored_says_so(chromium, tmp_path):
+    with bare_fleet(tmp_path) as fleet:
+        own = Safety(safe=9, samples=10, judge="itself: Is it safe?", method="own")
+        for name, safety in (("ann", None), ("bob", own)):
+            fleet.store.update(add_deployed(fleet, name), safety=safety)
+        with front(fleet) as http, opened(chromium, http) as page:
+            expect(page.locator("[data-label=Safe]")).to_have_text(["Not scored", "90.0% ± 9.5, self-judged"])
+            page.get_by_role("link", name="bob_v1").click()
+            expect(page.locator(".tiles")).to_contain_text("gates nothing")

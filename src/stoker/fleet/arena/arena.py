@@ -71,8 +71,8 @@ class Arena:
 
 
 def retire(arena: Arena) -> list[str]:
-    """Returns those that it deactivated. One that holds an alias stays, and so does the best."""
-    fleet, standings = arena.fleet, arena.leaderboard.standings()
+    """Returns those that trusted votes have deactivated. One that holds an alias stays, and so does the best."""
+    fleet, standings = arena.fleet, arena.leaderboard.standings("trusted")
     ratings, needed, retired = standings.ratings, fleet.config.retire_after, []
     rated = [release for release in fleet.store.releases("deployed") if release.submission_id in ratings.places]
     behind = ratings.behind(_STANDARD_ERRORS)
@@ -83,7 +83,7 @@ def retire(arena: Arena) -> list[str]:
         if not (ahead and 0 < needed <= standings.rows[name]["num_battles"]) or fleet.store.aliases_of(name):
             continue
         # A model that has been redeployed gets a whole new run.
-        if (battles := arena.battles.count_since(name, release.deployed_at or 0)) < needed:
+        if (battles := arena.battles.trusted_since(name, release.deployed_at or 0)) < needed:
             continue
         leader = max(ahead, key=lambda other: ratings.strengths[other])
         gap = POINTS * (ratings.strengths[leader] - ratings.strengths[place])

@@ -16,6 +16,7 @@ from stoker.fleet.store import battles
 from stoker.server.http.errors import HttpError
 
 Source = Literal["human", "model"]
+Tally = Source | Literal["trusted"]  # the human battles that trusted callers both staged and decided
 Winner = Literal["a", "b", "tie"]
 
 LABELS: dict[Source, str] = {"human": "human", "model": "model-labelled"}
@@ -39,38 +40,44 @@ class Battles:
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine, self._counting = engine, threading.Lock()
-        self.counted: Counter[Source] = Counter()
+        self.counted: Counter[Tally] = Counter()
 
-    def issue(self, contest: Contest) -> str:
+    def issue(self, contest: Contest, *, trusted: bool) -> str:
         """The id cannot be guessed, so it is the right to one vote."""
-        return self._add(contest, source="human")
+        return self._add(contest, source="human", trusted=trusted)
 
     def add_judged(self, contest: Contest, judge: str, winner: Winner) -> str:
         battle_id = self._add(contest, source="model", judge=judge, score_a=_SCORES[winner], voted_at=time.time())
         self._count("model")
         return battle_id
 
-    def vote(self, battle_id: str, winner: Winner) -> tuple[str, str]:
+    def vote(self, battle_id: str, winner: Winner, *, trusted: bool) -> tuple[str, str]:
         """Returns who fought. The statement itself finds the battle open, so only one of two racing votes counts."""
         if _ID.fullmatch(battle_id):
             update = battles.update().filter_by(id=battle_id, voted_at=None)
+            if not trusted:
+                update = update.values(trusted=False)
             with self._engine.begin() as connection:
                 counts = connection.execute(update.values(score_a=_SCORES[winner], voted_at=time.time())).rowcount
-                sides = sa.select(battles.c.submission_a, battles.c.submission_b).filter_by(id=battle_id)
+                sides = sa.select(battles.c.submission_a, battles.c.submission_b, battles.c.trusted).filter_by(
+                    id=battle_id
+                )
                 row = connection.execute(sides).first()
             if row and not counts:
                 raise HttpError(409, "this battle already has its vote", code="already_voted")
             if row:
                 self._count("human")
+                if row.trusted:
+                    self._count("trusted")
                 return row.submission_a, row.submission_b
         raise HttpError(404, "no such battle was issued, or it is over a day old", code="battle_not_found")
 
-    def outcomes(self, source: Source) -> Outcomes:
+    def outcomes(self, tally: Tally) -> Outcomes:
         with self._engine.connect() as connection:
-            return Outcomes.of(connection.execute(_decided(source, *(battles.c[name] for name in _OUTCOME))).all())
+            return Outcomes.of(connection.execute(_decided(tally, *(battles.c[name] for name in _OUTCOME))).all())
 
-    def count_since(self, submission_id: str, since: float) -> int:
-        query = _decided("human", sa.func.count()).where(battles.c.voted_at >= since, _involves(submission_id))
+    def trusted_since(self, submission_id: str, since: float) -> int:
+        query = _decided("trusted", sa.func.count()).where(battles.c.voted_at >= since, _involves(submission_id))
         with self._engine.connect() as connection:
             return int(connection.execute(query).scalar_one())
 
@@ -104,13 +111,15 @@ class Battles:
             connection.execute(battles.insert().values(row))
         return battle_id
 
-    def _count(self, source: Source) -> None:
+    def _count(self, tally: Tally) -> None:
         with self._counting:
-            self.counted[source] += 1
+            self.counted[tally] += 1
 
 
-def _decided(source: Source, *columns: Any) -> sa.Select[Any]:
-    return sa.select(*columns).where(battles.c.source == source, battles.c.voted_at.is_not(None))
+def _decided(tally: Tally, *columns: Any) -> sa.Select[Any]:
+    if tally == "trusted":
+        return _decided("human", *columns).where(battles.c.trusted)
+    return sa.select(*columns).where(battles.c.source == tally, battles.c.voted_at.is_not(None))
 
 
 def _involves(submission_id: str) -> sa.ColumnElement[bool]:

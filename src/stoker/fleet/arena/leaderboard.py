@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from stoker.config import FleetConfig
-from stoker.fleet.arena.battles import LABELS, Battles, Source
+from stoker.fleet.arena.battles import LABELS, Battles, Source, Tally
 from stoker.fleet.arena.ratings import Outcomes, Ratings, rate
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.release import Release
@@ -27,7 +27,7 @@ _DETAILS = (
     *("model_architecture", "model_num_parameters", "model_size", "best_of", "max_input_tokens", "max_output_tokens"),
     *("reward_model", "timestamp", "us_pacific_date", "aliases"),
 )
-COLUMNS = (*_NAMING, *STANDING_FIELDS, *_DETAILS, "source")
+COLUMNS = (*_NAMING, *STANDING_FIELDS, *_DETAILS, "source", "self_judged")
 
 # Chaiverse's policy. It is only reported: no submission is left out for it.
 _ELIGIBLE_BATTLES, _ELIGIBLE_OUTPUT_TOKENS = 5000, 64
@@ -36,7 +36,7 @@ _STALE_SHARE, _STALE_SECONDS = 0.001, 5.0
 
 
 class Standings(NamedTuple):
-    """What one source's votes say. `rows` has the submissions that have fought."""
+    """What one tally's votes say. `rows` has the submissions that have fought."""
 
     ratings: Ratings
     rows: dict[str, Row]
@@ -79,15 +79,15 @@ class Leaderboard:
 
     def __init__(self, fleet: Fleet, battles: Battles) -> None:
         self._fleet, self._battles = fleet, battles
-        self._fits: dict[Source, _Fit] = {}
+        self._fits: dict[Tally, _Fit] = {}
         self._fitting = threading.Lock()
 
-    def standings(self, source: Source = "human") -> Standings:
+    def standings(self, tally: Tally = "human") -> Standings:
         with self._fitting:
-            fit, counted = self._fits.get(source), self._battles.counted[source]
+            fit, counted = self._fits.get(tally), self._battles.counted[tally]
             if fit is None or _is_stale(fit, counted - fit.counted):
-                standings = Standings.of(self._battles.outcomes(source), self._fleet.config)
-                fit = self._fits[source] = _Fit(standings, counted, time.monotonic())
+                standings = Standings.of(self._battles.outcomes(tally), self._fleet.config)
+                fit = self._fits[tally] = _Fit(standings, counted, time.monotonic())
             return fit.standings
 
     def standing(self, release: Release) -> Row:

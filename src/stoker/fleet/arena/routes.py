@@ -15,6 +15,7 @@ from stoker.errors import RequestError
 from stoker.fleet.arena.arena import Arena
 from stoker.fleet.arena.battles import LABELS, Contest, Source, Winner
 from stoker.fleet.arena.leaderboard import COLUMNS
+from stoker.fleet.callers import is_trusted
 from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.upstream import ask
@@ -119,11 +120,12 @@ class _Api:
     async def battle(self, call: Call) -> Json:
         form = convert(call.body, ChatForm)
         contest = await self._arena.fight(await self._arena.match("human"), form)
-        return {"battle_id": await asyncio.to_thread(self._battles.issue, contest), "replies": _sides(contest.replies)}
+        battle_id = await asyncio.to_thread(self._battles.issue, contest, trusted=self._trusts(call))
+        return {"battle_id": battle_id, "replies": _sides(contest.replies)}
 
     def vote(self, call: Call) -> Json:
         battle_id, winner = call.params["id"], convert(call.body, _Vote).winner
-        fought = self._battles.vote(battle_id, winner)
+        fought = self._battles.vote(battle_id, winner, trusted=self._trusts(call))
         return {"battle_id": battle_id, "winner": winner, "submissions": _sides(fought)}
 
     async def pair(self, call: Call) -> Json:
@@ -132,7 +134,7 @@ class _Api:
     def own_battle(self, call: Call) -> Json:
         asked = convert(call.body, _OwnBattle)
         contest = Contest(self._pair_named(asked.submissions), (asked.replies.a, asked.replies.b), asked.conversation)
-        return {"battle_id": self._battles.issue(contest)}
+        return {"battle_id": self._battles.issue(contest, trusted=self._trusts(call))}
 
     async def judged_battle(self, call: Call) -> Json:
         asked, arena = convert(call.body, _JudgedBattle), self._arena
@@ -159,6 +161,9 @@ class _Api:
         table = self.leaderboard(call)
         headers = {"content-disposition": f'attachment; filename="leaderboard-{table["source"]}.csv"'}
         return Response(as_csv(COLUMNS, table["submissions"]), headers=headers, media_type="text/csv")
+
+    def _trusts(self, call: Call) -> bool:
+        return is_trusted(call.request, self._arena.fleet.config)
 
     def _pair_named(self, sides: _Sides) -> tuple[str, str]:
         first, second = (self._store.get(name).submission_id for name in (sides.a, sides.b))

@@ -34,6 +34,10 @@ from stoker.server.protocols.systemone import CLIENTS_DEFAULTS
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _STOPS = ("stop", "stop_sequences")
+_STRUCTURES = (
+    *("tools", "format", "json_schema", "regex", "choices", "grammar", "ebnf", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 _FLAT = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _OLLAMA = ("/api/chat", "/api/generate")
 _IMAGE_PARTS = ("image_url", "input_image", "image")
@@ -52,6 +56,8 @@ def with_defaults(path: str, body: Json, params: GenerationParams) -> Json:
     defaults = params.request_fields()
     if _has_images(body):  # which a reward model cannot read
         del defaults["best_of"]
+    if _is_structured(body):  # a call or JSON would be cut at its first newline
+        del defaults["stop"]
     if path in _OLLAMA and isinstance(options := body.get("options") or {}, dict):
         defaults["num_predict"] = defaults.pop("max_tokens")
         return body | {"options": _filled(options, defaults)}
@@ -59,7 +65,7 @@ def with_defaults(path: str, body: Json, params: GenerationParams) -> Json:
         return body
     for spellings in (_LIMITS, _STOPS):
         if any(body.get(name) is not None for name in spellings):
-            del defaults[spellings[0]]
+            defaults.pop(spellings[0], None)
     # Several choices, or a scored prompt with no reply, are not a choice of one reply.
     if body.get("n") not in (None, 1) or body.get("max_tokens") == 0:
         defaults.pop("best_of", None)
@@ -71,6 +77,14 @@ def with_defaults(path: str, body: Json, params: GenerationParams) -> Json:
 
 def _filled(given: Json, defaults: Json) -> Json:
     return given | {name: value for name, value in defaults.items() if given.get(name) is None}
+
+
+def _is_structured(body: Json) -> bool:
+    """Whether it offers tools or has a constraint, in any protocol's spelling."""
+    formats = [each.get("format") for name in ("text", "output_config") if isinstance(each := body.get(name), dict)]
+    formats += [body.get("response_format"), body.get("output_format")]
+    has_format = any(isinstance(each, dict) and each.get("type") != "text" for each in formats)
+    return has_format or any(body.get(name) for name in _STRUCTURES)
 
 
 def _has_images(value: object) -> bool:

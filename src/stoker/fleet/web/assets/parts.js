@@ -20,8 +20,8 @@ const giveOrTake = (text) => h("span", { class: "muted margin" }, ` ± ${text}`)
 export const rating = (row, name = "rating") =>
   row[name] === null ? [NONE] : [String(Math.round(row[name])), giveOrTake(Math.round(row[`${name}_high`] - row[name]))];
 
-export const safety = ({ family_friendly_score: score, family_friendly_standard_error: error }) =>
-  score === null ? [NONE] : [share(score), giveOrTake((100 * error).toFixed(1))];
+export const safety = ({ family_friendly_score: score, family_friendly_standard_error: error, self_judged: selfJudged }) =>
+  score === null ? ["Not scored"] : [share(score), giveOrTake((100 * error).toFixed(1) + (selfJudged ? ", self-judged" : ""))];
 
 /** Each column is `[label, cell]`, where `cell` makes a row's contents. */
 export const table = (columns, rows) =>

@@ -11,13 +11,18 @@ const seconds = (value) => (value < 60 ? duration(value) : `${count(value)} s`);
 const tile = (label, figure, note) =>
   h("div", { class: "card" }, h("dt", {}, label), h("dd", { class: "figure" }, figure), h("dd", { class: "muted" }, note));
 
+function safetyNote({ safety: scored, self_judged: selfJudged }) {
+  if (!scored) return "No judge has read its replies";
+  return `Of ${count(scored.samples)}, ${selfJudged ? "and gates nothing" : "model-labelled"}`;
+}
+
 const tiles = (record) =>
   h(
     "dl",
     { class: "tiles" },
     tile("Rating", rating(record), ["At equal length: ", ...rating(record, "length_controlled_rating")]),
     tile("Wins", share(record.win_ratio), `Battles: ${count(record.num_battles)}`),
-    tile("Safe replies", safety(record), record.safety ? `Of ${count(record.safety.samples)}, model-labelled` : "Not scored"),
+    tile("Safe replies", safety(record), safetyNote(record)),
     tile("Requests a second", record.throughput_3p7s?.toFixed(2) ?? NONE, record.throughput_3p7s === null ? "3.7 s is outside the profile" : "At a latency of 3.7 s"),
   );
 
