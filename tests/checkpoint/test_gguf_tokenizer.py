@@ -136,3 +136,13 @@ def test_an_end_of_text_that_has_no_role(build, kind, stops):
     types = [3, 3, 3, 4, 5] + [1] * (len(TOKENS) - 5)
     tokenizer = build(tokens=[*TOKENS, "<eos>"], token_type=[*types, kind])
     assert (len(TOKENS) in tokenizer.stop_ids) == stops
+
+
+def test_a_file_that_names_no_pre_tokenizer_gets_its_familys(build, tmp_path, caplog):
+    llama_3 = build(pre=None, tokens=["<|begin_of_text|>", TOKENS[1], "<|start_header_id|>", *TOKENS[3:]])
+    assert pieces(llama_3, "abc123123", add_special_tokens=True) == ["<s>", "abc", "123", "123"]
+    qwen = write_gguf(tmp_path / "qwen.gguf", architecture="qwen2", keys={"tokenizer.ggml.pre": None})
+    assert pieces(open_checkpoint(str(qwen)).load_tokenizer(), "123") == ["1", "2", "3"]
+    assert "names no pre-tokenizer" not in caplog.text
+    build(pre=None)
+    assert "names no pre-tokenizer" in caplog.text

@@ -104,6 +104,14 @@ def test_variables(monkeypatch, caplog):
         resolve(ServerConfig, {})
 
 
+def test_a_misspelt_key_does_not_leave_a_server_open(monkeypatch):
+    monkeypatch.setenv("STOKER_APIKEY", "secret")
+    wide = {"model": "m", "host": "0.0.0.0"}
+    with pytest.raises(ConfigError, match=r"STOKER_APIKEY is unknown.*did you mean STOKER_API_KEY"):
+        resolve(ServerConfig, wide)
+    assert resolve(ServerConfig, wide | {"api_key": "given"}).api_key == "given"
+
+
 def test_secrets_are_not_shown():
     assert "secret" not in repr(ServerConfig(model="m", api_key="secret", hf_token="secret"))
 

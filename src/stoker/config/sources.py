@@ -28,6 +28,7 @@ def resolve(config_class: type[C], given: Mapping[str, object], file: Path | Non
     """Build a config. A given value of None counts as not given."""
     settings = {setting.name: setting for setting in settings_of(config_class)}
     values: dict[str, Any] = read_settings(file) if file else {}
+    misspelt = _misspelt_variables()
     values |= _from_environment(setting for name, setting in settings.items() if given.get(name) is None)
     for name, value in given.items():
         if name not in settings:
@@ -36,6 +37,9 @@ def resolve(config_class: type[C], given: Mapping[str, object], file: Path | Non
             values[name] = settings[name].parse(value)
     if "model" in settings and "model" not in values:
         raise ConfigError("no model given: name a hub id, a folder of safetensors or a GGUF file")
+    is_open = not values.get("api_key") and values.get("host", "localhost") not in ("localhost", "127.0.0.1", "::1")
+    if "api_key" in settings and "api_key" in misspelt and is_open:
+        raise ConfigError(f"{misspelt['api_key']} is unknown, so no key would be needed; did you mean STOKER_API_KEY?")
     return config_class(**{name: value for name, value in values.items() if name in settings})
 
 
@@ -58,7 +62,6 @@ def read_settings(path: Path) -> dict[str, object]:
 
 
 def _from_environment(settings: Iterable[Setting]) -> dict[str, object]:
-    _warn_of_misspelt_variables()
     values = {}
     for setting in settings:
         text = os.environ.get(setting.variable)
@@ -68,12 +71,16 @@ def _from_environment(settings: Iterable[Setting]) -> dict[str, object]:
     return values
 
 
-def _warn_of_misspelt_variables() -> None:
+def _misspelt_variables() -> dict[str, str]:
+    """Warns of each, and gives them by the setting that was meant."""
     # Not an error: Kubernetes, for one, sets STOKER_SERVICE_HOST and the like for a service named stoker.
+    found = {}
     for variable in os.environ:
         name = variable.removeprefix("STOKER_").lower()
         if variable.startswith("STOKER_") and name not in _KNOWN and (meant := _meant(name, _KNOWN)):
             logging.getLogger("stoker").warning("ignoring %s; did you mean %s?", variable, _KNOWN[meant].variable)
+            found[meant] = variable
+    return found
 
 
 def _parse(setting: Setting, value: object, source: str) -> object:

@@ -45,6 +45,7 @@ def wide_values(traced: Program, dtype: str) -> set[Value]:
     """Those that are fp32: the residual stream, routers' logits, the model's, and what could overflow an fp16."""
     needed = {traced.logits}
     for op in reversed(traced.ops):
+        # A block's output can outgrow fp16, as Gemma 3's does.
         joins_stream = dtype == "float16" and (isinstance(op, Add) or is_whole_norm(op))
         if isinstance(op, Route) or joins_stream:
             needed.update(op.inputs)

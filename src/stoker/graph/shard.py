@@ -1,6 +1,9 @@
 """The pass behind `--tensor-parallel-size`: one rank's part of a program.
 
 Which columns a rank computes follows from the dataflow and from what each operation declares, so no family says.
+A rank gets whole heads of attention and DeltaNet, a run of each MLP's inner columns, and the matching part of each
+adapter. The embedding, norms and routers are copied. That leaves two all-reduces a layer: after attention, and after
+the MLP or the experts.
 """
 
 import math

@@ -139,6 +139,29 @@ def test_an_interrupted_stage_keeps_its_files_only_for_the_same_inputs(tmp_path)
     assert [each["event"] for each in read_lines(tmp_path / "events.jsonl")][:3] == ["started", "failed", "started"]
 
 
+@pytest.mark.parametrize("stage", ["train", "calibrate"])
+def test_a_finished_model_outlasts_attempts_to_replace_it(tmp_path, stage):
+    def work(text, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "weights").write_text(text)
+        if text == "half":
+            raise KeyboardInterrupt
+        return {}
+
+    def kept():
+        return [(tmp_path / name / "weights").read_text() for name in (f"{stage}.earlier", stage)]
+
+    with closing(Ledger(tmp_path)) as ledger:
+        ledger.stage(stage, {"rank": 1}, lambda folder: work("first", folder))
+        with pytest.raises(KeyboardInterrupt):
+            ledger.stage(stage, {"rank": 2}, lambda folder: work("half", folder))
+        ledger.stage(stage, {"rank": 3}, lambda folder: work("second", folder))
+        assert kept() == ["first", "second"]
+        (tmp_path / f"{stage}.json").unlink()
+        ledger.stage(stage, {"rank": 3}, lambda folder: work("third", folder))
+        assert kept() == ["second", "third"]
+
+
 def test_nothing_starts_on_bad_data_or_in_a_folder_of_other_things(experiment, caplog):
     write_lines(experiment.folder / "dev.jsonl", colours(6, 4))
     experiment.output.mkdir()

@@ -78,7 +78,7 @@ class DecodeSplit(Split):
         seconds = self._combine(self.device(copied), self.cpu(misses - copied))
         seconds[0] *= 1 - _HYSTERESIS
         self._settled = self.quotas = copied[seconds.argmin(0), misses]
-        if self.device.idle > _PROBE_AFTER:
+        if self.device.idle > _PROBE_AFTER:  # a side that gets no work would never show that it has become quicker
             self.quotas = np.maximum(self.quotas, np.minimum(misses, 1))
         elif self.cpu.idle > _PROBE_AFTER:
             self.quotas = np.minimum(self.quotas, np.maximum(misses - 1, 0))

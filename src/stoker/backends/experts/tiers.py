@@ -35,7 +35,10 @@ _GIVEN_BACK = 8  # one layer in this many: after a refusal the driver has nothin
 
 
 class StrategyTuner:
-    """Now and then it tries the rival for a few steps, and it changes over only for a clear gain."""
+    """Now and then it tries the rival for a few steps, and it changes over only for a clear gain.
+
+    Trials grow rarer while the answer stays the same, and come sooner when the times of steps drift.
+    """
 
     def __init__(self, preferred: Strategy, rival: Strategy) -> None:
         self.preferred, self._rival = preferred, rival

@@ -21,7 +21,7 @@ Merges = list[tuple[str, str]]
 
 
 def _bpe(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
-    name = metadata.get("tokenizer.ggml.pre", str)
+    name = metadata.get("tokenizer.ggml.pre", str) or _implied_pre_tokenizer(metadata, vocab)
     if not name:
         logger.warning("%s names no pre-tokenizer; using the default, which may not suit it", metadata.file.path)
     if name in SPACE_MARKING:
@@ -36,6 +36,13 @@ def _bpe(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
     backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     return backend, pre.add_bos
+
+
+def _implied_pre_tokenizer(metadata: Metadata, vocab: dict[str, int]) -> str | None:
+    """The first files of Llama 3 and Qwen1.5 are older than the key, and the default cuts their text wrongly."""
+    if "<|begin_of_text|>" in vocab and "<|start_header_id|>" in vocab:
+        return "llama-bpe"
+    return "qwen2" if metadata.get("general.architecture", str) == "qwen2" else None
 
 
 def _merges(metadata: Metadata, vocab: dict[str, int]) -> Merges:

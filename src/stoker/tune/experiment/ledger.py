@@ -22,6 +22,7 @@ from stoker.system.textfile import Json, write_text
 logger = logging.getLogger("stoker")
 VERSION = 1
 EVENTS = "events.jsonl"
+_WITH_A_MODEL = ("train", "calibrate")  # the stages whose folders a user serves
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Ledger(Journal):
         self.log("started", stage=name, reason=reason)
         with writing(folder):
             if not unfinished and folder.exists():
-                shutil.rmtree(folder)
+                _clear(folder, keep=name in _WITH_A_MODEL and (not record or "result" in record))
             folder.parent.mkdir(exist_ok=True)
         record, began = {"version": VERSION, "inputs": digests}, time.perf_counter()
         write_text(path, json.dumps(record, indent=2))
@@ -137,6 +138,18 @@ class Ledger(Journal):
                 raise ConfigError(
                     f"{self.folder} is not of version {VERSION}; upgrade stoker, or choose another output"
                 )
+
+
+def _clear(folder: Path, *, keep: bool) -> None:
+    """A finished model is set aside, since its replacement may fail or be worse."""
+    earlier = folder.with_name(f"{folder.name}.earlier")
+    if not keep:
+        shutil.rmtree(folder)
+        return
+    if earlier.exists():
+        shutil.rmtree(earlier)
+    folder.rename(earlier)
+    logger.info("Its earlier model is kept in %s", earlier)
 
 
 def _read_record(path: Path) -> Json:

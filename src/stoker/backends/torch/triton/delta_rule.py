@@ -3,6 +3,8 @@
 
 Within a block, each token's change to the state is linear in the earlier tokens' changes. One kernel solves for that
 in all blocks at once, and another then carries the state through them.
+
+fla-core's kernel would not do: it cannot save a state in mid-run for the prefix cache, and it tunes itself at run time.
 """
 
 from collections.abc import Sequence
