@@ -1,7 +1,9 @@
 import dataclasses
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -118,6 +120,18 @@ def test_own_template_and_closing(llm, tmp_path):
         stream = own.generate("One", stream=True)
     with pytest.raises(stoker.EngineError):
         next(stream)
+
+
+def test_closing_frees_the_weights_without_a_collection(llm):
+    own = stoker.LLM(llm._model.name, max_model_len=64, kv_cache_memory="64MiB")
+    own.generate("One", max_tokens=1)
+    runner = weakref.ref(own._model.engine.runner)
+    gc.disable()
+    try:
+        own.close()
+        assert runner() is None
+    finally:
+        gc.enable()
 
 
 def test_public_names_resolve_and_load_lazily():

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, proxy
 
 from stoker.backends.runner import NO_PAGE
 from stoker.engine.cache.slots import SlotPool
@@ -62,8 +62,8 @@ class PrefixTree:
         # Windowed pages that only a prompt which diverges earlier could use, and a queue of them in the same way.
         self._outside_window: set[tuple[Node, int]] = set()
         self._outside_queue: OrderedDict[tuple[Node, int], None] = OrderedDict()
-        for group, pool in enumerate(self._pools):
-            pool.on_idle = partial(self._turned_idle, group)
+        for group, pool in enumerate(self._pools):  # weakly, since a cycle would keep a closed engine's weights
+            pool.on_idle = partial(PrefixTree._turned_idle, proxy(self), group)
 
     @property
     def snapshots(self) -> int:
