@@ -29,6 +29,10 @@ class EngineError(StokerError):
     """The engine failed, or was closed, while it held a request."""
 
 
+class DeadEndError(EngineError):
+    """A request's grammar left no way on. The fault is the request's own, and the engine is sound."""
+
+
 class InvalidReplyError(EngineError):
     """The model finished an answer, or a call of a strict tool, that breaks its schema.
 

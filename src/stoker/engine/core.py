@@ -114,9 +114,9 @@ class Core:
                 self._gathering.pop(task.group.id, None)
             self.scheduler.cache.trim()
 
-    def fail(self, task: Task, message: str) -> None:
+    def fail(self, task: Task, message: str, *, dead_end: bool = False) -> None:
         if self.tasks.get(task.id) is task:
-            self._emit(task, Failed(message))
+            self._emit(task, Failed(message, dead_end))
             self.abort(task.id, reusable=False)
 
     def step(self) -> None:
@@ -224,7 +224,11 @@ class Core:
             right = next((i for i, guess in enumerate(part.guesses) if guess != readings[i].token), len(part.guesses))
             del readings[right + 1 :]
         if any(reading.token < 0 for reading in readings):
-            self.fail(task, _why_no_token(part.drawing))
+            if error := _grammar_error(part.drawing):
+                self.fail(task, f"the grammar could not be followed: {error}", dead_end=True)
+            else:
+                cause = "the model's output is not finite, or every token is ruled out"
+                self.fail(task, f"no token could be chosen: {cause}")
             return
         if part.scored:
             task.prompt_logprobs += (Logprob(*reading) for reading in readings[: len(part.scored)])
@@ -299,8 +303,8 @@ def _first_choice(task: Task) -> ChoiceState:
     return first
 
 
-def _why_no_token(choices: Sequence[ChoiceState]) -> str:
+def _grammar_error(choices: Sequence[ChoiceState]) -> str | None:
     for choice in choices:
         if choice.guide and choice.guide.matcher and (error := choice.guide.matcher.error):
-            return f"the grammar could not be followed: {error}"
-    return "no token could be chosen: the model's output is not finite, or every token is ruled out"
+            return error
+    return None

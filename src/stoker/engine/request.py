@@ -180,6 +180,7 @@ class Failed:
     """The last event of a request that the engine could not finish."""
 
     message: str
+    dead_end: bool = False  # its own grammar could not be followed
 
 
 Event = Prefilled | Delta | Failed

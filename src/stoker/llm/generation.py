@@ -9,7 +9,7 @@ from statistics import fmean
 
 from stoker.chat.request import ChatRequest
 from stoker.engine.request import Event, Failed, Prefilled, SamplingParams
-from stoker.errors import EngineError, StokerError
+from stoker.errors import DeadEndError, EngineError, StokerError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.llm.results import Choice, Completion
@@ -81,7 +81,7 @@ class BestOfJob(Job):
         except Exception as error:
             if not isinstance(error, StokerError):
                 log.exception("the replies could not be ranked")
-            events = [(0, Failed(str(error)))]
+            events = [(0, Failed(str(error), isinstance(error, DeadEndError)))]
         for index, event in events:
             self._record(index, wake, False, event)
 

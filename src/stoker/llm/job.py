@@ -11,7 +11,7 @@ from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.request import ChatRequest, ReplyReader
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Delta, Event, Failed, Group, Prefilled, Request
-from stoker.errors import EngineError, InvalidReplyError
+from stoker.errors import DeadEndError, EngineError, InvalidReplyError
 from stoker.llm.results import Completion, as_completion
 
 
@@ -79,7 +79,7 @@ class Job:
     @property
     def failure(self) -> EngineError | None:
         if self._failure:
-            return EngineError(self._failure.message)
+            return (DeadEndError if self._failure.dead_end else EngineError)(self._failure.message)
         if any(self._checks):
             self._parse()
         if not self._invalid:

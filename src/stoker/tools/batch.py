@@ -14,7 +14,7 @@ import msgspec
 
 from stoker.checkpoint.identity import find_identity
 from stoker.config import Config
-from stoker.errors import ConfigError, EngineError, InvalidReplyError, ModelError, RequestError
+from stoker.errors import ConfigError, DeadEndError, EngineError, InvalidReplyError, ModelError, RequestError
 from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
@@ -177,7 +177,7 @@ class BatchRunner:
         running.close()
         try:
             answer = exchange.answer()
-        except InvalidReplyError as error:
+        except (DeadEndError, InvalidReplyError) as error:
             self._record_failure(line, error)
         except EngineError as error:
             if not all(engine.healthy for engine in self._model.engines):

@@ -115,6 +115,14 @@ def test_two_runs_cannot_share_an_output(run):
         run(LINES[:1], on_result=lambda: run(LINES))
 
 
+@pytest.mark.parametrize("best_of", [1, 2])
+def test_a_grammar_that_leads_nowhere_is_the_lines_own_fault(run, best_of):
+    grammar = 'start: /[ab]/ endless\nendless: endless "c"'
+    (result,) = run([request_line("stuck", prompt="a", max_tokens=4, grammar=grammar, best_of=best_of)])
+    assert result["response"]["status_code"] == 503
+    assert "the grammar could not be followed" in result["error"]["message"]
+
+
 def test_requests_in_flight_are_bounded(run, llm):
     engine, started = WatchedEngine(llm._model.engine), []
     run(LINES, engine=engine, max_num_seqs=1, on_result=lambda: started.append(engine.submitted.qsize()))
