@@ -138,6 +138,25 @@ async def test_unloading_waits_for_requests_and_keeps_the_counters():
 
 
 @asynchronous
+async def test_a_model_that_got_a_request_meanwhile_is_not_unloaded_for_a_long_one():
+    pool, a, b = pool_with(3, a=1, b=3)
+    b.share, limits = Share(3, None, 8, elastic=2), []
+    for entry in (a, b):
+        await pool.load(entry)
+    b.model.engine.limit_cache, b.model.engine.stats = limits.append, lambda: Stats(cache_used_bytes=2)
+    await pool._turn.acquire()
+    pool._turn.locked = lambda: False  # as when it is being handed to the next in line
+    with pool.using(b):
+        await until(lambda: len(limits) > 1)
+        with pool.using(a) as ready:
+            engine = (await ready).engine
+            pool._turn.release()
+            await until(lambda: len(limits) > 4)
+            assert not engine.closed
+        await until(lambda: engine.closed)
+
+
+@asynchronous
 async def test_stopping_fails_whatever_waits():
     pool, a = pool_with(1, a=1)
     a.gate.clear()

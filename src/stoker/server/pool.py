@@ -154,6 +154,7 @@ class Pool:
         self._request_left = asyncio.Event()
         self._loads: dict[Entry, asyncio.Task[None]] = {}
         self._keeper: asyncio.Task[None] | None = None
+        self._shedding: asyncio.Task[None] | None = None
         self._stopped = False
 
     @classmethod
@@ -288,24 +289,36 @@ class Pool:
         """While there are requests, for models whose caches could together outgrow the budget."""
         try:
             while any(each.users or each.waiters for each in self.entries):
-                idle = [each for each in self._limit_caches(budget) if not each.users and each.model]
-                holders = [each.holding for each in self.entries if each.model or each.loading]
-                if idle and overdraft(holders, budget) > 0 and not self._turn.locked():
-                    async with self._turn:
-                        await _unload(min(idle, key=lambda each: each.last_used), "to make room for a long request")
-                else:
-                    await asyncio.sleep(_KEEPING_SECONDS)
+                self._limit_caches(budget)
+                # Apart, since whoever has the turn may be waiting for a request that only a new limit lets go on.
+                if not self._shedding and self._surplus(budget):
+                    self._shedding = asyncio.create_task(self._shed(budget))
+                await asyncio.sleep(_KEEPING_SECONDS)
             self._limit_caches(budget)
         finally:
             self._keeper = None
 
-    def _limit_caches(self, budget: int) -> list[Entry]:
+    async def _shed(self, budget: int) -> None:
+        try:
+            async with self._turn:
+                while entry := self._surplus(budget):
+                    await _unload(entry, "to make room for a long request")
+        finally:
+            self._shedding = None
+
+    def _surplus(self, budget: int) -> Entry | None:
+        """The least recently used idle model, if running requests have outgrown the budget."""
+        present = [each for each in self.entries if each.model or each.loading]
+        if overdraft([each.holding for each in present], budget) <= 0:
+            return None
+        return min((each for each in present if each.model and not each.users), key=lambda e: e.last_used, default=None)
+
+    def _limit_caches(self, budget: int) -> None:
         present = [each for each in self.entries if each.model or each.loading]
         for entry, limit in zip(present, cache_limits([each.holding for each in present], budget), strict=True):
             if entry.model and entry.share and entry.share.elastic:
                 entry.paused = not limit.running
                 entry.model.engine.limit_cache(limit)
-        return present
 
     async def _departure(self) -> None:
         self._request_left.clear()
