@@ -37,8 +37,8 @@ def tokenize(model: Model, body: Json) -> Json:
     else:
         CHAT_FIELDS.check({name: body[name] for name in body if name not in _TokenizeRequest.__struct_fields__})
         text, special = model.render(conversation_of(body)), bool(request.add_special_tokens)
-    counts = accumulate(map(len, model.tokenizer.runs(text)))
-    if len(text) > MAX_REPLY_TOKENS // 4 and any(count > MAX_REPLY_TOKENS for count in counts):
+    counts = accumulate(map(len, model.tokenizer.runs(text))) if len(text) > MAX_REPLY_TOKENS // 4 else ()
+    if any(count > MAX_REPLY_TOKENS for count in counts):
         raise RequestError(f"the text has over {MAX_REPLY_TOKENS} tokens, which is all that a reply may hold", "prompt")
     ids = model.tokenize(text, add_special_tokens=special)
     names = list(map(cache(partial(token_name, model.tokenizer)), ids)) if request.return_token_strs else None
