@@ -89,7 +89,7 @@ class Repository:
         try:
             return _model_in(folder, quant, adapter, source)
         except ModelError:  # another program, or a download of another file, has moved the branch
-            for earlier in self._left_behind() if folder.name != self.revision else ():
+            for earlier in self._left_behind() if self.revision == "main" else ():
                 with suppress(ModelError):
                     path = _model_in(earlier, quant, adapter, source)
                     logger.warning("%s: its latest commit is not all cached, so %s is used", self.id, earlier.name)

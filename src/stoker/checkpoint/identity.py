@@ -13,6 +13,7 @@ import platformdirs
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import open_adapter, open_model_or_adapter
+from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.sentence import module_files
 from stoker.config import Config
 from stoker.errors import ConfigError, StokerError
@@ -63,7 +64,7 @@ def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {
     parts = {
         "model": _digests(model),
         "adapters": {"" if name == config.name else name: _of_files(each, _ADAPTER) for name, each in adapters.items()},
-        "quant": config.quant and config.quant.lower(),
+        "quant": config.quant and target_format(config.quant).name,
         "template": config.chat_template and read_text(Path(config.chat_template)),
         "decisions": config.decisions and read_text(Path(config.decisions)),
     }

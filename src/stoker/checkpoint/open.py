@@ -21,8 +21,8 @@ _HUB_MODEL = re.compile(
     r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(?<!\.gguf)(@(?P<before>[\w./+-]+))?(:(?P<quant>[^@]+))?(@(?P<after>[\w./+-]+))?"
 )
 
-Pins = dict[tuple[str, str | None], Path]
-"""Where each hub id and revision led when it was first fetched."""
+Pins = dict[tuple[str, str | None, bool], Path]
+"""Where each hub id and revision led, as a model or as an adapter, when it was first fetched."""
 _pins: ContextVar[Pins | None] = ContextVar("pins", default=None)
 
 
@@ -146,8 +146,8 @@ def _fetch(
     adapter: bool = False,
     headers_to: Path | None = None,
 ) -> Path:
-    if (pins := _pins.get()) and (model, revision) in pins:
-        return pins[model, revision]
+    if (pins := _pins.get()) and (model, revision, adapter) in pins:
+        return pins[model, revision, adapter]
     parts = _HUB_MODEL.fullmatch(model)
     if not parts or (adapter and parts["quant"]):
         raise model_error(model, "no such file or folder, and not a hub id such as owner/name")
@@ -163,5 +163,5 @@ def _fetch(
     repository = RepositoryHeaders(*address, headers_to) if headers_to else Repository(*address)
     path = repository.fetch(parts["quant"], offline=offline, adapter=adapter)
     if pins is not None and not headers_to:
-        pins[model, revision] = path
+        pins[model, revision, adapter] = path
     return path

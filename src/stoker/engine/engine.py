@@ -174,3 +174,5 @@ class Engine:
             self._next_look, cache = now + _LOOK_SECONDS / 2, core.scheduler.cache
             if cache.idle_bytes and (lacking := self._shortage()) > 0:
                 cache.flush(cache.idle_bytes - lacking)
+                if core.speculator:
+                    core.speculator.flush_cache()

@@ -77,7 +77,7 @@ def assemble_in_child(
     config: Config, pins: Pins, identity: Identity, plan: Plan, progress: Progress
 ) -> tuple[Engine, Assembled]:
     """A bundle holds open files, so it is opened again and not sent. That happens at each restart too."""
-    bundle = open_bundle(replace(config, chat_template=None, reward_model=None), pins, quiet=True)
+    bundle = open_bundle(replace(config, chat_template=None, decisions=None, reward_model=None), pins, quiet=True)
     if not identity.has_files_of(bundle.identity):
         raise ModelError(f"{config.model}: its files have changed since it was loaded; load it again")
     assembled = assemble(bundle, plan, progress)

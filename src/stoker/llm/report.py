@@ -53,6 +53,8 @@ def describe_plan(bundle: Bundle, plan: Plan) -> Lines:
             why = f"of the model's {program.context}; --max-model-len trades expert slots for more"
     yield "Context", f"{memory.context} tokens, {why}"
     reuse = f"{human(memory.idle_bytes)} of it for idle prefixes" if memory.idle_bytes else "no prefix reuse"
+    if memory.idle_bytes == memory.cache_bytes:
+        reuse = "idle prefixes use what is left"
     if not program.causal:
         yield "Steps", f"whole texts, up to {placement.step_tokens} tokens at a time; an encoder has no cache"
     elif placement.on_cpu:

@@ -21,6 +21,7 @@ from stoker.server.protocol import Protocol
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 5.0
 _SMALL_BODY, _LARGEST_BODIES, _SILENT_SECONDS = 2**18, 8, 60
+_SLOWEST_UPLOAD = 2**13  # bytes a second, so that a trickle cannot keep its share of the intake for ever
 _wording = threading.Lock()  # a bulky answer takes several times its size until it is bytes
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -45,7 +46,8 @@ class Intake:
         self._held: dict[int, int] = {}  # bytes, by request
 
     async def read(self, request: Request) -> bytes:
-        body = bytearray()
+        body, loop = bytearray(), asyncio.get_running_loop()
+        began = loop.time()
         if int(request.headers.get("content-length", 0)) > self.limit:
             raise self._too_large()
         try:
@@ -53,9 +55,10 @@ class Intake:
                 async for piece in request.stream():
                     body += piece
                     self.count(request, len(body))
-                    silence.reschedule(asyncio.get_running_loop().time() + _SILENT_SECONDS)
+                    allowed = min(loop.time(), began + len(body) / _SLOWEST_UPLOAD)
+                    silence.reschedule(allowed + _SILENT_SECONDS)
         except TimeoutError:
-            raise HttpError(408, f"no more of the body came in {_SILENT_SECONDS} s") from None
+            raise HttpError(408, "the body stopped coming, or came too slowly") from None
         return bytes(body)
 
     def count(self, request: Request, size: int) -> None:

@@ -19,7 +19,7 @@ from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, for_tenant, parse_object
 from stoker.server.http.errors import describe
-from stoker.server.protocols.openai.routes import ROUTES
+from stoker.server.protocols.openai import chat, completions, embeddings
 from stoker.system.journal import Journal, check_distinct, name_of
 from stoker.system.textfile import read_text
 
@@ -109,7 +109,12 @@ class Results(Journal):
 
 
 class BatchRunner:
-    def __init__(self, model: Model, results: Results, on_result: Callable[[], None]) -> None:
+    def __init__(self, model: Model, results: Results, on_result: Callable[[], None], offline: bool) -> None:
+        self._routes: dict[str, Callable[[Model, Json], Exchange]] = {
+            "/v1/chat/completions": chat.prepare,
+            "/v1/completions": completions.prepare,
+            "/v1/embeddings": partial(embeddings.prepare, offline=offline),
+        }
         self._model = model
         self._results = results
         self._on_result = on_result
@@ -157,8 +162,8 @@ class BatchRunner:
             raise RequestError("custom_id must be a string that is not empty", "custom_id")
         if str(method).upper() != "POST":
             raise RequestError("method must be POST", "method")
-        if not isinstance(url, str) or url not in ROUTES:
-            raise RequestError(f"url must be {' or '.join(ROUTES)}", "url")
+        if not isinstance(url, str) or url not in self._routes:
+            raise RequestError(f"url must be {' or '.join(self._routes)}", "url")
         if not isinstance(body, dict):
             raise RequestError("body must be a JSON object", "body")
         if body.get("stream"):
@@ -169,7 +174,7 @@ class BatchRunner:
             self._warned_of_model = True
             message = "line %d asks for the model %r; every line is answered by %s"
             logging.getLogger("stoker").warning(message, line.number, named, self._model.name)
-        return ROUTES[url](*for_tenant(self._model, body))
+        return self._routes[url](*for_tenant(self._model, body))
 
     def _finish_one(self) -> None:
         line = self._ended.get()
@@ -207,7 +212,8 @@ class BatchFiles:
 
     def run(self, model: Model, on_result: Callable[[], None]) -> None:
         # Twice what can run, so that the engine always has a request waiting.
-        BatchRunner(model, self.results, on_result).run(self.pending, at_once=2 * self._config.sequences)
+        runner = BatchRunner(model, self.results, on_result, self._config.offline)
+        runner.run(self.pending, at_once=2 * self._config.sequences)
 
     def close(self) -> None:
         self.results.close()
