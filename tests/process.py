@@ -11,13 +11,14 @@ import httpx
 
 
 @contextmanager
-def serving(model, *flags, python=sys.executable):
-    """Yields the URL and the process."""
+def serving(model, *flags, python=sys.executable, launcher=()):
+    """Yields the URL and the process. `launcher` is a command that becomes the one that follows it."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([python, "-m", "stoker", "serve", str(model), "--port", str(port), *flags]) as process:
+    command = [*launcher, python, "-m", "stoker", "serve", str(model), "--port", str(port), *flags]
+    with subprocess.Popen(command) as process:
         try:
             while not _healthy(url):
                 assert process.poll() is None, "the server ended before it was ready"

@@ -4,13 +4,19 @@ import json
 import select
 import sys
 import time
+from contextlib import closing
 from http.client import HTTPConnection
 
-connection, seconds = HTTPConnection(sys.argv[1], timeout=60), []
+checks = []
 while not select.select([sys.stdin], [], [], 0.1)[0]:
-    began = time.perf_counter()
-    connection.request("GET", "/health")
-    with connection.getresponse() as response:
-        assert (response.status, json.load(response)) == (200, {"status": "ok"})
-    seconds.append(time.perf_counter() - began)
-print(json.dumps(seconds))
+    began = time.monotonic()
+    try:
+        with closing(HTTPConnection(sys.argv[1], timeout=60)) as connection:
+            connection.request("GET", "/health")
+            response = connection.getresponse()
+            status, body = response.status, json.load(response)
+            assert status != 200 or body == {"status": "ok"}
+    except OSError as error:
+        status = repr(error)
+    checks.append((began, time.monotonic() - began, status))
+print(json.dumps(checks))

@@ -10,15 +10,20 @@ from tests.process import serving
 from tests.tiny import save_tiny
 
 BASE, ADAPTER = "base", "tuned"
+QUIET = "--offline", "--threads=1", "--no-log-requests"
 PATIENCE = 120  # seconds of silence, after which a request counts as hung
+
+
+def save_hybrid(folder):
+    """Returns the arguments that serve it."""
+    save_adapter(folder / ADAPTER, save_tiny(folder / BASE, "qwen3_5_text", **HYBRID))
+    return folder / BASE, f"--served-model-name={BASE}", f"--lora={ADAPTER}={folder / ADAPTER}"
 
 
 @contextmanager
 def tiny_server(folder, *flags):
     """Yields the address and the process."""
-    save_adapter(folder / ADAPTER, save_tiny(folder / BASE, "qwen3_5_text", **HYBRID))
-    names = f"--served-model-name={BASE}", f"--lora={ADAPTER}={folder / ADAPTER}"
-    with serving(folder / BASE, *names, "--offline", "--threads=1", "--no-log-requests", *flags) as (url, process):
+    with serving(*save_hybrid(folder), *QUIET, *flags) as (url, process):
         yield url.removeprefix("http://"), process
 
 

@@ -1,11 +1,15 @@
 import pytest
 
-from tests.stress.soak import soak
+from tests.stress.soak import Soak
+
+CHILDREN = {f"{verb} {child}" for verb in ("stopped", "killed") for child in ("renderer", "tower", "engine")}
+OTHERS = {"stalled reader", "idle connections", "burst of CSV", "huge reply", "model swap", "shrunk cache"}
 
 
 @pytest.mark.slow
-def test_a_short_soak(tmp_path):
-    findings = soak(tmp_path, seconds=45, catalogue=60)
-    assert not findings.faults
+def test_a_short_soak_with_every_kind_of_fault(tmp_path):
+    findings = Soak(tmp_path, seconds=20, catalogue=60, most_megabytes=2).run()
+    assert not findings.failures
+    assert {each.kind for each in findings.injections} == CHILDREN | OTHERS | {"SIGTERM with children stopped"}
     assert {"compared", "left at once", "left after a while", "refused with 429"} <= set(findings.events)
     assert findings.stats["models"][0]["preemptions"]
