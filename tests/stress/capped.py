@@ -105,5 +105,6 @@ def _memory_cgroup():
 def _remove(group):
     for _ in range(100):  # its last processes may still be dying
         with suppress(OSError):
-            return group.rmdir()
+            group.rmdir()
+            return
         time.sleep(0.1)

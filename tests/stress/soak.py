@@ -111,7 +111,8 @@ class Soak:
 
     def _split_servers(self, model):
         """One after another, since a server restarts its engine only three times in ten minutes."""
-        rng, seeded = self._random("split"), {"seed": 0, "temperature": 1.0, "max_tokens": 4, "logprobs": 1}
+        rng = self._random("split")
+        seeded = {"model": str(model), "seed": 0, "temperature": 1.0, "max_tokens": 4, "logprobs": 1}
         parts = [{"type": "image_url", "image_url": {"url": data_url(picture(48, 48))}}]
         text = Work("split text", TEXT, seeded | {"prompt": "Hello"})
         image = Work("image", CHAT, seeded | {"messages": [{"role": "user", "content": parts}], "logprobs": True})
