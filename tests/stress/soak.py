@@ -179,6 +179,8 @@ class Soak:
         with self.findings.checking(kind, server):
             yield
         injection.ended = time.monotonic()
+        seconds, failures = injection.ended - injection.began, len(self.findings.failures)
+        print(f"soak: {kind}, over in {seconds:.1f} s; {failures} failures so far", file=sys.stderr)
 
     def _check_settled(self, server):
         """Once nothing runs and the caches are flushed, whatever they still hold has leaked. Returns the stats."""

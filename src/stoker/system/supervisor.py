@@ -80,7 +80,7 @@ class Service:
             with suppress(ValueError):  # another thread has done the same
                 self.children.remove(ended)
         try:
-            self.children.append(child := Child(self._name, _serve, *self._arguments, restless=True))
+            self.children.append(child := Child(self._name, _serve, *self._arguments, restless=True, label=self._name))
         except OSError as error:
             raise ChildError(f"{self._name} could not be started: {error.strerror}") from None
         return child
