@@ -1,6 +1,7 @@
 """The faults that the soak injects. Each returns once the server has recovered, and raises if it does not."""
 
 import json
+import math
 import resource
 import signal
 import socket
@@ -30,12 +31,12 @@ LONG_STREAM = Work(
     CHAT,
     _HELLO | {"model": SMALL, "stream": True, "max_tokens": 700, "logprobs": True, "top_logprobs": 128},
 )
-# Just within the limit on a reply.
-HUGE_REPLY = Work(
-    "huge reply",
-    TEXT,
-    _SEEDED | {"model": SMALL, "prompt": [*range(250)] * 8, "max_tokens": 1, "echo": True, "n": 4, "logprobs": 128},
-)
+
+
+def huge_reply(scale):
+    """At a scale of 1, just within the limit on a reply."""
+    body = {"model": SMALL, "prompt": [*range(250)] * 8, "max_tokens": 1, "echo": True, "logprobs": 128}
+    return Work("huge reply", TEXT, _SEEDED | body | {"n": math.ceil(4 * scale)})
 
 
 def signal_children(server, role, number, work, expected):
@@ -96,11 +97,11 @@ def hold_idle_connections(server, rng, expected):
         time.sleep(rng.uniform(1, 3))
 
 
-def send_csv(server, rng, most_megabytes):
+def send_csv(server, rng, scale):
     """Twelve chats that are too long for the context, and a far longer one whose tokens are counted."""
 
     def post(path, megabytes, status):
-        text = row * (megabytes * 10**6 // len(row))
+        text = row * int(scale * megabytes * 10**6 / len(row))
         with sent(server.address, path, {"model": SMALL, "messages": [{"role": "user", "content": text}]}) as waiting:
             response = waiting.getresponse()
             check_status(response, data := response.read(), status)
@@ -111,15 +112,15 @@ def send_csv(server, rng, most_megabytes):
 
     row = ",".join(str(rng.randrange(1000)) for _ in range(20)) + "\n"
     with ThreadPoolExecutor(13) as threads:
-        counting = threads.submit(post, "/v1/messages/count_tokens", rng.randint(2, most_megabytes), 200)
+        counting = threads.submit(post, "/v1/messages/count_tokens", rng.randint(10, 15), 200)
         for each in [counting, *[threads.submit(post, CHAT, 1, 400) for _ in range(12)]]:
             each.result()
 
 
-def ask_for_huge_replies(server, rng, expected):
-    status, refusal = ask(server.address, TEXT, HUGE_REPLY.body | {"n": rng.randint(5, 128)})
+def ask_for_huge_replies(server, rng, work, expected):
+    status, refusal = ask(server.address, TEXT, work.body | {"n": rng.randint(5, 128)})
     assert status == 400 and "over the limit" in refusal["error"]["message"], refusal
-    compare(server.address, HUGE_REPLY, expected)
+    compare(server.address, work, expected)
 
 
 def swap_models(server, rng, expected):

@@ -29,7 +29,7 @@ from tests.process import memory
 from tests.stress import faults
 from tests.stress.capped import ENGINE, MOST_BYTES, RENDERER, TOWER, capped_server
 from tests.stress.clients import Findings, Injection, answer, mixed_client, repeating_client, uncached, wait_until
-from tests.stress.faults import CHAT, GREETINGS, HUGE_REPLY, LARGE, LONG_STREAM, SMALL, TEXT
+from tests.stress.faults import CHAT, GREETINGS, LARGE, LONG_STREAM, SMALL, TEXT
 from tests.stress.mixed_work import Work, invent, words
 from tests.stress.rig import ADAPTER, BASE, ask, save_hybrid, sent
 from tests.tiny import save_tiny
@@ -57,9 +57,10 @@ SIGNALS = {"stopped": signal.SIGSTOP, "killed": signal.SIGKILL}
 class Soak:
     """Every kind of fault is injected once without a pause, however long that takes, and then until the time is up."""
 
-    def __init__(self, folder, seconds, *, seed=0, clients=64, catalogue=300, most_megabytes=15):
+    def __init__(self, folder, seconds, *, seed=0, clients=64, catalogue=300, scale=1.0):
+        """`scale` multiplies the size of the bursts."""
         self.folder, self.seconds, self.seed = folder, seconds, seed
-        self.clients, self.catalogue, self.most_megabytes = clients, catalogue, most_megabytes
+        self.clients, self.catalogue, self.scale = clients, catalogue, scale
         self.findings, self.time_up = Findings(), threading.Event()
 
     def run(self):
@@ -82,21 +83,23 @@ class Soak:
         with self._serving(*save_crowd(self.folder), f"--max-requests={self.clients * 7 // 8}") as server:
             idle = partial(answer, server.address)
             greetings = {name: idle(work) for name, work in GREETINGS.items()}
-            stream, huge, sizes = idle(LONG_STREAM), idle(HUGE_REPLY), self._random("sizes")
+            huge, sizes, lengths = faults.huge_reply(self.scale), self._random("sizes"), self._random("lengths")
             known = [(work, idle(work)) for work in (invent(rng, openings) for _ in range(self.catalogue))]
-            chat = next(pair for pair in known if pair[0].path == CHAT)
-            from_clients = {
-                "stalled reader": partial(faults.stall_reader, server, stream),
+            renderers = _signals(server, "renderer", RENDERER, GREETINGS[SMALL], greetings[SMALL])
+            bursts = {
+                "burst of CSV": partial(faults.send_csv, server, lengths, self.scale),
+                "huge reply": partial(faults.ask_for_huge_replies, server, lengths, huge, idle(huge)),
+            }
+            others = {
+                "stalled reader": partial(faults.stall_reader, server, idle(LONG_STREAM)),
                 "idle connections": partial(faults.hold_idle_connections, server, sizes, greetings[SMALL]),
-                "burst of CSV": partial(faults.send_csv, server, sizes, self.most_megabytes),
-                "huge reply": partial(faults.ask_for_huge_replies, server, sizes, huge),
                 "model swap": partial(faults.swap_models, server, sizes, greetings),
                 "shrunk cache": partial(faults.shrink_cache, server, sizes),
             }
             clients = [partial(mixed_client, server, known, openings, self._random(n)) for n in range(self.clients)]
-            with self._under_load(server, clients), ThreadPoolExecutor(2) as threads:
-                threads.submit(self._keep_injecting, server, from_clients, 20)
-                threads.submit(self._keep_injecting, server, _signals(server, "renderer", RENDERER, *chat), 60)
+            with self._under_load(server, clients), ThreadPoolExecutor(3) as threads:
+                for lane, most_pause in ((renderers, 90), (bursts, 120), (others, 30)):
+                    threads.submit(self._keep_injecting, server, lane, most_pause)
                 try:
                     for _ in range(100):
                         time.sleep(self.seconds / 100)
@@ -107,7 +110,7 @@ class Soak:
                 finally:
                     self.time_up.set()
             findings.stats = self._check_settled(server)
-            self._terminate(server, chat[0])
+            self._terminate(server, GREETINGS[SMALL])
 
     def _split_servers(self, model):
         """One after another, since a server restarts its engine only three times in ten minutes."""
