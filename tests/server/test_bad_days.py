@@ -5,7 +5,8 @@ import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from http.client import HTTPConnection, IncompleteRead
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from stoker.chat import renderer
 from stoker.engine.request import Delta, Prefilled
 from stoker.server import transport, web
+from stoker.server.http import connections
 from stoker.system import children
 from tests.fleet.services import wait_for
 from tests.scripted import scripted
@@ -40,6 +42,23 @@ def test_idle_connections_make_way_for_a_request(llm, monkeypatch, caplog, sent)
         assert served.http.post("/v1/completions", json=TEXT).status_code == 200
         assert "idle ones are being closed" in caplog.text
         assert select.select(idle, [], [], PATIENCE)[0]
+
+
+@pytest.mark.parametrize("stalled", [False, True])
+def test_idle_connections_cut_a_reply_short_only_if_its_reader_has_stalled(llm, monkeypatch, stalled):
+    monkeypatch.setattr(web, "raise_file_limit", lambda: 16)
+    monkeypatch.setattr(connections, "_STALLED_SECONDS", 0 if stalled else PATIENCE)
+    with serving(llm, stalled=True) as served, ExitStack() as stack:
+        reader = stack.enter_context(closing(HTTPConnection("127.0.0.1", served.port, timeout=PATIENCE)))
+        reader.request("POST", "/v1/completions", json.dumps(TEXT))
+        _, sink = served.engine.submitted.get(timeout=PATIENCE)
+        sink(Prefilled(0))
+        sink(Delta(0, 5, "a" * 2**25, finish_reason="stop"))  # more than the kernel's buffers hold
+        reply = reader.getresponse()
+        idle = [stack.enter_context(connect(served)) for _ in range(14)]
+        assert select.select(idle, [], [], PATIENCE)[0]
+        with pytest.raises(IncompleteRead) if stalled else nullcontext():
+            assert len(json.load(reply)["choices"][0]["text"]) == 2**25
 
 
 def test_a_stream_that_nobody_reads_lets_its_model_go(llm):

@@ -125,8 +125,9 @@ class Soak:
                 lanes = _signals(server, "engine", ENGINE, *known[0]), _signals(server, "tower", TOWER, *known[1])
                 clients = [partial(repeating_client, server, *pair) for pair in known]
                 with self._under_load(server, clients), ThreadPoolExecutor(2) as threads:
+                    order = rng.random()  # the same in both, so that the two restarts overlap
                     for lane in lanes:
-                        threads.submit(self._inject_each, server, lane, random.Random(rng.random()))
+                        threads.submit(self._inject_each, server, lane, random.Random(order))
                 self._check_settled(server)
                 self._terminate(server, rng.choice([text, image]))
             if self.time_up.wait(rng.uniform(60, 120)):

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 log = logging.getLogger("stoker")
 
 _UNREAD_SECONDS = 600  # a slow reader may take minutes to make room in the kernel's buffer
+_STALLED_SECONDS = 10  # without reading, after which a client that is owed bytes may have to make way
 _QUIET_SECONDS = 60  # between warnings
 
 
@@ -48,11 +49,14 @@ class Connection(HttpToolsProtocol):
         super().__init__(*arguments, **options)
         self._crowd = crowd
         self._unread: asyncio.TimerHandle | None = None
+        self._unsent, self._unsent_since = 0, 0.0
 
     @property
     def keeps_waiting(self) -> bool:
-        """Whether the next move is the client's: to send a request or the rest of one, or to read."""
-        return self.cycle is None or self.cycle.response_complete or self.cycle.more_body or self._unread is not None
+        """Whether the next move is the client's: to send a request or the rest of one, or to go on reading."""
+        if self.transport.get_write_buffer_size():  # closing it would cut a reply short
+            return self._seconds_unread() >= _STALLED_SECONDS
+        return self.cycle is None or self.cycle.response_complete or self.cycle.more_body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -64,6 +68,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
+        self._unsent, self._unsent_since = self.transport.get_write_buffer_size(), time.monotonic()
         self._unread = self.loop.call_later(_UNREAD_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
@@ -74,6 +79,11 @@ class Connection(HttpToolsProtocol):
         self._crowd.leave(self)
         self._stop_waiting()
         super().connection_lost(exc)
+
+    def _seconds_unread(self) -> float:
+        if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
+            self._unsent, self._unsent_since = unsent, time.monotonic()
+        return time.monotonic() - self._unsent_since
 
     def _stop_waiting(self) -> None:
         if self._unread:
