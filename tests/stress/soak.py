@@ -18,6 +18,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from stoker.config import ServerConfig
@@ -27,7 +28,7 @@ from stoker.planning.sharing import share_out
 from tests.chat.images.towers import data_url, picture, save_qwen
 from tests.process import memory
 from tests.stress import faults
-from tests.stress.capped import ENGINE, MOST_BYTES, RENDERER, TOWER, capped_server
+from tests.stress.capped import ENGINE, MOST_BYTES, RANK, RENDERER, TOWER, capped_server
 from tests.stress.clients import Findings, Injection, answer, mixed_client, repeating_client, uncached, wait_until
 from tests.stress.faults import CHAT, GREETINGS, LARGE, LONG_STREAM, SMALL, TEXT
 from tests.stress.mixed_work import Work, invent, words
@@ -119,10 +120,10 @@ class Soak:
         parts = [{"type": "image_url", "image_url": {"url": data_url(picture(48, 48))}}]
         text = Work("split text", TEXT, seeded | {"prompt": "Hello"})
         image = Work("image", CHAT, seeded | {"messages": [{"role": "user", "content": parts}], "logprobs": True})
-        while True:
+        for name, role in cycle([("engine", ENGINE), ("rank", RANK)]):
             with self._serving(model, *SPLIT_FLAGS) as server:
                 known = [(work, answer(server.address, uncached(work))) for work in (text, image)]
-                lanes = _signals(server, "engine", ENGINE, *known[0]), _signals(server, "tower", TOWER, *known[1])
+                lanes = _signals(server, name, role, *known[0]), _signals(server, "tower", TOWER, *known[1])
                 clients = [partial(repeating_client, server, *pair) for pair in known]
                 with self._under_load(server, clients), ThreadPoolExecutor(2) as threads:
                     order = rng.random()  # the same in both, so that the two restarts overlap

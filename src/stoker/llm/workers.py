@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -31,10 +32,18 @@ log = logging.getLogger("stoker")
 
 _Expected = TypeVar("_Expected", bound=messages.Message)
 _LONGEST_TEXT = 2000
+_PULSE_SECONDS = 0.2
 
 
 def main(parent: Link, assignment: Assignment) -> None:
+    threading.Thread(target=_pulse, name="stoker-pulse", daemon=True).start()
     _Worker(parent, assignment).run()
+
+
+def _pulse() -> NoReturn:
+    """Uses a little processor time, by which the parent tells an idle rank from a stopped one."""
+    while True:
+        time.sleep(_PULSE_SECONDS)
 
 
 class _Worker:

@@ -89,6 +89,15 @@ def test_three_ranks_match_one_and_survive_a_death_and_leave_nothing(model, expe
         eventually(lambda: all_gone(processes))
 
 
+def test_a_stopped_rank_fails_its_request_and_is_killed(model):
+    with serving(model, *flags(tensor_parallel_size=2)) as (url, server):
+        _, *ranks = family(server.pid)
+        ranks[-1].suspend()
+        reply = httpx.post(f"{url}/v1/completions", json={"model": str(model), "prompt": PROMPTS[0]}, timeout=120)
+        assert (reply.status_code, "rank 1 hung" in reply.text) == (503, True)
+        eventually(lambda: all_gone(ranks))
+
+
 def test_two_hosts_match_one_and_refuse_another_model_and_join_again(model, expected, tmp_path, caplog):
     other = shutil.copytree(model, tmp_path / "other")
     tensors = safetensors.torch.load_file(path := min(model.glob("*.safetensors")))

@@ -17,4 +17,4 @@ class Assignment(NamedTuple):
 
 
 def start_worker(assignment: Assignment, *, own_group: bool) -> Child:
-    return Child(f"rank {assignment.rank}", "stoker.llm.workers:main", assignment, own_group=own_group)
+    return Child(f"rank {assignment.rank}", "stoker.llm.workers:main", assignment, own_group=own_group, restless=True)

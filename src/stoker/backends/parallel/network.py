@@ -93,7 +93,9 @@ class Followers:
 
     def add(self, rank: int, link: Link, child: Child | None = None) -> None:
         self._links.append(link)
-        self._children += [child] if child else []
+        if child:
+            child.awaited = True  # for good, since any collective would wait for it
+            self._children.append(child)
         threading.Thread(target=self._read, args=(rank, link, child), name=f"stoker-rank-{rank}", daemon=True).start()
 
     def send(self, order: messages.Order) -> None:
