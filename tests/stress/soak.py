@@ -235,7 +235,7 @@ def save_crowd(folder):
 def report(findings):
     """Prints the figures, and adds the failures that only a long run on a quiet machine can show."""
     models, resident, quarter = findings.stats["models"], findings.resident, len(findings.resident) // 4
-    growth = statistics.median(resident[-quarter:]) / statistics.median(resident[quarter : 2 * quarter]) - 1
+    growth = min(resident[-quarter:]) / min(resident[quarter : 2 * quarter]) - 1  # the least, since bursts come and go
     health = sorted(seconds for _, seconds, _ in findings.health)
     calm = max((s for began, s, _ in findings.health if not findings.injected_during(began, began + s)), default=0)
     tokens, preemptions, loads = (sum(m[n] for m in models) for n in ("generated_tokens", "preemptions", "loads"))
