@@ -39,6 +39,11 @@ ADAPTER_FILES = (
 )
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+_TAG = re.compile(
+    r"(?<![a-z0-9])(ud-|i1-)?(?P<type>[it]?q\d(_[a-z0-9]{1,3})*|(bf|fp?)(16|32)|(mx|nv)fp4(_moe)?)(?![a-z0-9])",
+    re.IGNORECASE,
+)
+_PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -70,6 +75,32 @@ def choose_gguf(names: Collection[str], quant: str | None, source: object) -> st
         raise model_error(source, f"has no GGUF file for {quant}; it has {', '.join(map(_stem, models))}")
     listed = ", ".join(map(_stem, matches))
     raise model_error(source, f"has several GGUF files; choose with MODEL:QUANT or MODEL:FILE among {listed}")
+
+
+def projector_for(names: Collection[str], chosen: str) -> str | None:
+    """The vision projector (mmproj) of the GGUF model `chosen`, from its folder or one above.
+
+    A folder may hold unrelated models. So a projector must be named after this one, or else name none and lie among
+    quantisations of this one alone.
+    """
+    words = _words(chosen)
+
+    def belongs(name: str) -> bool:
+        folder = PurePosixPath(name).parent
+        if folder not in PurePosixPath(chosen).parents:
+            return False
+        if _named_after(name, chosen):
+            return True
+        if own := _words(name):
+            return own <= words
+        others = (_words(each) for each in names if _is_gguf_model(each) and folder in PurePosixPath(each).parents)
+        return all(other <= words or words <= other for other in others)
+
+    def preference(name: str) -> tuple[object, ...]:
+        kind = (*_PROJECTOR_TYPES, _type(name)).index(_type(name))
+        return not _named_after(name, chosen), -len(_words(name)), -name.count("/"), kind, name
+
+    return min((name for name in names if _is_projector(name) and belongs(name)), key=preference, default=None)
 
 
 def is_adapter(names: Collection[str]) -> bool:
@@ -136,6 +167,28 @@ def _safetensors(names: Collection[str]) -> list[str]:
 def _is_gguf_model(name: str) -> bool:
     base = PurePosixPath(name).name.lower()
     return base.endswith(".gguf") and not re.search(r"^\.|mmproj|^imatrix|imatrix\.gguf$", base)
+
+
+def _is_projector(name: str) -> bool:
+    return bool(re.fullmatch(r"(?!\.).*mmproj.*\.gguf", PurePosixPath(name).name.lower()))
+
+
+def _named_after(projector: str, model: str) -> bool:
+    """Whether its name is the model's with `mmproj` added."""
+    rest = re.sub(r"(?i)mmproj[-_.]|[-_.]mmproj$", "", PurePosixPath(_stem(projector)).name, count=1)
+    return rest == PurePosixPath(_stem(model)).name
+
+
+def _type(name: str) -> str:
+    """The quantisation that a file's name states, such as Q4_K_M, or else nothing."""
+    tags = [tag["type"] for tag in _TAG.finditer(_stem(name))]
+    return tags[-1].upper().replace("FP16", "F16").replace("FP32", "F32") if tags else ""
+
+
+def _words(name: str) -> frozenset[str]:
+    """What a file's name says of its model, which is the same for all quantisations of it."""
+    untagged = _TAG.sub("", PurePosixPath(_stem(name)).name).lower()
+    return frozenset(re.findall(r"(?:[^\W_]|(?<=\d)\.(?=\d))+", untagged)) - {"mmproj", "model", "ggml", "gguf"}
 
 
 def _stem(name: str) -> str:
