@@ -101,13 +101,14 @@ def test_an_unreachable_hub_falls_back_to_the_cache_with_one_line(hub, caplog, f
 def test_a_quantisation_is_chosen_by_its_tag(hub, quants, tag, length):
     for offline in (False, True):
         assert open_checkpoint(f"acme/gguf:{tag}", offline=offline).config["max_position_embeddings"] == length
-    assert len(hub.downloads) == 1
+    assert hub.downloads[1:] == ["mmproj-m-f16.gguf"]
 
 
 def test_a_split_quantisation_in_a_subfolder(hub, quants):
     for offline in (False, True):
         assert len(open_checkpoint("acme/gguf@main:Q8_0", offline=offline).weights) == 3
-    assert sorted(hub.downloads) == [f"Q8_0/m[1]-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    parts = [f"Q8_0/m[1]-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    assert sorted(hub.downloads) == [*parts, "mmproj-m-f16.gguf"]
 
 
 @pytest.mark.parametrize("model", ["acme/gguf:Q4_K", "acme/gguf"])

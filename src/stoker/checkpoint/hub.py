@@ -4,24 +4,27 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.hollow import decides_structure
+from stoker.checkpoint.hub_name import NoSuchModelError
 from stoker.checkpoint.safetensors import read_entries
 from stoker.checkpoint.sentence import module_files
+from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
 from stoker.system.files import write_bytes
+from stoker.system.resources import memory_limit
 
 logger = logging.getLogger(__name__)
 _LISTING_TIMEOUT_SECONDS = 10
@@ -35,6 +38,11 @@ def download_folder() -> Path:
     """The hub's cache, or the nearest folder above it if nothing has been downloaded yet."""
     cache = Path(constants.HF_HUB_CACHE).absolute()
     return next(folder for folder in (cache, *cache.parents) if os.path.isdir(folder))
+
+
+def cached_ids() -> list[str]:
+    snapshots = Path(constants.HF_HUB_CACHE).expanduser().glob("models--*/snapshots")
+    return [each.parent.name.removeprefix("models--").replace("--", "/") for each in snapshots]
 
 
 @dataclass(frozen=True)
@@ -66,12 +74,25 @@ class Repository:
             own_tokenizer = ["tokenizer.json"] if selection.POINTER_HEAD in names else []
             wanted = [name for name in (*selection.ADAPTER_FILES, *own_tokenizer) if name in names]
             return self._download(wanted, commit)
-        if gguf := selection.choose_gguf(names, quant, self.id):
-            return self._download(selection.gguf_parts(gguf), commit) / gguf
+        if gguf := selection.choose_gguf(names, quant, self.id, partial(_best, self.id, partial(self._sizes, commit))):
+            folder = self._download(selection.gguf_parts(gguf), commit)
+            if projector := selection.projector_for(names, gguf):
+                try:
+                    self._download([projector], commit)
+                except ModelError as error:  # the cache may be read-only, and the model is whole without it
+                    logger.warning("%s; going on without %s, which images need", error, projector)
+            return folder / gguf
         selection.require_safetensors_model(names, self.id)
         folder = self._download([name for name in selection.SIDE_FILES if name in names], commit)
         modules = [name for name in module_files(folder) if name in names]
         return self._download([*selection.choose_shards(names, folder), *modules], commit)
+
+    def _sizes(self, commit: str | None) -> dict[str, int]:
+        try:
+            entries = HfApi(token=self.token).list_repo_tree(self.id, recursive=True, revision=commit or self.revision)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        except Exception as error:
+            raise self._failure(error) from error
 
     def _remember(self, commit: str | None) -> None:
         """Only now that the snapshot is whole. The client would move the branch before it downloads anything."""
@@ -84,7 +105,8 @@ class Repository:
     def _from_cache(self, quant: str | None, adapter: bool, reason: str) -> Path:
         folder = self._cached_snapshot()
         if folder is None:
-            raise model_error(self.id, f"is not a local path, revision {self.revision} is not cached, and {reason}")
+            cause = f"is not a local path, revision {self.revision} is not cached, and {reason}"
+            raise NoSuchModelError.of(self.id, cause)
         source = f"{self.id} (as cached, since {reason})"
         try:
             return _model_in(folder, quant, adapter, source)
@@ -132,6 +154,7 @@ class Repository:
                 cause = f"is gated: accept its terms on the hub, then {_TOKEN_HINT}"
             case errors.RepositoryNotFoundError():
                 cause = f"is neither a local path nor a model on the hub; if it is private, {_TOKEN_HINT}"
+                return NoSuchModelError.of(self.id, cause)
             case errors.RevisionNotFoundError():
                 cause = f"has no revision {self.revision}"
             case errors.HFValidationError():
@@ -153,13 +176,28 @@ def _model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Pa
     if adapter or (quant is None and selection.is_adapter(names)):
         selection.require_adapter(names, source)
         return folder
-    if gguf := selection.choose_gguf(names, quant, source):
+
+    def sizes() -> dict[str, int]:
+        return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+    if gguf := selection.choose_gguf(names, quant, source, partial(_best, source, sizes)):
         if missing := set(selection.gguf_parts(gguf)) - set(names):
             raise model_error(source, f"lacks {min(missing)}")
         return folder / gguf
     selection.require_safetensors_model(names, source)
     selection.choose_shards(names, folder)
     return folder
+
+
+def _best(source: str, list_sizes: Callable[[], Mapping[str, int]], models: list[str]) -> str | None:
+    """Of those whose parts are all there. It goes by all the memory, since what is free differs from load to load."""
+    sizes, memory = list_sizes(), memory_limit()
+    parts = {name: selection.gguf_parts(name) for name in models}
+    whole = {name: sum(sizes[part] for part in each) for name, each in parts.items() if sizes.keys() >= set(each)}
+    if chosen := selection.best_fitting(whole, memory, source):
+        message = "%s: chose %s (%s) for this machine's %s of memory; add :QUANT for another"
+        logger.info(message, source, chosen, human(whole[chosen]), human(memory))
+    return chosen
 
 
 def _describe(error: Exception) -> str:

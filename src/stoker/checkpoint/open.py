@@ -1,10 +1,10 @@
 """From what the user typed to a checkpoint."""
 
+import difflib
 import os
-import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -13,13 +13,10 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.gguf.model import open_gguf
+from stoker.checkpoint.hub_name import NoSuchModelError, parse_hub_name
 from stoker.checkpoint.pointer_head import read_pointer_head
-from stoker.checkpoint.selection import ADAPTER_CONFIG, choose_gguf, is_adapter, list_folder
+from stoker.checkpoint.selection import ADAPTER_CONFIG, CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.errors import ModelError
-
-_HUB_MODEL = re.compile(
-    r"(?P<id>\w[\w.-]*(/[\w.-]+)?)(?<!\.gguf)(@(?P<before>[\w./+-]+))?(:(?P<quant>[^@]+))?(@(?P<after>[\w./+-]+))?"
-)
 
 Pins = dict[tuple[str, str | None, bool], Path]
 """Where each hub id and revision led, as a model or as an adapter, when it was first fetched."""
@@ -39,7 +36,7 @@ def pinned(pins: Pins) -> Iterator[None]:
 def open_checkpoint(
     model: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
-    """`model` is a GGUF file, `FOLDER[:QUANT]` or `HUB_ID[@REVISION][:QUANT]`. Only headers are read."""
+    """`model` is a GGUF file, `FOLDER[:QUANT]`, `HUB_ID[@REVISION][:QUANT]` or a hub address. Only headers are read."""
     with _explaining_failure(model):
         return _open(_locate(model, revision, token, offline), model)
 
@@ -91,21 +88,54 @@ def locate_adapter(
 
 
 def locate(model: str, *, revision: str | None = None, token: str | None = None) -> Path:
-    """The folder of a model or adapter, or the first part of a GGUF file, downloaded if need be."""
-    with _explaining_failure(model):
+    """The folder of a model or adapter, or the first part of a GGUF file, downloaded if need be.
+
+    A remote caller may have given the name, so a refusal does not tell which other models are here.
+    """
+    with _explaining_failure(model, suggest=False):
         return _locate(model, revision, token, offline=False)
 
 
 def is_hub_id(model: str) -> bool:
-    return bool(_HUB_MODEL.fullmatch(model))
+    return parse_hub_name(model) is not None
 
 
 @contextmanager
-def _explaining_failure(source: str) -> Iterator[None]:
+def _explaining_failure(source: str, suggest: bool = True) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise model_error(error.filename or source, f"cannot be read: {error.strerror}") from error
+    except NoSuchModelError as error:
+        if suggest and (meant := _near_miss(source)):
+            raise ModelError(f"{error}; did you mean {meant!r}?") from None
+        raise
+
+
+def _near_miss(model: str) -> str | None:
+    """The model on this machine whose name is most like it. A shared owner or folder is not enough."""
+    from stoker.checkpoint.hub import cached_ids
+
+    name = parse_hub_name(model)
+    typed, known = name.id if name else model, [*cached_ids(), *_models_beside(model)]
+    if typed in known:
+        return None
+    alike = [each for each in sorted(known) if _likeness(os.path.basename(typed), os.path.basename(each)) >= 0.8]
+    return max(alike, key=lambda each: _likeness(typed, each), default=None)
+
+
+def _likeness(a: str, b: str) -> float:
+    return difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio()
+
+
+def _models_beside(path: str) -> Iterator[str]:
+    folder = os.path.dirname(path)
+    with suppress(OSError, ValueError):
+        for entry in Path(os.path.expanduser(folder)).iterdir():
+            if entry.suffix.lower() == ".gguf" or any(
+                os.path.exists(entry / each) for each in (CONFIG, ADAPTER_CONFIG)
+            ):
+                yield os.path.join(folder, entry.name)
 
 
 def _open(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
@@ -148,10 +178,10 @@ def _fetch(
 ) -> Path:
     if (pins := _pins.get()) and (model, revision, adapter) in pins:
         return pins[model, revision, adapter]
-    parts = _HUB_MODEL.fullmatch(model)
-    if not parts or (adapter and parts["quant"]):
-        raise model_error(model, "no such file or folder, and not a hub id such as owner/name")
-    revisions = {given for given in (revision, parts["before"], parts["after"]) if given}
+    name = parse_hub_name(model)
+    if not name or (adapter and name.quant):
+        raise NoSuchModelError.of(model, "no such file or folder, and not a hub id such as owner/name")
+    revisions = {given for given in (revision, *name.revisions) if given}
     if len(revisions) > 1:
         raise model_error(model, f"was given more than one revision: {', '.join(sorted(revisions))}")
     from stoker.checkpoint.hub import (
@@ -159,9 +189,9 @@ def _fetch(
         RepositoryHeaders,
     )
 
-    address = parts["id"], min(revisions, default="main"), token
+    address = name.id, min(revisions, default="main"), token
     repository = RepositoryHeaders(*address, headers_to) if headers_to else Repository(*address)
-    path = repository.fetch(parts["quant"], offline=offline, adapter=adapter)
+    path = repository.fetch(name.quant, offline=offline, adapter=adapter)
     if pins is not None and not headers_to:
         pins[model, revision, adapter] = path
     return path

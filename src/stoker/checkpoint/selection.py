@@ -1,11 +1,12 @@
 """Which of the files in a folder or a repository make up the model. Names are relative, with `/`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from stoker.checkpoint.files import model_error, read_json
 from stoker.checkpoint.sentence import SENTENCE_FILES
+from stoker.config.schema import human
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -43,7 +44,21 @@ _TAG = re.compile(
     r"(?<![a-z0-9])(ud-|i1-)?(?P<type>[it]?q\d(_[a-z0-9]{1,3})*|(bf|fp?)(16|32)|(mx|nv)fp4(_moe)?)(?![a-z0-9])",
     re.IGNORECASE,
 )
+_FILLER = {"mmproj", "model", "ggml", "gguf", "imat"}
 _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
+_NEVER_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)[-_.]")
+# A whole model that has its MTP head often says so in capitals, before its tag.
+_MAYBE_A_DRAFTER = re.compile(r"(?i:\b(dflash|dspark|eagle3|draft|assistant)\b|(^|/)mtp/)|\bmtp\b|\bMTP$")
+
+_FINE = ("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_XL", "Q5_K_S")
+_FOUR_BITS = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "MXFP4_MOE", "IQ4_XS", "IQ4_NL", "Q4_0")
+_COARSE = ("Q3_K_XL", "Q3_K_L", "Q3_K_M", "IQ3_M", "Q3_K_S", "IQ3_XS", "IQ3_XXS", "Q2_K_XL", "Q2_K", "IQ2_M")
+_FITS = 0.7  # the rest is for the KV cache and other programs
+# Best first, with the share of memory that each may take. More than four bits gain little and slow decoding down.
+_PREFERENCES = (*((each, 0.25) for each in _FINE), *((each, _FITS) for each in (*_FOUR_BITS, *_FINE[::-1], *_COARSE)))
+
+Chooser = Callable[[list[str]], str | None]
+"""Picks one of several GGUF models when no tag was given."""
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -61,20 +76,47 @@ def gguf_parts(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
 
 
-def choose_gguf(names: Collection[str], quant: str | None, source: object) -> str | None:
+def choose_gguf(
+    names: Collection[str], quant: str | None, source: object, untagged: Chooser = lambda _: None
+) -> str | None:
     """The first part of the GGUF model that is meant, or None if the safetensors are."""
-    models = sorted({gguf_parts(name)[0] for name in names if _is_gguf_model(name)})
-    if quant is None and (not models or (CONFIG in names and _safetensors(names))):
+    files = sorted({gguf_parts(name)[0] for name in names if _is_gguf_model(name)})
+    if quant is None and (not files or (CONFIG in names and _safetensors(names))):
         return None
-    if not models:
+    if not files:
         raise model_error(source, f"has no GGUF files to choose {quant} from")
-    matches = models if quant is None else _matching(models, quant)
+    if quant and (named := gguf_parts(quant)[0]) in files:
+        return named
+    # Some publishers offer the same file both whole and split.
+    files = sorted({_stem(name): name for name in sorted(files, key=len, reverse=True)}.values())
+    models = _without_drafters(files)
+    matches = models if quant is None else _named(files, quant) or _tagged(models, quant)
     if len(matches) == 1:
         return matches[0]
     if not matches:
         raise model_error(source, f"has no GGUF file for {quant}; it has {', '.join(map(_stem, models))}")
+    if quant is None and (chosen := untagged(models)):
+        return chosen
     listed = ", ".join(map(_stem, matches))
     raise model_error(source, f"has several GGUF files; choose with MODEL:QUANT or MODEL:FILE among {listed}")
+
+
+def best_fitting(sizes: Mapping[str, int], memory: int, source: object) -> str | None:
+    """The best usual quantisation for that much memory, or None if these are not quantisations of one model.
+
+    Each file is ranked on its own, so a cache that holds the winner gives the same answer as the whole repository.
+    """
+    usual = [name for name in sizes if _type(name) in dict(_PREFERENCES)]
+    if len({_words(name) for name in usual or sizes}) != 1:
+        return None
+    for kind, share in _PREFERENCES:
+        if fitting := [name for name in usual if _type(name) == kind and sizes[name] <= share * memory]:
+            return min(fitting, key=lambda name: (len(name), name))
+    size, smallest = min((size, name) for name, size in sizes.items())
+    if size > _FITS * memory:
+        cause = f"has no GGUF file that fits in {_FITS:.0%} of this machine's {human(memory)} of memory"
+        raise model_error(source, f"{cause}; to try the smallest, of {human(size)}, add :{_stem(smallest)}")
+    return smallest
 
 
 def projector_for(names: Collection[str], chosen: str) -> str | None:
@@ -166,7 +208,13 @@ def _safetensors(names: Collection[str]) -> list[str]:
 
 def _is_gguf_model(name: str) -> bool:
     base = PurePosixPath(name).name.lower()
-    return base.endswith(".gguf") and not re.search(r"^\.|mmproj|^imatrix|imatrix\.gguf$", base)
+    return base.endswith(".gguf") and not _NEVER_A_MODEL.search(base)
+
+
+def _without_drafters(files: list[str]) -> list[str]:
+    """A name that only hints at a drafter counts as one beside the model that it would draft for."""
+    plain = {name: _words(name) for name in files if not _MAYBE_A_DRAFTER.search(_stem(name))}
+    return [name for name in files if name in plain or not any(words <= _words(name) for words in plain.values())]
 
 
 def _is_projector(name: str) -> bool:
@@ -188,7 +236,7 @@ def _type(name: str) -> str:
 def _words(name: str) -> frozenset[str]:
     """What a file's name says of its model, which is the same for all quantisations of it."""
     untagged = _TAG.sub("", PurePosixPath(_stem(name)).name).lower()
-    return frozenset(re.findall(r"(?:[^\W_]|(?<=\d)\.(?=\d))+", untagged)) - {"mmproj", "model", "ggml", "gguf"}
+    return frozenset(re.findall(r"(?:[^\W_]|(?<=\d)\.(?=\d))+", untagged)) - _FILLER
 
 
 def _stem(name: str) -> str:
@@ -196,10 +244,12 @@ def _stem(name: str) -> str:
     return split["stem"] if split else re.sub(r"(?i)\.gguf$", "", name)
 
 
-def _matching(models: list[str], quant: str) -> list[str]:
-    wanted = _stem(quant).lower()
+def _named(models: list[str], quant: str) -> list[str]:
+    return [name for name in models if _stem(name).lower() == _stem(quant).lower()]
+
+
+def _tagged(models: list[str], quant: str) -> list[str]:
     # No underscore may follow the tag, or Q4_K would find Q4_K_M.
-    tag = re.compile(rf"(^|[-_./]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
-    return [name for name in models if _stem(name).lower() == wanted] or [
-        name for name in models if tag.search(_stem(name))
-    ]
+    tag = rf"{re.escape(_stem(quant))}($|[-./])"
+    matches = [name for name in models if re.search(rf"(?i)(^|[-_./]){tag}", _stem(name))]
+    return [name for name in matches if not re.search(rf"(?i)\bUD-{tag}", _stem(name))] or matches

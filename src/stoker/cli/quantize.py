@@ -12,7 +12,12 @@ from stoker.config import Config
 @partial(with_settings, only=("model", "revision", "hf_token", "offline", "threads"))
 def quantize(
     config: Config,
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="q8_0, q6_k, q5_k, q4_k, q4_0 or nvfp4.")],
+    to: Annotated[
+        str,
+        typer.Option(
+            metavar="FORMAT", help="q8_0, q6_k, q5_k, q4_k, q4_0, nvfp4, or a llama.cpp name such as Q4_K_M or f16."
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")],
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text that shows which weights matter most.")

@@ -25,7 +25,7 @@ class Config:
     quant: Annotated[
         str | None,
         About(
-            "Quantise while loading: q8_0, q6_k, q5_k, q4_k, q4_0 or nvfp4. Default: as stored.",
+            "Quantise while loading: q8_0, q6_k, q5_k, q4_k, q4_0, nvfp4, or a llama.cpp name. Default: as stored.",
             Group.MODEL,
             other_flags=("--isq",),
         ),

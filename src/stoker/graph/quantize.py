@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from stoker.checkpoint.formats import FORMATS, Format
-from stoker.checkpoint.quantize import nvfp4_scale, quantized
+from stoker.checkpoint.quantize import Target, nvfp4_scale, quantized
 from stoker.checkpoint.weight import Weight
+from stoker.graph.mixes import FOR_NARROW_ROWS, mixed_types
 from stoker.graph.ops.experts import Experts
 from stoker.graph.ops.products import Embed
 from stoker.graph.program import Program, Projection, Weighted
@@ -18,11 +19,13 @@ _K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
 _FOR_NARROW_ROWS = {"Q4_K": "Q4_0", "Q5_K": "Q5_0", "Q6_K": "Q8_0", "NVFP4": "Q4_0"}
 
 
-def choose_formats(program: Program, target: Format) -> dict[str, Format]:
-    """By projection name. Routers, and rows that no block divides, are left out."""
+def choose_formats(program: Program, target: Target) -> dict[str, Format]:
+    """By projection name. Routers are left out, and in stoker's own mixes so are rows that no block divides."""
     formats = {}
-    for projection, wanted in _wanted(program, target.name):
-        candidates = FORMATS[wanted], FORMATS[_FOR_NARROW_ROWS.get(wanted, wanted)]
+    narrower = FOR_NARROW_ROWS if target.follows_llama_cpp else _FOR_NARROW_ROWS
+    last_resort = ["F16"] if target.follows_llama_cpp else []
+    for projection, wanted in _wanted(program, target):
+        candidates = (FORMATS[name] for name in (wanted, narrower.get(wanted, wanted), *last_resort))
         fitting = [format for format in candidates if projection.weight.columns % format.block_size == 0]
         if fitting:
             formats[projection.name] = fitting[0]
@@ -33,11 +36,11 @@ def shrinks(weight: Weight, format: Format) -> bool:
     return format.row_bytes(weight.columns) < weight.format.row_bytes(weight.columns)
 
 
-def report_formats(program: Program, target: Format, formats: Mapping[str, Format], rounded: Container[str]) -> None:
+def report_formats(program: Program, target: Target, formats: Mapping[str, Format], rounded: Container[str]) -> None:
     """A line for each way in which the result is not what the target's name suggests. `rounded` has names."""
     narrow: dict[str, str] = {}
     converted: list[Weight] = []
-    for projection, wanted in _wanted(program, target.name):
+    for projection, wanted in _wanted(program, target):
         weight, format = projection.weight, formats.get(projection.name)
         if format is None:
             narrow[projection.name] = f"from {wanted} to {weight.format.name}"
@@ -45,6 +48,10 @@ def report_formats(program: Program, target: Format, formats: Mapping[str, Forma
             converted.append(weight)
             if format.name != wanted:
                 narrow[projection.name] = f"from {wanted} to {format.name}"
+    if not target.format.quantized and all(
+        each.name in rounded or each.weight.format == target.format for each, _ in _wanted(program, target)
+    ):
+        return
     if not converted:
         log.warning("No tensor would be smaller as %s, so nothing was quantised.", target.name)
     elif narrow:
@@ -56,7 +63,11 @@ def report_formats(program: Program, target: Format, formats: Mapping[str, Forma
         )
 
 
-def _wanted(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
+def _wanted(program: Program, target: Target) -> Iterator[tuple[Projection, str]]:
+    return mixed_types(program, target) if target.follows_llama_cpp else _own_mix(program, target.name)
+
+
+def _own_mix(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
     head = program.projections()[-1].weight if program.head else None
     mixtures = [op for op in program.body if isinstance(op, Experts)]
     finer = _K_QUANTS[min(_K_QUANTS.index(target) + 1, 2)] if target in _K_QUANTS else target
@@ -79,7 +90,7 @@ def _wanted(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
 
 
 def quantize_program(
-    program: Program, target: Format, threads: int, *, report: bool = True, sizes_only: bool = False
+    program: Program, target: Target, threads: int, *, report: bool = True, sizes_only: bool = False
 ) -> Program:
     """Weights that would not shrink stay as they are, and a tied head stays tied."""
     formats = choose_formats(program, target)

@@ -42,12 +42,22 @@ def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken without swapping, within any cgroup's limit. Cached files count as free."""
     system = _fields(root / "proc/meminfo").get("MemAvailable:")
     limits = [system * 1024 if system else total_memory() * 3 // 4]
+    for folder, limit in _memory_limits(root):
+        usage = _fields(folder / "memory.stat")
+        limits.append(limit - usage.get("anon", usage.get("total_rss", 0)))
+    return min(limits)
+
+
+def memory_limit(root: Path = _ROOT) -> int:
+    """All the memory there is, within any cgroup's limit. It does not change with what is running."""
+    return min([total_memory(), *(limit for _, limit in _memory_limits(root))])
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
     for folder in _cgroups(root, "memory"):
         limit = read_setting(folder / "memory.max") or read_setting(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            usage = _fields(folder / "memory.stat")
-            limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
-    return min(limits)
+            yield folder, int(limit)
 
 
 def total_memory() -> int:

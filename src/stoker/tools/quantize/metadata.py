@@ -13,13 +13,13 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType, TokenType
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.decision_settings import parse_decision_settings
 from stoker.checkpoint.files import File
-from stoker.checkpoint.formats import Format
 from stoker.checkpoint.gguf.config import YARN_SETTINGS
 from stoker.checkpoint.gguf.header import Array, Metadata, read_header
 from stoker.checkpoint.gguf.model import DECISIONS_KEY, EMBEDDING_KEY, POOLING_TYPES, SAMPLING_KEYS
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.tokenizer import EXTRAS_KEY, ROLES, TOKEN_FLAGS, Extras
+from stoker.checkpoint.quantize import Target
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.checkpoint.sentence import Embedding, is_sentence_folder, read_pipeline, read_wording
 from stoker.checkpoint.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer
@@ -40,7 +40,7 @@ PROBE = (
 
 
 SERVE_INSTEAD = "serve the folder with --quant instead"
-_FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+_FILE_TYPES = {"Q4_K": "MOSTLY_Q4_K_M", "Q5_K": "MOSTLY_Q5_K_M", "F32": "ALL_F32"}
 # Where Hugging Face's default is not llama.cpp's.
 _DEFAULTS = {"rms_norm_eps": 1e-6, "attention_multiplier": 1.0}
 
@@ -132,7 +132,7 @@ def _role_ids(tokenizer: Tokenizer, model: dict[str, Any]) -> dict[str, int]:
     return ids | dict(zip(free_roles, stops, strict=False))
 
 
-def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, prefix: str, target: Format) -> Keys:
+def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, prefix: str, target: Target) -> Keys:
     keys: Keys = {"general.architecture": prefix, "general.name": Path(checkpoint.name).name.removesuffix(".gguf")}
     if checkpoint.path.is_dir():
         keys |= tokenizer_keys(tokenizer, vocab_size)
@@ -144,7 +144,7 @@ def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, 
     for name, value in checkpoint.generation.items():
         keys[SAMPLING_KEYS[name]] = np.int32(min(value, vocab_size)) if name == "top_k" else float(value)
     return keys | {
-        "general.file_type": int(LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(target.name, target.name)}"]),
+        "general.file_type": int(LlamaFileType[_FILE_TYPES.get(target.name, f"MOSTLY_{target.name}")]),
         "general.quantization_version": GGML_QUANT_VERSION,
     }
 

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.formats import FORMATS, Format
 from stoker.checkpoint.gguf.architectures import architecture_for
 from stoker.checkpoint.gguf.config import ROPE_DIVISORS
 from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.pointer_head import read_pointer_head
-from stoker.checkpoint.quantize import target_format
+from stoker.checkpoint.quantize import Target, target_format
 from stoker.checkpoint.selection import gguf_parts
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
@@ -100,15 +99,16 @@ def quantize_model(
     progress: Progress = no_progress,
 ) -> None:
     target, threads, output = target_format(to), config.threads or usable_cores(), output.expanduser()
-    if calibration and target.name == "Q8_0":
-        log.warning("Q8_0 is rounded to the nearest code, so the calibration text is not used.")
+    if calibration and not target.uses_importance:
+        log.warning("%s is rounded to the nearest code, so the calibration text is not used.", target.name)
     checkpoint, program = open_program(replace(config, quant=None, lora=()))
     _check_output(output, checkpoint, calibration)
     if read_pointer_head(checkpoint.path):
         raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
     tokenizer = checkpoint.load_tokenizer()
     runs = []
-    if calibration and target.name != "Q8_0":
+    if calibration and target.uses_importance:
+        target = replace(target, calibrated=True)
         runs = read_chunks(calibration, tokenizer, min(_CALIBRATION_CONTEXT, program.context), chunks)
     try:
         writer = _plan(text_model(checkpoint), program, tokenizer, target)
@@ -144,7 +144,7 @@ def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None
         raise ConfigError(f"{output} is one of the inputs; choose another output")
 
 
-def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target: Format) -> Writer:
+def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target: Target) -> Writer:
     config = Settings(checkpoint.config)
     if (found := architecture_for(config.values["model_type"])) is None:
         raise ModelError(f"GGUF has no architecture for {config.values['model_type']}")
@@ -177,9 +177,9 @@ def _context(program: Program, prefix: str, architecture: Architecture) -> int:
     return context
 
 
-def _to_calibrate(program: Program, target: Format, threads: int) -> Program:
+def _to_calibrate(program: Program, target: Target, threads: int) -> Program:
     """Eight bits change the activations too little to matter. The target serves where they would not fit in memory."""
-    finer = quantize_program(program, FORMATS["Q8_0"], threads, report=False)
+    finer = quantize_program(program, target_format("q8_0"), threads, report=False)
     if finer.weight_bytes().total() < 0.8 * available_memory():
         return finer
     log.warning("Calibrating on the model as %s, since it does not fit in memory at eight bits.", target.name)

@@ -84,11 +84,15 @@ def _stack(name: str, projections: Sequence[Projection]) -> Iterator[tuple[str, 
 
 @dataclass(frozen=True)
 class Encoding:
-    """`scaled`: a `.scale` tensor goes with it. `exact`: its blocks are the source's."""
+    """`scaled`: a `.scale` tensor goes with it. `exact`: its blocks are the source's.
+
+    `matrix`: opening the file does not read it.
+    """
 
     format: Format
     scaled: bool = False
     exact: bool = False
+    matrix: bool = False
 
     def apply(self, weight: Weight, importance: Floats | None) -> Weight:
         """The result's row scales, if any, are all equal."""
@@ -107,9 +111,9 @@ def choose_encoding(parts: Sequence[Part], formats: Mapping[str, Format], takes_
     kept = weights[0].format
     scaled = any(weight.row_scales is not None for weight in weights)
     storable = all(weight.format == kept and _storable(weight) for weight in weights) and (takes_scale or not scaled)
-    if storable and not shrinks(weights[0], format):
-        return Encoding(kept, scaled, exact=True)
-    return Encoding(format, scaled=takes_scale and format == _NVFP4)
+    if storable and (not shrinks(weights[0], format) if format.quantized else kept == format):
+        return Encoding(kept, scaled, exact=True, matrix=True)
+    return Encoding(format, scaled=takes_scale and format == _NVFP4, matrix=True)
 
 
 def _storable(weight: Weight) -> bool:

@@ -51,14 +51,14 @@ class Writer:
         self.layout = lay_out(keys, self.described)
 
     def write_outline(self, draft: Draft) -> None:
-        """The header and the tensors of floats: all that opening the file reads."""
+        """The header and the small tensors of floats: all that opening the file reads."""
         draft.write(0, self.layout.header)
-        for name in self._names(quantized=False):
+        for name in self._names(matrices=False):
             for job in self._jobs(draft, name, {}):
                 job()
 
     def write_matrices(self, draft: Draft, importance: Importance, threads: int, progress: Progress) -> None:
-        names = self._names(quantized=True)
+        names = self._names(matrices=True)
         pool = ThreadPoolExecutor(threads)
         try:
             with progress("Quantising", sum(self.described[name].nbytes for name in names)) as advance:
@@ -68,8 +68,8 @@ class Writer:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _names(self, *, quantized: bool) -> list[str]:
-        return [name for name, encoding in self._encodings.items() if encoding.format.quantized == quantized]
+    def _names(self, *, matrices: bool) -> list[str]:
+        return [name for name, each in self._encodings.items() if (each.matrix or each.format.quantized) == matrices]
 
     def _jobs(self, draft: Draft, name: str, importance: Importance) -> Iterator[Job]:
         encoding, parts = self._encodings[name], self._tensors[name]
