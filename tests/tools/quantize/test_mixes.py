@@ -45,7 +45,7 @@ def llama_quantizes_types(path, name):
     [
         ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 2, "tie_word_embeddings": False}),
         ("llama", {"num_hidden_layers": 8, "num_key_value_heads": 4, "intermediate_size": 96}),
-        ("llama", {"num_hidden_layers": 80, "num_key_value_heads": 4, "intermediate_size": 8}),
+        ("llama", {"num_hidden_layers": 80, "num_key_value_heads": 4, "intermediate_size": 32}),
         ("mixtral", {"num_local_experts": 8}),
         ("qwen3_5_moe_text", {"num_hidden_layers": 8, "layer_types": None}),
     ],
