@@ -48,9 +48,8 @@ def report_formats(program: Program, target: Target, formats: Mapping[str, Forma
             converted.append(weight)
             if format.name != wanted:
                 narrow[projection.name] = f"from {wanted} to {format.name}"
-    if not target.format.quantized and all(
-        each.name in rounded or each.weight.format == target.format for each, _ in _wanted(program, target)
-    ):
+    as_asked = (each.name in rounded or each.weight.format == target.format for each, _ in _wanted(program, target))
+    if not target.format.quantized and all(as_asked):
         return
     if not converted:
         log.warning("No tensor would be smaller as %s, so nothing was quantised.", target.name)
