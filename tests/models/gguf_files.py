@@ -32,11 +32,12 @@ ROPE_KEYS = {
 }
 
 
-def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, **changes):
+def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=None, **changes):
     """The file, and the model as transformers holds it. `edit` may change the keys and tensors first."""
     model = save_tiny(folder, model_type, **_CONFIGS[model_type] | AS_IN_GGUF.get(model_type, {}) | changes)
     checkpoint = text_model(open_checkpoint(str(folder)))
     name, architecture = architecture_for(model_type)
+    name = stored_as or name
     keys, tensors = _keys(checkpoint.config, architecture), _tensors(checkpoint, architecture)
     edit(keys, tensors)
 

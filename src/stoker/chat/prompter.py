@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from stoker.chat.conversation import Conversation
+from stoker.chat.defaults import with_defaults, with_opening
 from stoker.chat.images.markers import READS_ONLY_TEXT, without_images
 from stoker.chat.images.vision import PromptImages, Vision
 from stoker.chat.marks import find_marks
 from stoker.chat.reply_plan import plan_reply
 from stoker.chat.request import ChatRequest
 from stoker.chat.template import ChatTemplate
+from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.interface import AnyEngine
 from stoker.engine.request import Request, SamplingParams
@@ -33,6 +35,7 @@ class Prompter:
     vision: Vision | None = None
     why_no_images: str = READS_ONLY_TEXT
     salt: bytes = b""
+    preset: Preset | None = None
 
     def chat_request(
         self, conversation: Conversation, params: SamplingParams, *, add_special_tokens: bool = False
@@ -40,6 +43,8 @@ class Prompter:
         """A template writes its own BOS, so by default none is added. Raises RequestError."""
         if not self.generates:  # before the template is missed
             raise RequestError(f"{self.name} only embeds or scores text, and cannot chat", "model")
+        conversation = with_opening(conversation, self.preset)
+        params = with_defaults(params, self.preset, self.tokenizer)
         wordy, images = self._read_images(conversation)
         rendered, spell = self.template.render(wordy), images.spell if images else str
         tokens = self.text_prompt(text := spell(rendered), add_special_tokens=add_special_tokens)
@@ -67,6 +72,7 @@ class Prompter:
         self, prompt: str | Sequence[int], params: SamplingParams, *, add_special_tokens: bool = True
     ) -> ChatRequest:
         """To continue a text or token ids, with no template."""
+        params = with_defaults(params, self.preset, self.tokenizer)
         if not isinstance(prompt, str):
             return ChatRequest("", prompt, params, self.adapter)
         tokens = self.text_prompt(prompt, add_special_tokens=add_special_tokens)
@@ -74,7 +80,7 @@ class Prompter:
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text, with a placeholder for each token of its images."""
-        conversation, images = self._read_images(conversation)
+        conversation, images = self._read_images(with_opening(conversation, self.preset))
         rendered = self.template.render(conversation)
         return images.spell(rendered) if images else rendered
 

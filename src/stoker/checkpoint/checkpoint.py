@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.files import model_error
+from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.sentence import Embedding
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
@@ -56,6 +57,7 @@ class Checkpoint:
     load_tokenizer: Callable[[], Tokenizer]
     generates: bool = True  # or it was saved without the output head that its config speaks of
     text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that
+    preset: Preset | None = None  # what a store adds
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter

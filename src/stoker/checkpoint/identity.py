@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import platformdirs
@@ -13,6 +14,7 @@ import platformdirs
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import open_adapter, open_model_or_adapter
+from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.sentence import module_files
 from stoker.config import Config
@@ -29,8 +31,8 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 class Identity:
     """That of a model as its files stood when it was opened, whatever becomes of them."""
 
-    def __init__(self, config: Config, model: Path, adapters: Mapping[str, Path]) -> None:
-        self._parts = config, model, adapters
+    def __init__(self, config: Config, model: Path, adapters: Mapping[str, Path], preset: Preset | None = None) -> None:
+        self._parts = config, model, adapters, preset
         self.stamp = self._stamp()
 
     @lazy
@@ -45,7 +47,7 @@ class Identity:
         return set(other.stamp) <= set(self.stamp)
 
     def _stamp(self) -> list[tuple[str, int, int]]:
-        config, model, adapters = self._parts
+        config, model, adapters, _ = self._parts
         beside = selection.SIDE_FILES if model.is_dir() else ()
         weights = model.glob("*.safetensors") if model.is_dir() else selection.files_of(model).values()
         files = *weights, *(model / name for name in beside)
@@ -55,8 +57,8 @@ class Identity:
         return [(str(path), state.st_size, state.st_mtime_ns) for path, state in states]
 
 
-def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {}) -> str:
-    """A digest of the weights and the files beside them, the quantisation, the adapters, template and calibration.
+def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {}, preset: Preset | None = None) -> str:
+    """A digest of the weights, the files beside them, the quantisation, adapters, template, calibration and preset.
 
     `model` is a checkpoint's path. `adapters` are folders by name; a model that is one has the name `config.name`.
     Content counts, and names and times do not. Local weights are read whole the first time, so ask only when needed.
@@ -67,7 +69,7 @@ def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {
         "quant": config.quant and target_format(config.quant).name,
         "template": config.chat_template and read_text(Path(config.chat_template)),
         "decisions": config.decisions and read_text(Path(config.decisions)),
-    }
+    } | ({"preset": asdict(preset)} if preset else {})
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -76,7 +78,8 @@ def find_identity(config: Config) -> str:
     token, offline = config.hf_token, config.offline
     adapters = {name: open_adapter(each, token=token, offline=offline).folder for name, each in config.adapters.items()}
     checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
-    return model_identity(config, checkpoint.path, adapters | ({config.name: own.folder} if own else {}))
+    adapters |= {config.name: own.folder} if own else {}
+    return model_identity(config, checkpoint.path, adapters, checkpoint.preset)
 
 
 def _digests(model: Path) -> list[str] | dict[str, str]:
@@ -91,11 +94,11 @@ def _of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256. The hub's cache names a large file by it; any other large one is read again only once it has changed."""
+    """SHA-256. The hub's cache and Ollama name a file by it; any other large one is read again only once changed."""
     try:
         real, status = path.resolve(), path.stat()
-        if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
-            return real.name
+        if real.parent.name == "blobs" and _SHA256.fullmatch(named := real.name.removeprefix("sha256-")):
+            return named
         if status.st_size < _WORTH_REMEMBERING:
             return _read_digest(real)
         note = platformdirs.user_cache_path("stoker") / "digests" / hashlib.sha256(os.fsencode(real)).hexdigest()

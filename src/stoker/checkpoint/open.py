@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 
 from stoker.checkpoint.adapter import Adapter, read_adapter
@@ -16,6 +17,8 @@ from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.hub_name import NoSuchModelError, parse_hub_name
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.selection import ADAPTER_CONFIG, CONFIG, choose_gguf, is_adapter, list_folder
+from stoker.checkpoint.stores.catalog import find_model, stored_names
+from stoker.checkpoint.stores.manifest import Manifest
 from stoker.errors import ModelError
 
 Pins = dict[tuple[str, str | None, bool], Path]
@@ -36,9 +39,9 @@ def pinned(pins: Pins) -> Iterator[None]:
 def open_checkpoint(
     model: str, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
-    """`model` is a GGUF file, `FOLDER[:QUANT]`, `HUB_ID[@REVISION][:QUANT]` or a hub address. Only headers are read."""
+    """`model` is a GGUF file, `FOLDER[:QUANT]`, `HUB_ID[@REVISION][:QUANT]`, a hub address or a name in a store."""
     with _explaining_failure(model):
-        return _open(_locate(model, revision, token, offline), model)
+        return _open(_find(model, revision, token, offline), model)
 
 
 def open_headers(
@@ -46,7 +49,7 @@ def open_headers(
 ) -> Checkpoint:
     """For sizes alone: its weights are made up, it may have no tokenizer, and a hub model is not downloaded."""
     with _explaining_failure(model), tempfile.TemporaryDirectory() as scratch:
-        return _open(_locate(model, revision, token, offline, Path(scratch)), model, headers_only=True)
+        return _open(_find(model, revision, token, offline, Path(scratch)), model, headers_only=True)
 
 
 def open_model_or_adapter(
@@ -54,8 +57,8 @@ def open_model_or_adapter(
 ) -> tuple[Checkpoint, Adapter | None]:
     """If `model` is an adapter, the checkpoint is the base that it names."""
     with _explaining_failure(model):
-        path = _locate(model, revision, token, offline)
-        if not is_adapter(list_folder(path)):
+        path = _find(model, revision, token, offline)
+        if isinstance(path, Manifest) or not is_adapter(list_folder(path)):
             return _open(path, model), None
         adapter = read_adapter(path, model)
         head = read_pointer_head(path)
@@ -90,7 +93,7 @@ def locate_adapter(
 def locate(model: str, *, revision: str | None = None, token: str | None = None) -> Path:
     """The folder of a model or adapter, or the first part of a GGUF file, downloaded if need be.
 
-    A remote caller may have given the name, so a refusal does not tell which other models are here.
+    A remote caller may have given the name, so no store is read, and a refusal does not tell which models are here.
     """
     with _explaining_failure(model, suggest=False):
         return _locate(model, revision, token, offline=False)
@@ -138,7 +141,19 @@ def _models_beside(path: str) -> Iterator[str]:
                 yield os.path.join(folder, entry.name)
 
 
-def _open(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
+def _find(
+    model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None
+) -> Path | Manifest:
+    """As `_locate`, and in other programs' stores too."""
+    elsewhere = partial(_locate, revision=revision, token=token, offline=offline, headers_to=headers_to)
+    if not model or revision is not None:
+        return elsewhere(model)
+    return _find_locally(model) or find_model(model, elsewhere)
+
+
+def _open(path: Path | Manifest, name: str, headers_only: bool = False) -> Checkpoint:
+    if isinstance(path, Manifest):
+        return path.open(name, headers_only)
     return (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
 
 

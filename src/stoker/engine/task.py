@@ -185,7 +185,7 @@ class ChoiceState(Sequence):
 
 def _penalties_of(task: Task) -> Penalties | None:
     params = task.params
-    terms = params.presence_penalty, params.frequency_penalty, params.repetition_penalty or 1
+    terms = params.presence_penalty or 0, params.frequency_penalty or 0, params.repetition_penalty or 1
     if terms == (0, 0, 1) or params.penalty_window == 0:
         return None
     if window := int(params.penalty_window or 0):

@@ -118,6 +118,8 @@ def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
     )
     try:
         check_params(SamplingParams(**bundle.checkpoint.generation), limits)
+        if preset := bundle.checkpoint.preset:
+            check_params(SamplingParams(**preset.params, stop=preset.stops), limits)
     except RequestError as error:
         raise ModelError(f"{bundle.checkpoint.name}: in its generation config, {error}") from None
     return limits

@@ -161,5 +161,6 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
     if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
     sized = quantize_program(stored, target, 1, report=not quiet, sizes_only=True) if target else stored
-    identity = Identity(config, checkpoint.path, {name: adapter.folder for name, adapter in adapters.items()})
+    folders = {name: adapter.folder for name, adapter in adapters.items()}
+    identity = Identity(config, checkpoint.path, folders, checkpoint.preset)
     return Bundle(config, checkpoint, adapters, stored, sized, identity)

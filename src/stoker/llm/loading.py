@@ -85,6 +85,7 @@ def build(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> Model
         generates=heads.generates,
         vision=None if isinstance(tower, str) else Vision(tower),
         why_no_images=tower if isinstance(tower, str) else READS_ONLY_TEXT,
+        preset=bundle.checkpoint.preset,
         decisions=own.decisions,
         heads=heads,
         variants=variants,

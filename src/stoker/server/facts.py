@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
+from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.llm.bundle import Bundle
 from stoker.models.wrappers import is_classifier
@@ -26,6 +27,7 @@ class Facts:
     classifies: bool = False
     reads_images: bool = False
     tool_template: str | None = None
+    preset: Preset | None = None
 
     @property
     def parameters_text(self) -> str:
@@ -57,6 +59,7 @@ def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:
         generation=dict(checkpoint.generation),
         chat_template=template or tokenizer.chat_template,
         tool_template=tool_template if template else tool_template or tokenizer.tool_template,
+        preset=checkpoint.preset,
         special_tokens=dict(tokenizer.special_tokens),
         generates=bool(program.head),
         classifies=is_classifier(checkpoint.config),

@@ -27,7 +27,7 @@ _HONOURED = """
     tokenizer.ggml.eos_token_id tokenizer.ggml.eot_token_id tokenizer.ggml.eom_token_id
     tokenizer.ggml.unknown_token_id tokenizer.ggml.padding_token_id tokenizer.ggml.mask_token_id
     tokenizer.ggml.fim_pad_token_id tokenizer.ggml.fim_rep_token_id tokenizer.ggml.fim_sep_token_id
-    tokenizer.ggml.metaspace.prepend_scheme
+    tokenizer.ggml.metaspace.prepend_scheme tokenizer.ggml.eos_token_ids
 """
 _DESCRIPTIONS = """
     general.type general.name general.author general.version general.organization general.finetune general.basename

@@ -14,6 +14,7 @@ from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
 from stoker.checkpoint.gguf.header import Header, Metadata, read_header
 from stoker.checkpoint.gguf.keys import check_keys
+from stoker.checkpoint.gguf.ollama import standardised
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.transforms import Config
@@ -97,9 +98,12 @@ def _with_scales(file: File, stored: Mapping[str, Weight]) -> dict[str, Weight]:
     return weights
 
 
-def open_gguf(path: Path, name: str, headers_only: bool = False) -> Checkpoint:
+def open_gguf(path: Path, name: str, headers_only: bool = False, template: str | None = None) -> Checkpoint:
+    """`template` is for a file that has no chat template."""
     headers = _read_parts(path)
     metadata = headers[0].metadata
+    if template and not metadata.values.get("tokenizer.chat_template"):
+        metadata.values["tokenizer.chat_template"] = template
     file = metadata.file
     prefix = metadata.require("general.architecture", str)
     if prefix not in ARCHITECTURES:
@@ -146,7 +150,7 @@ def _read_parts(path: Path) -> list[Header]:
     for index, part in enumerate(parts):
         if not part.exists():
             raise model_error(part, f"is missing (part {index + 1} of {len(parts)})")
-        header = read_header(File(part))
+        header = standardised(read_header(File(part)))
         number, count = header.metadata.get_or("split.no", 0) + 1, header.metadata.get("split.count", int) or 1
         if (number, count) != (index + 1, len(parts)):
             raise model_error(

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from stoker.checkpoint.gguf.header import Metadata
+from stoker.checkpoint.gguf.header import Array, Metadata
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS, SPACE_MARKING
 from stoker.checkpoint.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer, library_errors, sentencepiece_decoder
 
@@ -141,12 +141,18 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         )
         return Tokenizer(
             backend,
-            eos_ids=[*extras.stop_ids, *(ids[role] for role in _STOP_ROLES if role in ids)],
+            eos_ids=[*extras.stop_ids, *_listed_stops(metadata), *(ids[role] for role in _STOP_ROLES if role in ids)],
             chat_template=template,
             tool_template=metadata.get("tokenizer.chat_template.tool_use", str),
             special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
+
+
+def _listed_stops(metadata: Metadata) -> list[int]:
+    """Only Ollama writes this key."""
+    listed = metadata.get(key := "tokenizer.ggml.eos_token_ids", Array)
+    return metadata.numbers(key, listed.count).astype(int).tolist() if listed else []
 
 
 def _markers(template: str | None, with_roles: Iterable[str]) -> set[str]:

@@ -16,6 +16,7 @@ from stoker.checkpoint.files import File
 from stoker.checkpoint.gguf.config import YARN_SETTINGS
 from stoker.checkpoint.gguf.header import Array, Metadata, read_header
 from stoker.checkpoint.gguf.model import DECISIONS_KEY, EMBEDDING_KEY, POOLING_TYPES, SAMPLING_KEYS
+from stoker.checkpoint.gguf.ollama import standardised
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.tokenizer import EXTRAS_KEY, ROLES, TOKEN_FLAGS, Extras
@@ -140,7 +141,8 @@ def general_keys(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int, 
             parse_decision_settings(text := read_text(decisions), decisions)
             keys[DECISIONS_KEY] = text
     else:
-        keys |= _copied_keys(read_header(File(checkpoint.path)).metadata)
+        keys |= _copied_keys(standardised(read_header(File(checkpoint.path))).metadata)
+        keys |= {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     for name, value in checkpoint.generation.items():
         keys[SAMPLING_KEYS[name]] = np.int32(min(value, vocab_size)) if name == "top_k" else float(value)
     return keys | {

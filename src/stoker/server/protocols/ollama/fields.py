@@ -54,10 +54,12 @@ class OllamaRequest(msgspec.Struct, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         given = ((name, self.options.get(option)) for name, option in _OPTIONS.items())
         values: Json = {name: whole(value) for name, value in given if value is not None}
-        for name, negative in (("max_tokens", None), ("seed", None), ("penalty_window", model.engine.max_model_len)):
+        preset, context = model.preset.params if model.preset else {}, model.engine.max_model_len
+        no_limit = context if "max_tokens" in preset else None
+        for name, negative in (("max_tokens", no_limit), ("seed", None), ("penalty_window", context)):
             if isinstance(values.get(name), int) and values[name] < 0:
                 values[name] = negative
-        values.setdefault("penalty_window", _WINDOW)
+        values.setdefault("penalty_window", preset.get("penalty_window", _WINDOW))
         return SamplingParams(
             **values, json_schema=self._schema(), logprobs=self.top_logprobs if self.logprobs else None
         )

@@ -1,8 +1,10 @@
 """The routes that list, describe and unload models."""
 
 import hashlib
+import json
 import re
 
+from stoker.checkpoint.preset import Preset
 from stoker.errors import RequestError
 from stoker.server.http.bodies import Json
 from stoker.server.pool import Entry
@@ -27,10 +29,13 @@ def shown(call: Call) -> Json:
     entry, name = call.pool.find(model_name(call.body))
     facts, card = entry.facts, _card(entry, name)
     defaults = (f"{key.replace('repetition', 'repeat')} {value}" for key, value in facts.generation.items())
+    preset = facts.preset or Preset()
+    stops = (f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in preset.stops)
     return {
         **{key: card[key] for key in ("modified_at", "details", "capabilities")},
+        **({"system": preset.system} if preset.system else {}),
         "modelfile": f"FROM {entry.config.model}\n",
-        "parameters": "\n".join([f"num_ctx {entry.context}", *defaults]),
+        "parameters": "\n".join([f"num_ctx {entry.context}", *defaults, *stops]),
         "template": facts.chat_template or "",
         "model_info": {
             "general.architecture": facts.architecture,

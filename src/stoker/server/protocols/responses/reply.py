@@ -42,8 +42,8 @@ def echo(turn: Turn, params: SamplingParams, defaults: Mapping[str, float]) -> J
     return {name: getattr(request, name) for name in _AS_SENT} | {
         "temperature": defaults.get("temperature", 1.0) if params.temperature is None else params.temperature,
         "top_p": defaults.get("top_p", 1.0) if params.top_p is None else params.top_p,
-        "presence_penalty": params.presence_penalty,
-        "frequency_penalty": params.frequency_penalty,
+        "presence_penalty": params.presence_penalty or 0.0,
+        "frequency_penalty": params.frequency_penalty or 0.0,
         "reasoning": {"effort": request.reasoning.effort, "summary": None if summary == "none" else summary},
         "text": {"format": _format(request), "verbosity": "medium"},
         "tools": turn.toolbox.echo,
