@@ -119,10 +119,12 @@ def _near_miss(model: str) -> str | None:
     """The model on this machine whose name is most like it. A shared owner or folder is not enough."""
     from stoker.checkpoint.hub import cached_ids
 
-    name = parse_hub_name(model)
+    name, stored = parse_hub_name(model), stored_names()
     typed, known = name.id if name else model, [*cached_ids(), *_models_beside(model)]
     if typed in known:
         return None
+    if close := difflib.get_close_matches(model, [each for each in stored if each != model], 1, 0.8):
+        return close[0]
     alike = [each for each in sorted(known) if _likeness(os.path.basename(typed), os.path.basename(each)) >= 0.8]
     return max(alike, key=lambda each: _likeness(typed, each), default=None)
 

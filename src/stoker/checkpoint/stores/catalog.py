@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stoker.checkpoint.files import model_error
+from stoker.checkpoint.hub_name import NoSuchModelError
 from stoker.checkpoint.stores import lm_studio, ollama
 from stoker.checkpoint.stores.listing import Listing
 from stoker.checkpoint.stores.manifest import Manifest, read_manifest
@@ -42,7 +43,7 @@ def find_model(name: str, locate: Callable[[str], Path]) -> Path | Manifest:
             logger.info("%s; using the copy in another program's store", failure)
         return found
     if name.startswith((ollama.PREFIX, lm_studio.PREFIX)):
-        failure = model_error(name, "is not in that program's store")
+        failure = NoSuchModelError.of(name, "is not in that program's store")
     if failure is None:
         try:
             return locate(name)
