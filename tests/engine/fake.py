@@ -85,6 +85,9 @@ class FakeRunner:
             token = float(chunk.embeddings[chunk.tokens[:offset].count(-1), 0])
         if chunk.rope_positions is not None and set(turns := chunk.rope_positions[:, offset].tolist()) != {position}:
             token = token, *turns
+        if not chunk.causal:  # it sees as far as its chunk goes
+            assert all(each < 0 for each in chunk.tokens)
+            token = token, chunk.position + len(chunk.tokens)
         before = page(0, position - 1)[(position - 1) % size] if position else (chunk.adapter,)
         prefix = (*before, token)
         for group, reach in enumerate(self.layout.reaches):

@@ -4,13 +4,14 @@ import logging
 import random
 from queue import SimpleQueue
 
+import numpy as np
 import pytest
 
 import stoker
 from stoker.backends.cpu.runner import NativeRunner
 from stoker.engine import backoff
 from stoker.engine.engine import Engine
-from stoker.engine.request import Failed, Request, SamplingParams
+from stoker.engine.request import Failed, Media, Request, SamplingParams
 from stoker.engine.validation import Limits
 from stoker.errors import EngineError
 from tests.engine.fake import Letters, add, finish, new_core
@@ -198,3 +199,11 @@ def test_a_fault_of_the_device_fails_every_request_at_once():
     gate.put(None)
     assert [events.get(timeout=60) for _ in "abc"] == [Failed("the engine stopped: an illegal address")] * 3
     assert not engine.healthy
+
+
+def test_an_image_that_cannot_be_cut_and_does_not_fit_fails():
+    card = Card(fails=True)
+    card.other, media = 3000, [Media(2, np.zeros((256, 1), np.float32), b"k", bidirectional=True)]
+    events = add(core := core_on(card), "image", [1] * 300, media=media)
+    finish(core)
+    assert isinstance(events[-1], Failed) and "not enough memory" in events[-1].message

@@ -152,6 +152,7 @@ ROWS = np.zeros((6, 96), np.float32)
         ({"media": [Media(0, ROWS, b"k"), Media(5, ROWS, b"k")]}, "from 6 up to"),
         ({"media": [Media(0, ROWS[:, 1:], b"k")]}, "rows of 96"),
         ({"media": [Media(0, ROWS, b"")]}, "hash"),
+        ({"media": [Media(0, ROWS.repeat(14, 0), b"k", bidirectional=True)]}, "84 rows that see one another"),
         ({"media": [Media(0, ROWS, b"k", (2, 2))]}, "does not hold 6"),
     ],
 )

@@ -121,6 +121,32 @@ def test_any_traffic_gives_an_idle_engines_answers_and_leaks_nothing(overlap, ki
     assert all("MemoryError" in line for line in caplog.messages if "draft model failed" in line)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+def test_tokens_that_see_one_another_are_never_spread_over_steps(overlap, seed):
+    rng, layout = random.Random(seed), LAYOUTS[("full", "windowed", "mixed")[seed % 3]]
+    max_tokens, requests = rng.choice([10, 12, 32]), []
+    core = new_core(layout, random_budget(rng, layout, max_tokens), 16, max_tokens, overlap=overlap)
+    for turn in range(25):
+        prompt, size = tokens(25) + tokens(rng.choice([0, 1, 9]), turn), rng.choice([1, 3])
+        pictures = [(3, rng.choice([1, 2])), (rng.choice([13, 15]), rng.choice([1, 2]))]
+        media = [Media(at, np.full((10, 1), each, np.float32), bytes([each]), None, True) for at, each in pictures]
+        for index in range(size):
+            params = {"media": media, "max_tokens": rng.randint(1, 20), "n": rng.choice([1, 4]), "logprobs": 0}
+            requests.append(
+                (prompt, params, add(core, f"{turn}.{index}", prompt, group=Group(str(turn), size), **params))
+            )
+        for _ in range(rng.randrange(8)):
+            core.step()
+    finish(core)
+
+    assert all(sum(batch) <= max_tokens for batch in core.runner.batches)
+    for prompt, params, events in requests:
+        expected = add(alone := new_core(FULL, CacheBudget(10**6, 0), max_tokens=64), "alone", prompt, **params)
+        finish(alone)
+        assert replies(events) == replies(expected) and sum(batch == [10] for batch in alone.runner.batches) >= 2
+
+
 def run(core, prompt, **params):
     events = add(core, "request", prompt, **params)
     finish(core)

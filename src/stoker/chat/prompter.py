@@ -48,7 +48,7 @@ class Prompter:
         wordy, images = self._read_images(conversation)
         rendered, spell = self.template.render(wordy), images.spell if images else str
         tokens = self.text_prompt(text := spell(rendered), add_special_tokens=add_special_tokens)
-        submitting = images.submitting(rendered, tokens, self.tokenizer) if images else None
+        submitting = images.submitting(rendered, tokens) if images else None
         tokenize = partial(self.tokenize, add_special_tokens=add_special_tokens)
         marks = find_marks(self.template, wordy, text, tokens, tokenize, spell) if self.engine.uses_marks else ()
         if conversation.tools:  # before the parameters are merged with what the tools ask for
@@ -110,6 +110,6 @@ class Prompter:
     def _read_images(self, conversation: Conversation) -> tuple[Conversation, PromptImages | None]:
         """The conversation with only words, and markers where its images go."""
         if self.vision and any(message.images for message in conversation.messages):
-            images = PromptImages(self.vision, conversation, self.salt)
+            images = PromptImages(self.vision, conversation, self.tokenizer, self.salt)
             return images.conversation, images
         return without_images(conversation, self.why_no_images), None

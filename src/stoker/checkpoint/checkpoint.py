@@ -61,6 +61,20 @@ class Checkpoint:
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter
+    projector: Path | None = None  # the file that holds a GGUF model's vision tower
+
+    @property
+    def has_tower(self) -> bool:
+        return self.projector is not None or self.config.get("vision_config") is not None
+
+
+@dataclass(frozen=True)
+class StoredTower:
+    """A vision tower in Hugging Face's terms. `config` is the whole model's, and `processor` its image processor's."""
+
+    config: Mapping[str, Any]
+    processor: Mapping[str, Any]
+    weights: Mapping[str, Weight]
 
 
 def sampling_defaults(settings: Mapping[str, Any], source: object) -> dict[str, Any]:

@@ -31,8 +31,15 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 class Identity:
     """That of a model as its files stood when it was opened, whatever becomes of them."""
 
-    def __init__(self, config: Config, model: Path, adapters: Mapping[str, Path], preset: Preset | None = None) -> None:
-        self._parts = config, model, adapters, preset
+    def __init__(
+        self,
+        config: Config,
+        model: Path,
+        adapters: Mapping[str, Path],
+        preset: Preset | None = None,
+        projector: Path | None = None,
+    ) -> None:
+        self._parts = config, model, adapters, preset, projector
         self.stamp = self._stamp()
 
     @lazy
@@ -47,9 +54,9 @@ class Identity:
         return set(other.stamp) <= set(self.stamp)
 
     def _stamp(self) -> list[tuple[str, int, int]]:
-        config, model, adapters, _ = self._parts
+        config, model, adapters, _, projector = self._parts
         beside = selection.SIDE_FILES if model.is_dir() else ()
-        weights = model.glob("*.safetensors") if model.is_dir() else selection.files_of(model).values()
+        weights = model.glob("*.safetensors") if model.is_dir() else _gguf_files(model, projector)
         files = *weights, *(model / name for name in beside)
         given = (Path(each).expanduser() for each in (config.chat_template, config.decisions) if each)
         inside = (folder / name for folder in adapters.values() for name in _ADAPTER)
@@ -57,14 +64,21 @@ class Identity:
         return [(str(path), state.st_size, state.st_mtime_ns) for path, state in states]
 
 
-def model_identity(config: Config, model: Path, adapters: Mapping[str, Path] = {}, preset: Preset | None = None) -> str:
+def model_identity(
+    config: Config,
+    model: Path,
+    adapters: Mapping[str, Path] = {},
+    preset: Preset | None = None,
+    projector: Path | None = None,
+) -> str:
     """A digest of the weights, the files beside them, the quantisation, adapters, template, calibration and preset.
 
-    `model` is a checkpoint's path. `adapters` are folders by name; a model that is one has the name `config.name`.
+    `model` is a checkpoint's path, and `projector` its projector, which need not be given if it lies beside it.
+    `adapters` are folders by name; a model that is one has the name `config.name`.
     Content counts, and names and times do not. Local weights are read whole the first time, so ask only when needed.
     """
     parts = {
-        "model": _digests(model),
+        "model": _digests(model, projector),
         "adapters": {"" if name == config.name else name: _of_files(each, _ADAPTER) for name, each in adapters.items()},
         "quant": config.quant and target_format(config.quant).name,
         "template": config.chat_template and read_text(Path(config.chat_template)),
@@ -79,14 +93,17 @@ def find_identity(config: Config) -> str:
     adapters = {name: open_adapter(each, token=token, offline=offline).folder for name, each in config.adapters.items()}
     checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
     adapters |= {config.name: own.folder} if own else {}
-    return model_identity(config, checkpoint.path, adapters, checkpoint.preset)
+    return model_identity(config, checkpoint.path, adapters, checkpoint.preset, checkpoint.projector)
 
 
-def _digests(model: Path) -> list[str] | dict[str, str]:
-    files = selection.files_of(model)
+def _digests(model: Path, projector: Path | None) -> list[str] | dict[str, str]:
     if model.is_dir():
-        return _of_files(model, [*files, *module_files(model)])
-    return [file_digest(part) for part in files.values()]
+        return _of_files(model, [*selection.files_of(model), *module_files(model)])
+    return [file_digest(file) for file in _gguf_files(model, projector)]
+
+
+def _gguf_files(model: Path, projector: Path | None) -> list[Path]:
+    return list(dict.fromkeys(filter(None, (*selection.files_of(model).values(), projector))))
 
 
 def _of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Which of the files in a folder or a repository make up the model. Names are relative, with `/`."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
@@ -187,10 +188,30 @@ def choose_shards(names: Collection[str], folder: Path) -> dict[str, set[str]]:
     return dict(sorted(shards.items()))
 
 
+def own_projector(model: Path) -> Path:
+    """Where a projector that is made for this GGUF file goes."""
+    return model.with_name(f"mmproj-{_stem(model.name)}.gguf")
+
+
+def find_projector(model: Path) -> Path | None:
+    """That of a GGUF file on disk: beside it or, if its folder is named after a quantisation, in the one above."""
+    if os.path.isfile(own := own_projector(model)):
+        return own
+    if not _is_gguf_model(model.name):
+        return None
+    folder = model.absolute().parent
+    root = folder.parent if _type(folder.name) else folder
+    if not any(_is_projector(path.name) for each in {root, folder} for path in each.glob("*")):
+        return None  # without a look into every folder below
+    name = projector_for(list_folder(root), model.absolute().relative_to(root).as_posix())
+    return root / name if name else None
+
+
 def files_of(path: Path) -> dict[str, Path]:
     """What loading reads, by name. A training run's folder also holds optimiser state and earlier checkpoints."""
     if not path.is_dir():
-        return {name: path.with_name(name) for name in gguf_parts(path.name)}
+        files = *(path.with_name(name) for name in gguf_parts(path.name)), find_projector(path)
+        return {file.name: file for file in files if file}
     names = list_folder(path)
     if is_adapter(names):
         require_adapter(names, str(path))

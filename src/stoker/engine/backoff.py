@@ -133,7 +133,8 @@ class Backoff:
         scheduler, sequences = self._scheduler, len(batch.chunks)
         prefill = sum(len(chunk.tokens) for chunk in batch.chunks if len(chunk.tokens) > 1)
         change = _Change(scheduler.chunk, scheduler.max_sequences, False, False)
-        if prefill > sequences and (scheduler.causal or sequences > 1):
+        # An image's tokens that see one another make a chunk that no limit shortens.
+        if prefill > sequences and (scheduler.causal or sequences > 1) and prefill // 2 < scheduler.chunk:
             scheduler.chunk = prefill // 2
             remedy = f"cut the prefill chunk to {scheduler.chunk} tokens"
         elif sequences > 1:

@@ -10,14 +10,19 @@ from stoker.engine.request import Media
 
 
 class PromptMedia:
-    """`tokens` is the prompt with a large negative number, made from its content, at each position of a span."""
+    """`tokens` is the prompt with a large negative number, made from its content, at each position of a span.
+
+    `bidirectional` has the spans whose tokens see one another.
+    """
 
     def __init__(self, media: Sequence[Media], prompt: Sequence[int]) -> None:
         self._spans = [(int(each.start), np.array(each.embeddings, np.float32)) for each in media]
         self.tokens = list(prompt)
+        self.bidirectional = [range(m.start, m.start + len(m.embeddings)) for m in media if m.bidirectional]
         for each in media:
             count = len(each.embeddings)
-            digest = hashlib.blake2b(f"{count} {each.grid} ".encode() + each.key, digest_size=16).digest()
+            form = f"{count} {each.grid} {each.bidirectional} ".encode()
+            digest = hashlib.blake2b(form + each.key, digest_size=16).digest()
             self.tokens[each.start : each.start + count] = [-1 - int.from_bytes(digest)] * count
 
         grids = [(each.start, *each.grid) for each in media if each.grid]
@@ -32,6 +37,8 @@ class PromptMedia:
 
     def fill(self, chunk: Chunk) -> None:
         start, end = chunk.position, chunk.position + len(chunk.tokens)
+        if any(start in span for span in self.bidirectional):  # the scheduler has made it end with the span
+            chunk.causal = False
         if self._positions is not None:
             known = self._positions[:, start:end]
             chunk.rope_positions = np.tile(np.arange(start, end, dtype=np.int32) - self._saved, (3, 1))

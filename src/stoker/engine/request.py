@@ -80,13 +80,15 @@ class Media:
     """`embeddings` take the place of the prompt's tokens from `start`. `key` is a hash of all that they depend on.
 
     With a `grid` of height and width, row i has the rope positions (p, p + i // width, p + i % width), where p is the
-    next position, and what follows goes on from p + max(height, width).
+    next position, and what follows goes on from p + max(height, width). If `bidirectional`, each row attends to the
+    later rows too, so all are computed in one step.
     """
 
     start: int
     embeddings: Floats
     key: bytes
     grid: tuple[int, int] | None = None
+    bidirectional: bool = False
 
 
 class Group(NamedTuple):

@@ -32,7 +32,8 @@ class Sequence:
 
     Logits are needed from position `logits_from`, so no more than that can come from the cache. `marks` are the
     positions worth a snapshot, and so is its end if it is `resumable`. A token that is `awaited` is still being drawn,
-    but can be scheduled already.
+    but can be scheduled already. The tokens of a `bidirectional` span see one another, so a chunk that has any of them
+    has no others, and ends with the span. It may start within one, whose first tokens then come from the cache.
     """
 
     tokens: list[int]
@@ -46,6 +47,7 @@ class Sequence:
     salt: bytes = b""
     place: int = 0  # in line: the lowest goes first
     awaited: bool = False
+    bidirectional: list[range] = field(default_factory=list)  # in order
 
     @property
     def root(self) -> tuple[int, bytes]:
@@ -63,7 +65,16 @@ class Sequence:
     @property
     def due(self) -> int:
         """What it may compute in one step."""
-        return self.prefix.length - self.computed if self.prefix and self.prefix.leader is self else self.pending
+        due = self.prefix.length - self.computed if self.prefix and self.prefix.leader is self else self.pending
+        for span in self.bidirectional:
+            if self.computed < span.stop:
+                return min(due, (span.stop if self.computed in span else span.start) - self.computed)
+        return due
+
+    @property
+    def indivisible(self) -> bool:
+        """Whether it must compute all that is `due`, or nothing."""
+        return any(self.computed in span for span in self.bidirectional)
 
     @property
     def blocked(self) -> bool:
@@ -72,7 +83,8 @@ class Sequence:
     @property
     def reusable(self) -> int:
         last = len(self.tokens) - 1
-        return last if self.logits_from is None else min(self.logits_from, last)
+        most = last if self.logits_from is None else min(self.logits_from, last)
+        return next((span.start for span in self.bidirectional if most in span), most)
 
 
 class Scheduler:
@@ -309,9 +321,15 @@ class Scheduler:
         streams = any(count and each.logits_from is None for each, count in counts.items())
         budget = min(self.chunk, self.max_tokens - decoding, max(1, self.max_tokens // (4 if streams else 1)))
         # The oldest gets half, so that it is never starved; then short prompts go first.
-        counts[prefilling[0]] = min(prefilling[0].due, -(-budget // 2))
-        budget -= counts[prefilling[0]]
+        oldest = prefilling[0]
+        if oldest.indivisible:  # it may take more than the budget, and even the room of the youngest streams
+            for sequence in [each for each, count in counts.items() if count][self.max_tokens - oldest.due :]:
+                counts[sequence] = 0
+        counts[oldest] = oldest.due if oldest.indivisible else min(oldest.due, -(-budget // 2))
+        budget = max(0, budget - counts[oldest])
         for sequence in sorted(prefilling, key=lambda each: each.due - counts[each]):
+            if sequence.indivisible and sequence.due > budget:
+                continue
             more = min(budget, sequence.due - counts[sequence])
             counts[sequence] += more
             budget -= more

@@ -77,6 +77,7 @@ class ChoiceState(Sequence):
     def __init__(self, task: Task, index: int) -> None:
         super().__init__(list(task.media.tokens if task.media else task.prompt), task.adapter, salt=task.salt)
         self.task, self.index = task, index
+        self.bidirectional = task.media.bidirectional if task.media else []
         self.guesses: list[int] = []  # supposed to follow `tokens`, until they are retracted
         self.guide = Guide(task.rules, task.params.thinking_budget) if task.rules else None
         skip = task.params.skip_special_tokens

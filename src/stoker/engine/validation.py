@@ -43,6 +43,7 @@ class Limits:
     adapters: int = 0
     width: int = 0  # of an input embedding
     has_head: bool = True
+    step_tokens: int = 0
 
 
 class Checker:
@@ -148,6 +149,8 @@ def _check_media(request: Request, limits: Limits) -> None:
             raise RequestError("media need a hash of their content, as bytes", "media")
         if each.grid and (min(each.grid) < 1 or each.grid[0] * each.grid[1] != count):
             raise RequestError(f"a grid of {each.grid} does not hold {count} rows", "media")
+        if each.bidirectional and count > limits.step_tokens:
+            raise RequestError(f"{count} rows that see one another exceed a step of {limits.step_tokens}", "media")
         free = each.start + count
 
 

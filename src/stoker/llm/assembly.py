@@ -115,6 +115,7 @@ def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
         adapters=len(adapter_indexes(bundle.adapters.values())),
         width=program.body[0].outputs[0].width,
         has_head=bool(program.head),
+        step_tokens=placement.step_tokens,
     )
     try:
         check_params(SamplingParams(**bundle.checkpoint.generation), limits)

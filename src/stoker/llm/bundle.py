@@ -162,5 +162,5 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
     sized = quantize_program(stored, target, 1, report=not quiet, sizes_only=True) if target else stored
     folders = {name: adapter.folder for name, adapter in adapters.items()}
-    identity = Identity(config, checkpoint.path, folders, checkpoint.preset)
+    identity = Identity(config, checkpoint.path, folders, checkpoint.preset, checkpoint.projector)
     return Bundle(config, checkpoint, adapters, stored, sized, identity)

@@ -109,6 +109,9 @@ def _start_engine(bundle: Bundle, plan: Plan, progress: Progress) -> tuple[AnyEn
 def _usable_tower(bundle: Bundle, plan: Plan) -> TowerOutline | str:
     if isinstance(tower := bundle.tower, str):
         return tower
+    if tower.least_step_tokens > plan.placement.step_tokens:
+        need = f"--max-num-batched-tokens must be at least {tower.least_step_tokens}"
+        return f"{READS_ONLY_TEXT}, because it must compute an image's tokens in one step, for which {need}"
     tower_dtype(tower)  # a device that is missing is reported now, and not with the first image
     for adapter in bundle.adapters.values():
         adapter.refuse_vision("pass --text-only, or merge it with PEFT's merge_and_unload()")

@@ -17,7 +17,7 @@ def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, secon
     config, checkpoint = bundle.config, bundle.checkpoint
     yield "Model", f"{describe_model(bundle)}, loaded in {seconds:.1f} s"
     yield from describe_plan(bundle, plan)
-    if "vision_config" in checkpoint.config:
+    if checkpoint.has_tower:
         yield "Images", tower if isinstance(tower, str) else tower.describe()
     if config.draft and bundle.sized.head:
         yield "Draft", _describe_draft(bundle, plan.placement.memory.context)

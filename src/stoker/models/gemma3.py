@@ -10,9 +10,10 @@ from stoker.models.settings import Settings
 
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root, norm_offset=1.0, activation="hidden_activation")
+    x = decoder.embed(decoder.width**0.5)  # first, since back ends put an image's rows in the first output
     local = config.section("rope_parameters").section("sliding_attention")
     local_angles = decoder.angles(local.with_defaults(rope_theta=config.number("rope_local_base_freq")))
-    x, full_angles = decoder.embed(decoder.width**0.5), decoder.angles()
+    full_angles = decoder.angles()
     scale = config.number("query_pre_attn_scalar") ** -0.5
     for index in range(decoder.layers):
         layer = root / "model.layers" / index

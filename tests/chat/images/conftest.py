@@ -2,7 +2,7 @@ import pytest
 
 import stoker
 from stoker.chat.images.encoder import Encoder
-from tests.chat.images.towers import SETTINGS, save_qwen, save_smol
+from tests.chat.images.towers import SETTINGS, save_gemma, save_qwen, save_smol
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,11 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol(tmp_path_factory):
     return save_smol(tmp_path_factory.mktemp("smol"))
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    return save_gemma(tmp_path_factory.mktemp("gemma"))
 
 
 @pytest.fixture(scope="module")

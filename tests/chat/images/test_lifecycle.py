@@ -105,7 +105,12 @@ def test_text_only(qwen):
 
 @pytest.mark.parametrize(
     ("wrapper", "why"),
-    [("gemma3", "not run the vision tower of gemma3"), ("llama4", "of llama4"), ("qwen3_5", "no preprocessor_config")],
+    [
+        ("mistral3", "not run the vision tower of mistral3"),
+        ("llama4", "of llama4"),
+        ("qwen3_5", "no preprocessor_config"),
+        ("gemma3", "no preprocessor_config"),
+    ],
 )
 def test_a_tower_that_cannot_be_run(tmp_path, wrapper, why):
     model_type, tower = WRAPPED[wrapper]

@@ -15,9 +15,11 @@ import stoker
 from stoker.chat.images.encoder import Encoder, ProcessEncoder
 from stoker.chat.images.outline import outline_tower
 from stoker.checkpoint.open import open_checkpoint
+from stoker.checkpoint.tower import stored_tower
 from stoker.config import Config
+from stoker.errors import RequestError
 from stoker.models.settings import Settings
-from stoker.models.vision import TOWERS, find_tower
+from stoker.models.vision import TOWERS, tower_of
 from tests.chat.images.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
 from tests.support import shared
 from tests.tiny import TEMPLATE
@@ -45,13 +47,13 @@ def assert_matches(oracle, **settings):
     assert max(errors) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen", "smol"])
+@pytest.mark.parametrize("family", ["qwen", "smol", "gemma"])
 def test_logprobs_match(request, family):
     assert_matches(request.getfixturevalue(family))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen", "smol"])
+@pytest.mark.parametrize("family", ["qwen", "smol", "gemma"])
 def test_logprobs_match_on_the_torch_back_end(device, request, family):
     settings = {"backend": "torch", "device": device, "dtype": "float32", "vision_device": device}
     assert_matches(request.getfixturevalue(family), **settings)
@@ -79,6 +81,20 @@ def test_the_tower_with_a_gpus_kernels_and_types(qwen, monkeypatch, triton, dtyp
     error = np.linalg.norm(on_torch.encode(piece, lambda: None) - expected) / np.linalg.norm(expected)
     print(dtype, "relative error", error)
     assert error < tolerance
+
+
+def test_gemmas_results_do_not_depend_on_company_or_the_size_of_a_step(gemma):
+    with stoker.LLM(gemma.folder, **SETTINGS | {"max_num_batched_tokens": 512}) as llm:
+        alone = [llm.chat(each, **SAMPLING).choices for each in conversations()]
+    with stoker.LLM(gemma.folder, draft="ngram", **SETTINGS | {"max_num_batched_tokens": 36}) as llm:
+        assert [each.choices for each in llm.chat(list(conversations()), **SAMPLING)] == alone
+
+
+def test_gemma_refuses_images_that_do_not_fit_in_a_step(gemma):
+    with stoker.LLM(gemma.folder, **SETTINGS | {"max_num_batched_tokens": 35}) as llm:
+        assert llm.chat([question("Hello")], max_tokens=1).choices
+        with pytest.raises(RequestError, match="--max-num-batched-tokens must be at least 36"):
+            llm.chat(next(conversations()))
 
 
 def test_a_template_that_knows_no_images_gives_the_same_prompt(qwen, seeing, tmp_path):
@@ -148,7 +164,7 @@ def real():
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [(640, 480), (333, 1001), (2500, 2500), (3000, 17), (1, 1)])
 def test_smolvlm_gets_the_same_pixels_and_text_at_full_size(real, size):
-    tower, image = find_tower(open_checkpoint(str(real.folder))), picture(*size)
+    tower, image = tower_of(stored_tower(open_checkpoint(str(real.folder)))), picture(*size)
     layout = tower.lay_out(*size, UNLIMITED)
     expected = real.processor(images=[[image]], text="<image>", return_tensors="pt")
     assert layout.text == real.tokenizer.decode(expected["input_ids"][0])

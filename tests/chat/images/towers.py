@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -19,6 +20,7 @@ from tests.tiny import SHAPE, randomize, save_tokenizer
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SETTINGS = {"kv_cache_dtype": "f32", "max_num_batched_tokens": 48, "kv_cache_memory": 256 << 20}
 QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
 SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 
@@ -69,7 +71,7 @@ class Oracle:
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         parts = [part for each in messages if not isinstance(each["content"], str) for part in each["content"]]
         images = [part["image"] for part in parts if part["type"] == "image"]
-        if isinstance(self.processor, transformers.Idefics3Processor):
+        if isinstance(self.processor, transformers.ProcessorMixin):
             inputs = self.processor(images=[images], text=text, return_tensors="pt", add_special_tokens=False)
             return {name: inputs[name] for name in ("input_ids", "pixel_values")}
         # Qwen's whole processor needs torchvision, for video.
@@ -87,6 +89,8 @@ class Oracle:
         inputs["input_ids"] = ids = torch.tensor([prompt + choice.token_ids[:-1]])
         if "image_grid_thw" in inputs:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        if isinstance(self.processor, transformers.Gemma3Processor):  # or it would mask images as it does text
+            inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()
         with torch.no_grad():
             expected = self.model(**inputs).logits[0].float().log_softmax(-1).numpy()
         steps = [*enumerate(choice.logprobs, len(prompt) - 1), *enumerate((result.prompt_logprobs or ())[1:])]
@@ -94,10 +98,10 @@ class Oracle:
         return max(abs(logprob - expected[at, token]) for at, token, logprob in pairs)
 
 
-def save_qwen(folder, model_type="qwen3_5"):
+def save_qwen(folder, model_type="qwen3_5", sections=(4, 3, 1)):
     tokenizer = _tokenizer(folder, QWEN_TOKENS, template("".join(QWEN_TOKENS)))
     # Uneven sections, and a low theta, so that a frequency on the wrong axis would show.
-    rope = {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 3, 1]}
+    rope = {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [*sections]}
     text = SHAPE | SMALL[f"{model_type}_text"] | {"head_dim": 32, "rope_parameters": rope}
     tower = {"depth": 2, "hidden_size": 48, "intermediate_size": 52, "num_heads": 2, "out_hidden_size": 96}
     tower |= {"patch_size": 4, "num_position_embeddings": 36}
@@ -121,9 +125,24 @@ def save_smol(folder, model_type="idefics3"):
     return Oracle(folder, _save_model(folder, model_type, config), tokenizer, processor)
 
 
-def _tokenizer(folder, tokens, chat_template):
+def save_gemma(folder):
+    """An image's 36 tokens are more than a page, and more than the sliding window."""
+    tokens = ["<pad>", *GEMMA_TOKENS.values()]
+    tokenizer = _tokenizer(folder, tokens, template("<start_of_image>"), extra_special_tokens=GEMMA_TOKENS)
+    text = SHAPE | SMALL["gemma3_text"] | {"sliding_window": 24, "query_pre_attn_scalar": 32}
+    tower = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
+    tower |= {"image_size": 48, "patch_size": 4}
+    config = {"text_config": text, "vision_config": tower, "mm_tokens_per_image": 36}
+    config["image_token_index"] = tokenizer.vocab["<image_soft_token>"]
+    images = Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
+    processor = transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template, image_seq_length=36)
+    processor.save_pretrained(folder)
+    return Oracle(folder, _save_model(folder, "gemma3", config), tokenizer, processor)
+
+
+def _tokenizer(folder, tokens, chat_template, **options):
     save_tokenizer(folder)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **options)
     tokenizer.add_tokens(tokens, special_tokens=True)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)

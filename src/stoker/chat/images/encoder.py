@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from stoker.backends.cpu.loading import compute_pool
 from stoker.backends.cpu.rows import NativeRows
 from stoker.chat.images.outline import TowerOutline, state_of_files, tower_dtype
-from stoker.checkpoint.checkpoint import VISION
-from stoker.checkpoint.folder import open_folder
+from stoker.checkpoint.tower import reopen_tower
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.errors import EngineError, ModelError
 from stoker.graph.program import Program
@@ -31,11 +30,9 @@ class Encoder:
 
     def __init__(self, outline: TowerOutline) -> None:
         self._tower = tower = outline.tower
-        if state_of_files(outline.folder) != outline.files:
+        if state_of_files(outline.path) != outline.files:
             raise ModelError("the model's files have changed since it was loaded; load it again")
-        weights = open_folder(outline.folder, outline.config.model).weights
-        root = Module({name.removeprefix("model."): each for name, each in weights.items() if VISION.match(name)})
-        body, merger, self._places = tower.trace(root)
+        body, merger, self._places = tower.trace(Module(reopen_tower(outline.path, outline.model_config).weights))
         tokens = tower.largest_piece(outline.config.max_image_tokens)
         load = _on_torch(outline) if outline.on_torch else _on_native(outline)
         self._body, self._merger = load(body, tokens * tower.merge**2), load(merger, tokens)
@@ -45,7 +42,7 @@ class Encoder:
         pixels, places = self._tower.patches(piece)
         positions = np.vstack([np.zeros_like(places[0]), places])
         hidden = self._body([pixels, place_embeddings(self._places, places)], positions, check)
-        embeddings = self._merger([hidden.reshape(len(hidden) // self._tower.merge**2, -1)], None, check)
+        embeddings = self._merger([self._tower.merged(hidden)], None, check)
         if not np.isfinite(embeddings).all():
             raise EngineError("the vision tower's output is not finite, so its weights are probably corrupt")
         return embeddings

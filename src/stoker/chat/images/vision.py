@@ -122,9 +122,9 @@ class Vision:
         return self._placed(shown, [found[each.key] for each in shown.pictures])
 
     def _placed(self, shown: Shown, encoded: Sequence[Sequence[Floats]]) -> list[Media]:
-        starts = iter(shown.starts)
+        starts, spatial, both_ways = iter(shown.starts), self.tower.spatial, self.tower.bidirectional
         return [
-            Media(next(starts), rows, b"%b%d" % (each.key, index), each.layout.grid if self.tower.spatial else None)
+            Media(next(starts), rows, b"%b%d" % (each.key, index), each.layout.grid if spatial else None, both_ways)
             for each, pieces in zip(shown.pictures, encoded, strict=True)
             for index, rows in enumerate(pieces)
         ]
@@ -179,7 +179,12 @@ class _Encoded:
 class PromptImages:
     """Reads them, and raises RequestError. In its `conversation`, only their markers are left."""
 
-    def __init__(self, vision: Vision, conversation: Conversation, salt: bytes) -> None:
+    def __init__(self, vision: Vision, conversation: Conversation, tokenizer: Tokenizer, salt: bytes) -> None:
+        tower, known = vision.tower, tokenizer.added_tokens
+        self._token = tower.token if tower.token in known else tower.stand_in
+        if self._token not in known:
+            raise RequestError(f"the model's vocabulary lacks {tower.token}, which its vision tower needs", "messages")
+        self._token_id = known[self._token]
         self._vision, self._reader, self._salt = vision, Reader(vision.config), salt
         self._pictures: dict[str, Picture] = {}
         self.conversation = take_images(conversation, self._take)
@@ -191,21 +196,21 @@ class PromptImages:
         for marker in MARKER.finditer(rendered):
             if picture := self._pictures.get(marker[0]):
                 text, at = rendered[at : marker.start()], marker.end()
-                before, token, after = text.rpartition(tower.token)
+                before, token, after = text.rpartition(tower.in_template)
                 before, after = (before, after) if token else (text + tower.frame[0], tower.frame[1])
-                pieces += before, picture.layout.text, after
+                pieces += before, picture.layout.text.replace(tower.token, self._token), after
         return "".join((*pieces, rendered[at:]))
 
-    def submitting(self, rendered: str, tokens: Sequence[int], tokenizer: Tokenizer) -> Submitting | None:
+    def submitting(self, rendered: str, tokens: Sequence[int]) -> Submitting | None:
         """`tokens` are those of `spell(rendered)`."""
         if not self._pictures:
             return None
-        markers, token = MARKER.findall(rendered), self._vision.tower.token
+        markers, token = MARKER.findall(rendered), self._token
         if set(markers) != self._pictures.keys():
             raise RequestError("the chat template leaves out one of the images", "messages")
         pictures = [self._pictures[each] for each in markers]
         ends = np.cumsum([0, *(each.layout.piece_tokens for each in pictures for _ in range(each.layout.pieces))])
-        places = np.flatnonzero(np.asarray(tokens) == tokenizer.added_tokens.get(token, -1))
+        places = np.flatnonzero(np.asarray(tokens) == self._token_id)
         if len(places) != ends[-1]:
             raise RequestError(
                 f"the prompt has {len(places)} {token} tokens, but its images take {ends[-1]}", "messages"

@@ -10,6 +10,7 @@ from stoker.checkpoint.weight import Weight
 
 ROPE_DIVISORS = "rope_freqs.weight"
 DRAFT_LAYERS = "mtp_num_hidden_layers"
+_SECTIONS = "rope.dimension_sections"  # how many frequencies turn with an image's time, rows and columns
 
 YARN_SETTINGS = {
     "yarn_beta_fast": "beta_fast",
@@ -54,6 +55,9 @@ def translate_config(
             "llama_4_scaling_beta": strength,
             "original_max_position_embeddings": period or config["max_position_embeddings"],
         }
+    if _SECTIONS in architecture.fixed_keys and (array := metadata.get(f"{prefix}.{_SECTIONS}", Array)):
+        sections = metadata.numbers(f"{prefix}.{_SECTIONS}", array.count).tolist()
+        (config["rope_scaling"] or config["rope_parameters"])["mrope_section"] = sections
     if ROPE_DIVISORS in stored:
         config["rope_frequency_divisors"] = _divisors(metadata, stored[ROPE_DIVISORS], int(rotated) // 2)
     return config

@@ -20,7 +20,7 @@ _HONOURED = """
     rope.dimension_count rope.scale_linear rope.scaling.type rope.scaling.factor rope.scaling.attn_factor
     rope.scaling.original_context_length rope.scaling.yarn_log_multiplier rope.scaling.yarn_ext_factor
     rope.scaling.yarn_attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate
-    tokenizer.chat_template tokenizer.chat_template.tool_use
+    rope.dimension_sections tokenizer.chat_template tokenizer.chat_template.tool_use
     tokenizer.ggml.model tokenizer.ggml.pre tokenizer.ggml.tokens tokenizer.ggml.token_type
     tokenizer.ggml.scores tokenizer.ggml.merges tokenizer.ggml.add_bos_token tokenizer.ggml.add_eos_token
     tokenizer.ggml.add_space_prefix tokenizer.ggml.normalizer.nfc tokenizer.ggml.bos_token_id
@@ -52,7 +52,7 @@ _INERT = """
 # For images, for filling in the middle, for tidying decoded text, for templates that no request can name, or for
 # kinds of tokenizer that are refused.
 _UNUSED_FEATURES = """
-    rope.dimension_sections n_deepstack_layers deepstack_mapping
+    n_deepstack_layers deepstack_mapping
     tokenizer.ggml.fim_pre_token_id tokenizer.ggml.fim_suf_token_id tokenizer.ggml.fim_mid_token_id
     tokenizer.ggml.prefix_token_id tokenizer.ggml.suffix_token_id tokenizer.ggml.middle_token_id
     tokenizer.ggml.token_type_count tokenizer.ggml.seperator_token_id tokenizer.ggml.cls_token_id

@@ -19,7 +19,7 @@ from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.transforms import Config
 from stoker.checkpoint.hollow import hollow
-from stoker.checkpoint.selection import gguf_parts
+from stoker.checkpoint.selection import find_projector, gguf_parts
 from stoker.checkpoint.sentence import Embedding, Pooling
 from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
@@ -98,8 +98,10 @@ def _with_scales(file: File, stored: Mapping[str, Weight]) -> dict[str, Weight]:
     return weights
 
 
-def open_gguf(path: Path, name: str, headers_only: bool = False, template: str | None = None) -> Checkpoint:
-    """`template` is for a file that has no chat template."""
+def open_gguf(
+    path: Path, name: str, headers_only: bool = False, template: str | None = None, projector: Path | None = None
+) -> Checkpoint:
+    """`template` is for a file that has none. Unless a `projector` is given, it has the one beside it, if any."""
     headers = _read_parts(path)
     metadata = headers[0].metadata
     if template and not metadata.values.get("tokenizer.chat_template"):
@@ -130,6 +132,7 @@ def open_gguf(path: Path, name: str, headers_only: bool = False, template: str |
         decisions=metadata.get(DECISIONS_KEY, str),
         embedding=_embedding(metadata, f"{prefix}.pooling_type"),
         ignored_keys=ignored_keys,
+        projector=projector or find_projector(file.path),
     )
 
 

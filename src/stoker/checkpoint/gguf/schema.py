@@ -56,7 +56,7 @@ class Architecture:
     """A file is read as `model_type`, or as `with_experts` if it has any. `also_stores` lists other model types.
 
     `implied` gives the settings that llama.cpp builds in and GGUF has no key for, from those that it has.
-    `fixed_keys` are needed by llama.cpp and tell us nothing. `refused_keys` ask for what we do not compute,
+    `fixed_keys` are needed by llama.cpp, and always written so. `refused_keys` ask for what we do not compute,
     but at the values listed.
     """
 

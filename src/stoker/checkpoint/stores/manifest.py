@@ -63,7 +63,7 @@ class Manifest:
     ignored: tuple[str, ...]
 
     def open(self, name: str, headers_only: bool = False) -> Checkpoint:
-        own = open_gguf(self.weights, name, headers_only, self.preset.template)
+        own = open_gguf(self.weights, name, headers_only, self.preset.template, self.projector)
         generation = {**own.generation, **sampling_defaults(self.preset.params, name)}
         return replace(own, generation=generation, preset=self.preset, ignored_keys=own.ignored_keys + self.ignored)
 

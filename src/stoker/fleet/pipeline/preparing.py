@@ -17,6 +17,7 @@ from stoker.graph.program import Program
 from stoker.llm.bundle import open_reward
 from stoker.models import trace
 from stoker.tools.bench.quality import measure_quality
+from stoker.tools.quantize.projector import plan_projector
 from stoker.tools.quantize.run import quantize_model
 
 log = logging.getLogger("stoker")
@@ -106,8 +107,10 @@ def _locate_with_base(source: str, allowed: Allowed, token: str | None) -> tuple
 def _why_keep(checkpoint: Checkpoint, program: Program) -> str | None:
     if (stored := program.weight_bytes().most_common(1)[0][0]) not in _FLOATS:
         return f"it is {stored} already"
-    if "vision_config" in checkpoint.config:
-        return "a GGUF file would lack its vision tower"
+    try:
+        plan_projector(checkpoint)
+    except ModelError as error:
+        return f"a GGUF file would lack its vision tower ({error})"
     if files_of(checkpoint.path).keys() & {selection.DECISION_SETTINGS, selection.POINTER_HEAD}:
         return "its decisions were calibrated on these weights"
     return None

@@ -10,7 +10,8 @@ from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.settings import Settings
-from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, linear, norm
+from stoker.models.vision.siglip import siglip
+from stoker.models.vision.tower import ImageGrid, Tower, Traced
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,13 +30,13 @@ _DEFAULTS = {
 
 
 class Idefics3(Tower):
-    token = "<image>"
+    token = in_template = "<image>"
 
     def __init__(self, config: Settings, processor: Settings) -> None:
         super().__init__(config, processor, _LANCZOS)
         self.config = self.config.with_defaults(**_DEFAULTS)
         self.patch, self.merge = self.config.integer("patch_size"), config.integer("scale_factor", 2)
-        self._edge = min(processor.section("size").integer("longest_edge", 4 * 364), _LONGEST_EDGE)
+        self.longest_edge = min(processor.section("size").integer("longest_edge", 4 * 364), _LONGEST_EDGE)
         self._tile = processor.section("max_image_size").integer("longest_edge", 364)
         self._splits = processor.flag("do_image_splitting", True)
         self._side = self.config.integer("image_size") // self.patch
@@ -44,7 +45,7 @@ class Idefics3(Tower):
 
     def lay_out(self, width: int, height: int, most_tokens: int) -> ImageGrid:
         """The longest edge loses a tile at a time until the image fits, but one tile is the least."""
-        for edge in (self._edge, *range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)):
+        for edge in (self.longest_edge, *range((self.longest_edge - 1) // self._tile * self._tile, 0, -self._tile)):
             layout = self._lay_out(width, height, edge)
             if layout.pieces * layout.piece_tokens <= most_tokens:
                 break
@@ -62,29 +63,11 @@ class Idefics3(Tower):
         yield np.asarray(self._resized(image, [(tile, tile)]))
 
     def trace(self, root: Module) -> Traced:
-        ops, config, tower = Ops(), self.config, root / "vision_model"
-        width, epsilon = config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6)
-        head_size = self._head_size(config.integer("num_attention_heads"))
-        activation = config.choice("hidden_act", ACTIVATIONS, "gelu_pytorch_tanh")
-        patches = tower / "embeddings.patch_embedding"
-        x = embed_patches(ops, patches, patches.floats("weight", width, 3, self.patch, self.patch))
-        for index in range(config.integer("num_hidden_layers")):
-            layer = tower / "encoder.layers" / index
-            qkv = ((layer / f"self_attn.{name}_proj").projection(width, width, bias=True) for name in "qkv")
-            q, k, v = ops.linears(norm(ops, x, layer / "layer_norm1", epsilon), *qkv)
-            mixed = ops.encoder_attention(q, k, v, head_size, head_size**-0.5)
-            x = ops.add(x, linear(ops, mixed, layer / "self_attn.out_proj", width))
-            normed = norm(ops, x, layer / "layer_norm2", epsilon)
-            inner = ops.activate(
-                linear(ops, normed, layer / "mlp.fc1", config.integer("intermediate_size")), activation
-            )
-            x = ops.add(x, linear(ops, inner, layer / "mlp.fc2", width))
-        body = ops.finish_encoder(norm(ops, x, tower / "post_layernorm", epsilon), 0)
-
-        ops, block = Ops(), width * self.merge**2
+        body, places = siglip(self.config, root / "vision_model")
+        ops, block = Ops(), self.config.integer("hidden_size") * self.merge**2
         projection = (root / "connector.modality_projection.proj").projection(self.text_width, block)
         merger = ops.finish_encoder(ops.linear(ops.input(block), projection), 0)
-        return Traced(body, merger, tower.floats("embeddings.position_embedding.weight", self._side**2, width))
+        return Traced(body, merger, places)
 
     def _lay_out(self, width: int, height: int, edge: int) -> ImageGrid:
         scaled = _with_long_side(width, height, edge, 2)

@@ -9,10 +9,9 @@ from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.rope import rope_settings, rotary
 from stoker.models.settings import Settings
-from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, linear, norm
+from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, head_size_of, linear, norm
 
 _BICUBIC = 3
-_EPSILON = 1e-6
 _MOST_ELONGATED = 200
 _DEFAULTS = {
     "depth": 27,
@@ -27,9 +26,10 @@ _DEFAULTS = {
 
 
 class Qwen(Tower):
-    token = "<|image_pad|>"
+    token = in_template = "<|image_pad|>"
     frame = ("<|vision_start|>", "<|vision_end|>")
     spatial = True
+    epsilon = 1e-6
 
     def __init__(self, config: Settings, processor: Settings) -> None:
         super().__init__(config, processor, _BICUBIC)
@@ -63,7 +63,8 @@ class Qwen(Tower):
 
     def trace(self, root: Module) -> Traced:
         ops, config, tower = Ops(), self.config, root / "visual"
-        width, head_size = config.integer("hidden_size"), self._head_size(config.integer("num_heads"))
+        width = config.integer("hidden_size")
+        head_size = head_size_of(width, config.integer("num_heads"))
         activation = config.choice("hidden_act", ACTIVATIONS, "gelu_pytorch_tanh")
         patches, frames = tower / "patch_embed.proj", config.integer("temporal_patch_size")
         # A still image is the same in each frame, so their kernels can be added up.
@@ -75,14 +76,14 @@ class Qwen(Tower):
             block = tower / "blocks" / index
             fused = (block / "attn.qkv").projection(3 * width, width, bias=True)
             qkv = map(fused.take, np.arange(3 * width).reshape(3, width))
-            q, k, v = ops.linears(norm(ops, x, block / "norm1", _EPSILON), *qkv)
+            q, k, v = ops.linears(norm(ops, x, block / "norm1", self.epsilon), *qkv)
             q, k = (ops.rope(each, angles, head_size) for each in (q, k))
             mixed = ops.encoder_attention(q, k, v, head_size, head_size**-0.5)
             x = ops.add(x, linear(ops, mixed, block / "attn.proj", width))
-            normed = norm(ops, x, block / "norm2", _EPSILON)
+            normed = norm(ops, x, block / "norm2", self.epsilon)
             inner = linear(ops, normed, block / "mlp.linear_fc1", config.integer("intermediate_size"))
             x = ops.add(x, linear(ops, ops.activate(inner, activation), block / "mlp.linear_fc2", width))
-        body = ops.finish_encoder(norm(ops, x, tower / "merger.norm", _EPSILON), 0)
+        body = ops.finish_encoder(norm(ops, x, tower / "merger.norm", self.epsilon), 0)
 
         ops, merged = Ops(), width * self.merge**2
         inner = ops.activate(linear(ops, ops.input(merged), tower / "merger.linear_fc1", merged), "gelu")

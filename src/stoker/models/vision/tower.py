@@ -49,11 +49,18 @@ class Traced(NamedTuple):
 
 
 class Tower(ABC):
-    """A template writes `token`, within `frame`, for an image. If `spatial`, rope gives its tokens rows and columns."""
+    """A template writes `in_template`, within `frame`, for an image, whose places in a prompt then hold `token`.
+
+    They hold `stand_in` if the vocabulary lacks that. If `spatial`, rope gives them rows and columns. If
+    `bidirectional`, the text model lets those of one piece see one another.
+    """
 
     token: str
+    stand_in = ""
+    in_template: str
     frame = ("", "")
     spatial = False
+    bidirectional = False
     patch: int
     merge: int
 
@@ -64,12 +71,14 @@ class Tower(ABC):
         if self.resample >= _FILTERS or not processor.flag("do_resize", True):
             raise ModelError("its image processor must resize, with one of Pillow's filters")
         scale = processor.number("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0
-        self._levels: Floats = (np.arange(256) * scale).astype(np.float32)[:, None].repeat(3, 1)  # [byte, channel]
+        mean, deviation = np.zeros(3, np.float32), np.ones(3, np.float32)
         if processor.flag("do_normalize", True):
             mean, deviation = (_per_channel(processor, name) for name in ("image_mean", "image_std"))
             if not deviation.all():
                 raise ModelError("its image processor's image_std must not be 0")
-            self._levels = (self._levels - mean) / deviation
+        scaled = (np.arange(256) * scale).astype(np.float32)
+        self._levels: Floats = (scaled[:, None] - mean) / deviation  # [byte, channel]
+        self.mean, self.deviation = (each / np.float32(255 * scale) for each in (mean, deviation))  # as white is 1
 
     @abstractmethod
     def lay_out(self, width: int, height: int, most_tokens: int) -> ImageGrid:
@@ -95,6 +104,10 @@ class Tower(ABC):
         cut = piece[: rows * size, : columns * size].reshape(rows, size, columns, size, 3)[places[0], :, places[1]]
         return self._levels[cut, np.arange(3)].transpose(0, 3, 1, 2).reshape(len(cut), -1), places
 
+    def merged(self, hidden: Floats) -> Floats:
+        """The merger's input: a row for each block of the body's rows."""
+        return hidden.reshape(len(hidden) // self.merge**2, -1)
+
     def activation_bytes(self, most_tokens: int) -> int:
         """An upper bound, from the settings alone."""
         width, inner = self.config.integer("hidden_size"), self.config.integer("intermediate_size")
@@ -105,10 +118,11 @@ class Tower(ABC):
             image = image.resize(size, self.resample)
         return image
 
-    def _head_size(self, heads: int) -> int:
-        if (width := self.config.integer("hidden_size")) % heads:
-            raise ModelError(f"a vision tower {width} wide cannot have {heads} heads")
-        return width // heads
+
+def head_size_of(width: int, heads: int) -> int:
+    if width % heads:
+        raise ModelError(f"a vision tower {width} wide cannot have {heads} heads")
+    return width // heads
 
 
 def embed_patches(ops: Ops, module: Module, kernel: Floats) -> Value:

@@ -17,7 +17,7 @@ from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.quantize import Target, target_format
-from stoker.checkpoint.selection import gguf_parts
+from stoker.checkpoint.selection import files_of, own_projector
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
 from stoker.config import Config
@@ -42,6 +42,7 @@ from stoker.tools.quantize.metadata import (
     resolved_settings,
     rope_divisors,
 )
+from stoker.tools.quantize.projector import Projector, plan_projector
 from stoker.tools.quantize.tensors import Part, choose_encoding, gguf_tensors, takes_scale
 from stoker.tools.quantize.writer import Writer, atomic_file
 
@@ -105,7 +106,7 @@ def quantize_model(
     _check_output(output, checkpoint, calibration)
     if read_pointer_head(checkpoint.path):
         raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
-    tokenizer = checkpoint.load_tokenizer()
+    projector, tokenizer = _projector(checkpoint, own_projector(output), calibration), checkpoint.load_tokenizer()
     runs = []
     if calibration and target.uses_importance:
         target = replace(target, calibrated=True)
@@ -119,6 +120,8 @@ def quantize_model(
             require_same_tokenizer(tokenizer, written.load_tokenizer())
             importance = calibrate(config, _to_calibrate(program, target, threads), runs, progress) if runs else {}
             writer.write_matrices(draft, importance, threads, progress)
+            if projector:
+                log.info("Wrote %s, %s", own_projector(output), human(projector.write(own_projector(output))))
     except ModelError as error:
         raise ModelError(f"cannot convert {checkpoint.name}: {error}") from None
     sizes: Counter[str] = Counter()
@@ -126,6 +129,19 @@ def quantize_model(
         sizes[weight.format.name] += weight.nbytes
     parts = ", ".join(f"{name} {human(size)}" for name, size in sizes.most_common())
     log.info("Wrote %s, %s: %s", output, human(writer.layout.size), parts)
+
+
+def _projector(checkpoint: Checkpoint, output: Path, calibration: Path | None) -> Projector | None:
+    try:
+        projector = plan_projector(checkpoint)
+    except ModelError as error:
+        log.warning("The vision tower is left out, because %s.", error)
+        projector = None
+    if projector:
+        _check_output(output, checkpoint, calibration)
+    elif os.path.exists(output):
+        log.warning("%s is not this model's projector, but will be taken for it unless it is removed.", output)
+    return projector
 
 
 def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None) -> None:
@@ -137,7 +153,7 @@ def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None
     if source.is_dir():
         inputs = [file for file in source.iterdir() if file.suffix != ".gguf"]
     else:
-        inputs = [source.with_name(part) for part in gguf_parts(source.name)]
+        inputs = [*files_of(source).values()]
     if any(
         file and file.exists() and file.samefile(output) for file in (*inputs, calibration and calibration.expanduser())
     ):

@@ -1,0 +1,260 @@
+"""Images from GGUF: projectors as llama.cpp's converter writes them, and as `stoker quantize` does."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+from huggingface_hub import snapshot_download
+
+import stoker
+from stoker.chat.images.encoder import Encoder
+from stoker.chat.images.outline import outline_tower
+from stoker.checkpoint.gguf.model import open_gguf
+from stoker.checkpoint.identity import Identity, find_identity
+from stoker.checkpoint.open import open_checkpoint
+from stoker.checkpoint.selection import files_of, find_projector
+from stoker.config import Config
+from stoker.errors import ConfigError, RequestError
+from stoker.fleet.pipeline.preparing import validate
+from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_qwen
+from tests.support import llama_cpp
+from tests.tools.quantize.samples import convert
+
+FAMILIES = ["qwen", "smol", "gemma"]
+SAMPLING = {"max_tokens": 4, "logprobs": 5, "temperature": 0, "ignore_eos": True}
+_SIGLIP = {"embedding_length": 32, "feed_forward_length": 40}
+# By hand, after llama.cpp's converter.
+PUBLISHED = {
+    "qwen": ("qwen3vl_merger", {"embedding_length": 48, "image_size": 24, "spatial_merge_size": 2}),
+    "smol": ("idefics3", _SIGLIP | {"image_size": 32, "projector.scale_factor": 2, "preproc_image_size": 96}),
+    "gemma": ("gemma3", _SIGLIP | {"image_size": 48, "projector.scale_factor": 2}),
+}
+_MERGER = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory, smol, gemma):
+    """Each family's oracle, and its GGUF file. llama.cpp can only have rope's axes take turns."""
+    qwen = save_qwen(tmp_path_factory.mktemp("even"), sections=(3, 3, 2))
+    return {
+        name: (oracle, convert(oracle.folder, "q8_0", tmp_path_factory.mktemp("pair") / "model.gguf"))
+        for name, oracle in zip(FAMILIES, (qwen, smol, gemma), strict=True)
+    }
+
+
+def alone(model, folder, name="model.gguf"):
+    folder.mkdir(exist_ok=True)
+    return Path(shutil.copy(model, folder / name))
+
+
+def published_tensors(oracle):
+    """Named by the `gguf` package's own table."""
+    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2), {}
+    for name, values in safetensors.numpy.load_file(oracle.folder / "model.safetensors").items():
+        name = name.replace("model.visual.", "visual.").replace("projection_weight", "projection.weight")
+        name = name.replace("vision_tower.vision_model.", "vision_tower.").replace("_tower.", "_tower.vision_model.")
+        module, _, role = name.rpartition(".")
+        if module := _MERGER.get(module) or table.get_name(module):
+            tensors[f"{module}.{role}"] = values + 1 if module == "mm.soft_emb_norm" else values
+    if (kernel := tensors["v.patch_embd.weight"]).ndim == 5:
+        tensors["v.patch_embd.weight"], tensors["v.patch_embd.weight.1"] = kernel[:, :, 0], kernel[:, :, 1]
+    return tensors
+
+
+def publish(path, family, oracle, tensors=None, **changes):
+    (kind, sizes), writer = PUBLISHED[family], gguf.GGUFWriter(path, changes.pop("architecture", "clip"))
+    writer.add_clip_projector_type(changes.pop("kind", kind))
+    writer.add_vision_use_gelu(changes.pop("gelu", True))
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    images = getattr(oracle.processor, "image_processor", oracle.processor)
+    writer.add_vision_image_mean(list(images.image_mean))
+    writer.add_vision_image_std(list(images.image_std))
+    for key, value in (sizes | {"block_count": 2, "attention.head_count": 2, "patch_size": 4} | changes).items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    for name, values in (tensors or published_tensors(oracle)).items():
+        writer.add_tensor(name, np.ascontiguousarray(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def embeddings(checkpoint):
+    """The image is within the sizes that Qwen takes as they are, by its own settings and by the usual ones."""
+    outline = outline_tower(Config(model="m", max_image_tokens=112), checkpoint)
+    assert not isinstance(outline, str), outline
+    image, encoder = picture(64, 112), Encoder(outline)
+    layout = outline.tower.lay_out(*image.size, 112)
+    return np.concatenate([encoder.encode(piece, lambda: None) for piece in outline.tower.pieces(image, layout)])
+
+
+def assert_same_tower(checkpoint, oracle):
+    expected = embeddings(open_checkpoint(str(oracle.folder)))
+    np.testing.assert_allclose(embeddings(checkpoint), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_published_projector_is_the_same_tower(pairs, tmp_path, family):
+    oracle, model = pairs[family]
+    tensors = published_tensors(oracle) | {"a.conv1d.1.weight": np.ones(4, np.float32)}  # audio may share the file
+    publish(tmp_path / "mmproj-F16.gguf", family, oracle, tensors)
+    assert_same_tower(open_checkpoint(str(alone(model, tmp_path, "Tiny-Q8_0.gguf"))), oracle)
+
+
+@pytest.mark.parametrize("family", ["smol", "gemma"])
+def test_older_files_have_up_and_down_swapped(pairs, tmp_path, family):
+    oracle, model = pairs[family]
+    tensors = {
+        name.replace("ffn_up", "ffn_down") if "ffn_up" in name else name.replace("ffn_down", "ffn_up"): values
+        for name, values in published_tensors(oracle).items()
+    }
+    assert_same_tower(open_gguf(model, "m", projector=publish(tmp_path / "blob", family, oracle, tensors)), oracle)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantize_writes_the_tensors_that_the_converter_does(pairs, family):
+    oracle, model = pairs[family]
+    written = {each.name: each.data for each in gguf.GGUFReader(model.with_name("mmproj-model.gguf")).tensors}
+    expected = published_tensors(oracle)
+    assert written.keys() == expected.keys()
+    assert all(np.array_equal(written[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_pair_answers_as_its_folder_does_at_the_same_quantisation(pairs, family):
+    oracle, model = pairs[family]
+    messages = [question(picture(70, 41), "And", picture(300, 170, 1), "these?")]
+    with stoker.LLM(model, **SETTINGS) as ours, stoker.LLM(oracle.folder, quant="q8_0", **SETTINGS) as source:
+        got, expected = ours.chat(messages, **SAMPLING), source.chat(messages, **SAMPLING)
+    assert (got.prompt_token_ids, got.choices[0].token_ids) == (
+        expected.prompt_token_ids,
+        expected.choices[0].token_ids,
+    )
+    logprobs = [[step.logprob for step in each.choices[0].logprobs] for each in (got, expected)]
+    np.testing.assert_allclose(*logprobs, atol=0.05)
+
+
+def test_a_pair_is_quantised_again_with_its_projector(pairs, tmp_path):
+    oracle, model = pairs["qwen"]
+    assert_same_tower(open_checkpoint(str(convert(model, "q4_0", tmp_path / "less.gguf"))), oracle)
+    with pytest.raises(ConfigError, match="is one of the inputs"):
+        convert(model, "q4_0", model.with_name("mmproj-model.gguf"))
+
+
+def test_gemmas_vocabulary_need_not_have_the_image_token(pairs, tmp_path):
+    model = pairs["gemma"][1]
+    (without := tmp_path / "model.gguf").write_bytes(model.read_bytes().replace(b"<image_soft_", b"<other_soft_"))
+    shutil.copy(model.with_name("mmproj-model.gguf"), tmp_path)
+    messages = [question("<pad>", picture(20, 30))]
+    with stoker.LLM(model, **SETTINGS) as whole, stoker.LLM(without, **SETTINGS) as cut:
+        assert cut.chat(messages, **SAMPLING).choices == whole.chat(messages, **SAMPLING).choices
+
+
+def test_a_projector_of_the_wrong_width_leaves_a_text_model(pairs, tmp_path, caplog):
+    oracle, model = pairs["smol"]
+    tensors = published_tensors(oracle)
+    tensors["mm.model.fc.weight"] = tensors["mm.model.fc.weight"][:64]
+    publish(tmp_path / "mmproj-model.gguf", "smol", oracle, tensors)
+    why = "mmproj-model.gguf: is another model's projector: its width is 64, and the model's 96"
+    with caplog.at_level("INFO", "stoker"), stoker.LLM(alone(model, tmp_path), **SETTINGS) as llm:
+        assert caplog.text.count(why) == 1 and llm.chat([question("Hello")], max_tokens=1).choices
+        with pytest.raises(RequestError, match=why):
+            llm.chat([question(picture(8, 8))])
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"kind": "gemma4v"}, "unsupported kind gemma4v; supported: gemma3, "),
+        ({"architecture": "llama"}, "is not a projector"),
+        ({"gelu": False}, "does not set clip.use_gelu"),
+        ({"patch_size": 0}, "clip.vision.patch_size has an impossible value, 0"),
+        ({"added": "v.pre_ln.weight"}, "tensor v.pre_ln.weight has no place"),
+        ({"dropped": "mm.model.fc.weight"}, "lacks tensor mm.model.fc.weight"),
+        ({"model": "gemma"}, "it is of the kind idefics3, and the model is gemma3_text"),
+        ({"cut": 100}, "is truncated"),
+    ],
+)
+def test_a_bad_projector_gets_one_line(pairs, tmp_path, changes, why):
+    changes, oracle = dict(changes), pairs["smol"][0]
+    model, cut, tensors = pairs[changes.pop("model", "smol")][1], changes.pop("cut", 0), published_tensors(oracle)
+    tensors.pop(changes.pop("dropped", None), None)
+    if added := changes.pop("added", None):
+        tensors[added] = np.ones(32, np.float32)
+    path = publish(tmp_path / "blob", "smol", oracle, tensors, **changes)
+    path.write_bytes(path.read_bytes()[: -cut or None])
+    said = outline_tower(Config(model="m"), open_gguf(model, "m", projector=path))
+    assert f"{path}: " in said and why in said and "\n" not in said
+
+
+def test_a_projector_is_found_beside_the_model_or_above_its_quantisations_folder(tmp_path):
+    for name in ("mmproj-F16.gguf", "Q8_0/Tiny-Q8_0.gguf", "Tiny-Q4_0.gguf", "old/Tiny-Q5_0.gguf", "notes.jinja"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    found = [find_projector(tmp_path / name) for name in ("Q8_0/Tiny-Q8_0.gguf", "Tiny-Q4_0.gguf")]
+    assert found == [tmp_path / "mmproj-F16.gguf"] * 2
+    assert not find_projector(tmp_path / "old/Tiny-Q5_0.gguf") and not find_projector(tmp_path / "notes.jinja")
+
+
+def test_the_identity_covers_the_projector(pairs, tmp_path):
+    oracle, model = pairs["smol"]
+    config = Config(model=str(model := alone(model, tmp_path)))
+    blob = publish(tmp_path / "blob", "smol", oracle)
+    without, given = find_identity(config), Identity(config, model, {}, blob).digest
+    shutil.copy(blob, beside := tmp_path / "mmproj-model.gguf")
+    assert without != given == find_identity(config)
+    publish(beside, "smol", oracle, preproc_image_size=64)
+    assert find_identity(config) not in (without, given)
+
+
+def test_the_fleet_quantises_a_vision_model_unless_its_tower_would_be_lost(pairs, tmp_path, caplog):
+    def quant_of(folder):
+        unset = dict.fromkeys(("reward", "allowed", "token", "quant"))
+        given = {"own_reward": False, "default_quant": "q4_k", "tokens": 64, "has_formatter": False}
+        return validate(model=str(folder), **unset, **given).quant
+
+    oracle, model = pairs["smol"]
+    assert quant_of(oracle.folder) == "q4_k" and [*files_of(model)] == ["model.gguf", "mmproj-model.gguf"]
+    path = shutil.copytree(oracle.folder, tmp_path / "exact") / "config.json"
+    (config := json.loads(path.read_text()))["vision_config"]["hidden_act"] = "gelu"
+    path.write_text(json.dumps(config))
+    assert quant_of(path.parent) is None
+    assert [*files_of(convert(path.parent, "q8_0", tmp_path / "text.gguf"))] == ["text.gguf"]
+    assert "The vision tower is left out, because GGUF has no way to state its vision tower's hidden_act" in caplog.text
+
+
+def llama_cpp_reply(model, image, prompt, tokens, *options):
+    image.save(path := model.with_name("image.png"))
+    command = [llama_cpp("llama-mtmd-cli"), "-m", model, "--mmproj", find_projector(model), "--image", path]
+    command += ["-p", prompt, "-n", str(tokens), "--temp", "0", "-t", "2", "-c", "1024", "--no-warmup", *options]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.strip(), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_reads_the_pair(pairs, family):
+    _, log = llama_cpp_reply(pairs[family][1], picture(32, 32), "What?", 2, "--chat-template", "chatml")
+    assert "image decoded" in log
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_from_a_pair_as_from_its_folder(tmp_path):
+    folder = snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"])
+    model, image = convert(folder, "q8_0", tmp_path / "smolvlm.gguf"), picture(300, 280)
+    image.paste("white", (0, 0, 300, 280))
+    image.paste("red", (70, 60, 230, 220))
+    replies = []
+    for source in (folder, model):
+        with stoker.LLM(source, max_image_tokens=64) as llm:
+            replies.append(llm.chat([question(image, "What colour is the square?")], max_tokens=8, temperature=0))
+    print([each.text for each in replies])
+    assert replies[0].prompt_token_ids == replies[1].prompt_token_ids
+    assert replies[0].text == replies[1].text and "red" in replies[1].text.lower()
