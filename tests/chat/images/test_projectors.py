@@ -1,6 +1,8 @@
 """Images from GGUF: projectors as llama.cpp's converter writes them, and as `stoker quantize` does."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,7 +23,7 @@ from stoker.checkpoint.selection import files_of, find_projector
 from stoker.config import Config
 from stoker.errors import ConfigError, RequestError
 from stoker.fleet.pipeline.preparing import validate
-from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_qwen
+from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_qwen, save_smol
 from tests.support import llama_cpp
 from tests.tools.quantize.samples import convert
 
@@ -229,20 +231,29 @@ def test_the_fleet_quantises_a_vision_model_unless_its_tower_would_be_lost(pairs
     assert "The vision tower is left out, because GGUF has no way to state its vision tower's hidden_act" in caplog.text
 
 
-def llama_cpp_reply(model, image, prompt, tokens, *options):
-    image.save(path := model.with_name("image.png"))
-    command = [llama_cpp("llama-mtmd-cli"), "-m", model, "--mmproj", find_projector(model), "--image", path]
-    command += ["-p", prompt, "-n", str(tokens), "--temp", "0", "-t", "2", "-c", "1024", "--no-warmup", *options]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout.strip(), done.stderr
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_reads_the_pair(pairs, family):
-    _, log = llama_cpp_reply(pairs[family][1], picture(32, 32), "What?", 2, "--chat-template", "chatml")
-    assert "image decoded" in log
+@pytest.mark.parametrize(("family", "edge"), [("qwen", 24), ("smol", 96), ("gemma", 48)])
+def test_llama_cpp_runs_the_pair_and_encodes_as_we_do(pairs, tmp_path, family, edge):
+    """Neither the image nor the grid of places is resized, which llama.cpp does in its own way."""
+    program, model, image = llama_cpp("llama-mtmd-cli"), pairs[family][1], picture(edge, edge)
+    if family == "smol":  # llama.cpp needs a token for a blank line
+        folder = save_smol(tmp_path / "source", more_tokens=["\n\n"]).folder
+        model = convert(folder, "q8_0", tmp_path / "model.gguf")
+    image.save(path := tmp_path / "image.png")
+    command = [program, "-m", model, "--mmproj", find_projector(model), "--image", path, "-p", "What?", "-n", "2"]
+    command += ["-t", "1", "-c", "1024", "-fa", "off", "--no-warmup", "--chat-template", "chatml", "-lv", "4"]
+    variables = os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=100, env=variables)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+    outline = outline_tower(Config(model="m"), open_checkpoint(str(model)))
+    piece = np.asarray(image)[:32, :32] if family == "smol" else np.asarray(image)  # its first tile
+    ours = Encoder(outline).encode(piece, lambda: None)
+    printed = " ".join(re.findall(r"(?:Token 0|Stats).*", done.stderr)[:3])
+    theirs = [float(each) for each in re.findall(r"-?\d+\.\d{6}", printed)][:-1]
+    expected = [*ours[0, :16], *ours[0, -16:], ours.mean(), ours.std(), ours.min(), ours.max()]
+    print(family, "worst error", np.abs(np.subtract(theirs, expected)).max())
+    np.testing.assert_allclose(theirs, expected, atol=0.01)
 
 
 @pytest.mark.slow

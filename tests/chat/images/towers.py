@@ -111,8 +111,8 @@ def save_qwen(folder, model_type="qwen3_5", sections=(4, 3, 1)):
     return Oracle(folder, _save_model(folder, model_type, config), tokenizer, processor)
 
 
-def save_smol(folder, model_type="idefics3"):
-    tokenizer = _tokenizer(folder, SMOL_TOKENS, template("<image>", takes_text=False))
+def save_smol(folder, model_type="idefics3", more_tokens=()):
+    tokenizer = _tokenizer(folder, [*SMOL_TOKENS, *more_tokens], template("<image>", takes_text=False))
     tower = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
     tower |= {"image_size": 32, "patch_size": 4}
     config = {"text_config": SHAPE | {"model_type": "llama"}, "vision_config": tower, "scale_factor": 2}
