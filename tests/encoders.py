@@ -17,6 +17,10 @@ _ENCODERS = {
     "bert": _BERT | {"max_position_embeddings": CONTEXT},
     "roberta": _BERT | {"max_position_embeddings": CONTEXT + 2, "type_vocab_size": 1, "layer_norm_eps": 1e-2},
     "xlm-roberta": _BERT | {"max_position_embeddings": CONTEXT + 2, "hidden_act": "gelu_new"},
+    "nomic_bert": _BERT | {"max_position_embeddings": CONTEXT},
+    "modernbert": _BERT
+    | {"max_position_embeddings": CONTEXT, "num_hidden_layers": 4, "local_attention": 8}
+    | {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2},
     "distilbert": {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4, "max_position_embeddings": CONTEXT},
 }
 
@@ -77,7 +81,7 @@ class Oracle:
 
     def inputs(self, *texts, **options):
         inputs = self.tokenizer(*([text] for text in texts), return_tensors="pt", **options)
-        if self.model.config.model_type != "bert":
+        if self.model.config.model_type not in ("bert", "nomic_bert"):
             inputs.pop("token_type_ids", None)
         return inputs
 

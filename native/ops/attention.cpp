@@ -23,6 +23,7 @@ struct Layer {
   Slots pages;
   int kv_heads, heads_each;
   size_t head_page_bytes;
+  int ahead = 0;  // How many later keys a token that is not causal sees; 0 for all of its chunk's.
 };
 
 struct Token {
@@ -86,7 +87,8 @@ class Attention {
       const int first = !window                ? 0
                         : layer_.shape.chunked ? position - position % window
                                                : std::max(0, position - window + 1);
-      tokens_[chunk.row + i] = {table, position, first, chunk.causal ? position + 1 : end, 0};
+      const int last = chunk.causal ? position + 1 : layer_.ahead ? std::min(end, position + 1 + layer_.ahead) : end;
+      tokens_[chunk.row + i] = {table, position, first, last, 0};
     }
     for (int page = tokens_[chunk.row].first / kPageTokens; page * kPageTokens < end; page++)
       require(layer_.pages.has(table[page]), "a page is outside the cache");
@@ -240,7 +242,7 @@ Layer checked_layer(Buffer queries, Buffer keys, Buffer values, AttentionShape s
   return {queries, keys, values, out, shape, sinks, {}, kv_heads, heads_each, head_bytes};
 }
 
-// Gives each chunk pages of its own in scratch memory, and lets it see all of itself.
+// Gives each chunk pages of its own in scratch memory, and lets its tokens look both ways.
 void attend_within_chunks(Layer layer, const Step& step) {
   const auto pages_of = [](const Chunk& chunk) { return (chunk.count + kPageTokens - 1) / kPageTokens; };
   std::vector<Chunk> chunks;
@@ -269,8 +271,11 @@ Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, V
   return [layer](const Step& step) { Attention(layer, step).run(); };
 }
 
-Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, Buffer out) {
-  const Layer layer = checked_layer(queries, keys, values, {head_size, scale, 0, 0, false, CacheType::kF32}, {}, out);
+Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, int radius, Buffer out) {
+  require(radius >= 0 && radius <= 1 << 30, "attention's radius is out of range");
+  const AttentionShape shape = {head_size, scale, 0, radius ? radius + 1 : 0, false, CacheType::kF32};
+  Layer layer = checked_layer(queries, keys, values, shape, {}, out);
+  layer.ahead = radius;
   return [layer](const Step& step) { attend_within_chunks(layer, step); };
 }
 

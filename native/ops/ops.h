@@ -61,8 +61,8 @@ struct AttentionShape {
   CacheType cache;
 };
 Op attention(Buffer queries, Buffer keys, Buffer values, AttentionShape shape, Vector sinks, Slots pages, Buffer out);
-// Each chunk is a whole sequence, whose tokens all see one another. Nothing is kept.
-Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, Buffer out);
+// Each chunk is a whole sequence, whose tokens see those up to `radius` away, or all if it is 0. Nothing is kept.
+Op encoder_attention(Buffer queries, Buffer keys, Buffer values, int head_size, float scale, int radius, Buffer out);
 
 // experts.cpp
 enum class Routing { kSoftmaxOfChosen, kSoftmaxOfAll, kSigmoid };

@@ -105,6 +105,19 @@ def test_a_sequence_sees_all_of_itself_and_nothing_else(back_end, head_size):
     check(back_end, lambda ops, *qkv: ops.encoder_attention(*qkv, head_size, 0.3), qkv, expected, 2e-5)
 
 
+@each_back_end
+@pytest.mark.parametrize("radius", [1, 35, 300])
+def test_a_token_sees_as_far_as_the_radius_on_both_sides(back_end, radius):
+    def attend(q, k, v):
+        places = torch.arange(q.shape[1])
+        return (q @ k.mT * 0.3).masked_fill((places[:, None] - places).abs() > radius, -torch.inf).softmax(-1) @ v
+
+    qkv = list(noise(3, ROWS, 32))
+    each = zip(*(x.view(ROWS, 2, -1).transpose(0, 1).split(LENGTHS, 1) for x in exact(*qkv)), strict=True)
+    expected = torch.cat([attend(*sequence) for sequence in each], 1).transpose(0, 1).flatten(1)
+    check(back_end, lambda ops, *qkv: ops.encoder_attention(*qkv, 16, 0.3, radius), qkv, expected, 2e-5)
+
+
 def test_attention_does_not_depend_on_company():
     qkv = noise(3, ROWS, 96)
     qkv[:, :34] = np.nan

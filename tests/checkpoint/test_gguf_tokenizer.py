@@ -83,7 +83,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(build, prefix, ex
     ("changes", "expected"),
     [
         ({"pre": "novel"}, "unsupported pre-tokenizer novel; supported: default, gpt-2"),
-        ({"model": "bert"}, "unsupported tokenizer bert; supported: gpt2, llama"),
+        ({"model": "rwkv"}, "unsupported tokenizer rwkv; supported: gpt2, llama, bert, t5"),
         ({"merges": None}, "lacks tokenizer.ggml.merges"),
         ({"merges": ["x y"]}, "not in the vocabulary"),
         ({"token_type": [1]}, f"must hold {len(TOKENS)} numbers"),

@@ -57,7 +57,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Gating:
-    activation: Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"] = "silu"
     limit: float = 0.0
 
     @property

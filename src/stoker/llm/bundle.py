@@ -106,12 +106,13 @@ def open_bundle(config: Config, pins: Pins | None = None, *, headers_only: bool 
 
 
 @starting_up()
-def open_program(config: Config) -> tuple[Checkpoint, Program]:
+def open_program(config: Config, *, or_encoder: bool = False) -> tuple[Checkpoint, Program]:
     """A model that generates, and no more, for a tool that makes its own batches."""
     if config.lora:
         raise ConfigError("this command does not apply adapters; leave out --lora")
     bundle = _open(config, may_adapt=False)
-    require_head(bundle.checkpoint, bundle.sized)
+    if bundle.sized.causal or not or_encoder:
+        require_head(bundle.checkpoint, bundle.sized)
     return bundle.checkpoint, bundle.program
 
 

@@ -41,7 +41,7 @@ class Judge:
     """Scores replies with a model that has a sequence-classification head."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._reads_pairs = model, classifier_of(model).reads_first
+        self.model, self._reads_pairs = model, classifier_of(model).of_encoder
         self._fitter = Fitter(model.tokenizer, model.engine.max_model_len, True, "reward", keep_ends=True)
 
     def check(self, source: Source) -> None:

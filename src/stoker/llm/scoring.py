@@ -119,8 +119,10 @@ def _texts(model: Model, inputs: Sequence[Input | Conversation], truncate: bool,
 
 
 def _probe(classifier: Classifier, text: Text) -> Probe:
+    if classifier.reads_mean:
+        return Probe(positions=range(len(text.tokens)), mean=True)
     unpadded = (at for at in reversed(range(len(text.tokens))) if text.tokens[at] != classifier.padding)
-    return Probe(positions=[0 if classifier.reads_first else next(unpadded, 0)])
+    return Probe(positions=[0 if classifier.of_encoder else next(unpadded, 0)])
 
 
 def _log_odds(logits: Floats) -> float:

@@ -50,9 +50,10 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
         refuse_unsupported(each, family)
     if "num_experts" in config:  # transformers takes either name
         config = config.with_defaults(num_local_experts=config.integer("num_experts"))
-    config = config.with_defaults(**family.defaults)
+    aliased = {name: config.values[alias] for alias, name in family.aliases.items() if alias in config}
+    config = Settings({**config.values, **aliased}).with_defaults(**family.defaults)
     if config.values["model_type"] in ENCODERS:
-        weights = encoder_weights(checkpoint.weights, config.flag("tie_word_embeddings", True))
+        weights = encoder_weights(checkpoint.weights, config)
         return replace(checkpoint, config=config.values, weights=weights, generates=False)
     weights = text_weights(checkpoint.weights)
     if config.flag("tie_word_embeddings", False):

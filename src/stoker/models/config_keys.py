@@ -74,6 +74,7 @@ def refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
 def unknown_keys(config: Mapping[str, Any], family: Family) -> Iterator[str]:
     """Of a text model's config or its wrapper's. A key that is null sets nothing."""
     known = {*_EVERY_MODEL.split(), *_WRAPPER.split(), *family.defaults, *family.keys, *_refused(family)}
+    known |= set(family.aliases)
     known |= set(_DECODER.split() if family.causal else ())
     for key, value in config.items():
         if value is not None and key not in known and not any(fnmatchcase(key, each) for each in _HARMLESS):

@@ -14,13 +14,15 @@ from stoker.models.settings import Settings
 class Family:
     """`defaults` are those of transformers' config class, which a saved config may leave out.
 
-    `keys` are the other settings of its config class, beside those that every decoder has.
+    `keys` are the other settings of its config class, beside those that every decoder has. `aliases` maps
+    the names that its configs may have for a setting to the usual one.
     """
 
     build: Callable[[Ops, Settings, Module], Program]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     causal: bool = True
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:

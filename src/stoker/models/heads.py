@@ -1,5 +1,6 @@
 """What makes a vector or scores of final hidden states. It is small, so it runs on the host whatever the back end."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,8 +14,9 @@ from stoker.errors import ModelError
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 
+Step = Callable[[Floats], Floats]
 _Activation = Literal["Identity", "Tanh", "ReLU"]
-_ACTIVATIONS: Mapping[_Activation, Callable[[Floats], Floats]] = {
+_ACTIVATIONS: Mapping[_Activation, Step] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
@@ -22,6 +24,7 @@ _ACTIVATIONS: Mapping[_Activation, Callable[[Floats], Floats]] = {
 # An encoder's classifier has a layer as wide as the model, and then one with a row for each label.
 _ENCODER_CLASSIFIERS: Mapping[str, tuple[str, _Activation, str]] = {
     "bert": ("pooler.dense", "Tanh", "classifier"),
+    "nomic_bert": ("pooler.dense", "Tanh", "classifier"),
     "distilbert": ("pre_classifier", "ReLU", "classifier"),
     "roberta": ("classifier.dense", "Tanh", "classifier.out_proj"),
     "xlm-roberta": ("classifier.dense", "Tanh", "classifier.out_proj"),
@@ -59,7 +62,7 @@ class Embedder:
 
     size: int
     pooling: tuple[Pooling, ...]
-    steps: tuple[Callable[[Floats], Floats], ...] = (normalize,)
+    steps: tuple[Step, ...] = (normalize,)
     pools_prompt: bool = True
     wording: Wording = field(default_factory=Wording)
     max_tokens: int | None = None
@@ -97,21 +100,54 @@ def _dense(stage: SentenceModule, size: int) -> Dense:
     return dense
 
 
+def _gelu(x: Floats) -> Floats:
+    return x * np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()], np.float32)
+
+
+def _silu(x: Floats) -> Floats:
+    return np.asarray(x * np.exp(-np.logaddexp(0, -x)), np.float32)
+
+
+def _modern_bert_head(config: Settings, module: Module, width: int) -> list[Step]:
+    """All but its last layer."""
+    weight, epsilon = module.floats("norm.weight", width), config.number("norm_eps")
+    bias = module.floats("norm.bias", width) if config.flag("norm_bias", False) else 0
+
+    def layer_norm(x: Floats) -> Floats:
+        return np.asarray((x - x.mean()) / np.sqrt(x.var() + epsilon) * weight + bias, np.float32)
+
+    activations: Mapping[str, Step] = {"gelu": _gelu, "silu": _silu, "swish": _silu}
+    dense = Dense.of(module / "dense", width, width, config.flag("classifier_bias", False))
+    return [dense, config.choice("classifier_activation", activations, "gelu"), layer_norm]
+
+
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """An encoder's reads the first token. A decoder's reads the last that is not `padding`, as in transformers."""
+    """An encoder's reads the first token or, if it `reads_mean`, the mean of all.
 
-    layers: tuple[Dense, ...]
+    A decoder's reads the last that is not `padding`, as in transformers.
+    """
+
+    layers: tuple[Step, ...]
     labels: tuple[str, ...]
     squashing: _Squashing
-    reads_first: bool
+    of_encoder: bool
     padding: int = -1
+    reads_mean: bool = False
 
     @classmethod
     def of(cls, config: Settings, root: Module, width: int) -> "Classifier":
         names = config.section("id2label").values
         count = len(names) or config.integer("num_labels", 2)
-        if inner := _ENCODER_CLASSIFIERS.get(config.values["model_type"]):
+        model_type, mean = config.values["model_type"], False
+        layers: list[Step]
+        if model_type == "modernbert":
+            layers = [
+                *_modern_bert_head(config, root / "head", width),
+                Dense.of(root / "classifier", count, width, True),
+            ]
+            mean = config.choice("classifier_pooling", {"cls": False, "mean": True}, "cls")
+        elif inner := _ENCODER_CLASSIFIERS.get(model_type):
             first, activation, last = inner
             layers = [Dense.of(root / first, width, width, True, activation), Dense.of(root / last, count, width, True)]
         else:
@@ -122,7 +158,8 @@ class Classifier:
         squashing = config.choice("problem_type", _PROBLEMS, "single_label_classification")
         squashing = "sigmoid" if count == 1 and squashing == "softmax" else squashing
         padding = config.integer("pad_token_id", -1, least=-1)
-        return cls(tuple(layers), tuple(map(str, labels)), squashing, bool(inner), padding)
+        of_encoder = model_type in (*_ENCODER_CLASSIFIERS, "modernbert")
+        return cls(tuple(layers), tuple(map(str, labels)), squashing, of_encoder, padding, mean)
 
     def logits(self, state: Floats) -> Floats:
         for layer in self.layers:

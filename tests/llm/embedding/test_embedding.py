@@ -35,7 +35,7 @@ def bert(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta", "distilbert"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta", "distilbert", "nomic_bert", "modernbert"])
 def test_an_encoder_that_declares_nothing_gives_the_unit_mean(tmp_path, model_type, backend):
     oracle = save_embedder(tmp_path, model_type, transformers.AutoModelForMaskedLM)
     with stoker.LLM(tmp_path, backend=backend, **EXACT) as llm:

@@ -6,9 +6,11 @@ import torch
 import transformers
 
 import stoker
+from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
 from stoker.tools.bench.embedding import measure_embedding, mixed_texts
 from tests.encoders import TEXTS, Oracle, save_embedder
+from tests.tools.quantize.samples import convert
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +21,7 @@ def published(name, auto):
     return Oracle(auto.from_pretrained(name).eval(), transformers.AutoTokenizer.from_pretrained(name))
 
 
-def test_minilm_embeddings():
+def test_minilm_embeddings(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     oracle = published(name, transformers.AutoModel)
     expected = np.array([oracle.states(text, truncation=True, max_length=256).mean(0) for text in SAMPLE])
@@ -29,6 +31,36 @@ def test_minilm_embeddings():
             cosine = (llm.embed(SAMPLE, truncate=True).astype(float) * expected).sum(1).min()
         print(settings, "lowest cosine", cosine)
         assert least <= cosine < 1.00001
+    with stoker.LLM(convert(name, "q8_0", tmp_path / "m.gguf")) as llm:
+        cosine = (llm.embed(SAMPLE, truncate=True).astype(float) * expected).sum(1).min()
+    print("as GGUF, lowest cosine", cosine)
+    assert 0.999 <= cosine < 1.00001
+
+
+def test_modernbert_embeddings_past_its_window():
+    name, texts = "answerdotai/ModernBERT-base", [*TEXTS, " ".join(mixed_texts(12))[:1600]]
+    oracle = published(name, transformers.AutoModel)
+    assert len(oracle.tokenizer(texts[-1]).input_ids) > 256
+    expected = np.array([oracle.states(text).mean(0) for text in texts])
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    for backend in ("native", "torch"):
+        with stoker.LLM(name, backend=backend) as llm:
+            error = np.abs(llm.embed(texts) - expected).max()
+        print(backend, "largest error", error)
+        assert error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [("xlm-roberta", "FacebookAI/xlm-roberta-base"), ("bert", "google-bert/bert-base-multilingual-cased")],
+)
+def test_published_vocabularies_survive_gguf(tmp_path, model_type, name):
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    save_embedder(tmp_path, model_type, vocab_size=len(theirs), hidden_act="gelu", hidden_size=32)
+    theirs.save_pretrained(tmp_path)
+    ours = open_checkpoint(str(convert(tmp_path, "q8_0", tmp_path / "m.gguf"))).load_tokenizer()
+    texts = [*SAMPLE, " e\u0301  \u2460\ufb01\n\tx "]
+    assert [ours.encode(text, add_special_tokens=True) for text in texts] == theirs(texts).input_ids
 
 
 def test_ms_marco_scores():

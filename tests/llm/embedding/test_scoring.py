@@ -18,7 +18,7 @@ def close(found, expected):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "llama"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "nomic_bert", "modernbert", "llama"])
 def test_texts_and_pairs_get_transformers_logits(tmp_path, model_type, backend):
     oracle = save_classifier(tmp_path, model_type, ["low", "middle", "high"])
     expected = torch.tensor(np.array([*map(oracle.logits, TEXTS), *(oracle.logits(*pair) for pair in PAIRS)]))

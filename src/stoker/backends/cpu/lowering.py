@@ -141,7 +141,7 @@ class Segment:
                 sinks = [] if op.sinks is None else op.sinks.tolist()
                 plan.attention(x, buffers[1], buffers[2], shape, sinks, self._slots(op), out)
             case EncoderAttention():
-                plan.encoder_attention(x, buffers[1], buffers[2], op.head_size, op.scale, out)
+                plan.encoder_attention(x, buffers[1], buffers[2], op.head_size, op.scale, op.radius, out)
             case CausalConv():
                 plan.causal_conv(x, op.taps.ravel().tolist(), self._slots(op), out)
             case DeltaRule():

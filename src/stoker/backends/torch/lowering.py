@@ -137,8 +137,8 @@ class Lowering:
             case AddPositions(axis=axis):
                 table = constant(op.table)
                 return lambda step, x: (encoder.add_positions(x, table, step.batch.rope_positions[axis]),)
-            case EncoderAttention(head_size=size, scale=scale):
-                return lambda step, q, k, v: (encoder.attention(step.batch, q, k, v, size, scale),)
+            case EncoderAttention(head_size=size, scale=scale, radius=radius):
+                return lambda step, q, k, v: (encoder.attention(step.batch, q, k, v, size, scale, radius),)
             case Add(scale=scale):
                 return lambda _, a, b: (torch.add(a.float(), b, alpha=scale),)
             case Gate(gating=gating):

@@ -38,7 +38,7 @@ def translate_config(
     for tensor in architecture.tensors:
         if tensor.bias_flag:
             config[tensor.bias_flag] = f"{tensor.gguf_name.format(0)}.bias" in stored
-    config["attention_bias"] |= "blk.0.attn_qkv.bias" in stored
+    config["attention_bias"] = config.get("attention_bias", False) or "blk.0.attn_qkv.bias" in stored
     for name in ("bos_token_id", "eos_token_id"):
         config[name] = metadata.get(f"tokenizer.ggml.{name}", int)
     rotated = _positive(metadata, f"{prefix}.rope.dimension_count", int) or config["head_dim"]

@@ -28,6 +28,7 @@ _HONOURED = """
     tokenizer.ggml.unknown_token_id tokenizer.ggml.padding_token_id tokenizer.ggml.mask_token_id
     tokenizer.ggml.fim_pad_token_id tokenizer.ggml.fim_rep_token_id tokenizer.ggml.fim_sep_token_id
     tokenizer.ggml.metaspace.prepend_scheme tokenizer.ggml.eos_token_ids
+    tokenizer.ggml.remove_extra_whitespaces tokenizer.ggml.precompiled_charsmap
 """
 _DESCRIPTIONS = """
     general.type general.name general.author general.version general.organization general.finetune general.basename
@@ -50,14 +51,13 @@ _INERT = """
     rope.dimension_count_swa rope.scaling.finetuned attention.rope_pattern
 """
 # For images, for filling in the middle, for tidying decoded text, for templates that no request can name, or for
-# kinds of tokenizer that are refused.
+# an encoder's special tokens, which its kind implies.
 _UNUSED_FEATURES = """
     n_deepstack_layers deepstack_mapping
     tokenizer.ggml.fim_pre_token_id tokenizer.ggml.fim_suf_token_id tokenizer.ggml.fim_mid_token_id
     tokenizer.ggml.prefix_token_id tokenizer.ggml.suffix_token_id tokenizer.ggml.middle_token_id
     tokenizer.ggml.token_type_count tokenizer.ggml.seperator_token_id tokenizer.ggml.cls_token_id
-    tokenizer.ggml.add_sep_token tokenizer.ggml.remove_extra_whitespaces tokenizer.ggml.precompiled_charsmap
-    tokenizer.ggml.clean_spaces tokenizer.rwkv.world tokenizer.chat_template.*
+    tokenizer.ggml.add_sep_token tokenizer.ggml.clean_spaces tokenizer.rwkv.world tokenizer.chat_template.*
 """
 _HARMLESS = _DESCRIPTIONS + _SIZES_OF_TENSORS + _INERT + _UNUSED_FEATURES
 
@@ -91,7 +91,7 @@ _ADVICE = """
 
 
 def treatment(key: str, architecture: Architecture) -> Treatment | None:
-    if any(key == setting.key for setting in architecture.settings):
+    if key in architecture.other_keys or any(key == setting.key for setting in architecture.settings):
         return "honoured"
     if key in architecture.refused_keys or key in _REFUSED:
         return "refused"

@@ -12,6 +12,7 @@ from stoker.checkpoint.checkpoint import Checkpoint, sampling_defaults
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
+from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
 from stoker.checkpoint.gguf.header import Header, Metadata, read_header
 from stoker.checkpoint.gguf.keys import check_keys
 from stoker.checkpoint.gguf.ollama import standardised
@@ -43,7 +44,8 @@ def translate_weights(
     """A tensor that the table lacks keeps its name, for the model to refuse."""
     table = {theirs: (ours, tensor) for tensor in architecture.tensors for ours, theirs in tensor.names()}
     weights = {}
-    for name, weight in _unfused(file, config, _with_scales(file, stored)).items():
+    stored = _with_scales(file, stored)
+    for name, weight in (_unfused(file, config, stored) if "blk.{}.attn_q.weight" in table else stored).items():
         layer = _LAYER.search(name)
         drafts = layer and 0 <= int(layer[0]) - config["num_hidden_layers"] < config.get(DRAFT_LAYERS, 0)
         if name == ROPE_DIVISORS or drafts:
@@ -108,21 +110,22 @@ def open_gguf(
         metadata.values["tokenizer.chat_template"] = template
     file = metadata.file
     prefix = metadata.require("general.architecture", str)
-    if prefix not in ARCHITECTURES:
-        raise file.error(f"has unsupported architecture {prefix}; supported: {', '.join(ARCHITECTURES)}")
+    if prefix not in (supported := ARCHITECTURES | ENCODER_ARCHITECTURES):
+        raise file.error(f"has unsupported architecture {prefix}; supported: {', '.join(supported)}")
     stored: dict[str, Weight] = {}
     for header in headers:
         add_shard(stored, checked_weights(header.metadata.file, header.tensors), header.metadata.file)
     if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
         raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
     stored = hollow(stored) if headers_only else stored
-    architecture = ARCHITECTURES[prefix]
+    encodes = prefix in ENCODER_ARCHITECTURES
+    architecture = stored_encoder(metadata, prefix, stored) if encodes else ARCHITECTURES[prefix]
     if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):
         architecture = architecture.with_experts
     ignored_keys = check_keys(metadata, prefix, architecture)
     config = translate_config(metadata, prefix, architecture, stored)
     sampling = {setting: metadata.values.get(key) for setting, key in SAMPLING_KEYS.items()}
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=name,
         path=file.path,
         config=config,
@@ -130,14 +133,15 @@ def open_gguf(
         generation=sampling_defaults(sampling, file.path),
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
         decisions=metadata.get(DECISIONS_KEY, str),
-        embedding=_embedding(metadata, f"{prefix}.pooling_type"),
+        embedding=_embedding(metadata, f"{prefix}.pooling_type", encodes),
         ignored_keys=ignored_keys,
         projector=projector or find_projector(file.path),
     )
+    return as_encoder(checkpoint, metadata, prefix, stored) if encodes else checkpoint
 
 
-def _embedding(metadata: Metadata, key: str) -> Embedding | None:
-    if (number := metadata.get_or(key, 0)) in (0, -1):  # none, and unspecified
+def _embedding(metadata: Metadata, key: str, may_rank: bool) -> Embedding | None:
+    if (number := metadata.get_or(key, 0)) in (0, -1) or (may_rank and number == RANK):  # 0 is none, -1 unspecified
         return None
     if number not in POOLING_TYPES:
         raise metadata.file.error(f"sets {key} to {number}; supported: 1 (mean), 2 (first token), 3 (last token)")

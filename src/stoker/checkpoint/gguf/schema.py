@@ -57,7 +57,7 @@ class Architecture:
 
     `implied` gives the settings that llama.cpp builds in and GGUF has no key for, from those that it has.
     `fixed_keys` are needed by llama.cpp, and always written so. `refused_keys` ask for what we do not compute,
-    but at the values listed.
+    but at the values listed. `other_keys` are honoured by code of its own.
     """
 
     model_type: str
@@ -68,3 +68,4 @@ class Architecture:
     refused_keys: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     with_experts: "Architecture | None" = None
     also_stores: tuple[str, ...] = ()
+    other_keys: tuple[str, ...] = ()

@@ -9,6 +9,15 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from stoker.checkpoint.gguf.encoder_vocabularies import (
+    encoder_frame,
+    masks,
+    unigram,
+    wordpiece,
+    wordpiece_roles,
+    wordpiece_spelling,
+)
+from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES
 from stoker.checkpoint.gguf.header import Array, Metadata
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS, SPACE_MARKING
 from stoker.checkpoint.tokenizer import END_OF_TURN, SPACE_MARK, Tokenizer, library_errors, sentencepiece_decoder
@@ -102,7 +111,12 @@ def _space_marking(metadata: Metadata, vocab: dict[str, int], merges: Merges, pr
     return backend
 
 
-VOCABULARIES: dict[str, Callable[[Metadata, dict[str, int]], Pipeline]] = {"gpt2": _bpe, "llama": _sentencepiece}
+VOCABULARIES: dict[str, Callable[[Metadata, dict[str, int]], Pipeline]] = {
+    "gpt2": _bpe,
+    "llama": _sentencepiece,
+    "bert": wordpiece,
+    "t5": unigram,
+}
 
 
 def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
@@ -116,11 +130,16 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
     for token_id in [token_id for token_id, token in enumerate(tokens) if not token]:
         tokens[token_id], types[token_id] = f"[EMPTY_{token_id}]", _UNUSED
     ids = (_SENTENCEPIECE_IDS if kind == "llama" else {}) | _role_ids(metadata, len(tokens))
+    if kind == "bert":
+        tokens = list(map(wordpiece_spelling, tokens, (types != _NORMAL).tolist()))
+        ids |= wordpiece_roles(tokens)
+    encodes = metadata.get("general.architecture", str) in ENCODER_ARCHITECTURES
     template = metadata.get("tokenizer.chat_template", str)
     markers = _markers(template, (tokens[token_id] for token_id in ids.values() if token_id < len(tokens)))
     types[[i for i, token in enumerate(tokens) if token in markers and types[i] == _NORMAL]] = _CONTROL
     extras = metadata.json(EXTRAS_KEY, Extras) or Extras(
-        frozenset(i for i in np.flatnonzero(types == _CONTROL).tolist() if tokens[i] in _END_OF_TEXT)
+        frozenset(i for i in np.flatnonzero(types == _CONTROL).tolist() if tokens[i] in _END_OF_TEXT),
+        {"lstrip": masks(tokens)} if encodes else {},
     )
     with library_errors(metadata.file.path):
         backend, add_bos = VOCABULARIES[kind](metadata, _vocab(metadata, tokens))
@@ -139,6 +158,8 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         backend.post_processor = processors.TemplateProcessing(
             single=[*first, "$A", *last], special_tokens=[(role, ids[role]) for role in first + last]
         )
+        if encodes:
+            backend.post_processor = encoder_frame(metadata, ids)
         return Tokenizer(
             backend,
             eos_ids=[*extras.stop_ids, *_listed_stops(metadata), *(ids[role] for role in _STOP_ROLES if role in ids)],

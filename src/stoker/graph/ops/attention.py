@@ -69,16 +69,20 @@ class Attention(Op):
 
 @dataclass(frozen=True, eq=False)
 class EncoderAttention(Op):
-    """Each chunk is a whole sequence, whose tokens all see one another. Nothing is cached. No heads are shared."""
+    """Each chunk is a whole sequence, whose tokens see those up to `radius` away on either side, or all if it is 0.
+
+    Nothing is cached. No heads are shared.
+    """
 
     head_size: int
     scale: float
+    radius: int
 
     precision = "activations"
 
     @classmethod
-    def of(cls, q: Value, k: Value, v: Value, head_size: int, scale: float) -> Self:
-        return cls((q, k, v), (q.like(),), head_size, scale)
+    def of(cls, q: Value, k: Value, v: Value, head_size: int, scale: float, radius: int = 0) -> Self:
+        return cls((q, k, v), (q.like(),), head_size, scale, radius)
 
     def cpu_scratch(self) -> int:
         """Keys and values, in pages that may be half empty."""

@@ -30,6 +30,7 @@ from stoker.models.rope import rope_settings, rotary
 from stoker.models.settings import Settings
 from stoker.system.textfile import read_text
 from stoker.tools.quantize.container import Keys
+from stoker.tools.quantize.encoders import unigram_keys, wordpiece_keys
 
 log = logging.getLogger("stoker")
 PROBE = (
@@ -50,21 +51,25 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
     """`size` is the embedding table's, to which llama.cpp needs the vocabulary padded."""
     spec = json.loads(tokenizer.backend.to_str())
     model = spec["model"]
-    if model["type"] != "BPE":
-        raise ModelError(f"its tokenizer is {model['type']}, and only BPE can be written")
+    if model["type"] not in ("BPE", "WordPiece", "Unigram"):
+        raise ModelError(f"its tokenizer is {model['type']}, and only BPE, WordPiece and Unigram can be written")
     tokens, types = _tokens(spec, size)
-    if model.get("byte_fallback"):
+    if model["type"] != "BPE":
+        keys = wordpiece_keys(spec, tokens, types) if model["type"] == "WordPiece" else unigram_keys(spec, size)
+    elif model.get("byte_fallback"):
         keys = _sentencepiece_keys(tokenizer, model, tokens)
     else:
         merges = [" ".join(merge) for merge in model["merges"]]
         keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer.backend, model), "merges": merges}
-    keys |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
+    keys |= {"tokens": keys.get("tokens", tokens), "token_type": np.array(types, np.int32)}
     roles = _role_ids(tokenizer, model)
     keys |= {f"{role}_token_id": token for role, token in roles.items() if token < size}
     plain, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
     keys |= {"add_bos_token": marked[:1] != plain[:1], "add_eos_token": marked[-1:] != plain[-1:]}
     if keys["add_bos_token"]:
         keys["bos_token_id"] = marked[0]
+    if keys["add_eos_token"] and marked[-1] == tokenizer.special_ids.get("[SEP]"):
+        keys["eos_token_id"] = keys["seperator_token_id"] = marked[-1]
     template: Keys = {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
     if tokenizer.tool_template:
         template["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
@@ -87,14 +92,13 @@ def _extras(tokenizer: Tokenizer, spec: dict[str, Any], roles: dict[str, int]) -
 def _tokens(spec: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
     model = spec["model"]
     bytes_ = {f"<0x{byte:02X}>" for byte in range(256) if model.get("byte_fallback")}
-    entries = {
-        i: (piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL) for piece, i in model["vocab"].items()
-    }
+    vocab = {piece: i for i, (piece, _) in enumerate(model["vocab"])} if model["type"] == "Unigram" else model["vocab"]
+    entries = {i: (piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL) for piece, i in vocab.items()}
     for token in spec["added_tokens"]:
         piece, kind = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
         if piece == model.get("unk_token"):
             kind = TokenType.UNKNOWN
-        elif not token["special"] and SPACE_MARK in piece and piece in model["vocab"]:
+        elif not token["special"] and SPACE_MARK in piece and piece in vocab:
             continue  # Gemma's runs of spaces, which merging makes
         entries[token["id"]] = piece, kind
     listed = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(size)]

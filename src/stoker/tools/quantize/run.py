@@ -13,6 +13,7 @@ import numpy as np
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.gguf.architectures import architecture_for
 from stoker.checkpoint.gguf.config import ROPE_DIVISORS
+from stoker.checkpoint.gguf.encoders import encoder_for
 from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.pointer_head import read_pointer_head
@@ -27,12 +28,13 @@ from stoker.graph.ops.attention import Attention
 from stoker.graph.program import Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.bundle import open_program
-from stoker.models import text_model, trace
+from stoker.models import read_classifier, text_model, trace
 from stoker.models.settings import Settings
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import available_memory, usable_cores
 from stoker.tools.corpus import read_chunks
 from stoker.tools.quantize.calibration import calibrate
+from stoker.tools.quantize.encoders import as_stored, encoder_keys, require_same_pairs
 from stoker.tools.quantize.metadata import (
     PROBE,
     SERVE_INSTEAD,
@@ -102,7 +104,9 @@ def quantize_model(
     target, threads, output = target_format(to), config.threads or usable_cores(), output.expanduser()
     if calibration and not target.uses_importance:
         log.warning("%s is rounded to the nearest code, so the calibration text is not used.", target.name)
-    checkpoint, program = open_program(replace(config, quant=None, lora=()))
+    checkpoint, program = open_program(replace(config, quant=None, lora=()), or_encoder=True)
+    if calibration and not program.causal:
+        raise ConfigError(f"{checkpoint.name} is an encoder, which cannot be calibrated; leave out --calibration")
     _check_output(output, checkpoint, calibration)
     if read_pointer_head(checkpoint.path):
         raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
@@ -117,7 +121,9 @@ def quantize_model(
             writer.write_outline(draft)
             written = open_gguf(draft.path, "as GGUF")
             require_same_program(program, trace(written))
-            require_same_tokenizer(tokenizer, written.load_tokenizer())
+            require_same_tokenizer(tokenizer, rebuilt := written.load_tokenizer())
+            if not program.causal and read_classifier(checkpoint, program):
+                require_same_pairs(tokenizer, rebuilt)
             importance = calibrate(config, _to_calibrate(program, target, threads), runs, progress) if runs else {}
             writer.write_matrices(draft, importance, threads, progress)
             if projector:
@@ -161,12 +167,16 @@ def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None
 
 
 def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target: Target) -> Writer:
+    checkpoint = checkpoint if program.causal else as_stored(checkpoint, program)
     config = Settings(checkpoint.config)
-    if (found := architecture_for(config.values["model_type"])) is None:
+    if (found := (architecture_for if program.causal else encoder_for)(config.values["model_type"])) is None:
         raise ModelError(f"GGUF has no architecture for {config.values['model_type']}")
     prefix, architecture = found
-    values = resolved_settings(config, architecture, _context(program, prefix, architecture))
-    keys = general_keys(checkpoint, tokenizer, program.logits.width, prefix, target)
+    context = _context(program, prefix, architecture) if program.causal else config.integer("max_position_embeddings")
+    values = resolved_settings(config, architecture, context)
+    tokens = program.logits.width if program.causal else config.integer("vocab_size")
+    keys = general_keys(checkpoint, tokenizer, tokens, prefix, target)
+    keys |= {} if program.causal else encoder_keys(checkpoint, program, prefix)
     keys |= architecture_keys(prefix, architecture, config, values) | embedding_keys(checkpoint, prefix)
     tensors = gguf_tensors(program, checkpoint.weights, architecture, values)
     if (divisors := rope_divisors(config, values["head_dim"])) is not None:

@@ -15,7 +15,7 @@ from stoker.graph.ops.experts import Experts, Route
 from stoker.graph.program import Program, Projection, Weighted
 from stoker.graph.quantize import shrinks
 
-_LAYER = re.compile(r"(?<=^model\.layers\.)[0-9]+(?=\.)")
+_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=layer\.))[0-9]+(?=\.)")
 _F32, _NVFP4 = FORMATS["F32"], FORMATS["NVFP4"]
 # GGUF's format for the same values, and how many share a scale.
 _REPACKED = {"MXFP4_PAIRS": (FORMATS["MXFP4"], 32), "NVFP4_PAIRS": (_NVFP4, 16)}

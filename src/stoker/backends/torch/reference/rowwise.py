@@ -20,6 +20,8 @@ def gate(gates: Tensor, x: Tensor, gating: Gating) -> Tensor:
     match gating.activation:
         case "silu":
             active = functional.silu(active)
+        case "gelu":
+            active = active * torch.special.ndtr(active)
         case "gelu_tanh":
             active = functional.gelu(active, approximate="tanh")
         case "sigmoid":

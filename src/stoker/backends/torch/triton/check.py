@@ -26,7 +26,7 @@ LAYOUTS = sorted(
     {MatrixLayout(**_native.Matrix(name, 16, 256, False, False).layout): name for name in FORMATS}.values()
 )
 
-_GATINGS = Gating("silu"), Gating("gelu_tanh"), Gating("sigmoid"), Gating("clamped_swiglu", 0.7)
+_GATINGS = Gating("silu"), Gating("gelu_tanh"), Gating("sigmoid"), Gating("clamped_swiglu", 0.7), Gating("gelu")
 # Each is (position, tokens) for every run.
 _DECODING, _DRAFTED, _MIXED = [(300, 1), (0, 1), (63, 1)], [(270, 5), (2, 2)], [(5, 1), (115, 27), (0, 2), (0, 6)]
 
@@ -75,9 +75,9 @@ def _cases() -> Iterator[tuple[str, Case]]:
         ("NVFP4", 2, 2048),
     ]:
         yield f"linear {format}, {rows} long rows", partial(_linear, format, rows, 141, columns, True)
-    for rows, gating in zip((2, 9, 70, 260), _GATINGS, strict=True):
+    for rows, gating in zip((2, 9, 70, 260, 9), _GATINGS, strict=True):
         yield f"gated_linear {gating.activation}, {rows} rows", partial(_gated_linear, rows, gating)
-        yield f"gate {gating.activation}", partial(_gate, gating)
+        yield f"gate {gating.activation} alone", partial(_gate, gating)
     for routing in get_args(Routing):
         yield f"route {routing}", partial(_route, routing)
     for rows, weigh_inputs in [(1, False), (2, True), (67, True), (258, False)]:

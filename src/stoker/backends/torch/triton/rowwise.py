@@ -20,6 +20,8 @@ def activate(gates, x, GATING: tl.constexpr):
         result = tl.sigmoid(gates) * x
     elif GATING.activation == "silu":
         result = gates * tl.sigmoid(gates) * x
+    elif GATING.activation == "gelu":
+        result = 0.5 * gates * (1 + tl.erf(gates * 0.70710678)) * x
     elif GATING.activation == "gelu_tanh":
         result = gates * tl.sigmoid((gates + 0.044715 * gates * gates * gates) * 1.59576912) * x
     else:
