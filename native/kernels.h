@@ -67,6 +67,7 @@ struct Panels {
   const uint8_t* first;
   size_t stride;
   int count, columns;
+  const uint8_t* grid = nullptr;
 };
 constexpr int kStreams = 4, kStreamedTokens = 8;
 
@@ -75,7 +76,7 @@ struct Kernels {
   // sums[panel][token][16] = each panel times each input: QuantizedStrips for an integer layout, else floats.
   // Several panels may be given for at most kStreamedTokens.
   void (*multiply[kLayoutCount])(const Panels& panels, const void* const* inputs, int tokens, float* sums);
-  void (*decode_row[kLayoutCount])(const uint8_t* panel, int columns, int row, float* out);
+  void (*decode_row[kLayoutCount])(const uint8_t* panel, const uint8_t* grid, int columns, int row, float* out);
   void (*quantize)(const float* in, int size, QuantizedStrip* out);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   void (*layer_norm)(const float* in, const float* weight, const float* bias, int size, float epsilon, float* out);

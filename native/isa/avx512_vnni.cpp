@@ -5,6 +5,7 @@
 #endif
 #include <immintrin.h>
 
+#include "isa/x86_gather.h"
 #include "kernels/prelude.h"
 
 namespace stoker {
@@ -34,6 +35,11 @@ INLINE void store_f16(FloatRegister value, uint8_t* out) {
 INLINE void store_i8(IntRegister value, int8_t* out) { write(out, _mm512_cvtsepi32_epi8(__m512i(value))); }
 INLINE IntRegister look_up(const int8_t* table, IntRegister indices) {
   return IntRegister(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(table)), __m512i(indices)));
+}
+template <class Index>
+INLINE IntRegister gather(const uint8_t* table, const uint8_t* indices) {
+  const __m256i low = gather_eight<Index>(table, indices), high = gather_eight<Index>(table, indices + 32);
+  return IntRegister(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
 }
 INLINE IntRegister add_four_products(IntRegister sum, IntRegister codes, IntRegister inputs) {
   return IntRegister(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));

@@ -37,6 +37,11 @@ INLINE void store_i8(IntRegister value, int8_t* out) {
 INLINE IntRegister look_up(const int8_t* table, IntRegister indices) {
   return IntRegister(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
 }
+template <class Index>
+INLINE IntRegister gather(const uint8_t* table, const uint8_t* indices) {
+  const auto word = [&](int i) INLINED { return read<int32_t>(table + 4 * size_t(read<Index>(indices + 4 * i))); };
+  return IntRegister{word(0), word(1), word(2), word(3)};
+}
 
 INLINE int32_t start_of(uint32_t, uint32_t) { return 0; }
 

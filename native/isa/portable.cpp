@@ -51,6 +51,12 @@ __attribute__((noinline)) IntRegister look_up(const int8_t* table, IntRegister i
   return IntRegister(bytes);
 }
 
+// The table's word for each lane. The lanes' indices lie four bytes apart.
+template <class Index>
+__attribute__((noinline)) IntRegister gather(const uint8_t* table, const uint8_t* indices) {
+  return each_lane<IntRegister>([&](int i) { return read<int32_t>(table + 4 * read<Index>(indices + 4 * i)); });
+}
+
 __attribute__((noinline)) IntRegister dot_four(IntRegister codes, int bias, const int8_t* four) {
   IntRegister sum = {};
   for (int i = 0; i < 4; i++) sum += ((codes << (24 - 8 * i) >> 24) - bias) * int32_t(four[i]);

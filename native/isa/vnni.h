@@ -16,7 +16,7 @@ struct Dot {
   INLINE void start(const QuantizedStrip& strip, int part) {
     constexpr int kBias = Wide ? 128 : Bias;
     sum = IntRegister{} + strip.starts[part];
-    sum = kBias == 4 ? sum >> 1 : sum * (kBias / 8);
+    sum = kBias == 1 ? sum >> 3 : kBias == 4 ? sum >> 1 : sum * (kBias / 8);
   }
   INLINE void add(IntRegister codes, const int8_t* four) {
     sum = add_four_products(sum, Wide ? codes ^ int32_t(0x80808080) : codes, IntRegister{} + read<int32_t>(four));

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include "isa/x86_gather.h"
 #include "kernels/prelude.h"
 
 namespace stoker {
@@ -38,6 +39,10 @@ INLINE void store_i8(IntRegister value, int8_t* out) {
 }
 INLINE IntRegister look_up(const int8_t* table, IntRegister indices) {
   return IntRegister(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(table)), __m256i(indices)));
+}
+template <class Index>
+INLINE IntRegister gather(const uint8_t* table, const uint8_t* indices) {
+  return IntRegister(gather_eight<Index>(table, indices));
 }
 
 }  // namespace isa

@@ -78,7 +78,7 @@ void multiply_floats(const Panels& panels, const void* const* inputs, int tokens
 }
 
 template <Layout L>
-void decode_float_row(const uint8_t* panel, int columns, int row, float* out) {
+void decode_float_row(const uint8_t* panel, const uint8_t*, int columns, int row, float* out) {
   each_float_run<L>(panel, columns, [&](const uint8_t* run, int first, int count) INLINED {
     for (int column = 0; column < count; column++) {
       float lanes[kLanes];

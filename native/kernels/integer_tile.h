@@ -7,8 +7,12 @@
 namespace stoker {
 namespace {
 
+// Grid and ternary layouts have a tile only for one token, which keeps the build short. More share the widened tiles.
+template <Layout L>
+constexpr bool kOneTile = L.entry || L.bias == 1;
 // From here it pays to unpack the weights once, rather than once a tile.
-constexpr int kWidenFromTokens = kStreamedTokens + 1;
+template <Layout L>
+constexpr int kWidenFromTokens = kOneTile<L> ? 2 : kStreamedTokens + 1;
 // A widened run of this many strips stays in a 32 KiB first-level cache.
 constexpr int kWidenStrips = 32;
 
@@ -61,21 +65,52 @@ __attribute__((noinline)) void integer_tile(Panels panels, int first_strip, cons
   each_strip<L>(panels.first, panels.columns / kStrip, add);
 }
 
+// One token's tile for a grid layout. Sharing `add_strip` makes GCC spill registers in the other layouts' tiles.
 template <Layout L>
-void multiply_integers(const Panels& panels, const void* const* inputs, int tokens, float* sums) {
-  for (int i = 0; i < panels.count * tokens; i++) store(splat(0), sums + i * kLanes);
-  if (tokens < kWidenFromTokens)
-    return in_tiles<kIntegerTile>(tokens, [&](auto size, int first) INLINED {
-      integer_tile<L, size>(panels, 0, inputs + first, sums + first * kLanes, tokens * kLanes);
-    });
+void grid_tile(const Panels& panels, const QuantizedStrip* inputs, float* __restrict sums) {
+  constexpr int kStrips = L.block / kStrip, kStripBytes = L.block_bytes() / kStrips;
+  constexpr int kGroups = kStrip / L.group, kSteps = L.group / 4;
+  const Panels own = panels;
+  const auto add = [&](int block, int place) INLINED {
+    const int strip = block * kStrips + place;
+    const QuantizedStrip& input = inputs[strip];
+    _Pragma("GCC unroll 1") for (int p = 0; p < own.count; p++) {
+      const uint8_t* panel = own.first + p * own.stride;
+      const uint8_t* header = panel + block * L.block_bytes();
+      UNROLL for (int line = 0; line < kStripBytes; line += 64)
+          __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
+      with_grid_codes<L>(header, place, own.grid, [&](auto read) INLINED {
+        repeat<kGroups>([&](auto part) INLINED {
+          isa::Dot<L.bias, L.wide> dots[kParts];
+          UNROLL for (int i = 0; i < kParts; i++) dots[i].start(input, kGroups == 1 ? 0 : 1 + part);
+          repeat<kSteps>([&](auto within) INLINED {
+            constexpr int kStep = decltype(part)::value * kSteps + within;
+            Ints weights = read(Constant<kStep>{});
+            UNROLL for (int i = 0; i < kParts; i++) dots[i].add(weights.parts[i], input.values + 4 * kStep);
+          });
+          const Floats scale = read_scales<L>(header, place * kGroups + part).scale * splat(input.scale);
+          store(fma(to_floats(EACH(dots[i].total())), scale, load(sums + p * kLanes)), sums + p * kLanes);
+        });
+      });
+    }
+  };
+  // Two loops, so that each is compiled for one kind of strip.
+  for (int block = 0; block < own.columns / L.block; block++) {
+    if constexpr (L.plain_strips > 0) {
+      _Pragma("GCC unroll 1") for (int place = 0; place < L.plain_strips; place++) add(block, place);
+    }
+    _Pragma("GCC unroll 1") for (int place = L.plain_strips; place < kStrips; place++) add(block, place);
+  }
+}
 
-  const int strips = panels.columns / kStrip;
-  const uint8_t* panel = panels.first;
+template <Layout L>
+INLINE void multiply_widened(const uint8_t* panel, const uint8_t* grid, int strips, const void* const* inputs,
+                             int tokens, float* sums) {
   alignas(64) uint8_t wide[widened(L).panel_bytes(kWidenStrips * kStrip)];
   for (int first_strip = 0; first_strip < strips; first_strip += kWidenStrips) {
     const int run = lesser(kWidenStrips, strips - first_strip);
-    const int run_bytes = int(L.panel_bytes(run * kStrip)), share = run_bytes * kWidenedTile / tokens;
-    widen<L>(panel, run, wide);
+    const int run_bytes = int(L.panel_bytes(run * kStrip)), share = run_bytes * lesser(kWidenedTile, tokens) / tokens;
+    widen<L>(panel, grid, run, wide);
     panel += run_bytes;
     const uint8_t* ahead = panel;
     in_tiles<kWidenedTile>(tokens, [&](auto size, int first) INLINED {
@@ -84,6 +119,21 @@ void multiply_integers(const Panels& panels, const void* const* inputs, int toke
       integer_tile<widened(L), size>({wide, 0, 1, run * kStrip}, first_strip, inputs + first, sums + first * kLanes, 0);
     });
   }
+}
+
+template <Layout L>
+void multiply_integers(const Panels& panels, const void* const* inputs, int tokens, float* sums) {
+  for (int i = 0; i < panels.count * tokens; i++) store(splat(0), sums + i * kLanes);
+  if constexpr (L.entry) {
+    if (tokens == 1) return grid_tile<L>(panels, static_cast<const QuantizedStrip*>(inputs[0]), sums);
+  } else if (tokens < kWidenFromTokens<L>) {
+    return in_tiles<(kOneTile<L> ? 1 : kIntegerTile)>(tokens, [&](auto size, int first) INLINED {
+      integer_tile<L, size>(panels, 0, inputs + first, sums + first * kLanes, tokens * kLanes);
+    });
+  }
+  for (int p = 0; p < panels.count; p++)
+    multiply_widened<L>(panels.first + p * panels.stride, panels.grid, panels.columns / kStrip, inputs, tokens,
+                        sums + p * tokens * kLanes);
 }
 
 void quantize(const float* in, int size, QuantizedStrip* out) {

@@ -20,8 +20,8 @@ Op embed(Weights table, float scale, Buffer out) {
       const int token = step.batch.tokens[row];
       if (token < 0) return;
       float* values = out.row(row);
-      step.kernels.decode_row[table.matrix->layout](table.panel(token / kPanelRows), out.width, token % kPanelRows,
-                                                    values);
+      step.kernels.decode_row[table.matrix->layout](table.panel(token / kPanelRows), table.grid(), out.width,
+                                                    token % kPanelRows, values);
       const float factor = table.scales() ? table.scales()[token] * scale : scale;
       for (int i = 0; i < out.width; i++) values[i] *= factor;
     });

@@ -32,7 +32,8 @@ struct Piece {
 void sum_piece(const Kernels& kernels, const Product& product, const Weights& weights, const Piece& piece,
                float* __restrict sums) {
   const Matrix& matrix = *weights.matrix;
-  const Panels panels = {weights.panel(piece.panel), piece.step * matrix.panel_bytes(), piece.panels, matrix.columns};
+  const Panels panels = {weights.panel(piece.panel), piece.step * matrix.panel_bytes(), piece.panels, matrix.columns,
+                         weights.grid()};
   kernels.multiply[matrix.layout](panels, product.inputs.rows_for(matrix) + piece.first, piece.tokens, sums);
   const auto apply = [&](auto change) {
     float* sum = sums;

@@ -5,7 +5,14 @@
 //   Integer layouts: blocks, each [fp16 field][row], [byte field][row], then one strip for every 32 columns.
 // A strip is bit planes of 64-byte vectors, [row][4 columns]. Step s of a strip is columns 4s to 4s + 3. In a plane of
 // b bits, each byte holds 8 / b consecutive steps, lowest first. 3, 5 and 6 bits take a low plane and a high one.
-// A weight is scale * (code - bias) + offset.
+// A weight is scale * (code - bias) + offset. A lone bit stands for the code 0 or 2.
+//
+// In a grid layout, a strip holds indices into a grid of 32-bit entries, which follows the matrix's last panel. An
+// entry is four or eight columns of a four-bit plane: codes with a sign above the number of a magnitude. The strip's
+// vectors are the indices' low bytes, [row][4 indices], and then any signs that the grid leaves out: bit 4h + w of a
+// byte is for step 2w + h. The byte fields are the groups' scales and then the indices' high bits, both lowest first.
+// Look-ups are slow, so as far as a fifth more memory allows, a block's first strips are looked up at load: these plain
+// strips are four-bit planes.
 #pragma once
 
 #include <cstddef>
@@ -31,10 +38,11 @@ enum class Scales {
   kSixBit,      // h0 * six bits; -h1 * six bits
   kE8M0,        // 2^(b0 - 128): halved, as the FP4 codebook is doubled
   kE4M3,        // e4m3(b[group]) / 2
+  kOdd,         // h0 * (2 * nibble[group] + 1) / divisor
   kFloat,       // plain floats, in a panel widened for many tokens
 };
 
-enum class Codebook { kNone, kFp4, kNonLinear };
+enum class Codebook { kNone, kFp4, kNonLinear, kGrid };
 
 struct Layout {
   Element element = Element::kInteger;
@@ -49,13 +57,46 @@ struct Layout {
   int bytes = 0;
   // Values span all of int8, so that sums of products overflow 16 bits.
   bool wide = false;
+  // Of a grid layout: an entry's columns, an index's bits above its byte, and a byte for each magnitude, lowest first.
+  int entry = 0;
+  int high_bits = 0;
+  uint64_t magnitudes = 0;
+  int divisor = 1;
+  int plain_strips = 0;
 
   constexpr bool integer() const { return element == Element::kInteger; }
-  constexpr int low_bits() const { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+  constexpr int low_bits() const { return bits == 8 ? 8 : bits >= 4 ? 4 : bits >= 2 ? 2 : 1; }
+  constexpr int index_vectors() const { return 8 / entry; }
+  constexpr int scale_bytes() const { return block / group / 2; }
+  constexpr int grid_bytes() const { return entry ? 1024 << high_bits : 0; }
   constexpr int header_bytes() const { return kPanelRows * (2 * halves + bytes); }
-  constexpr int block_bytes() const { return header_bytes() + kPanelRows * block * bits / 8; }
+  constexpr int block_bytes() const {
+    return header_bytes() + kPanelRows * block * bits / 8 + plain_strips * (4 - bits) * kVectorBytes;
+  }
+  constexpr int strip_at(int strip) const {
+    const int plain = plain_strips == 0 || strip > plain_strips ? plain_strips : strip;
+    return header_bytes() + (strip * bits + plain * (4 - bits)) * kVectorBytes;
+  }
   constexpr size_t panel_bytes(int columns) const { return size_t(columns / block) * block_bytes(); }
 };
+
+// Sums of magnitudes under 16 fit in 16 bits. Larger ones take a bias of 64, with which only pairs of products do.
+constexpr Layout grid_layout(int entry, int high_bits, bool signs, int group, int divisor, uint64_t magnitudes,
+                             int plain_strips = 0) {
+  return {.bits = 8 / entry + signs,
+          .bias = magnitudes & 0xf0f0f0f0f0f0f0f0 ? 64 : 16,
+          .codebook = Codebook::kGrid,
+          .block = 256,
+          .group = group,
+          .scales = Scales::kOdd,
+          .halves = 1,
+          .bytes = 128 / group + (8 - plain_strips) * 4 * high_bits / entry,
+          .entry = entry,
+          .high_bits = high_bits,
+          .magnitudes = magnitudes,
+          .divisor = divisor,
+          .plain_strips = plain_strips};
+}
 
 enum LayoutId {
   kF32,
@@ -79,6 +120,15 @@ enum LayoutId {
   kNVFP4,
   kInt4G32,
   kInt4G128,
+  kQ1_0,
+  kQ2_0,
+  kTernary,
+  kIQ1_S,
+  kIQ1_M,
+  kIQ2_XXS,
+  kIQ2_S,
+  kIQ3_XXS,
+  kIQ3_S,
   kLayoutCount
 };
 
@@ -105,6 +155,15 @@ constexpr Layout kLayouts[] = {
     {.bits = 4, .bias = 16, .codebook = Codebook::kFp4, .block = 32, .group = 16, .scales = Scales::kE4M3, .bytes = 2},
     {.bits = 4,             .block = 32,               .scales = Scales::kHalfZero,   .offsets = true, .halves = 1, .bytes = 1},
     {.bits = 4,             .block = 128,              .scales = Scales::kHalfZero,   .offsets = true, .halves = 1, .bytes = 1},
+    {.bits = 1, .bias = 1,  .block = 128,              .scales = Scales::kHalf,                        .halves = 1},
+    {.bits = 2, .bias = 1,  .block = 64,               .scales = Scales::kHalf,                        .halves = 1},
+    {.bits = 2, .bias = 1,  .block = 256,              .scales = Scales::kHalf,                        .halves = 1},
+    grid_layout(8, 4, false, 32, 8, 0x090701),
+    grid_layout(8, 4, false, 16, 8, 0x090701),
+    grid_layout(8, 0, true,  32, 8, 0x2b1908),
+    grid_layout(8, 2, true,  16, 8, 0x2b1908),
+    grid_layout(4, 0, true,  32, 4, 0x3e342c241c140c04, 3),
+    grid_layout(4, 1, true,  32, 1, 0x0f0d0b0907050301, 7),
 };
 // clang-format on
 static_assert(std::size(kLayouts) == kLayoutCount);

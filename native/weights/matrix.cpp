@@ -31,15 +31,39 @@ void pack_block(const uint16_t* halves, const uint8_t* bytes, const uint8_t* cod
   for (int i = 0; i < L.halves; i++) std::memcpy(out + 2 * (i * kPanelRows + row), halves + i, 2);
   for (int i = 0; i < L.bytes; i++) out[(2 * L.halves + i) * kPanelRows + row] = bytes[i];
   for (int strip = 0; strip < L.block / kStrip; strip++) {
-    uint8_t* lane = out + L.header_bytes() + strip * L.bits * kVectorBytes + 4 * row;
+    uint8_t* lane = out + L.strip_at(strip) + 4 * row;
+    if constexpr (L.entry) {
+      for (int i = 0; i < (strip < L.plain_strips ? 4 : L.bits); i++)
+        std::memcpy(lane + i * kVectorBytes, codes + strip * kStrip + 4 * i, 4);
+      continue;
+    }
     pack_plane<L.low_bits()>(codes + strip * kStrip, 0, lane);
     if constexpr (L.bits > L.low_bits())
       pack_plane<L.bits - L.low_bits()>(codes + strip * kStrip, L.low_bits(), lane + L.low_bits() * kVectorBytes);
   }
 }
 
+template <LayoutId Id>
+void look_up_plain_strips(const uint8_t* grid, unpackers::Block& block) {
+  using unpackers::number;
+  constexpr Layout L = kLayouts[Id];
+  static_assert(L.entry == 4 && L.high_bits <= 1);
+  uint8_t* high = block.bytes + L.scale_bytes();
+  for (int strip = 0; strip < L.plain_strips; strip++) {
+    uint8_t* codes = block.codes + strip * kStrip;
+    const auto entry = [&](int step) {
+      return number<uint32_t>(grid + 4 * (codes[step] | (L.high_bits ? high[strip] >> step & 1 : 0) << 8));
+    };
+    uint32_t words[4];
+    for (int i = 0; i < 4; i++)
+      words[i] = entry(2 * i) | entry(2 * i + 1) << 4 | (number<uint32_t>(codes + 8) << (3 - i) & 0x88888888);
+    std::memcpy(codes, words, sizeof words);
+  }
+  std::memmove(high, high + L.plain_strips * L.high_bits, L.bytes - L.scale_bytes());
+}
+
 template <LayoutId Id, int Size, int Bytes, auto Unpack>
-void pack_integers(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+void pack_integers(const uint8_t* stored, int rows, int columns, const uint8_t* grid, uint8_t* panel) {
   constexpr Layout L = kLayouts[Id];
   constexpr int kParts = Size / L.block;
   const size_t blocks = columns / Size;
@@ -47,6 +71,7 @@ void pack_integers(const uint8_t* stored, int rows, int columns, uint8_t* panel)
   for (size_t block = 0; block < blocks; block++)
     for (int row = 0; row < rows; row++) {
       Unpack(stored + (row * blocks + block) * Bytes, unpacked);
+      if constexpr (L.plain_strips > 0) look_up_plain_strips<Id>(grid, unpacked);
       for (int part = 0; part < kParts; part++)
         pack_block<Id>(unpacked.halves, unpacked.bytes + part * L.bytes, unpacked.codes + part * L.block, row,
                        panel + (block * kParts + part) * L.block_bytes());
@@ -84,11 +109,11 @@ void transpose(const uint8_t* stored, size_t row_bytes, int rows, size_t columns
 }
 
 template <int Size>
-void pack_floats(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+void pack_floats(const uint8_t* stored, int rows, int columns, const uint8_t*, uint8_t* panel) {
   transpose<Size>(stored, size_t(columns) * Size, rows, columns, panel);
 }
 
-void pack_scaled_f8(const uint8_t* stored, int rows, int columns, uint8_t* panel) {
+void pack_scaled_f8(const uint8_t* stored, int rows, int columns, const uint8_t*, uint8_t* panel) {
   constexpr Layout L = kLayouts[kF8Block];
   const size_t blocks = columns / L.block, row_bytes = blocks * (4 + L.block);
   for (size_t block = 0; block < blocks; block++, stored += 4 + L.block, panel += L.block_bytes()) {
@@ -101,7 +126,7 @@ struct Format {
   const char* name;
   LayoutId layout;
   int block_size, block_bytes;
-  void (*pack_panel)(const uint8_t* stored, int rows, int columns, uint8_t* panel);
+  void (*pack_panel)(const uint8_t* stored, int rows, int columns, const uint8_t* grid, uint8_t* panel);
 };
 
 template <LayoutId Id, int Size, int Bytes, auto Unpack>
@@ -127,6 +152,18 @@ constexpr Format kFormats[] = {
     integers<kQ6_K, 256, 210, unpackers::q6_k>("Q6_K"),
     integers<kIQ4_NL, 32, 18, unpackers::q4<1>>("IQ4_NL"),
     integers<kIQ4_XS, 256, 136, unpackers::iq4_xs>("IQ4_XS"),
+    integers<kIQ3_S, 256, 110, unpackers::iq3_s>("IQ3_S"),
+    integers<kIQ3_XXS, 256, 98, unpackers::iq3_xxs>("IQ3_XXS"),
+    integers<kIQ2_S, 256, 82, unpackers::iq2_s>("IQ2_S"),
+    integers<kIQ2_S, 256, 74, unpackers::iq2_xs>("IQ2_XS"),
+    integers<kIQ2_XXS, 256, 66, unpackers::iq2_xxs>("IQ2_XXS"),
+    integers<kIQ1_M, 256, 56, unpackers::iq1_m>("IQ1_M"),
+    integers<kIQ1_S, 256, 50, unpackers::iq1_s>("IQ1_S"),
+    integers<kTernary, 256, 66, unpackers::tq2_0>("TQ2_0"),
+    integers<kTernary, 256, 54, unpackers::tq1_0>("TQ1_0"),
+    integers<kQ2_0, 64, 18, unpackers::in_order<2, 64>>("Q2_0"),
+    integers<kQ2_0, 128, 34, unpackers::in_order<2, 128>>("PQ2_0"),
+    integers<kQ1_0, 128, 18, unpackers::in_order<1, 128>>("Q1_0"),
     integers<kMXFP4, 32, 17, unpackers::mxfp4>("MXFP4"),
     integers<kNVFP4, 64, 36, unpackers::nvfp4>("NVFP4"),
     integers<kMXFP4, 32, 17, unpackers::paired<0, 1, 32>>("MXFP4_PAIRS"),
@@ -158,11 +195,11 @@ size_t Matrix::stored_row_bytes() const {
   return size_t(columns / kFormats[format].block_size) * kFormats[format].block_bytes;
 }
 
-void Matrix::pack(uint8_t* memory, int first_row, const uint8_t* stored, int count) const {
+void Matrix::pack(uint8_t* memory, int first_row, const uint8_t* stored, int count, const uint8_t* grid) const {
   if (first_row < 0 || first_row % kPanelRows || count > rows - first_row)
     throw std::invalid_argument("rows to pack must start a panel and lie inside the matrix");
   for (int row = 0; row < count; row += kPanelRows)
-    kFormats[format].pack_panel(stored + row * stored_row_bytes(), std::min(kPanelRows, count - row), columns,
+    kFormats[format].pack_panel(stored + row * stored_row_bytes(), std::min(kPanelRows, count - row), columns, grid,
                                 memory + (first_row + row) / kPanelRows * panel_bytes());
 }
 

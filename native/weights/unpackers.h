@@ -1,6 +1,8 @@
 // One unpacker for each stored integer format: a row's block in, its fields and one byte a code out.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -8,7 +10,7 @@ namespace stoker::unpackers {
 
 struct Block {
   uint16_t halves[2];
-  uint8_t bytes[16];
+  uint8_t bytes[24];
   uint8_t codes[256];
 };
 using Stored = const uint8_t* __restrict;
@@ -105,6 +107,139 @@ inline void mxfp4(Stored in, Block& out) {
 inline void nvfp4(Stored in, Block& out) {
   std::memcpy(out.bytes, in, 4);
   for (int j = 0; j < 4; j++) split_nibbles<8>(in + 4 + 8 * j, out.codes + 16 * j);
+}
+
+// A scale, then codes from each byte's lowest bits up.
+template <int Bits, int Codes>
+void in_order(Stored in, Block& out) {
+  constexpr int kEach = 8 / Bits;
+  static constexpr auto kCodes = [] {
+    std::array<std::array<uint8_t, kEach>, 256> codes = {};
+    for (int byte = 0; byte < 256; byte++)
+      for (int i = 0; i < kEach; i++) codes[byte][i] = byte >> i * Bits & ((1 << Bits) - 1);
+    return codes;
+  }();
+  std::memcpy(out.halves, in, 2);
+  for (int j = 0; j < Codes / kEach; j++) std::memcpy(out.codes + j * kEach, &kCodes[in[2 + j]], kEach);
+}
+
+inline void tq2_0(Stored in, Block& out) {
+  crumbs(in, out.codes);
+  std::memcpy(out.halves, in + 64, 2);
+}
+
+// Byte j is a fraction of 256, whose digits in base three are codes j, j + N and so on.
+template <int N, int Digits>
+void trits(Stored in, uint8_t* __restrict codes) {
+  for (int digit = 0, power = 1; digit < Digits; digit++, power *= 3)
+    for (int j = 0; j < N; j++) codes[digit * N + j] = uint8_t(in[j] * power) * 3 >> 8;
+}
+
+inline void tq1_0(Stored in, Block& out) {
+  trits<32, 5>(in, out.codes);
+  trits<16, 5>(in + 32, out.codes + 160);
+  trits<4, 4>(in + 48, out.codes + 240);
+  std::memcpy(out.halves, in + 52, 2);
+}
+
+// Grid formats keep their indices. A strip's codes begin with the row's four bytes of each of its vectors.
+
+template <class T>
+T number(const uint8_t* in) {
+  T value;
+  std::memcpy(&value, in, sizeof value);
+  return value;
+}
+
+// From a byte of signs for each eight columns to the order of weights/layout.h. If `Implied`, each eighth sign is the
+// one that makes the number of minus signs even.
+template <bool Implied>
+void spread_signs(uint32_t signs, uint8_t* out) {
+  static constexpr auto kSpread = [] {
+    std::array<uint32_t, 256> spread = {};
+    for (unsigned byte = 0; byte < 256; byte++) {
+      const unsigned eight = Implied ? (byte & 127) | std::popcount(byte & 127) % 2 << 7 : byte;
+      for (int i = 0; i < 8; i++) spread[byte] |= (eight >> i & 1) << (i % 4 * 8 + i / 4 * 4);
+    }
+    return spread;
+  }();
+  uint32_t word = 0;
+  for (int i = 0; i < 4; i++) word |= kSpread[signs >> i * (Implied ? 7 : 8) & 255] << i;
+  std::memcpy(out, &word, 4);
+}
+
+inline void set_nibble(uint8_t* bytes, int index, int value) {
+  bytes[index / 2] = index % 2 ? bytes[index / 2] | value << 4 : value;
+}
+
+// A strip's indices, and a word of four times seven signs below its scale.
+template <int Indices>
+void xxs_strip(const uint8_t* indices, const uint8_t* word, int strip, Block& out) {
+  std::memcpy(out.codes + 32 * strip, indices, Indices);
+  spread_signs<true>(number<uint32_t>(word), out.codes + 32 * strip + Indices);
+  set_nibble(out.bytes, strip, word[3] >> 4);
+}
+
+inline void iq3_xxs(Stored in, Block& out) {
+  std::memcpy(out.halves, in, 2);
+  for (int strip = 0; strip < 8; strip++) xxs_strip<8>(in + 2 + 8 * strip, in + 66 + 4 * strip, strip, out);
+}
+
+inline void iq2_xxs(Stored in, Block& out) {
+  std::memcpy(out.halves, in, 2);
+  for (int strip = 0; strip < 8; strip++) xxs_strip<4>(in + 2 + 8 * strip, in + 6 + 8 * strip, strip, out);
+}
+
+template <int Indices, int SignsAt, int HighAt, int ScalesAt, int ScaleBytes>
+void with_every_sign(Stored in, Block& out) {
+  std::memcpy(out.halves, in, 2);
+  std::memcpy(out.bytes, in + ScalesAt, ScaleBytes);
+  std::memcpy(out.bytes + ScaleBytes, in + HighAt, 8);
+  for (int strip = 0; strip < 8; strip++) {
+    std::memcpy(out.codes + 32 * strip, in + 2 + Indices * strip, Indices);
+    spread_signs<false>(number<uint32_t>(in + SignsAt + 4 * strip), out.codes + 32 * strip + Indices);
+  }
+}
+
+inline void iq3_s(Stored in, Block& out) { with_every_sign<8, 74, 66, 106, 4>(in, out); }
+inline void iq2_s(Stored in, Block& out) { with_every_sign<4, 34, 66, 74, 8>(in, out); }
+
+// Packed as IQ2_S is, with the top bit of every index clear.
+inline void iq2_xs(Stored in, Block& out) {
+  std::memcpy(out.halves, in, 2);
+  std::memcpy(out.bytes, in + 66, 8);
+  for (int strip = 0; strip < 8; strip++) {
+    uint32_t signs = 0, high = 0;
+    for (int i = 0; i < 4; i++) {
+      const uint8_t* word = in + 2 + 8 * strip + 2 * i;
+      out.codes[32 * strip + i] = word[0];
+      high |= (word[1] & 1) << 2 * i, signs |= word[1] >> 1 << 7 * i;
+    }
+    out.bytes[8 + strip] = high;
+    spread_signs<true>(signs, out.codes + 32 * strip + 4);
+  }
+}
+
+// In both IQ1 formats, the sign of the shift becomes the twelfth bit of an index.
+inline void iq1_s(Stored in, Block& out) {
+  std::memcpy(out.halves, in, 2);
+  for (int strip = 0; strip < 8; strip++) {
+    const int word = number<uint16_t>(in + 34 + 2 * strip);
+    std::memcpy(out.codes + 32 * strip, in + 2 + 4 * strip, 4);
+    set_nibble(out.bytes, strip, word >> 12 & 7);
+    for (int i = 0; i < 4; i++) set_nibble(out.bytes + 4, 4 * strip + i, (word >> 3 * i & 7) | word >> 15 << 3);
+  }
+}
+
+inline void iq1_m(Stored in, Block& out) {
+  out.halves[0] = 0;
+  for (int quarter = 0; quarter < 4; quarter++) {
+    const int word = number<uint16_t>(in + 48 + 2 * quarter);
+    out.halves[0] |= word >> 12 << 4 * quarter;
+    for (int i = 0; i < 4; i++) set_nibble(out.bytes, 4 * quarter + i, word >> 3 * i & 7);
+  }
+  std::memcpy(out.bytes + 8, in + 32, 16);
+  for (int strip = 0; strip < 8; strip++) std::memcpy(out.codes + 32 * strip, in + 4 * strip, 4);
 }
 
 // Safetensors formats: the block's fields, then its codes in order.

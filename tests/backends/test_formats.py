@@ -35,6 +35,9 @@ HALVES = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "TQ1_0": [52],
+    "TQ2_0": [64],
+    "IQ1_M": [],
 }
 # These move part of each code into the offset, which rounds once more.
 ROUNDED = {"Q5_1", "Q5_K"}
@@ -63,12 +66,20 @@ def random_blocks(name, rng):
         signed[-1] *= 1e-5  # subnormal
         for index, at in enumerate(HALVES.get(name, [0])):
             blocks[..., at : at + 2] = signed[..., index, None].astype(np.float16).view(np.uint8)
+        if name == "IQ1_M":  # its F16 is the top nibbles of the last four words
+            nibbles = signed[..., :1].astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
         if name.startswith("INT4"):
             blocks[..., 2] = rng.integers(0, 16, blocks.shape[:2])
     return blocks.reshape(ROWS, -1)
 
 
 def their_decoding(name, data):
+    if name in ("Q1_0", "Q2_0", "PQ2_0"):  # the gguf package has no decoder for these
+        scales, codes = np.split(data.reshape(len(data), -1, FORMATS[name].block_bytes), [2], axis=-1)
+        bits = np.unpackbits(codes, axis=-1, bitorder="little").astype(np.float32)
+        values = 2 * bits - 1 if name == "Q1_0" else bits[..., ::2] + 2 * bits[..., 1::2] - 1
+        return (scales.copy().view(np.float16) * values).reshape(len(data), -1)
     if name in GGUF_FORMATS:
         return gguf.dequantize(data, gguf.GGMLQuantizationType[name])
     blocks = torch.from_numpy(data).reshape(len(data), -1, FORMATS[name].block_bytes)
@@ -145,6 +156,14 @@ def multiply(pool, isa, projection, x):
 def test_python_lists_the_formats_that_the_kernels_read():
     table = (ROOT / "native/weights/matrix.cpp").read_text().partition("kFormats[] = {")[2].partition("};")[0]
     assert set(re.findall(r'"(\w+)"', table)) == FORMATS.keys()
+
+
+@each_format
+def test_packing_takes_little_more_memory_than_the_file(name):
+    rows, columns = 512, 2048  # a small expert
+    packed = _native.Matrix(name, rows, columns, False, False).nbytes
+    # TQ1_0 takes two bits a weight. Its files' embeddings and heads, which do not grow, make up for that.
+    assert packed <= (1.23 if name == "TQ1_0" else 1.2) * rows * FORMATS[name].row_bytes(columns)
 
 
 @each_format

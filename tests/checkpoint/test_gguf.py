@@ -1,4 +1,5 @@
 import math
+import struct
 
 import gguf
 import numpy as np
@@ -19,7 +20,8 @@ def build(tmp_path):
 
 
 def test_the_tables_agree_with_the_gguf_library():
-    assert all(Type(code).name == name for code, name in TENSOR_TYPES.items())
+    newer = {42: "Q2_0", 142: "PQ2_0"}  # than the library
+    assert TENSOR_TYPES.items() <= ({each.value: each.name for each in Type} | newer).items()
     codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
     for name, architecture in ARCHITECTURES.items():
         known = {gguf.TENSOR_NAMES[each].format(bid="{}") for each in gguf.MODEL_TENSORS[codes[name]]}
@@ -33,6 +35,18 @@ def test_every_format_reads_back_byte_for_byte(build, name):
     weight = build(tensors={"blk.0.ffn_up.weight": (data, Type[name])}).weights["model.layers.0.mlp.up_proj.weight"]
     assert (weight.format.name, weight.shape) == (name, (6, 512))
     np.testing.assert_array_equal(weight.read(2, 5), data[2:5])
+
+
+@pytest.mark.parametrize(("number", "name"), [(42, "Q2_0"), (42, "PQ2_0"), (142, "PQ2_0")])
+def test_the_two_layouts_of_q2_0_are_told_apart(tmp_path, name, number):
+    data = np.random.default_rng(0).integers(-128, 128, (64, FORMATS[name].row_bytes(512)), np.int8)
+    path = write_gguf(tmp_path / "m.gguf", tensors={"blk.0.ffn_up.weight": data, "blk.0.ffn_gate.weight": data})
+    # The gguf package cannot write these types, so the entries are amended.
+    written, wanted = struct.pack("<QQI", data.shape[1], 64, Type.I8), struct.pack("<QQI", 512, 64, number)
+    path.write_bytes(path.read_bytes().replace(written, wanted))
+    weight = open_checkpoint(str(path)).weights["model.layers.0.mlp.gate_proj.weight"]
+    assert (weight.format.name, weight.shape) == (name, (64, 512))
+    np.testing.assert_array_equal(weight.read(0, 64), data.view(np.uint8))
 
 
 def test_llama_matches_transformers_reading_of_the_same_file(tmp_path):
@@ -122,7 +136,8 @@ def test_a_split_file_opens_from_any_part_or_its_folder(tmp_path):
     ("changes", "expected"),
     [
         ({"architecture": "mamba"}, "unsupported architecture mamba; supported: llama, mistral3, granite"),
-        ({"tensors": {"x": (np.zeros((1, 66), np.uint8), Type.IQ2_XXS)}}, "unsupported type IQ2_XXS; supported: F32"),
+        ({"keys": {"prism.hadamard.block_size": 128}}, "sets prism.hadamard.block_size, which is not supported"),
+        ({"tensors": {"x": (np.zeros((1, 292), np.uint8), Type.Q8_K)}}, "unsupported type Q8_K; supported: F32"),
         ({"tensors": {"token_embd.weight": None}}, "lacks tensor token_embd.weight"),
         ({"tensors": {"blk.0.attn_k.weight": floats(24, 32)}}, "unfit for heads that take 16"),
         ({"tensors": {"rope_freqs.weight": np.zeros(4, np.float32)}}, "must hold 4 positive numbers"),

@@ -57,17 +57,20 @@ void products(const Kernels& kernels, int id) {
   const void* inputs[kMostTokens];
   for (int t = 0; t < kMostTokens; t++)
     inputs[t] = kLayouts[id].integer() ? static_cast<void*>(&strips[t * kColumns / kStrip]) : &rows[t * kColumns];
+  std::vector<uint8_t> grid(kLayouts[id].grid_bytes());
+  for (uint8_t& codes : grid) codes = bits() & (kLayouts[id].entry == 4 ? 0x07 : 0xff);
   for (int fill : {-1, 0x00, 0x77, 0x7f, 0x80, 0xff}) {
     const std::vector<uint8_t> weights = panel(kLayouts[id], 2 * kColumns, fill);
     for (int tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 18, 19, 20, 21, 22, 23, kMostTokens}) {
       if (fill >= 0 && tokens != 2 && tokens != 17) continue;
       const int panels = tokens <= kStreamedTokens ? 2 : 1;
       std::vector<float> sums(panels * tokens * kPanelRows);
-      kernels.multiply[id]({weights.data(), weights.size() / 2, panels, kColumns}, inputs, tokens, sums.data());
+      kernels.multiply[id]({weights.data(), weights.size() / 2, panels, kColumns, grid.data()}, inputs, tokens,
+                           sums.data());
       absorb(sums);
     }
     std::vector<float> row(kColumns);
-    kernels.decode_row[id](weights.data(), kColumns, 11, row.data());
+    kernels.decode_row[id](weights.data(), grid.data(), kColumns, 11, row.data());
     absorb(row);
   }
 }

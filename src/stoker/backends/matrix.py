@@ -11,13 +11,31 @@ class MatrixLayout:
     element: Literal["integer", "f32", "f16", "bf16", "f8"]
     bits: int
     bias: int
-    codebook: Literal["none", "fp4", "non_linear"]
+    codebook: Literal["none", "fp4", "non_linear", "grid"]
     block: int
     group: int
-    scales: Literal["none", "half", "half_offset", "half_zero", "signed", "nibbles", "six_bit", "e8m0", "e4m3"]
+    scales: Literal["none", "half", "half_offset", "half_zero", "signed", "nibbles", "six_bit", "e8m0", "e4m3", "odd"]
     offsets: bool
     halves: int
     bytes: int
+    entry: int
+    high_bits: int
+    magnitudes: int
+    divisor: int
+    plain_strips: int
+
+    @property
+    def low_bits(self) -> int:
+        return 8 if self.bits == 8 else 4 if self.bits >= 4 else min(self.bits, 2)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of a grid layout's byte fields, those before the indices' high bits."""
+        return self.block // self.group // 2
+
+    @property
+    def grid_bytes(self) -> int:
+        return 1024 << self.high_bits if self.entry else 0
 
     @property
     def header_bytes(self) -> int:
@@ -25,7 +43,8 @@ class MatrixLayout:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + _native.PANEL_ROWS * self.block * self.bits // 8
+        bits = self.block * self.bits + 32 * self.plain_strips * (4 - self.bits)
+        return self.header_bytes + _native.PANEL_ROWS * bits // 8
 
 
 @dataclass(frozen=True)
@@ -48,3 +67,8 @@ class Packed:
     @property
     def panel_bytes(self) -> int:
         return self.columns // self.layout.block * self.layout.block_bytes
+
+    @property
+    def grid_at(self) -> int:
+        """Where the panels end."""
+        return self.panels_at + -(-self.rows // _native.PANEL_ROWS) * self.panel_bytes

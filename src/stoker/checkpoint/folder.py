@@ -48,7 +48,7 @@ def _read_weights(folder: Path, names: set[str], config: dict[str, Any], headers
         joiners = joiners_for(settings) if settings else {}
     stored = _read_shards(folder, selection.choose_shards(names, folder))
     with _naming(folder):
-        return join_modules(hollow(stored, settings.get("group_size")) if headers_only else stored, joiners)
+        return join_modules(hollow(stored, settings) if headers_only else stored, joiners)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.checkpoint.formats import FORMATS, Format
+from stoker.checkpoint.grids import packed_grid
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -105,5 +106,5 @@ def _decode(format: Format, data: Bytes) -> Floats:
     if format.name in _FLOAT_TYPES:
         return np.asarray(data.view(_FLOAT_TYPES[format.name]), np.float32)
     values = np.empty((len(data), data.shape[1] // format.block_bytes * format.block_size), np.float32)
-    _native.decode(format.name, data, values)
+    _native.decode(format.name, packed_grid(format.name), data, values)
     return values

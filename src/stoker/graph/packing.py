@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
+from stoker.checkpoint.grids import packed_grid
 from stoker.checkpoint.weight import Bytes, Weight
 from stoker.errors import ModelError
 from stoker.graph.program import Projection
@@ -29,11 +30,14 @@ def _jobs(projection: Projection, matrix: _native.Matrix, memory: Bytes) -> Iter
     """Each fills its share of `memory`, and returns the size of that share."""
     weight = projection.weight
     run = round_up(max(1, _READ_WEIGHTS // weight.columns), _native.PANEL_ROWS)
+    grid = packed_grid(weight.format.name)
 
     def pack(first: int) -> int:
         last = min(first + run * _READS_A_JOB, weight.rows)
         for start in range(first, last, run):
-            matrix.pack(memory, start, weight.read(start, min(start + run, last)))
+            matrix.pack(memory, start, weight.read(start, min(start + run, last)), grid)
+        if first == 0:
+            memory[matrix.grid_at :][: len(grid)] = grid
         for at, terms in ((matrix.scales_at, weight.row_scales), (matrix.biases_at, projection.bias)):
             if terms is not None:
                 memory[at : at + 4 * weight.rows].view(np.float32)[first:last] = terms[first:last]

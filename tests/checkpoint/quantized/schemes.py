@@ -126,6 +126,31 @@ def _compressed_int4(group, symmetric, dtype, reordered, rows, columns):
     return tensors | {"weight_g_idx": groups}, decode_packed_int4(tensors | spread, 1)
 
 
+def _compressed_int8(group, dtype, packed, reordered, rows, columns):
+    """A `group` of 0 is the whole matrix, and of None a row."""
+    codes = random_bytes(rows, columns).view(torch.int8)
+    scales = _near(1e-3, *([1] if group == 0 else [rows, columns // (group or columns)])).to(dtype)
+    tensors = {"weight_scale": scales}
+    if packed:
+        tensors |= {"weight_packed": pack_to_int32(codes, 8), "weight_shape": torch.tensor([rows, columns])}
+    else:
+        tensors |= {"weight": codes} | _activation_scales("input_scale")
+    if reordered:
+        tensors["weight_g_idx"] = (torch.randperm(columns) // group).int()
+        scales = scales[:, tensors["weight_g_idx"]]
+    return tensors, decode_groups(codes, scales.expand(rows, -1))
+
+
+def _auto_round(bits, group, version, rows, columns):
+    if bits == 4:
+        tensors, values = _gptq(group, version, False, rows, columns)
+        return {part: tensor for part, tensor in tensors.items() if part != "g_idx"}, values
+    codes, scales = random_bytes(rows, columns).view(torch.int8), _near(1e-3, rows, columns // group).half()
+    zeros = torch.full(scales.T.shape, -(version == 1), dtype=torch.int8)
+    tensors = {"qweight": pack_to_int32(codes.T, 8, packed_dim=0), "qzeros": pack_to_int32(zeros, 8)}
+    return tensors | {"scales": scales.T.contiguous()}, decode_groups(codes, scales)
+
+
 @dataclass(frozen=True)
 class Scheme:
     settings: dict
@@ -169,6 +194,18 @@ def _int4_scheme(group, format, symmetric, dtype, actorder=None):
     return Scheme(settings, partial(_compressed_int4, group, symmetric, dtype, actorder == "group"), format)
 
 
+def _int8_scheme(strategy, group, dtype, packed=False, actorder=None):
+    weights = {"strategy": strategy, "group_size": group or None, "actorder": actorder}
+    settings = compressed("pack-quantized" if packed else "int-quantized", type="int", num_bits=8, **weights)
+    return Scheme(settings, partial(_compressed_int8, group, dtype, packed, actorder == "group"), "Q8_0")
+
+
+def _auto_round_scheme(packing, module, format, **own):
+    settings = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 128}
+    overrides = {"lm_head": {"bits": 16, "data_type": "float"}, ".*": own}
+    return Scheme(settings | {"data_type": "int", "extra_config": overrides}, module, format)
+
+
 _FP4 = {"type": "float", "num_bits": 4}
 SCHEMES = {
     "modelopt-nvfp4": Scheme(_modelopt("NVFP4"), modelopt_nvfp4, "NVFP4_PAIRS"),
@@ -203,6 +240,15 @@ SCHEMES = {
     "compressed-int4-zero-points": _int4_scheme(32, "INT4_G32", False, torch.float16),
     "compressed-int4-channel": _int4_scheme(None, "INT4_G128", True, torch.float16),
     "compressed-int4-reordered": _int4_scheme(64, "INT4_G32", False, torch.bfloat16, "group"),
+    "compressed-int8-tensor": _int8_scheme("tensor", 0, torch.float32),
+    "compressed-int8-channel": _int8_scheme("channel", None, torch.bfloat16),
+    "compressed-int8-packed-channel": _int8_scheme("channel", None, torch.float32, packed=True),
+    "compressed-int8-packed": _int8_scheme("group", 128, torch.bfloat16, packed=True),
+    "compressed-int8-reordered": _int8_scheme("group", 64, torch.float16, packed=True, actorder="group"),
+    "auto-round-gptq": _auto_round_scheme("auto_round:auto_gptq", partial(_auto_round, 4, 128, 1), "INT4_G128"),
+    "auto-round-own": _auto_round_scheme("auto_round", partial(_auto_round, 4, 32, 2), "INT4_G32", group_size=32),
+    "auto-round-int8": _auto_round_scheme("auto_round:auto_gptq", partial(_auto_round, 8, 128, 1), "Q8_0", bits=8),
+    "auto-round-awq": _auto_round_scheme("auto_round:auto_awq", partial(_awq, 128, torch.float16), "INT4_G128"),
     "awq-128": _awq_scheme(128, "INT4_G128"),
     "awq-64-bf16": _awq_scheme(64, "INT4_G32", torch.bfloat16),
     "awq-rows": _awq_scheme(-1, "INT4_G128"),

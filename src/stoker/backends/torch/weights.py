@@ -13,6 +13,7 @@ from stoker import _native
 from stoker.backends.matrix import Packed
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.kernels import Dense, ExpertWeights, Kernels, Weights
+from stoker.checkpoint.grids import packed_grid
 from stoker.checkpoint.weight import Bytes, Weight
 from stoker.graph.limits import rows_within
 from stoker.graph.ops.experts import Experts
@@ -58,8 +59,8 @@ class Uploader:
             count = min(run, panels - first)
             size = count * packed.panel_bytes
             self._pieces.append((memory, first * packed.panel_bytes, size, partial(_pack_panels, weight, first, count)))
-        tail = panels * packed.panel_bytes
-        self._pieces.append((memory, tail, matrix.nbytes - tail, partial(_pack_terms, projection, matrix, tail)))
+        tail = matrix.grid_at
+        self._pieces.append((memory, tail, matrix.nbytes - tail, partial(_pack_tail, projection, matrix)))
         return Weights(packed, memory)
 
     def place_experts(self, op: Experts) -> ExpertWeights:
@@ -103,13 +104,15 @@ def _pack_panels(weight: Weight, first: int, count: int) -> Bytes:
     start, stop = first * _native.PANEL_ROWS, min((first + count) * _native.PANEL_ROWS, weight.rows)
     matrix = _native.Matrix(weight.format.name, stop - start, weight.columns, False, False)
     memory = np.zeros(matrix.nbytes, np.uint8)
-    matrix.pack(memory, 0, weight.read(start, stop))
+    matrix.pack(memory, 0, weight.read(start, stop), packed_grid(weight.format.name))
     return memory
 
 
-def _pack_terms(projection: Projection, matrix: _native.Matrix, start: int) -> Bytes:
-    """What follows the panels, which end at `start`."""
+def _pack_tail(projection: Projection, matrix: _native.Matrix) -> Bytes:
+    """What follows the panels."""
+    start, grid = matrix.grid_at, packed_grid(projection.weight.format.name)
     memory = np.zeros(matrix.nbytes - start, np.uint8)
+    memory[: len(grid)] = grid
     for at, terms in ((matrix.scales_at, projection.weight.row_scales), (matrix.biases_at, projection.bias)):
         if terms is not None:
             memory[at - start :][: 4 * len(terms)].view(np.float32)[:] = terms

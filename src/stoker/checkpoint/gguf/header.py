@@ -2,6 +2,7 @@
 
 # Parsed here because gguf.GGUFReader makes numpy views of every token: on a file with 49,000 tokens
 # it took 2.8 s and 160 MiB, where this takes 14 ms.
+import math
 import mmap
 import struct
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.files import File
+from stoker.checkpoint.formats import GGUF_FORMATS
 from stoker.checkpoint.tensors import TensorEntry
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
     12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
-    29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
+    29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 142: "PQ2_0",
 }  # fmt: skip
 SCALARS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
 _FLOAT32, STRING, ARRAY = 6, 8, 9
@@ -106,6 +108,21 @@ def read_header(file: File) -> Header:
         return _Parser(file, data).header()
 
 
+def _with_early_q2_0(tensors: list[TensorEntry], size: int) -> list[TensorEntry]:
+    """Early files have PQ2_0's blocks under Q2_0's number. Only the room between tensors tells them apart."""
+    ordered = sorted(tensors, key=lambda tensor: tensor.offset)
+    ends = [*(tensor.offset for tensor in ordered[1:]), size]
+    rooms = [
+        (end - each.offset, math.prod(each.shape))
+        for each, end in zip(ordered, ends, strict=False)
+        if each.type == "Q2_0"
+    ]
+    usual, early = GGUF_FORMATS["Q2_0"], GGUF_FORMATS["PQ2_0"]
+    if all(early.row_bytes(weights) <= room < usual.row_bytes(weights) for room, weights in rooms):
+        return [replace(tensor, type=early.name) if tensor.type == usual.name else tensor for tensor in tensors]
+    return tensors
+
+
 class _Parser:
     def __init__(self, file: File, data: mmap.mmap) -> None:
         self._file = file
@@ -133,7 +150,8 @@ class _Parser:
             if tensor.offset % alignment:
                 raise self._file.error(f"tensor {tensor.name} is not aligned to {alignment} bytes")
         data_start = self._position + -self._position % alignment
-        return Header(metadata, [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors])
+        tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
+        return Header(metadata, _with_early_q2_0(tensors, self._file.size))
 
     def _tensor(self) -> TensorEntry:
         name, axes = self._string(), self._number("<I")

@@ -81,8 +81,8 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "tensor_data_layout": ("reference", "Meta AI original pth"),
     **dict.fromkeys(("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix"), ()),
     "adapter.alora.invocation_tokens": (),
-    "prism.hadamard.version": (),  # the weights are rotated
 }
+_ROTATION = "prism.hadamard."  # whichever of these keys a file has, its weights are rotated
 # Suggestions that stoker does not follow. The model is whole without them, so they are reported and not refused.
 _ADVICE = """
     general.sampling.sequence general.sampling.xtc_* general.sampling.mirostat* general.sampling.penalty_last_n
@@ -93,7 +93,7 @@ _ADVICE = """
 def treatment(key: str, architecture: Architecture) -> Treatment | None:
     if key in architecture.other_keys or any(key == setting.key for setting in architecture.settings):
         return "honoured"
-    if key in architecture.refused_keys or key in _REFUSED:
+    if key in architecture.refused_keys or key in _REFUSED or key.startswith(_ROTATION):
         return "refused"
     lists: dict[Treatment, str] = {"honoured": _HONOURED, "harmless": _HARMLESS, "advice": _ADVICE}
     return next((kind for kind, keys in lists.items() if any(fnmatchcase(key, each) for each in keys.split())), None)
@@ -104,7 +104,7 @@ def check_keys(metadata: Metadata, prefix: str, architecture: Architecture) -> t
     ignored, neutral = [], {**_REFUSED, **architecture.refused_keys}
     for key, value in metadata.values.items():
         kind = treatment(name := key.removeprefix(f"{prefix}."), architecture)
-        if kind == "refused" and value not in neutral[name]:
+        if kind == "refused" and value not in neutral.get(name, ()):
             raise metadata.file.error(f"sets {key}, which is not supported")
         if kind in (None, "advice"):
             ignored.append(key)

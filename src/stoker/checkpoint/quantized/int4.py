@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.formats import FLOAT_FORMATS, FORMATS
 from stoker.checkpoint.quantized.parts import (
+    BF16_BOOST,
     Joiners,
     Options,
     Parts,
+    as_halves,
     every_row,
     join_blocks,
     misshapen,
@@ -26,12 +28,10 @@ Words = NDArray[np.uint32]
 Order = NDArray[np.int32]
 # The bits of the scales `[row, group]`, the zero points `[row, group]`, and the codes `[row, column / 2]`.
 Fields = tuple[NDArray[np.uint16], Bytes, Bytes]
-# The kernels' scales are F16. Times this, every BF16 from 2^-25 to 255 is one exactly.
-_BF16_BOOST = 256
 SCALE_TYPES = ("F16", "BF16")
 _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 # Version 1 subtracts this from each word of zero points, so a zero point of 0 borrows from its neighbour.
-_ZERO_POINT_SHIFTS = {"gptq": 0x11111111, "gptq_v2": 0}
+ZERO_POINT_SHIFTS = {"gptq": 0x11111111, "gptq_v2": 0}
 
 
 def int4(
@@ -50,20 +50,12 @@ def int4(
 
     def read(start: int, stop: int) -> Bytes:
         wanted = slice(start % 8, start % 8 + stop - start)
-        halves, zeros, codes = (field[wanted] for field in fields(start // 8, -(-stop // 8)))
-        if boosted:
-            halves = _boost(halves, scales.name)
+        bits, zeros, codes = (field[wanted] for field in fields(start // 8, -(-stop // 8)))
+        halves = as_halves(bits, scales)
         groups = np.arange(0, columns, format.block_size) // group
         return join_blocks(stop - start, len(groups), halves.take(groups, 1), zeros.take(groups, 1), codes)
 
-    return Weight(name, format, shape, read, every_row(1 / _BF16_BOOST, rows) if boosted else None, order)
-
-
-def _boost(bits: NDArray[np.generic], name: str) -> NDArray[np.uint16]:
-    values = (bits.astype(np.uint32) << 16).view(np.float32)
-    if not np.abs(values).max() < 65536 / _BF16_BOOST:
-        raise ModelError(f"the tensor {name} holds a scale of {np.abs(values).max():g}; supported: up to 255")
-    return (values * _BF16_BOOST).astype(np.float16).view(np.uint16)
+    return Weight(name, format, shape, read, every_row(1 / BF16_BOOST, rows) if boosted else None, order)
 
 
 def column_order(parts: Parts, part: str, columns: int, group: int) -> Order | None:
@@ -135,10 +127,10 @@ def awq_joiners(options: Options) -> Joiners:
     for layout in ("version", "format"):
         options.choice(layout, ["gemm"], "gemm")
     options.choice("zero_point", [True], True)
-    return {("qweight", "I32"): partial(_join_awq, options.group_size())}
+    return {("qweight", "I32"): partial(join_awq, options.group_size())}
 
 
-def _join_awq(group_size: int, parts: Parts) -> Weight:
+def join_awq(group_size: int, parts: Parts) -> Weight:
     codes = parts.take_matrix("qweight", "I32")
     columns, strips = codes.shape
     group = columns if group_size == -1 else group_size
@@ -172,13 +164,13 @@ def gptq_joiners(options: Options) -> Joiners:
     for override in options.sections("dynamic"):
         override.choice("bits", [4], 4)
         override.choice("group_size", [options.group_size()], options.group_size())
-    versions = list(_ZERO_POINT_SHIFTS)
+    versions = list(ZERO_POINT_SHIFTS)
     version = options.choice("checkpoint_format", versions, options.choice("format", versions, "gptq"))
     reordered = options.choice("desc_act", [False, True], False)
-    return {("qweight", "I32"): partial(_join_gptq, options.group_size(), _ZERO_POINT_SHIFTS[version], reordered)}
+    return {("qweight", "I32"): partial(join_gptq, options.group_size(), ZERO_POINT_SHIFTS[version], reordered)}
 
 
-def _join_gptq(group_size: int, shift: int, reordered: bool, parts: Parts) -> Weight:
+def join_gptq(group_size: int, shift: int, reordered: bool, parts: Parts) -> Weight:
     codes = parts.take_matrix("qweight", "I32")
     rows, columns = codes.columns, 8 * codes.rows
     if rows % 8:
@@ -190,7 +182,7 @@ def _join_gptq(group_size: int, shift: int, reordered: bool, parts: Parts) -> We
     order = column_order(parts, "g_idx", columns, group)
     scales = parts.take("scales", SCALE_TYPES, groups, rows)
     stored = ColumnMajor(rows // 8, scales, parts.take("qzeros", ["I32"], groups, rows // 8), codes)
-    _drop_empty_bias(parts)
+    drop_empty_bias(parts)
 
     def fields(first: int, last: int) -> Fields:
         scales, zeros, codes = stored.read(first, last)
@@ -202,7 +194,7 @@ def _join_gptq(group_size: int, shift: int, reordered: bool, parts: Parts) -> We
     return int4(parts.name(), (rows, columns), group, scales, fields, order)
 
 
-def _drop_empty_bias(parts: Parts) -> None:
+def drop_empty_bias(parts: Parts) -> None:
     """AutoGPTQ gives every module a bias, of zeros where the architecture has none."""
     if "bias" in parts and not parts.peek("bias").read(0, 1).any():
         parts.take("bias", FLOAT_FORMATS)

@@ -6,7 +6,7 @@ from functools import partial
 
 from stoker.checkpoint.checkpoint import OTHER_MODELS
 from stoker.checkpoint.formats import FLOAT_FORMATS
-from stoker.checkpoint.quantized import compressed_tensors, int4
+from stoker.checkpoint.quantized import auto_round, compressed_tensors, int4
 from stoker.checkpoint.quantized.fp4 import modelopt_nvfp4, stacked_mxfp4
 from stoker.checkpoint.quantized.fp8 import fp8
 from stoker.checkpoint.quantized.parts import Joiners, Options, Parts
@@ -50,6 +50,7 @@ def _mxfp4(_: Options) -> Joiners:
 _METHODS: dict[str, Callable[[Options], Joiners]] = {
     "awq": int4.awq_joiners,
     "compressed-tensors": compressed_tensors.joiners,
+    "auto-round": auto_round.joiners,
     "fp8": _fp8,
     "gptq": int4.gptq_joiners,
     "modelopt": _modelopt,

@@ -12,6 +12,8 @@ from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.errors import ModelError
 
 T = TypeVar("T")
+# The kernels' scales are F16. Times this, every BF16 from 2^-25 to 255 is one exactly.
+BF16_BOOST = 256
 
 
 class Parts:
@@ -72,6 +74,16 @@ def require_whole_blocks(name: str, columns: int, block: int) -> None:
 def every_row(scale: float, rows: int) -> Floats:
     """Takes no memory for each row."""
     return np.broadcast_to(np.float32(scale), rows)
+
+
+def as_halves(bits: NDArray[np.generic], scales: Weight) -> NDArray[np.generic]:
+    """Some of the bits of `scales`, as those of F16. BF16 is multiplied by `BF16_BOOST`."""
+    if scales.format.name != "BF16":
+        return bits
+    values = (bits.astype(np.uint32) << 16).view(np.float32)
+    if not np.abs(values).max() < 65536 / BF16_BOOST:
+        raise ModelError(f"the tensor {scales.name} holds a scale of {np.abs(values).max():g}; supported: up to 255")
+    return (values * BF16_BOOST).astype(np.float16).view(np.uint16)
 
 
 def join_blocks(rows: int, blocks: int, *fields: NDArray[np.generic]) -> Bytes:

@@ -28,7 +28,7 @@ def unpack(weights: Weights, first: int, last: int, dtype: torch.dtype) -> Tenso
     """The rows of panels `first` to `last`, with their row scales: [row, column]."""
     packed = weights.packed
     start, stop = first * PANEL_ROWS, min(last * PANEL_ROWS, packed.rows)
-    panels = _decode(packed.layout, _panels(weights)[first:last])
+    panels = _decode(weights, _panels(weights)[first:last])
     if packed.scales_at is None:  # floats are converted and transposed in one pass
         return panels.to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)[: stop - start]
     return (panels.flatten(0, 1)[: stop - start] * row_terms(weights, packed.scales_at)[start:stop, None]).to(dtype)
@@ -44,7 +44,7 @@ def panel_runs(weights: Weights) -> Iterator[tuple[int, int]]:
 def take_rows(weights: Weights, rows: Tensor) -> Tensor:
     """As fp32. Each row's whole panel is decoded."""
     packed, rows = weights.packed, rows.long()
-    panels = _decode(packed.layout, _panels(weights).index_select(0, rows // PANEL_ROWS))
+    panels = _decode(weights, _panels(weights).index_select(0, rows // PANEL_ROWS))
     taken = panels.gather(1, (rows % PANEL_ROWS)[:, None, None].expand(-1, 1, packed.columns))[:, 0].float()
     if packed.scales_at is not None:
         taken *= row_terms(weights, packed.scales_at).index_select(0, rows)[:, None]
@@ -58,13 +58,12 @@ def row_terms(weights: Weights, at: int) -> Tensor:
 
 def _panels(weights: Weights) -> Tensor:
     packed = weights.packed
-    size = -(-packed.rows // PANEL_ROWS) * packed.panel_bytes
-    return weights.memory[packed.panels_at : packed.panels_at + size].view(-1, packed.panel_bytes)
+    return weights.memory[packed.panels_at : packed.grid_at].view(-1, packed.panel_bytes)
 
 
-def _decode(layout: MatrixLayout, panels: Tensor) -> Tensor:
+def _decode(weights: Weights, panels: Tensor) -> Tensor:
     """[panel, byte] -> [panel, row, column]"""
-    count = len(panels)
+    layout, count = weights.packed.layout, len(panels)
     if layout.element in _FLOATS:
         return panels.view(_FLOATS[layout.element]).view(count, -1, PANEL_ROWS).transpose(1, 2)
     if layout.block == 1:
@@ -74,7 +73,8 @@ def _decode(layout: MatrixLayout, panels: Tensor) -> Tensor:
     if layout.element == "f8":
         values = _e4m3(body.unflatten(2, (-1, PANEL_ROWS)).permute(0, 3, 1, 2).contiguous())
         return values.mul_(header.contiguous().view(torch.float32).transpose(1, 2)[..., None]).flatten(2)
-    values = _values(layout, _codes(layout, body)).view(count, PANEL_ROWS, blocks.shape[1], -1, layout.group)
+    codes = _grid_codes(weights, header, body) if layout.entry else _codes(layout, body)
+    values = _values(layout, codes).view(count, PANEL_ROWS, blocks.shape[1], -1, layout.group)
     scales, offsets = _scales(layout, header)
     values *= scales.permute(0, 3, 1, 2)[..., None]
     if offsets is not None:
@@ -92,14 +92,38 @@ def _e4m3(codes: Tensor) -> Tensor:
 
 def _codes(layout: MatrixLayout, body: Tensor) -> Tensor:
     """[panel, block, byte] -> [panel, row, block, strip, step, 4 columns]"""
-    vectors: Tensor = body.unflatten(2, (-1, layout.bits, PANEL_ROWS, 4)).permute(0, 4, 1, 2, 3, 5)
+    vectors = _vectors(body, layout.bits)
     if layout.bits == 8:
         return vectors.contiguous().view(torch.int8)
-    low = 4 if layout.bits >= 4 else 2
+    low = layout.low_bits
     codes = _plane(vectors[..., :low, :], low)
     if layout.bits > low:
         codes |= _plane(vectors[..., low:, :], layout.bits - low) << low
-    return codes
+    return codes << 1 if layout.bits == 1 else codes
+
+
+def _grid_codes(weights: Weights, header: Tensor, body: Tensor) -> Tensor:
+    """As `_codes` gives them."""
+    layout, at = weights.packed.layout, weights.packed.grid_at
+    split, count = layout.plain_strips * 16 * PANEL_ROWS, 8 // layout.entry
+    vectors = _vectors(body[..., split:], layout.bits)
+    indices = vectors[..., :count, :].int().flatten(3)
+    if layout.high_bits:
+        fields = header.unflatten(2, (-1, PANEL_ROWS))[:, :, 2 * layout.halves + layout.scale_bytes :]
+        indices |= _plane(fields.permute(0, 3, 1, 2)[..., None], layout.high_bits)[..., 0].int() << 8
+    grid = weights.memory[at : at + layout.grid_bytes].view(-1, 4)
+    entries = grid.index_select(0, indices.flatten()).view(*vectors.shape[:4], -1, 4)
+    codes = _plane(entries, 4) if layout.entry == 8 else entries
+    if layout.bits > count:
+        signs = _plane(vectors[..., count:, :], 1).unflatten(-2, (2, 4)).transpose(-3, -2).flatten(-3, -2)
+        codes |= signs << 3
+    return torch.cat([_plane(_vectors(body[..., :split], 4), 4), codes], 3) if split else codes
+
+
+def _vectors(strips: Tensor, count: int) -> Tensor:
+    """[panel, block, byte] -> [panel, row, block, strip, vector, 4]"""
+    vectors: Tensor = strips.unflatten(2, (-1, count, PANEL_ROWS, 4))
+    return vectors.permute(0, 4, 1, 2, 3, 5)
 
 
 def _plane(vectors: Tensor, bits: int) -> Tensor:
@@ -111,7 +135,8 @@ def _plane(vectors: Tensor, bits: int) -> Tensor:
 
 def _values(layout: MatrixLayout, codes: Tensor) -> Tensor:
     if layout.codebook != "none":
-        book = torch.tensor(_CODEBOOKS[layout.codebook], dtype=torch.float32)
+        signed = [sign * magnitude for sign in (1, -1) for magnitude in layout.magnitudes.to_bytes(8, "little")]
+        book = torch.tensor(_CODEBOOKS.get(layout.codebook, signed), dtype=torch.float32)
         return book.to(codes.device, non_blocking=codes.is_cuda).index_select(0, codes.flatten().int())
     # Where there are offsets, the bias only serves the CPU's integer sums.
     return codes.float() if layout.offsets or not layout.bias else codes.float().sub_(layout.bias)
@@ -136,6 +161,8 @@ def _scales(layout: MatrixLayout, header: Tensor) -> tuple[Tensor, Tensor | None
             return first * fields.contiguous().view(torch.int8), None
         case "nibbles":
             return first * (fields & 15), -second * (fields >> 4)
+        case "odd":
+            return first * (2 * _plane(fields[:, :, : layout.scale_bytes], 4) + 1) / layout.divisor, None
         case "six_bit":
             scales, least, low = fields.split(4, dim=2)
             scales = torch.cat([scales & 63, (low & 15) | (scales >> 2 & 48)], 2)

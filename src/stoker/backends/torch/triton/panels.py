@@ -39,7 +39,8 @@ class Matrix(NamedTuple):
 
 @triton.constexpr_function
 def _low_bits(layout: MatrixLayout) -> int:
-    return 8 if layout.bits == 8 else 4 if layout.bits >= 4 else 2
+    """A grid's entries are read as a plane of four bits."""
+    return 4 if layout.entry else layout.low_bits
 
 
 @triton.constexpr_function
@@ -89,6 +90,9 @@ def _scales(panels, header, group, mask, L: tl.constexpr):
         pair = _read(panels, fields + group, mask, tl.uint8).to(tl.int32)
         scale *= _small_float(pair & 15)
         offset *= -_small_float(pair >> 4)
+    elif L.scales == "odd":
+        pair = _read(panels, fields + group // 2, mask, tl.uint8).to(tl.int32)
+        scale *= _small_float((pair >> group % 2 * 4 & 15) * 2 + 1) * (1 / L.divisor)
     elif L.scales == "six_bit":
         first = _read(panels, fields + group % 4, mask, tl.uint8).to(tl.int32)
         second = _read(panels, fields + group % 4 + 4, mask, tl.uint8).to(tl.int32)
@@ -116,6 +120,40 @@ def _code_values(words, place, BITS: tl.constexpr, BIAS: tl.constexpr):
 
 
 @triton.jit
+def _entries(panels, grid, header, strip, number, mask, L: tl.constexpr):
+    """What each row's index picks, where `number` counts the indices that the block holds."""
+    low = _read(panels, strip + number % (32 // L.entry) // 4 * 4, mask, tl.int32)
+    index = low >> number % 4 * 8 & 255
+    if L.high_bits > 0:
+        bit = number * L.high_bits
+        high = _read(panels, header + (2 * L.halves + L.scale_bytes) + bit // 8, mask, tl.uint8).to(tl.int32)
+        index |= (high >> bit % 8 & (1 << L.high_bits) - 1) << 8
+    return tl.load(grid + index, mask, other=0)
+
+
+@triton.jit
+def _grid_integers(panels, grid, column, mask, L: tl.constexpr):
+    """`column` is the first of each eight, which make one word of codes."""
+    VECTORS: tl.constexpr = 8 // L.entry
+    header = column // L.block * (L.block_bytes // 16)
+    past = column % L.block - 32 * L.plain_strips
+    indexed, number = mask & (past >= 0), tl.maximum(past, 0) // L.entry
+    strip = header + (L.header_bytes // 16 + 16 * L.plain_strips) + number // (32 // L.entry) * (4 * L.bits)
+    words = _entries(panels, grid, header, strip, number, indexed, L)
+    if VECTORS == 2:
+        words |= _entries(panels, grid, header, strip, number + 1, indexed, L) << 4
+    if L.bits > VECTORS:
+        words |= _read(panels, strip + 4 * VECTORS, indexed, tl.int32) << 3 - column % 32 // 8 & ~0x77777777
+    if L.plain_strips > 0:
+        words |= _read(panels, header + L.header_bytes // 16 + column % L.block // 8 * 4, mask & (past < 0), tl.int32)
+    place = tl.arange(0, 8)[None, :, None]
+    codes = words >> place % 4 * 8 + place // 4 * 4
+    magnitudes = _small_float((tl.full((), L.magnitudes, tl.int64) >> (codes & 7) * 8).to(tl.int32) & 255)
+    scale, offset = _scales(panels, header, column % L.block // L.group, mask, L)
+    return tl.where(codes & 8 == 0, magnitudes, -magnitudes), scale, offset
+
+
+@triton.jit
 def _integers(panels, column, mask, L: tl.constexpr):
     """`column` is the first of each word. What depends only on `step` and `byte` is worked out by the compiler."""
     LOW: tl.constexpr = _low_bits(L)
@@ -136,6 +174,8 @@ def _integers(panels, column, mask, L: tl.constexpr):
         values = _code_values((table >> (codes & 7) * 8).to(tl.int32), 0 * byte, 8, 128)
     elif LOW == 8:
         values = _code_values(words ^ ~0x7F7F7F7F, 8 * byte, 8, 128)
+    elif LOW == 1:
+        values = _code_values(words, 8 * byte + step, 1, 0) * 2 - BIAS
     elif HIGH == 0:
         values = _code_values(words, 8 * byte + LOW * step, LOW, BIAS)
     else:
@@ -166,13 +206,17 @@ def read_terms(matrix, slot, rows, first, L: tl.constexpr, COLUMNS: tl.constexpr
     """
     start = matrix.memory + (slot * matrix.slot_bytes + matrix.panels_at)
     rows = rows[None, None, :]
-    panels = start, (rows // 16).to(tl.int64) * (matrix.columns // L.block * (L.block_bytes // 16)), rows % 16
+    panel_lines = matrix.columns // L.block * (L.block_bytes // 16)
+    panels = start, (rows // 16).to(tl.int64) * panel_lines, rows % 16
     present = rows < (matrix.rows + 15) // 16 * 16
     WORD: tl.constexpr = word_columns(L)
     column = first + tl.arange(0, COLUMNS // WORD)[:, None, None] * WORD
     mask = present & (column < matrix.columns)
     scale, offset = 1.0, 0.0
-    if L.element == "integer":
+    if L.entry > 0:
+        grid = start + tl.cast((matrix.rows + 15) // 16, tl.int64) * panel_lines * 16
+        values, scale, offset = _grid_integers(panels, grid.to(tl.pointer_type(tl.int32)), column, mask, L)
+    elif L.element == "integer":
         values, scale, offset = _integers(panels, column, mask, L)
     elif L.block == 1:
         values = _floats(panels, column, mask, L, TYPE)

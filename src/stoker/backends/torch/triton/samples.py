@@ -11,6 +11,7 @@ from stoker.backends.matrix import Packed
 from stoker.backends.torch.batches import delta_blocks
 from stoker.backends.torch.kernels import Dense, DeviceBatch, Draws, Edits, ExpertWeights, Run, Weights
 from stoker.backends.torch.reference.products import unpack
+from stoker.checkpoint.grids import packed_grid
 
 PAGE_TOKENS = 32
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -98,7 +99,9 @@ class Samples:
         matrix = _native.Matrix(format, rows, columns, scaled, biased)
         plain = Packed.of(_native.Matrix(format, rows, columns, False, False), rows, columns)
         memory = torch.randint(256, (matrix.nbytes,), generator=self._generator, dtype=torch.uint8)
-        self._make_finite(plain, memory[: -(-rows // _native.PANEL_ROWS) * plain.panel_bytes])
+        self._make_finite(plain, memory[: plain.grid_at])
+        grid = packed_grid(format)
+        memory[plain.grid_at :][: len(grid)] = torch.from_numpy(grid)
         terms = memory[matrix.scales_at :].view(torch.float32)
         terms.copy_(self._normal(len(terms)))
         if scaled:
