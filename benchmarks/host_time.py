@@ -36,11 +36,15 @@ from triton.runtime.jit import JITFunction
 
 import stoker
 from stoker import SamplingParams, _native
+from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.config import Config
+from stoker.engine.request import Request
+from stoker.engine.task import Task
 
 
 def module_of(name: str) -> Any:
     """The module that defines it, since `--against` also runs this file on a commit with another layout."""
-    package, definition = Path(stoker.__file__).parent, re.compile(rf"^(class |def )?{name}[(: ]", re.MULTILINE)
+    package, definition = Path(stoker.__file__).parent, re.compile(rf"^(class {name}[(:]|def {name}\(|{name} = )", re.MULTILINE)
     [path] = (each for each in package.rglob("*.py") if definition.search(each.read_text("utf-8")))
     return import_module(".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"))
 
@@ -49,7 +53,7 @@ def find(name: str) -> Any:
     return getattr(module_of(name), name)
 
 
-QWEN_2B, Request, Task = map(find, ("QWEN_2B", "Request", "Task"))
+QWEN_2B = find("QWEN_2B")
 ROOT = Path(__file__).parent.parent
 SEQUENCES, PROMPT, REPLY, CONTEXT = 256, 256, 200, 8192
 TURNS, STEPS_A_TURN = 20, 5
@@ -102,8 +106,8 @@ def measure() -> Iterator[tuple[str, float, int]]:
     stub, program = Stub(), QWEN_2B.program()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"Ġw{index:x}": index for index in range(VOCABULARY)}, []))
     backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer, staged, triton_kernels = find("Tokenizer")(backend), module_of("load_staged"), module_of("load_kernels")
-    config = find("Config")(model="stub", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
+    tokenizer, staged, triton_kernels = Tokenizer(backend), module_of("load_staged"), module_of("load_kernels")
+    config = Config(model="stub", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
     memory = find("MemoryPlan")(CONTEXT, 1 << 40, 1 << 39, 1 << 30, (1 << 16, 2 * SEQUENCES))
     stage = module_of("Placement").Stage("meta", "torch", range(len(program.layers())))
     placement = find("Placement")((stage,), memory, 8192, "bfloat16", sequences=SEQUENCES)

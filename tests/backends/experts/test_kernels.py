@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 _INTERPRET = """
 import tests.backends.torch.triton.strict
 from stoker.backends.experts import check, link, triton_kernels
-ours = link.Link("cpu")
+ours = link.DeviceLink("cpu")
 ours.look_up, ours.gather = triton_kernels.look_up, triton_kernels.gather
 print(check.check_cache_kernels(ours, steps=5))
 """

@@ -9,7 +9,7 @@ from stoker.tools.bench.quality import measure_quality
 from tests.support import GRANITE, llama_cpp, llama_perplexity, shared
 from tests.tools.quantize.samples import convert
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 
 def test_q4_k_is_closer_than_llama_quantizes_and_closer_still_with_calibration(tmp_path):

@@ -38,5 +38,5 @@ def traffic_as_graphs():
 def test_a_hybrid_mixture_in_nvfp4(interpreted, monkeypatch):
     monkeypatch.setattr(staged, "kernels_for", lambda _, dtype: ReferenceKernels(dtype))
     logits, graphs = interpreted(traffic_as_graphs)
-    assert graphs == 3
+    assert graphs == 4  # the short prompts are one too
     np.testing.assert_allclose(logits, traffic()[0], atol=1e-4)
