@@ -44,7 +44,8 @@ from stoker.engine.task import Task
 
 def module_of(name: str) -> Any:
     """The module that defines it, since `--against` also runs this file on a commit with another layout."""
-    package, definition = Path(stoker.__file__).parent, re.compile(rf"^(class {name}[(:]|def {name}\(|{name} = )", re.MULTILINE)
+    package = Path(stoker.__file__).parent
+    definition = re.compile(rf"^(class {name}[(:]|def {name}\(|{name} = )", re.MULTILINE)
     [path] = (each for each in package.rglob("*.py") if definition.search(each.read_text("utf-8")))
     return import_module(".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"))
 

@@ -30,10 +30,11 @@ class _Levels:
 
     def _entries(self, x: Floats, scale: Floats) -> NDArray[np.intp]:
         halves = x * _ratio(np.float32(2), scale) - 2 * self.values[0]
-        return halves.clip(0, len(self._codes) - 1, out=halves).astype(np.intp)
+        return np.asarray(halves.clip(0, len(self._codes) - 1, out=halves), np.intp)
 
     def codes(self, x: Floats, scale: Floats) -> Bytes:
-        return self._codes.take(self._entries(x, scale))
+        codes: Bytes = self._codes.take(self._entries(x, scale))
+        return codes
 
     def fit(self, x: Floats, importance: Floats) -> Floats:
         """Each group's scale: the best least-squares fit, of trials that put its peak near either end."""
@@ -60,7 +61,7 @@ def _ratio(a: Floats | np.float32, b: Floats) -> Floats:
 
 def _peak(x: Floats) -> Floats:
     low, high = x.min(0), x.max(0)
-    return np.where(-low > high, low, high)
+    return np.asarray(np.where(-low > high, low, high), np.float32)
 
 
 def _best(trials: Iterator[tuple[Floats, ...]]) -> list[Floats]:
@@ -98,7 +99,7 @@ def _fit_range(x: Floats, importance: Floats, top: int, highest_low: float = np.
 def _two_level(scales: Floats, groups: int, least: int, most: int) -> tuple[Bytes, NDArray[np.int8], Floats]:
     """Each block's 16-bit scale, its groups' integer multiples of that, and the groups' scales as they then are."""
     by_block = scales.reshape(-1, groups)
-    stored, unit = _half(_peak(by_block.T) / (least or most))
+    stored, unit = _half(_ratio(_peak(by_block.T), np.array(least or most, np.float32)))
     multiples = np.rint(_ratio(by_block, unit[:, None])).clip(least, most)
     return stored, multiples.astype(np.int8), (multiples * unit[:, None]).ravel()
 
