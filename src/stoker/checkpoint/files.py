@@ -85,7 +85,8 @@ class File:
         finally:  # afterwards, since it may change in the middle
             status = os.fstat(self.descriptor)
             if (status.st_size, status.st_mtime_ns) != (self.size, self._written):
-                raise ChangedFileError(*self.error("has changed since the model was loaded; load it again").args)
+                cut = "is truncated: it " if status.st_size < self.size else ""
+                raise ChangedFileError(*self.error(f"{cut}has changed since the model was loaded; load it again").args)
 
     def _read(self, offset: int, size: int) -> Bytes:
         if not _reading.uncached:

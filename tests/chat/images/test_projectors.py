@@ -208,7 +208,7 @@ def test_the_identity_covers_the_projector(pairs, tmp_path):
     oracle, model = pairs["smol"]
     config = Config(model=str(model := alone(model, tmp_path)))
     blob = publish(tmp_path / "blob", "smol", oracle)
-    without, given = find_identity(config), Identity(config, model, {}, blob).digest
+    without, given = find_identity(config), Identity(config, model, {}, projector=blob).digest
     shutil.copy(blob, beside := tmp_path / "mmproj-model.gguf")
     assert without != given == find_identity(config)
     publish(beside, "smol", oracle, preproc_image_size=64)
