@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +13,8 @@ from tests.stress.rig import ask, tiny_server
 
 @pytest.mark.slow
 def test_no_request_gives_a_5xx(tmp_path):
-    if not (program := shutil.which("schemathesis", path=Path(sys.executable).parent)):
-        pytest.skip("needs the dev-slow extra")
+    if not (program := shutil.which("schemathesis")):
+        pytest.skip("needs schemathesis on PATH")
     (tmp_path / "api.json").write_text(json.dumps(openapi()))
     options = [f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 40)}", f"--seed={os.environ.get('FUZZ_SEED', 0)}"]
     options += ["--checks=not_a_server_error", "--phases=fuzzing", "--suppress-health-check=all", "--no-shrink"]
