@@ -129,10 +129,11 @@ def measure() -> Iterator[tuple[str, float, int]]:
         while core.scheduler:
             core.step()
 
+    [warm_up] = {"warm_up", "make_ready"} & vars(staged).keys()  # by commit
     hooks: dict[str, Any] = {
         "kernels_for": lambda *_: kernels,
         "recorders_for": lambda *_: lambda: stub.record,
-        "make_ready": mock.Mock(),
+        warm_up: mock.Mock(),
     }
     with (
         mock.patch.multiple(staged, **hooks),

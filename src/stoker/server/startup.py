@@ -38,7 +38,9 @@ def serve(
         with starting_up():
             from stoker.server.pool import Pool
             from stoker.server.web import WebServer
+            from stoker.system.memory import share_heaps
 
+            share_heaps()
             # A full collection stops every stream, and most of what it would visit is modules. A model stays
             # collectable, so that it can be unloaded.
             gc.freeze()

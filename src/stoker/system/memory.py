@@ -11,6 +11,7 @@ Bytes = NDArray[np.uint8]
 PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 << 20
 _BLOCK = 1 << 30
+_M_ARENA_MAX = -8
 
 
 def round_up(size: int, unit: int) -> int:
@@ -33,6 +34,12 @@ def return_free_heap() -> None:
     """glibc keeps what building a tokenizer freed: tens of MiB for a large vocabulary."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def share_heaps() -> None:
+    """glibc gives threads heaps of their own, up to eight a core, and each keeps up to 64 MiB that no trim returns."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 class Arena:
