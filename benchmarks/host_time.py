@@ -1,9 +1,10 @@
 """The host's time in a step of the GPU path, with the device's work stubbed out. It needs no GPU.
 
-    python benchmarks/host_time.py [--against COMMIT]
+    pip install --no-deps --target build/b9305ac git+file://$PWD@b9305ac
+    python benchmarks/host_time.py [--against build/b9305ac]
 
 Qwen3.5-2B's shapes run through the scheduler, the torch back end and the detokeniser, on tensors that have no data. A
-launch is counted and returns at once. With `--against`, that commit's Python takes turns with this tree's, a few steps
+launch is counted and returns at once. With `--against`, the stoker in that folder takes turns with this tree, a few steps
 at a time, since a shared machine's speed drifts.
 """
 
@@ -13,11 +14,9 @@ import inspect
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -35,7 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 import stoker
-from stoker import SamplingParams, _native
+from stoker import SamplingParams
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.request import Request
@@ -55,7 +54,6 @@ def find(name: str) -> Any:
 
 
 QWEN_2B = find("QWEN_2B")
-ROOT = Path(__file__).parent.parent
 SEQUENCES, PROMPT, REPLY, CONTEXT = 256, 256, 200, 8192
 TURNS, STEPS_A_TURN = 20, 5
 VOCABULARY = QWEN_2B.settings["vocab_size"]
@@ -165,14 +163,6 @@ def measure() -> Iterator[tuple[str, float, int]]:
                     yield f"prefill of 64, {name}", *figures
 
 
-def source_at(commit: str, folder: Path) -> Path:
-    """With this tree's extension, which the host's path hardly uses."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, "src"], capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    shutil.copy(_native.__file__, folder / "src/stoker")
-    return folder / "src"
-
-
 def measure_apart(source: Path | None) -> Iterator[list[Any]]:
     """Another commit runs without `site`, whose hook for an editable install would import this tree."""
     flags, path = (["-S"], [str(source), *sys.path]) if source else ([], sys.path)
@@ -188,7 +178,7 @@ def measure_apart(source: Path | None) -> Iterator[list[Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--against", metavar="COMMIT")
+    parser.add_argument("--against", metavar="FOLDER", type=Path)
     parser.add_argument("--turns", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.turns:
@@ -197,12 +187,11 @@ def main() -> None:
         gc.unfreeze()
         return
     turns = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        sources: dict[str, Path | None] = {"this tree": None}
-        if arguments.against:
-            sources[arguments.against] = source_at(arguments.against, Path(folder))
-        for each in zip(*map(measure_apart, sources.values()), strict=True):
-            turns[each[0][0]].append([figures[1:] for figures in each])
+    sources: dict[str, Path | None] = {"this tree": None}
+    if arguments.against:
+        sources[arguments.against.name] = arguments.against
+    for each in zip(*map(measure_apart, sources.values()), strict=True):
+        turns[each[0][0]].append([figures[1:] for figures in each])
     print(f"{'ms (launches)':40}" + "".join(f"{name:>16}" for name in sources) + f"{'ratio':>8}" * (len(sources) > 1))
     for work, figures in turns.items():
         times, launches = np.mean(figures, 0)[:, 0], np.max(figures, 0)[:, 1]
