@@ -4,8 +4,8 @@
     python benchmarks/host_time.py [--against build/b9305ac]
 
 Qwen3.5-2B's shapes run through the scheduler, the torch back end and the detokeniser, on tensors that have no data. A
-launch is counted and returns at once. With `--against`, the stoker in that folder takes turns with this tree, a few steps
-at a time, since a shared machine's speed drifts.
+launch is counted and returns at once. With `--against`, the stoker in that folder takes turns with this tree, a few
+steps at a time, since a shared machine's speed drifts.
 """
 
 import argparse

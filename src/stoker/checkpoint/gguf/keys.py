@@ -96,7 +96,12 @@ def treatment(key: str, architecture: Architecture) -> Treatment | None:
     if key in architecture.refused_keys or key in _REFUSED or key.startswith(_ROTATION):
         return "refused"
     lists: dict[Treatment, str] = {"honoured": _HONOURED, "harmless": _HARMLESS, "advice": _ADVICE}
-    return next((kind for kind, keys in lists.items() if any(fnmatchcase(key, each) for each in keys.split())), None)
+    return next((kind for kind, keys in lists.items() if any(_matches(key, each) for each in keys.split())), None)
+
+
+def _matches(key: str, pattern: str) -> bool:
+    """Compiling every pattern would slow each start."""
+    return fnmatchcase(key, pattern) if "*" in pattern else key == pattern
 
 
 def check_keys(metadata: Metadata, prefix: str, architecture: Architecture) -> tuple[str, ...]:
