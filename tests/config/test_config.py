@@ -80,7 +80,7 @@ def test_a_servers_file_also_serves_other_commands(tmp_path):
     assert from_toml(tmp_path, 'model = "m"\nport = 1', Config) == Config(model="m")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     assert from_toml(tmp_path, 'model = "é"\r\n\r\nPort = 1\r\n', encoding=encoding) == ServerConfig(model="é", port=1)
 

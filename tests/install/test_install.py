@@ -85,7 +85,7 @@ def test_the_lowest_versions_of_the_dependencies_work(wheel, clone, tmp_path, mo
     install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", programs / "python"]
     run(*install, "--resolution", "lowest-direct", "--requirement", clone / "pyproject.toml", wheel)
 
-    (tmp_path / "text.txt").write_text("J'ai été très déçu. " * 60, "cp1252")
+    (tmp_path / "text.txt").write_text("J'ai été très déçu. " * 60, "utf-16")
     for target in ("nvfp4", "q4_k"):
         run(programs / "stoker", "quantize", "model", "--to", target, "-o", f"{target}.gguf")
     run(programs / "stoker", "bench", "quality", "nvfp4.gguf", "--text", "text.txt", "--chunks", "1")

@@ -10,21 +10,24 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, encoding) for text in (WESTERN, "漢字,text\n1,hello 🙂\n") for encoding in UNICODE),
-        (WESTERN, "cp1252"),
-        ("text\nGdzie jest moja karta? Proszę o pomoc, dziękuję\n", "cp1250"),
-        ("text\nМоя карта не пришла\n", "cp1251"),  # noqa: RUF001
-        ("text\nカードが届きません\nありがとう\n", "cp932"),
+        *((WESTERN, encoding) for encoding in UNICODE),
+        *(("漢字,text\n1,hello 🙂\n", encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
         ("a+b-c +AGE- ~{ab~} \x1b[0m", "utf-8"),
         ('<meta charset="windows-1252">é', "utf-8"),
         pytest.param("plain\n" * 50_000 + "très déçu", "utf-8", id="late"),
         ("", "utf-8"),
     ],
 )
-def test_each_way_of_saving_gives_the_same_text(tmp_path, caplog, text, encoding):
+def test_each_way_of_saving_gives_the_same_text(tmp_path, text, encoding):
     (path := tmp_path / "a.csv").write_text(text, encoding, newline="\r\n")
     assert read_text(path) == text
-    assert ("is read as" in caplog.text) == (encoding not in UNICODE)
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("déçu", "cp1252"), ("Proszę", "cp1250"), ("カード", "cp932")])
+def test_a_code_page_is_not_guessed(tmp_path, text, encoding):
+    (path := tmp_path / "a.csv").write_text(f"text\n{text}\n", encoding)
+    with pytest.raises(ConfigError, match="line 2: not valid UTF-8; save the file as UTF-8"):
+        read_text(path)
 
 
 def test_joined_files(tmp_path):

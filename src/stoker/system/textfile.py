@@ -1,7 +1,7 @@
 """Reading the text files that people type and save, whichever editor wrote them, and writing one whole."""
 
 import io
-import logging
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,40 +14,25 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _MOST_PROBLEMS = 5
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Those in which Windows saves plain text and CSV. With rarer ones allowed, short files are misread.
-_CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5")
 
 
 def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
-    """Read Unicode or a Windows code page, with or without a byte-order mark, and with any line ending.
+    """Read UTF-8, UTF-16 or UTF-32, with any line ending. A code page is refused, since a file does not say which.
 
-    With `keep_bad_bytes` it must be Unicode, and other bytes come back as lone surrogates, for the caller to report.
+    With `keep_bad_bytes`, bytes that are not UTF-8 come back as lone surrogates, for the caller to report.
     """
-    import chardet  # most commands read no text file
-
     try:
         data = path.expanduser().read_bytes()
-        allowed = _UNICODE if keep_bad_bytes else _UNICODE + _CODE_PAGES
-        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, no_match_encoding=None)
-        encoding = "utf-8" if _is_damaged_utf8(data, found["encoding"]) else found["encoding"] or "utf-8"
-        text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape" if keep_bad_bytes else "strict").read()
+        errors = "surrogateescape" if keep_bad_bytes else "strict"
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8") from None
-    if encoding.lower() not in _UNICODE:
-        logging.getLogger("stoker").warning("%s is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f'{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
     return text.replace("\n\ufeff", "\n")  # files that were joined have a mark at each seam
-
-
-def _is_damaged_utf8(data: bytes, encoding: str | None) -> bool:
-    """Read as a code page for the sake of a stray byte, all its other accents would be garbled."""
-    if not encoding or encoding.lower() in _UNICODE:
-        return False
-    text = data.decode(errors="replace")
-    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")
 
 
 def write_text(path: Path, text: str) -> None:
