@@ -106,8 +106,7 @@ class FleetConfig(ClusterConfig):
     retire_after: Annotated[
         int,
         About(
-            "The battles, with a key or over loopback, after which a model that is clearly behind is deactivated; "
-            "0 for never.",
+            "The battles with a key after which a model that is clearly behind is deactivated; 0 for never.",
             Group.RATINGS,
             least=0,
         ),

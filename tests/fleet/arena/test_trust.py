@@ -4,12 +4,9 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from starlette.requests import Request
 
-from stoker.config import FleetConfig
 from stoker.fleet.arena.arena import Arena, retire
 from stoker.fleet.arena.battles import Contest
-from stoker.fleet.callers import is_trusted
 from tests.fleet.front import HELLO, add_votes, ok
 from tests.fleet.rig import ADMIN, add_deployed, bare_fleet
 from tests.golden.stored import V1, read_json
@@ -18,38 +15,14 @@ PROXIED = {"x-forwarded-for": "192.0.2.1"}
 
 
 @pytest.mark.parametrize(
-    ("peer", "headers", "trusted"),
-    [
-        ("127.0.0.1", {}, True),
-        ("::1", {"host": "[::1]:8000"}, True),
-        ("127.0.0.1", {"host": "localhost:8000", "origin": "http://localhost:8000"}, True),
-        ("192.0.2.1", {"authorization": "Bearer admin"}, True),
-        ("192.0.2.1", {}, False),
-        ("192.0.2.1", {"authorization": "Bearer wrong", "x-api-key": ""}, False),
-        ("127.0.0.1", {"forwarded": "for=192.0.2.1"}, False),
-        ("127.0.0.1", {"x-forwarded-proto": "https"}, False),
-        ("127.0.0.1", {"host": "fleet.example", "origin": "http://fleet.example"}, False),
-        ("127.0.0.1", {"host": "192.0.2.2:8000"}, False),
-        ("127.0.0.1", {"origin": "null"}, False),
-        (None, {}, False),
-    ],
-)
-def test_a_caller_is_trusted_with_a_key_or_on_this_machine(peer, headers, trusted):
-    sent = [(name.encode(), value.encode()) for name, value in ({"host": "127.0.0.1:8000"} | headers).items()]
-    request = Request({"type": "http", "path": "/", "headers": sent, "client": peer and (peer, 1)})
-    assert is_trusted(request, FleetConfig(admin_key="admin")) is trusted
-
-
-@pytest.mark.parametrize(
     ("settings", "stager", "voter", "counts"),
     [
-        ({}, {}, {}, True),
+        ({}, {}, {}, False),  # as from a proxy that adds no header
         ({}, PROXIED | ADMIN, PROXIED | ADMIN, True),
         ({"api_key": "k"}, PROXIED | {"x-api-key": "k"}, PROXIED | {"x-api-key": "k"}, True),
         ({}, ADMIN, PROXIED, False),
-        ({}, PROXIED, {}, False),
-        ({}, {}, {"x-forwarded-for": "127.0.0.1"}, False),  # which uvicorn takes for the peer
-        ({"cors": ("*",)}, {}, {"origin": "https://site.example"}, False),
+        ({}, PROXIED, ADMIN, False),
+        ({}, ADMIN, {"authorization": "Bearer wrong", "x-api-key": ""}, False),
     ],
 )
 def test_a_battle_counts_towards_retirement_only_if_stager_and_voter_are_trusted(
