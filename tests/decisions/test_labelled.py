@@ -82,4 +82,4 @@ def test_many_bad_lines_are_counted_and_an_empty_file_is_refused(tmp_path):
 def test_overlap_ignores_case_spacing_and_the_order_of_options():
     turned = COLOUR | {"criteria": dict(reversed(COLOUR["criteria"].items()))}
     others = [record(turned, " TEXT ", label="red"), record(COLOUR, "Other", label="red"), record(RAINING, label=True)]
-    assert overlap([read_example(1, record(COLOUR, label="red"))], [read_example(1, each) for each in others]) == 1
+    assert overlap([read_example(1, record(COLOUR, label="red"))], [read_example(1, each) for each in others]) == [1]

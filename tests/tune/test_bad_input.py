@@ -34,10 +34,15 @@ def test_data_is_checked_before_the_model_is_opened(tmp_path, lines, options, me
     assert not (tmp_path / "out").exists()
 
 
-def test_long_lines_and_overlap_are_counted(base, tmp_path, caplog):
+def test_long_lines_and_overlap_are_refused_unless_asked_for(base, tmp_path, caplog):
     train = write_lines(tmp_path / "train.jsonl", [*colours(4), colour_line(4) | {"state": "x" * 500}])
     dev = write_lines(tmp_path / "dev.jsonl", colours(3, start=2))
-    run(base, train, tmp_path / "out", dev, steps=1, max_length=300)
+    with pytest.raises(ConfigError, match=r"are also in .* \(line 1, 2\), .*--allow-overlap"):
+        run(base, train, tmp_path / "out", dev, max_length=300)
+    longer = write_lines(tmp_path / "longer.jsonl", [*colours(4), colour_line(4) | {"state": "x" * 9000}])
+    with pytest.raises(ConfigError, match=r"first is line 5.*pass --max-length \d+ to leave them out"):
+        run(base, longer, tmp_path / "out")
+    run(base, train, tmp_path / "out", dev, steps=1, max_length=300, allow_overlap=True)
     assert "1 of 5 lines are over --max-length, 300 tokens (the first is line 5" in caplog.text
     assert f"2 of the 3 lines of {dev} are also in {train}" in caplog.text
     with pytest.raises(ConfigError, match="5 of 5 lines are over"):

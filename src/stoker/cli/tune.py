@@ -20,7 +20,7 @@ def tune(
     dev: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Held-out lines, to choose the best step and to calibrate.")
     ] = None,
-    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Only checked for overlap with TRAIN.")] = None,
+    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Only checked for overlap with the others.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run in the output folder.")] = False,
     *,
     settings: TuneSettings,

@@ -72,10 +72,10 @@ def _asked(name: str, question: Mapping[str, Any]) -> dict[str, Any]:
     return {key: question[key] for key in _ASKED if key in question}
 
 
-def overlap(seen: Sequence[Example], others: Sequence[Example]) -> int:
-    """How many of `others` ask a question that `seen` also asks of the same state, in whatever order of options."""
+def overlap(seen: Sequence[Example], others: Sequence[Example]) -> list[int]:
+    """The lines of `others` that ask what `seen` also asks of the same state, in whatever order of options."""
     known = {each for example in seen for each in _identities(example)}
-    return sum(not known.isdisjoint(_identities(example)) for example in others)
+    return [example.line for example in others if not known.isdisjoint(_identities(example))]
 
 
 def _identities(example: Example) -> list[str]:

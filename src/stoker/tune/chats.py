@@ -37,12 +37,12 @@ def read_chat(line: int, record: Mapping[str, Any]) -> Chat:
     return Chat(line, conversation, turns)
 
 
-def chat_overlap(seen: Sequence[Chat], others: Sequence[Chat]) -> int:
+def chat_overlap(seen: Sequence[Chat], others: Sequence[Chat]) -> list[int]:
     def prompt(chat: Chat) -> tuple[tuple[str, str], ...]:
         return tuple((each.role, each.content) for each in chat.conversation.messages[: chat.turns[-1]])
 
     known = set(map(prompt, seen))
-    return sum(prompt(each) in known for each in others)
+    return [each.line for each in others if prompt(each) in known]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, Self
 
 import numpy as np
@@ -42,10 +44,18 @@ class DataFile:
 
         return cls(path, json_lines(path, parse), digest.hexdigest())
 
-    def warn_of_overlap(self, other: "DataFile") -> None:
-        if count := (chat_overlap if isinstance(self.items[0], Chat) else overlap)(self.items, other.items):
-            message = "%d of the %d lines of %s are also in %s, so scores on it will be too high"
-            logger.warning(message, count, len(other.items), other.path, self.path)
+
+def check_apart(files: Iterable[DataFile], settings: TuneSettings) -> None:
+    """Each of `files` is held out from those before it."""
+    for seen, other in combinations(files, 2):
+        if lines := (chat_overlap if isinstance(seen.items[0], Chat) else overlap)(seen.items, other.items):
+            problem = (
+                f"{len(lines)} of the {len(other.items)} lines of {other.path} are also in {seen.path} "
+                f"(line {shorten(', '.join(map(str, lines)), 200, placeholder=' …')}), so scores on it will be too high"
+            )
+            if not settings.allow_overlap:
+                raise ConfigError(f"{problem}; remove them, or pass --allow-overlap (in a plan, train.allow_overlap)")
+            logger.warning("%s", problem)
 
 
 def fitted_to(train: DataFile, settings: TuneSettings) -> TuneSettings:
@@ -82,8 +92,8 @@ class Dataset:
     seed: int
 
     @classmethod
-    def of(cls, file: DataFile, encoder: Encoder, seed: int, max_length: int) -> Self:
-        """Without the lines that are too long. None is ever cut."""
+    def of(cls, file: DataFile, encoder: Encoder, seed: int, max_length: int, *, leave_out: bool) -> Self:
+        """A line that is too long is refused, or else left out. None is ever cut."""
         whole = cls(file.items, encoder, seed)
 
         def longest(line: int, index: int) -> int:
@@ -97,6 +107,8 @@ class Dataset:
             )
             if len(over) == len(lengths):
                 raise ConfigError(problem)
+            if not leave_out:
+                raise ConfigError(f"{problem}; raise it, or pass --max-length {max_length} to leave them out")
             logger.warning("%s; they are left out", problem)
         kept = [item for item, length in zip(file.items, lengths, strict=True) if length <= max_length]
         return cls(kept, encoder, seed)

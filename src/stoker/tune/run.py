@@ -13,7 +13,7 @@ from stoker.decisions.label_prompt import LabelPrompter
 from stoker.decisions.pointer_prompt import PointerPrompter
 from stoker.tune.base import Base
 from stoker.tune.chats import ChatEncoder
-from stoker.tune.data import DataFile, Dataset, Encoder, fitted_to, shuffled_questions
+from stoker.tune.data import DataFile, Dataset, Encoder, check_apart, fitted_to, shuffled_questions
 from stoker.tune.decisions import DecisionEncoder, stand_in_delimiters
 from stoker.tune.errors import NotFiniteError, require_extra
 from stoker.tune.meter import duration
@@ -25,7 +25,7 @@ logger = logging.getLogger("stoker")
 
 _LONGEST_BY_DEFAULT = 8192
 # These change how a result is reached, not the result, so a run may resume with others.
-_FREE_SETTINGS = ("batch_tokens", "recompute_above", "save_every")
+_FREE_SETTINGS = ("batch_tokens", "recompute_above", "save_every", "allow_overlap")
 
 
 @dataclass(frozen=True)
@@ -51,24 +51,24 @@ def tune(
     test: Path | None = None,
     overwrite: bool = False,
 ) -> Tuned:
-    """Resumes the run if `output` holds it unfinished. `test` is only checked, and compared with `train`."""
+    """Resumes the run if `output` holds it unfinished. `test` is only checked, and compared with the others."""
     require_extra()
     folder, settings = Output(output, overwrite), settings or TuneSettings()
     train_file = DataFile.read(train, settings.objective)
     settings = fitted_to(train_file, settings)
     dev_file, test_file = (DataFile.read(path, settings.objective) if path else None for path in (dev, test))
-    for other in filter(None, (dev_file, test_file)):
-        train_file.warn_of_overlap(other)
+    check_apart(filter(None, (train_file, dev_file, test_file)), settings)
     if not dev and settings.objective != "chat":
         logger.warning("without --dev, the probabilities will not be calibrated")
 
     base = Base.open(config)
+    leave_out = settings.max_length is not None
     max_length = settings.max_length or min(_LONGEST_BY_DEFAULT, base.settings["max_position_embeddings"])
     rate = settings.learning_rate or default_rate(base.settings["hidden_size"])
     settings = replace(settings, max_length=max_length, learning_rate=rate)
     train_encoder, dev_encoder = _encoders(base, settings, train_file)
-    train_set = Dataset.of(train_file, train_encoder, settings.seed, max_length)
-    dev_set = Dataset.of(dev_file, dev_encoder, settings.seed, max_length) if dev_file else None
+    train_set = Dataset.of(train_file, train_encoder, settings.seed, max_length, leave_out=leave_out)
+    dev_set = Dataset.of(dev_file, dev_encoder, settings.seed, max_length, leave_out=leave_out) if dev_file else None
     run = {
         "model": base.name,
         "revision": base.revision,

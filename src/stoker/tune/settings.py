@@ -28,8 +28,10 @@ class TuneSettings:
         int, About("A pass of more tokens than this recomputes its activations, to save memory.", least=0)
     ] = 2048
     max_length: Annotated[
-        int | None, About("Leave out examples of more tokens. Default: the model's context, up to 8192.", least=2)
+        int | None,
+        About("Leave out examples of more tokens. Default: refuse any over the model's context, or 8192.", least=2),
     ] = None
+    allow_overlap: Annotated[bool, About("Accept dev or test lines that are also in another of the files.")] = False
     warmup: Annotated[float, About("The share of the run over which the rate rises.", least=0, most=1)] = 0.1
     weight_decay: Annotated[float, About("AdamW's weight decay.", least=0)] = 0.01
     max_grad_norm: Annotated[float, About("Clip the gradient to this norm.")] = 1.0

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from stoker.system.files import writing
 from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import Json, read_text, write_text
 from stoker.tune.base import Base
-from stoker.tune.data import DataFile, fitted_to
+from stoker.tune.data import DataFile, check_apart, fitted_to
 from stoker.tune.errors import require_extra
 from stoker.tune.experiment.ledger import VERSION, Done, Ledger, ModelKey
 from stoker.tune.experiment.plan import ExperimentPlan, changed, check_targets
@@ -181,8 +180,7 @@ def _counts(report: Json, heading: str = "") -> Iterator[list[str]]:
 
 def _checked_files(plan: ExperimentPlan) -> dict[str, DataFile]:
     files = {name: DataFile.read(path, "label") for name, path in plan.data.items()}
-    for seen, other in combinations(files.values(), 2):
-        seen.warn_of_overlap(other)
+    check_apart(files.values(), plan.train)
     if not plan.chains:
         fitted_to(files["train"], plan.train)
     return files
