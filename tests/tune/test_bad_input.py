@@ -65,7 +65,7 @@ def test_the_step_that_is_best_on_dev_is_saved(base, files, tmp_path, monkeypatc
     apply, steps = Optimizer.apply, iter(range(99))
     monkeypatch.setattr(Optimizer, "apply", lambda *given: apply(*given[:2], 50.0 if next(steps) == 3 else given[2]))
     chats = write_lines(tmp_path / "chats.jsonl", [chat_line("aaa", "one")])
-    tuned = run(base, chats, tmp_path / "out", chats, dev_passes=2)
+    tuned = run(base, chats, tmp_path / "out", chats, dev_passes=2, allow_overlap=True)
     assert (tuned.best_step, tuned.dev["nll"]) == (2, events(tmp_path / "out", "dev")[1]["nll"])
     assert max(each.abs().max() for each in adapter_weights(tmp_path / "out").values()) < 1
 

@@ -46,6 +46,8 @@ def replacing(path: Path) -> Iterator[Draft]:
     draft = _unnamed_draft(path.parent) or Draft(os.open(hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), hidden)
     try:
         yield draft
+        with suppress(OSError):  # it may be new, or on a disk without modes
+            shutil.copymode(path, draft.path)
         os.fsync(draft.descriptor)
         if draft.path != hidden:  # only with a descriptor does Python ask for the link to be followed
             os.link(draft.path, hidden, src_dir_fd=draft.descriptor)

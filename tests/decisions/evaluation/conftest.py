@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -34,9 +35,8 @@ class OtherServer(BaseHTTPRequestHandler):
         status = self.server.refusals.pop(0) if self.server.refusals else 200
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(
-            json.dumps({"model": "other", "answers": answers} if status == 200 else {"detail": "no"}).encode()
-        )
+        reply = {"model": next(self.server.models), "answers": answers} if status == 200 else {"detail": "no"}
+        self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
         pass
@@ -46,6 +46,7 @@ class OtherServer(BaseHTTPRequestHandler):
 def other_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), OtherServer) as server:
         server.seen, server.refusals, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
+        server.models = itertools.repeat("other")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import itertools
 import json
 import shutil
 
@@ -8,7 +9,7 @@ import pytest
 import stoker
 from stoker.decisions.evaluation.bulk.inputs import read_table
 from stoker.decisions.labelled import request_body
-from stoker.errors import ConfigError
+from stoker.errors import ConfigError, StokerError
 from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines
 from tests.server.harness import NAME, serving
 
@@ -155,3 +156,24 @@ def test_nor_does_another_model_behind_the_same_url(tiny, data, tmp_path):
         served.pool.entries[0].adopt(dataclasses.replace(second._model, name=NAME))
         with pytest.raises(ConfigError, match="is no answer to this input by this model"):
             run(*command)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_nor_does_one_that_only_its_answers_name(other_server, table, tmp_path, name):
+    command = "decide", other_server.url, *table, "-o", (output := tmp_path / name)
+    other_server.models = itertools.chain(["old"] * 2, itertools.repeat("new"))
+    with pytest.raises(StokerError, match="answered as 'old', and then as 'new'"):
+        run(*command, "--concurrency", 1)
+    kept = output.read_bytes()
+    with pytest.raises(ConfigError, match="now answers as 'new'"):
+        run(*command)
+    assert output.read_bytes() == kept
+
+
+def test_answers_follow_their_requests_when_the_input_is_edited(other_server, tmp_path):
+    source, output, lines = tmp_path / "in.jsonl", tmp_path / "out.jsonl", records(4)
+    run("decide", other_server.url, write_lines(source, lines[1::2]), "-o", output)
+    output.chmod(0o600)
+    run("decide", other_server.url, write_lines(source, lines), "-o", output)
+    assert [(each["line"], each["id"]) for each in read_lines(output)] == [(i + 1, f"n{i}") for i in range(4)]
+    assert (len(other_server.seen), output.stat().st_mode & 0o777) == (4, 0o600)

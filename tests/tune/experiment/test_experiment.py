@@ -162,13 +162,14 @@ def test_a_finished_model_outlasts_attempts_to_replace_it(tmp_path, stage):
         assert kept() == ["second", "third"]
 
 
-def test_nothing_starts_on_bad_data_or_in_a_folder_of_other_things(experiment, caplog):
-    write_lines(experiment.folder / "dev.jsonl", colours(6, 4))
+def test_nothing_starts_on_bad_data_or_in_a_folder_of_other_things(experiment):
     experiment.output.mkdir()
     (experiment.output / "notes.txt").touch()
     with pytest.raises(ConfigError, match="was not written by `stoker experiment`"):
         run("experiment", experiment.plan)
-    assert "2 of the 6 lines" in caplog.text
+    write_lines(experiment.folder / "dev.jsonl", colours(6, 4))
+    with pytest.raises(ConfigError, match="2 of the 6 lines"):
+        run("experiment", experiment.plan)
     (experiment.folder / "test.jsonl").write_text("\n{oops")
     with pytest.raises(ConfigError, match=r"test.jsonl, line 2"):
         run("experiment", experiment.plan)

@@ -19,6 +19,7 @@ class RemoteDecider:
     def __init__(self, url: str, model: str | None, key: str | None) -> None:
         self._model = model or _DEFAULT_MODEL
         self._closed = threading.Event()
+        self._first: Json = {}
         if not (base := server_url(url.rstrip("/").removesuffix("/systemone").removesuffix("/v1"))):
             raise ConfigError("the server's URL is not valid")
         self._http, self._shown = client(base, key, seconds=_PATIENCE_SECONDS), shown(base)
@@ -40,7 +41,7 @@ class RemoteDecider:
         try:
             reply: Json = response.json()
             if response.status_code == 200 and all(isinstance(reply["answers"][id], dict) for id in body["questions"]):
-                return reply
+                return self._from_one_model(reply)
         except (ValueError, KeyError, TypeError):
             pass
         raise StokerError(f"no decision came back; {said}")
@@ -62,6 +63,12 @@ class RemoteDecider:
     def close(self) -> None:
         self._closed.set()
         self._http.close()
+
+    def _from_one_model(self, reply: Json) -> Json:
+        """An alias may move during a run."""
+        if (first := self._first.setdefault("model", now := reply.get("model"))) != now:
+            raise StokerError(f"{self._shown} answered as {first!r:.80}, and then as {now!r:.80}; name one of them")
+        return reply
 
     def _post(self, body: Json) -> httpx2.Response:
         try:

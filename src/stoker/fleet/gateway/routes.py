@@ -203,6 +203,7 @@ class _Gateway:
             "/v1/models": partial(list_models, self._fleet, protocol),
             "/v1/models/{name:path}": partial(show_model, self._fleet, protocol),
             "/v1/responses/resp_{key}": self._to_holder,
+            "/v1/systemone/identity": self._identity,
             "/api/tags": partial(list_tags, self._fleet, self._http, route.path),
             "/api/ps": partial(list_tags, self._fleet, self._http, route.path),
             "/api/show": partial(self._to_model, protocol, None),
@@ -221,9 +222,7 @@ class _Gateway:
             raise HttpError(403, "a deployment cannot be unloaded; use `stoker fleet deactivate`", "keep_alive")
         wraps = bool(route and route.path in _WRAPPERS and isinstance(body.get("request"), dict))
         naming = body["request"] if wraps else body
-        name = (protocol.model_name(naming) or required_model(naming)).removesuffix(":latest")
-        if name in CLIENTS_DEFAULTS and name not in self._fleet.store.aliases:
-            name = DEFAULT_ALIAS
+        name = self._meant(protocol.model_name(naming) or required_model(naming))
         earlier = body.get("previous_response_id")
         if isinstance(earlier, str) and name in self._fleet.store.aliases:
             name = await self._holder_of(earlier, first=name) or name
@@ -235,6 +234,14 @@ class _Gateway:
             return with_defaults(route.path, named, release.submission.generation_params) if route else named
 
         return Relay(self._fleet, self._http, name, body_for)
+
+    def _meant(self, name: str) -> str:
+        name = name.removesuffix(":latest")
+        return DEFAULT_ALIAS if name in CLIENTS_DEFAULTS and name not in self._fleet.store.aliases else name
+
+    async def _identity(self, call: Call) -> Json:
+        with self._fleet.lease(self._meant(call.params.get("model", DEFAULT_ALIAS))) as (release, address):
+            return await ask(self._http, address, f"/v1/systemone/identity?model={release.submission_id}")
 
     async def _to_holder(self, call: Call) -> Relay:
         response_id = f"resp_{call.params['key']}"

@@ -1,14 +1,16 @@
 """A file's answers, as JSON lines or as CSV. Either file is also the record from which a run resumes."""
 
 import csv
+import hashlib
 import io
 import logging
 import re
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from operator import itemgetter
 from os.path import normpath
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from stoker.decisions.evaluation.bulk.inputs import SPREADSHEETS, Inputs, Item, 
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.trial import probabilities_of, thinking_of
 from stoker.errors import ConfigError
+from stoker.system.files import write_bytes
 from stoker.system.journal import Journal, check_distinct
 from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import Json
@@ -31,46 +34,73 @@ _DECISIVE_FILES = ("*.safetensors", "*.gguf", "head.pt", "decisions.json")
 
 
 class Answers(Journal):
-    """`done` has the input's lines. Keys are written for the first of `answerers`, and recognised for any."""
+    """`done` has the input's lines. Keys are written for the first of `answerers`, and recognised for any.
 
-    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object]) -> None:
+    A server's answer has a key that ends with a digest of the model that it names, which may be all that tells two
+    models apart.
+    """
+
+    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object], *, remote: bool) -> None:
         self.done: set[int] = set()
         self._inputs, tables = inputs, [inputs.keys(each) for each in answerers]
         self._keys = {line: key for key, line in tables[0].items()}
         self._lines = {key: line for table in tables for key, line in table.items()}
+        self._remote, self._model = remote, ""
         super().__init__(path)
 
     @abstractmethod
     def add(self, item: Item, response: Json) -> None: ...
 
+    def finish(self) -> None:
+        """Once every request has its answer."""
+
+    def _key(self, item: Item, response: Json) -> str:
+        name = response.get("model")
+        model = f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}" if self._remote else ""
+        if self._model not in ("", model):
+            raise ConfigError(f"the server now answers as {name!r:.80}, and {self._path} has another model's answers")
+        return self._keys[item.line] + model
+
     def _recognise(self, key: object, line: int) -> int:
         """Returns the input's line."""
-        if not isinstance(key, str) or key not in self._lines:
+        request, dash, model = str(key).partition("-")
+        if request not in self._lines:
             raise self._foreign(line, "is no answer to this input by this model, with these settings")
-        self.done.add(self._lines[key])
-        return self._lines[key]
+        self._model = self._model or dash + model
+        self.done.add(self._lines[request])
+        return self._lines[request]
 
 
 class AnswerLines(Answers):
+    _moved = False
+
     def add(self, item: Item, response: Json) -> None:
         echo = (
             {"row": dict(zip(self._inputs.columns, item.echo["row"], strict=True))} if "row" in item.echo else item.echo
         )
-        self._append(msgspec.json.encode({"line": item.line, **echo, **response, "key": self._keys[item.line]}) + b"\n")
+        answer = {"line": item.line, **echo, **response, "key": self._key(item, response)}
+        self._append(msgspec.json.encode(answer) + b"\n")
+
+    def finish(self) -> None:
+        """Requests may have moved in the input since they were answered."""
+        if self._moved:
+            answers = [each | {"line": self._recognise(each["key"], number)} for number, each in self._answers()]
+            write_bytes(self._path, msgspec.json.Encoder().encode_lines(sorted(answers, key=itemgetter("line"))))
 
     def _resume(self) -> None:
-        answers = self._objects(b'{"line":', "an answer")
-        moved = sum(self._recognise(answer.get("key"), line) != answer.get("line") for line, answer in answers)
-        if moved:
-            logger.warning(
-                "%d requests have moved since they were answered, and keep their old `line`; match them by `id`", moved
-            )
+        for number, answer in self._answers():
+            self._moved |= self._recognise(answer.get("key"), number) != answer.get("line")
+
+    def _answers(self) -> Iterator[tuple[int, Json]]:
+        return self._objects(b'{"line":', "an answer")
 
 
 class AnswerRows(Answers):
     """The input's columns, then those of each question, then the key. CRLF ends a row, and is found nowhere else."""
 
-    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object], *, thinking: bool) -> None:
+    def __init__(
+        self, path: Path, inputs: Inputs, answerers: Sequence[object], *, remote: bool, thinking: bool
+    ) -> None:
         if inputs.questions is None:
             raise ConfigError(f"cannot write {path}: only a CSV file with --questions is answered as CSV")
         self._questions, self._thinking = inputs.questions, thinking
@@ -83,7 +113,7 @@ class AnswerRows(Answers):
             raise ConfigError(f"the input already has a column named {min(taken)}; rename it, or the question")
         self._header = _encoded([*inputs.columns, *added, "_key"])
         self._begun = False
-        super().__init__(path, inputs, answerers)
+        super().__init__(path, inputs, answerers, remote=remote)
 
     def add(self, item: Item, response: Json) -> None:
         cells = list(item.echo["row"])
@@ -93,7 +123,7 @@ class AnswerRows(Answers):
             numbers = [confidence(question.type, p), *p] + [p @ range(len(p))] * (question.type == "score")
             cells += [question.keys[p.argmax()], *(round(float(each), 6) for each in numbers)]
             cells += [thinking["tokens"] if thinking else 0] * self._thinking
-        self._append((b"" if self._begun else self._header) + _encoded([*cells, self._keys[item.line]]))
+        self._append((b"" if self._begun else self._header) + _encoded([*cells, self._key(item, response)]))
         self._begun = True
 
     def _resume(self) -> None:
@@ -143,7 +173,7 @@ def decide_file(
     as_rows = suffix == ".csv" or (questions is not None and suffix != ".jsonl")
     thinking = asking.overrides.get("thinking") in ("always", "auto")
     kind = partial(AnswerRows, thinking=thinking) if as_rows else AnswerLines
-    with closing(kind(output, inputs, _answerers(asking))) as answers:
+    with closing(kind(output, inputs, _answerers(asking), remote=asking.is_remote)) as answers:
         pending = [each for each in inputs.items if each.line not in answers.done]
         if answers.done:
             logger.info("Resuming: %d of %d are already done", len(answers.done), len(inputs.items))
@@ -154,6 +184,7 @@ def decide_file(
                     for item, reply in zip(pending, replies, strict=True):
                         answers.add(item, reply.response)
                         advance(1)
+        answers.finish()
     logger.info("The answers to all %d are in %s", len(inputs.items), output)
 
 
