@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.fleet.arena.test_views import say
 from tests.fleet.chaiverse import RECORD
 from tests.fleet.control_process import ControlProcess
-from tests.server.test_page import browser, opened  # noqa: F401
+from tests.server.page.browsing import browser, opened  # noqa: F401
 from tests.support import SMOL
 
 pytestmark = pytest.mark.slow

@@ -68,6 +68,7 @@ class Dispatcher:
                 raise  # uvicorn logs it and drops the connection, which is all that is left to do.
             if not isinstance(error, self.foreseen):
                 logger.exception("%s %s failed", scope["method"], destination.route and destination.route.path)
+            self.on_error(scope, error)
             await error_response(destination.protocol, error)(scope, receive, send)
         finally:
             self._intake.release(scope)
@@ -95,6 +96,9 @@ class Dispatcher:
 
     def on_disconnect(self, scope: Scope) -> None:
         """The client left before its answer was whole."""
+
+    def on_error(self, scope: Scope, error: Exception) -> None:
+        """The error is about to be the answer."""
 
 
 class ModelDispatcher(Dispatcher):
@@ -125,6 +129,9 @@ class ModelDispatcher(Dispatcher):
     def on_disconnect(self, scope: Scope) -> None:
         record_of(scope).status = CLIENT_LEFT
 
+    def on_error(self, scope: Scope, error: Exception) -> None:
+        record_of(scope).note_error(error)
+
     async def _ask_model(
         self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, send: Send
     ) -> Response | None:
@@ -153,6 +160,7 @@ class ModelDispatcher(Dispatcher):
                 await client.stream(result, protocol.stream_type, on_end=holding.close)
                 if failure := result.job.failure:
                     record.status = problem_of(failure).status
+                    record.note_error(failure)
                 return None
             finally:
                 record.id, record.work = result.job.id, work_of(*result.earlier_jobs, result.job)

@@ -1,11 +1,13 @@
 """What the server remembers of its requests: counts, distributions and the latest few. Never their text."""
 
+import re
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from stoker.engine.request import Delta, Prefilled
 from stoker.llm.job import Job
+from stoker.server.http.errors import problem_of
 
 # A prefill on a CPU can take many minutes.
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -40,7 +42,15 @@ class Record:
     id: str | None = None
     seconds: float = 0.0
     load_seconds: float = 0.0
+    error_code: str | None = None
+    error_param: str | None = None
     work: EngineUsage | None = None
+
+    def note_error(self, error: Exception) -> None:
+        """Not its message, nor more of its field than the first name, since those may quote the request."""
+        problem = problem_of(error)
+        field = re.match(r"[a-z_]{1,40}", problem.param or "")
+        self.error_code, self.error_param = problem.code, field[0] if field else None
 
 
 def work_of(*jobs: Job) -> EngineUsage | None:
@@ -88,11 +98,14 @@ class RequestLedger:
         self.requests: Counter[tuple[str, str, int]] = Counter()  # by model, route and status
         self.times: defaultdict[tuple[str, str], Histogram] = defaultdict(Histogram)  # by stage and model
         self.recent: deque[Record] = deque(maxlen=_RECENT)
+        self.recent_without_model: deque[Record] = deque(maxlen=_RECENT)  # refused before they reached one
 
     def add(self, record: Record) -> None:
         self.requests[record.model or "", record.route or "", record.status] += 1
         if record.model:
             self.recent.appendleft(record)
+        elif record.status != CLIENT_LEFT:
+            self.recent_without_model.appendleft(record)
         if record.model and (work := record.work):
             stages = {
                 "request": record.seconds,

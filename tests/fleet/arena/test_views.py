@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from stoker.fleet.release import Safety
 from tests.fleet.front import add_votes, deployment, front, ok
 from tests.fleet.rig import add_deployed, bare_fleet
-from tests.server.test_page import MARKUP, browser, opened  # noqa: F401
+from tests.server.page.browsing import MARKUP, browser, opened  # noqa: F401
 
 pytestmark = pytest.mark.slow
 

@@ -5,6 +5,7 @@ from importlib.resources import files
 from starlette.responses import Response
 
 from stoker.server.http.errors import HttpError
+from stoker.server.page.mathematics import draw_formulas
 from stoker.server.protocol import Call, Protocol, Route
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -34,4 +35,10 @@ def _file(call: Call) -> Response:
     return asset(call.params.get("file", "index.html"))
 
 
-PROTOCOL = Protocol([Route("GET", "/", _file, "public"), Route("GET", "/assets/{file}", _file, "public")])
+PROTOCOL = Protocol(
+    [
+        Route("GET", "/", _file, "public"),
+        Route("GET", "/assets/{file}", _file, "public"),
+        Route("POST", "/page/formulas", draw_formulas),
+    ]
+)

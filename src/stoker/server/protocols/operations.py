@@ -10,7 +10,7 @@ from starlette.responses import Response
 import stoker
 from stoker.errors import EngineError, RequestError
 from stoker.server.http.bodies import Json, model_named_in
-from stoker.server.ledger import RequestLedger
+from stoker.server.ledger import CLIENT_LEFT, RequestLedger
 from stoker.server.logs import as_json
 from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Protocol, Route
@@ -55,8 +55,10 @@ async def _stats(ledger: RequestLedger, call: Call) -> Json:
         "budget_bytes": call.pool.budget,
         "requests": ledger.requests.total(),
         "failures": sum(count for (_, _, status), count in ledger.requests.items() if status >= 500),
-        "models": [entry.report() for entry in call.pool.entries],
+        "refusals": sum(count for (_, _, status), count in ledger.requests.items() if 400 <= status < CLIENT_LEFT),
+        "models": [entry.report() | {"requests_in_hand": len(entry.users)} for entry in call.pool.entries],
         "recent": [as_json(record) for record in ledger.recent],
+        "recent_without_model": [as_json(record) for record in ledger.recent_without_model],
     }
 
 

@@ -1,6 +1,6 @@
 // The images that go with the next message: chosen, pasted or dropped.
 
-import { announce, h, iconButton } from "./dom.js";
+import { announce, createProblem, h, iconButton } from "./dom.js";
 
 // Every turn sends the chat's images again, and the server takes 16 MiB, so large ones are made smaller.
 const AS_IT_IS = { types: ["image/png", "image/jpeg", "image/webp", "image/gif"], bytes: 2 ** 20 };
@@ -8,12 +8,12 @@ const LONGEST_SIDE = 2048;
 
 export const thumbnail = (image) => h("img", { src: image.url, alt: image.name });
 
-/** `allowed()` says whether the chosen model may read images. */
-export function createAttachments(allowed) {
+/** `allowed()` says whether the chosen model may read images. `changed` gets them when the user adds or removes one. */
+export function createAttachments(allowed, changed) {
   let images = [];
   let reading = Promise.resolve();
   const list = h("div", { class: "thumbnails" });
-  const problem = h("p", { class: "problem", role: "alert", hidden: true });
+  const { element: problem, say: complain } = createProblem();
   const chooser = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true, onchange });
   const button = iconButton("image", "Attach images", () => chooser.click());
 
@@ -22,15 +22,18 @@ export function createAttachments(allowed) {
     chooser.value = "";
   }
 
-  function complain(text) {
-    problem.textContent = text;
-    problem.hidden = !text;
+  function change(now) {
+    show(now);
+    changed(now);
   }
 
   function show(now) {
     images = now;
-    const remove = (image) => iconButton("close", `Remove ${image.name}`, () => show(images.filter((each) => each !== image)));
-    list.replaceChildren(...images.map((image) => h("div", {}, thumbnail(image), remove(image))));
+    function remove(image) {
+      complain("");
+      change(images.filter((each) => each !== image));
+    }
+    list.replaceChildren(...images.map((image) => h("div", {}, thumbnail(image), iconButton("close", `Remove ${image.name}`, () => remove(image)))));
   }
 
   function add(files) {
@@ -38,7 +41,7 @@ export function createAttachments(allowed) {
     for (const file of allowed() ? files : []) {
       reading = reading.then(() => dataUrl(file)).then(
         (url) => {
-          show([...images, { name: file.name, url }]);
+          change([...images, { name: file.name, url }]);
           announce(`Attached ${file.name}`);
         },
         () => complain(`${file.name} is not an image that this browser can read.`),
@@ -54,15 +57,7 @@ export function createAttachments(allowed) {
     add([...data.files]);
   }
 
-  async function take() {
-    await reading;
-    const taken = images;
-    show([]);
-    complain("");
-    return taken;
-  }
-
-  return { element: h("div", { class: "attachments" }, list, problem, chooser), button, receive, take };
+  return { element: h("div", { class: "attachments" }, list, problem, chooser), button, receive, show, complain, whenRead: () => reading };
 }
 
 async function dataUrl(file) {

@@ -25,13 +25,14 @@ function thoughts({ direct, tokens, chains }) {
   return h("details", {}, h("summary", {}, summary), chains.map(({ text, end }) => h("p", {}, text, ENDINGS[end])));
 }
 
-export function drawAnswer(answer) {
+/** `keys` are the options in the order in which they were asked, which an object does not keep for numbers. */
+export function drawAnswer(answer, keys = Object.keys(answer.probabilities)) {
   const [best] = likeliest(answer);
   const verdict = answer.type === "score" ? `${answer.score.toFixed(2)} of ${Object.keys(answer.legend).length - 1}` : nameOf(answer, best);
   const sure = "confidence" in answer && h("span", { class: "muted" }, `confidence ${answer.confidence.toFixed(2)}`);
   return [
     h("div", { class: "bar" }, h("b", {}, verdict), sure),
-    h("ul", {}, Object.entries(answer.probabilities).map(([key, probability]) => bar(nameOf(answer, key), probability, key === best))),
+    h("ul", {}, keys.map((key) => bar(nameOf(answer, key), answer.probabilities[key], key === best))),
     ...(answer.thinking ? [thoughts(answer.thinking)] : []),
   ];
 }

@@ -8,11 +8,14 @@ const ICONS = {
   sliders: "M4 8h9M19 8h1M4 16h1M11 16h9M16 5.5a2.5 2.5 0 1 0 .01 0M8 13.5a2.5 2.5 0 1 0 .01 0",
   copy: "M11 9h7a2 2 0 0 1 2 2v7a2 2 0 0 1-2 2h-7a2 2 0 0 1-2-2v-7a2 2 0 0 1 2-2M15 5a1 1 0 0 0-1-1H6a2 2 0 0 0-2 2v8a1 1 0 0 0 1 1",
   image: "M6 4h12a2 2 0 0 1 2 2v12a2 2 0 0 1-2 2H6a2 2 0 0 1-2-2V6a2 2 0 0 1 2-2M5 19l9-8 6 5M9 8a1 1 0 1 0 .01 0",
+  list: "M4 7h16M4 12h16M4 17h10",
+  trash: "M5 7h14M10 4h4M7 7l1 13h8l1-13",
+  edit: "M4 20l1-4L16 5l3 3L8 19z",
   done: "M5 13l4 4L19 7",
   retry: "M19.5 14a8 8 0 1 1-1.5-7.5L20 9M20 4v5h-5",
 };
 
-function fill(element, attributes, children) {
+export function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
@@ -40,6 +43,22 @@ export function patch(parent, children) {
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+/** A line for an error, which shows while it has a text. */
+export function createProblem() {
+  const element = h("p", { class: "problem", role: "alert", hidden: true });
+  return { element, say: (text) => Object.assign(element, { textContent: text || "", hidden: !text }) };
+}
+
+/** For a button that turns from Send to Stop: the second click of a double click would undo the first. */
+export const ignoreSecondClick = (event) => event.detail > 1 && event.preventDefault();
+
+/** Calls `action` at Escape, wherever the focus is, while `view` shows and no dialog does. */
+export function onEscape(view, action) {
+  addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing && !view.hidden && !document.querySelector("dialog[open]")) action();
+  });
 }
 
 export function announce(text) {

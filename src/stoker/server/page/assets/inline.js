@@ -1,12 +1,19 @@
 // Markdown within a line. HTML stays text, and an image becomes a link, since fetching it could leak the chat.
 
 import { h } from "./dom.js";
+import { formula } from "./mathematics.js";
 
 const SAFE_SCHEMES = ["http:", "https:", "mailto:"];
 const MAX_DEPTH = 8;
 
 // Spans are bounded, so that a long run of unmatched marks cannot stall the page.
 const RULES = [
+  [/\\\((.{1,2000}?)\\\)/sy, ([whole, latex]) => formula(whole, latex, false)],
+  [/\\\[(?=[^\]]{0,200}[\\^_=+<>][^\]])(.{1,2000}?)\\\]/sy, ([whole, latex]) => formula(whole, latex, true)],
+  [/\$\$(?!\$)([^`]{1,2000}?)\$\$(?![\w$])/y, ([whole, latex]) => formula(whole, latex, true)],
+  // Prices and shell variables are not formulas: no word touches the outside of a sign, and no space its inside.
+  [/(?<![\w$])\$(?!\s)((?:\\.|[^\\$`\n]){1,500})(?<!\s)\$(?![\w$({])/y, ([whole, latex]) => formula(whole, latex, false)],
+  [/(?<![\w$])\$ ([a-zA-Z]|[^$`\n]{0,250}[\\^_=][^$`\n]{0,250}) \$(?!\w| \d)/y, ([whole, latex]) => formula(whole, latex, false)],
   [/\\([!-/:-@[-`{-~])/y, ([, mark]) => mark],
   [/(?<!`)(`{1,8})(?!`)(.{0,2000}?[^`])\1(?!`)/sy, ([, , code]) => h("code", {}, code.replace(/^ (.+) $/, "$1"))],
   [
@@ -38,7 +45,7 @@ export function inline(text, depth = 0) {
   if (depth > MAX_DEPTH) return [text];
   const inner = (part) => inline(part, depth + 1);
   const nodes = [];
-  const marks = /[\\`![<*_~\n]|http/g;
+  const marks = /[\\`![<*_~$\n]|http/g;
   let done = 0;
   for (let mark; (mark = marks.exec(text)); ) {
     for (const [pattern, make] of RULES) {

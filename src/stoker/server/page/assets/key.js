@@ -1,13 +1,18 @@
 // The API key, which is kept for this tab only.
 
 import { h } from "./dom.js";
+import { field, flag } from "./fields.js";
 import { stored } from "./storage.js";
 
 const saved = stored("sessionStorage", "key", "");
 let key = saved.read();
 let asking = null;
+const listeners = [];
 
 export const currentKey = () => key;
+
+/** Calls `listener` whenever a key is given, whichever request asked for it. */
+export const onKey = (listener) => listeners.push(listener);
 
 /** Resolves to whether a key was given. Requests that are refused together share one dialog. */
 export function askForKey(wasWrong) {
@@ -21,8 +26,7 @@ export function askForKey(wasWrong) {
         { method: "dialog" },
         h("h2", { id: "key-title" }, "This server needs a key"),
         h("p", { class: "muted" }, "Enter the one that it was started with. It is kept until this tab closes."),
-        h("label", { class: "field" }, "API key", input),
-        wasWrong && h("p", { class: "problem", role: "alert" }, "That key was not accepted."),
+        field("API key", input),
         h("button", { class: "primary", value: "given" }, "Continue"),
       ),
     );
@@ -32,7 +36,9 @@ export function askForKey(wasWrong) {
       dialog.remove();
       asking = null;
       resolve(given);
+      if (given) for (const listener of listeners) listener();
     }
+    if (wasWrong) flag(input, "That key was not accepted.");
     document.body.append(dialog);
     dialog.showModal();
   });

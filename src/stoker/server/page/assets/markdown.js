@@ -3,18 +3,20 @@
 import { copyButton, h } from "./dom.js";
 import { highlight } from "./highlight.js";
 import { inline } from "./inline.js";
+import { formula } from "./mathematics.js";
 
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: |$)/;
+const DISPLAY = /^\s*(\$\$(?!.*\$)|\\\[(?!.*\\\]))/; // opens a formula that a later line closes
 const MAX_DEPTH = 12;
 
 export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
 
 // Each reader takes the lines and an index, and returns an element and the index after it, or nothing.
-const READERS = [code, heading, rule, quote, list, table, paragraph];
+const READERS = [code, display, heading, rule, quote, list, table, paragraph];
 
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [h("p", {}, lines.join("\n"))];
@@ -42,8 +44,21 @@ function code(lines, at) {
   if (!fence) return null;
   const end = until(lines, at + 1, (line) => line.trim().startsWith(fence) && /^(`+|~+)$/.test(line.trim()));
   const text = lines.slice(at + 1, end).map((line) => dedent(line, indent.length)).join("\n");
+  if (language === "math" && end < lines.length) return [h("p", {}, formula(text, text, true)), end + 1];
   const bar = h("div", { class: "bar" }, h("span", {}, language || "text"), copyButton("Copy code", () => text));
   return [h("div", { class: "code" }, bar, h("pre", { tabindex: 0 }, h("code", {}, highlight(text, language)))), end + 1];
+}
+
+/** Its lines may start as a list's do. */
+function display(lines, at) {
+  const [opening, mark] = DISPLAY.exec(lines[at]) ?? [];
+  if (!opening) return null;
+  const closing = mark === "$$" ? mark : "\\]";
+  const end = until(lines, at + 1, (line, index) => line.includes(closing) || index > at + 100);
+  if (!lines[end]?.includes(closing)) return null;
+  const text = lines.slice(at, end + 1).join("\n");
+  const close = text.indexOf(closing, opening.length);
+  return [h("p", {}, formula(text.slice(0, close + 2), text.slice(opening.length, close), true), inline(text.slice(close + 2))), end + 1];
 }
 
 function heading(lines, at) {
@@ -94,7 +109,7 @@ function table(lines, at) {
 }
 
 function paragraph(lines, at) {
-  const starts = [FENCE, HEADING, RULE, QUOTE, ITEM];
+  const starts = [FENCE, DISPLAY, HEADING, RULE, QUOTE, ITEM];
   const ends = (line, index) => !line.trim() || starts.some((each) => each.test(line)) || startsTable(lines, index);
   const end = until(lines, at + 1, ends);
   return [h("p", {}, inline(lines.slice(at, end).map((line) => line.trim()).join("\n"))), end];

@@ -1,21 +1,31 @@
 // Polls the server's figures while the page is visible, and keeps the last few minutes for the charts.
 
 import { call } from "./api.js";
+import { onKey } from "./key.js";
 
-const PERIOD_MS = 1000;
+const [PERIOD_MS, PATIENCE_SECONDS] = [1000, 15];
 export const HISTORY_SECONDS = 300;
 
 const listeners = [];
-let history = [];
+let [history, latest, timer, polling] = [[], null, 0, false];
 
 /** `listener({ stats, history })` is called at each poll, or `listener({ error })`. */
-export const watch = (listener) => listeners.push(listener);
+export function watch(listener) {
+  listeners.push(listener);
+  if (latest) listener(latest);
+}
 
 export async function poll() {
-  const news = document.hidden ? null : await call("v1/stats").then(remember, (error) => ({ error }));
-  if (news) for (const listener of listeners) listener(news);
-  if (news?.error?.status !== 401) setTimeout(poll, PERIOD_MS);
+  if (polling) return;
+  clearTimeout(timer);
+  polling = true;
+  const news = document.hidden ? null : await call("v1/stats", undefined, { seconds: PATIENCE_SECONDS }).then(remember, (error) => ({ error }));
+  polling = false;
+  if (news) for (const listener of listeners) listener((latest = news));
+  if (news?.error?.status !== 401) timer = setTimeout(poll, PERIOD_MS);
 }
+
+onKey(poll);
 
 function remember(stats) {
   const total = (field) => stats.models.reduce((sum, model) => sum + model[field], 0);
@@ -27,7 +37,8 @@ function remember(stats) {
     prompt: total("prompt_tokens"),
     cached: total("cached_tokens"),
     generated: total("generated_tokens"),
-    running: total("running"),
+    // A request whose image is being read is not yet one of the engine's sequences.
+    running: stats.models.reduce((sum, model) => sum + Math.max(model.running, model.requests_in_hand - model.waiting), 0),
     waiting: total("waiting") + total("awaiting_load"),
   };
   const recent = (each) => each.started === stats.started && each.time > stats.time - HISTORY_SECONDS;

@@ -3,10 +3,13 @@ import { createChart } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { bytes, count, duration, percent, rate, shortName } from "./format.js";
 import { watch } from "./monitor.js";
+import { badge, createTable, named } from "./table.js";
+import { cause, explain } from "./wording.js";
 
 export const title = "Status";
 
 const SMOOTHING = 2; // polls
+const MOST_REQUESTS = 20;
 
 function perSecond(amount) {
   return (sample, index, history) => {
@@ -36,20 +39,6 @@ const CHARTS = [
   },
 ];
 
-function createTable(name, headings, empty) {
-  const body = h("tbody");
-  const head = h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading))));
-  const table = h("div", { class: "card scrolls", tabindex: 0 }, h("table", { "aria-label": name }, head, body));
-  function draw(rows) {
-    if (!rows.length) return patch(body, [h("tr", {}, h("td", { colspan: headings.length, class: "muted" }, empty))]);
-    // Cell by cell, so that a button keeps the focus while the figures beside it change.
-    const labelled = (cell, column) => h("td", { "data-label": headings[column] }, cell);
-    rows.forEach((cells, index) => patch(body.rows[index] ?? body.insertRow(), cells.map(labelled)));
-    while (body.rows.length > rows.length) body.deleteRow(-1);
-  }
-  return { elements: [h("h2", {}, name), table], draw };
-}
-
 export function create() {
   const [tiles, problem] = [h("dl", { class: "tiles" }), h("div", { role: "alert" })];
   const charts = CHARTS.map((chart) => ({ ...createChart(chart), values: chart.values }));
@@ -61,18 +50,19 @@ export function create() {
   );
   const plots = h("div", { class: "charts" }, charts.map((chart) => chart.element));
   const content = h("div", {}, h("h2", { class: "unseen" }, "Activity"), tiles, plots, models.elements, problem, requests.elements);
-  const element = h("section", { class: "status", "aria-label": title }, content);
+  const gone = h("p", { class: "empty muted", hidden: true }, "There are no figures while the server does not answer.");
+  const element = h("section", { class: "status", "aria-label": title }, content, gone);
   let latest = null;
 
   function control(label, path, model) {
-    const failed = (error) => problem.replaceChildren(h("p", { class: "problem" }, error.message));
+    const failed = (error) => problem.replaceChildren(h("p", { class: "problem" }, explain(error)));
     const onclick = () => call(path, { model }).then(() => problem.replaceChildren(), failed);
     return h("button", { onclick, "aria-label": `${label}: ${model}` }, label);
   }
 
   const modelRow = (model) => [
-    h("b", {}, model.name),
-    h("span", { class: `badge ${model.state}`, title: model.failure }, model.state),
+    named(model.name, model.failure, true),
+    badge(model.state, model.state),
     count(model.context),
     model.loaded ? `${bytes(model.cache_used_bytes)} of ${bytes(model.cache_total_bytes)}` : "–",
     count(model.generated_tokens),
@@ -82,21 +72,23 @@ export function create() {
   ];
 
   function draw() {
-    if (!latest || element.hidden) return;
+    [content.hidden, gone.hidden] = [!latest?.stats, !latest?.error];
+    if (content.hidden || element.hidden) return;
     const [{ stats, history }, now] = [latest, latest.history.at(-1)];
     patch(tiles, [
       tile("Running", count(now.running), `${count(now.waiting)} waiting`),
-      tile("Requests", count(stats.requests), `${count(stats.failures)} failed`),
+      tile("Requests", count(stats.requests), `${count(stats.refusals)} refused, ${count(stats.failures)} failed`),
       tile("Tokens generated", count(now.generated), `from ${count(now.prompt)} in prompts`),
       tile("Uptime", duration(Math.max(1, stats.time - stats.started)), `stoker ${stats.version}`),
     ]);
     for (const chart of charts) chart.draw(history.map((each, index) => ({ time: each.time, values: chart.values(each, index, history) })));
     models.draw(stats.models.map(modelRow));
-    requests.draw(stats.recent.map(requestRow));
+    const recent = [...stats.recent, ...stats.recent_without_model].sort((a, b) => b.time - a.time);
+    requests.draw(recent.slice(0, MOST_REQUESTS).map(requestRow));
   }
 
   watch((news) => {
-    if (news.stats) latest = news;
+    latest = news;
     draw();
   });
   return { element, shown: draw };
@@ -107,10 +99,11 @@ const tile = (name, value, note) =>
 
 function requestRow(request) {
   const shown = (field, format) => (request[field] == null ? "–" : format(request[field]));
-  const [kind, label] = { 200: ["loaded", "ok"], 499: ["unloaded", "cancelled"] }[request.status] ?? ["failed", request.status];
+  const faulty = ["failed", `${request.status < 500 ? "refused" : "failed"} · ${request.status}`];
+  const outcome = { 200: ["loaded", "ok"], 499: ["unloaded", "cancelled"] }[request.status] ?? faulty;
   return [
-    h("b", {}, shortName(request.model)),
-    h("span", { class: `badge ${kind}` }, label),
+    named(request.model ? shortName(request.model) : `${request.method} ${request.path}`, outcome === faulty && cause(request)),
+    badge(...outcome),
     new Date(1000 * request.time).toLocaleTimeString(),
     shown("prompt_tokens", count),
     shown("cached_tokens", count),

@@ -1,4 +1,4 @@
-// Values kept in the browser. Storage may be blocked or full, and the page then works without it.
+// Small values kept in the browser. Storage may be blocked or full, and the page then works without it.
 
 const VERSION = 1;
 
@@ -12,11 +12,13 @@ export function stored(area, name, fallback) {
         return fallback;
       }
     },
+    /** Returns whether it was kept. */
     write(value) {
       try {
         window[area].setItem(key, JSON.stringify(value));
-      } catch (error) {
-        console.warn(`${name} will not outlast this page: ${error.message}`);
+        return true;
+      } catch {
+        return false;
       }
     },
   };

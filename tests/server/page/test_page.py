@@ -1,29 +1,21 @@
 """The page in Chromium, against a real server whose engine's events the tests write."""
 
-import shutil
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import stoker
 from stoker.config import ServerConfig
-from stoker.engine.request import Delta, Failed, Prefilled
+from stoker.engine.request import Delta, Failed
 from stoker.server.pool import Pool
 from tests.chat.images.towers import file_of, picture, save_qwen
 from tests.encoders import save_embedder
 from tests.server.harness import NAME, PATIENCE, serving, serving_pool
-from tests.tiny import save_tiny
+from tests.server.page.browsing import MARKUP, PASTE, PHONE, button, opened, send, write
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=PATIENCE * 1000)
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-THINKING_TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}: {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
-    "{% endif %}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}"
-)
-MARKUP = '<img src="x" onerror="document.title=1"><script>document.title=1</script><b>bold</b>'
 REPLY = """## Title
 
 1. one **strong**
@@ -39,69 +31,6 @@ if a < b:
     print("*not* <i>")
 ```
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    save_tiny(folder := tmp_path_factory.mktemp("tiny"))
-    (template := folder / "thinking.jinja").write_text(THINKING_TEMPLATE)
-    with stoker.LLM(str(folder), chat_template=template) as llm:
-        yield llm
-
-
-@contextmanager
-def opened(browser, served, **options):
-    """Fails on any script error, breach of the content policy, or request to elsewhere."""
-    faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
-        page = context.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
-        page.on("request", lambda request: request.url.startswith(served.url) or faults.append(request.url))
-        page.goto(served.url)
-        yield page
-    assert faults == []
-
-
-@pytest.fixture
-def served(tiny):
-    with serving(tiny, stalled=True) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, served):
-    with opened(browser, served) as page:
-        yield page
-
-
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def write(served, text, finish="stop"):
-    """Answers the next request, three characters to a token. Returns the request and its sink."""
-    request, sink = served.engine.submitted.get(timeout=PATIENCE)
-    sink(Prefilled(0))
-    for start in range(0, len(text), 3):
-        sink(Delta(0, 5, text[start : start + 3]))
-    if finish:
-        sink(Delta(0, 5, "", None, finish))
-    return request, sink
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def rendered(page, texts):
@@ -148,6 +77,23 @@ def test_markdown_cases(page):
     assert all(rendered(page, [run * 5000 for run in ("> ", "- a ", "- ", "[a](", "*a ", "`a``", "_a ", "|-\n")]))
 
 
+def test_formulas_are_drawn_and_prices_are_not(page, served):
+    plain = ["$5 and $10", "$5-$10", "$HOME/$USER", "5 $ or 6 $ each", "US$5 or US$6", "$(a)$(b)", "$$ and more"]
+    assert rendered(page, plain) == [f"<p>{each}</p>" for each in plain]
+    assert "formula" not in "".join(rendered(page, ["`$a$`", r"\$a\$", r"see \[1\]", "```\n$$a$$\n```"]))
+    send(page, "Solve it")
+    inline = r"So $a_1 * b_2 * c$, \(x^2\), $ y $ and $\nothing$ **$\text{<b>}$**"
+    block = "\\[\n\\begin{aligned} a &= \\frac12\n- b \\end{aligned}\n\\]"
+    write(served, f"{inline}\n{block}\n1. $$\\boxed{{4}}$$")
+    expect(page.locator(".answer math")).to_have_count(6)
+    expect(page.locator(".answer math[display=block]")).to_have_count(2)
+    expect(page.locator(".answer .formula:not(:has(math))")).to_have_text(r"$\nothing$")
+    expect(page.locator(".answer :is(em, b, ul)")).to_have_count(0)
+    expect(page.locator(".answer mtd").first).to_have_css("text-align", "right")
+    above, below = (page.locator(".answer mfrac mn").nth(index).bounding_box() for index in (0, 1))
+    assert above["y"] < below["y"]
+
+
 def test_text_stays_text(page, served):
     links = ["[a](javascript:alert(1))", "[b](JaVaScRiPt:alert(1))", "[c](data:text/html,x)", "<javascript:alert(1)>"]
     send(page, MARKUP)
@@ -183,7 +129,7 @@ def test_stop_errors_retry_and_settings(page, served, tiny):
 
     button(page, "Retry").click()
     write(served, "again", finish=None)[1](Failed("a step failed"))
-    expect(page.locator(".reply").get_by_role("alert")).to_have_text("a step failed")
+    expect(page.locator(".reply").get_by_role("alert")).to_have_text("A step failed.")
     button(page, "Retry").click()
     write(served, "First", "length")
     expect(page.locator(".figures")).to_contain_text("Cut off")
@@ -215,9 +161,32 @@ def test_the_key_is_asked_for(browser, tiny):
         expect(page.locator(".banner")).to_be_empty()
 
 
+def test_a_key_given_through_send_restores_the_page(browser, tiny):
+    with serving(tiny, api_key="secret", stalled=True) as served, opened(browser, served) as page:
+        page.get_by_label("API key").press("Escape")
+        expect(page.locator(".banner")).to_contain_text("needs an API key")
+        send(page, "Hello")
+        page.get_by_label("API key").fill("secret")
+        page.keyboard.press("Enter")
+        write(served, "Hi.")
+        expect(page.locator(".answer")).to_have_text("Hi.")
+        expect(page.locator(".banner")).to_be_empty()
+        expect(page.get_by_label("Model", exact=True)).to_have_value(NAME)
+
+
+def test_status_counts_refusals_and_says_why(page, served):
+    served.http.post("/v1/completions", json={"prompt": "a" * 3000})
+    served.http.post("/v1/completions", json={"prompt": "a", "top_p": 2})
+    served.http.post("/v1/completions", json={"prompt": "a", "model": "other"})
+    page.get_by_role("link", name="Status").click()
+    expect(page.locator(".tiles")).to_contain_text("3 refused, 0 failed")
+    expect(page.get_by_role("table", name="Recent requests").locator("small")).to_contain_text(
+        ["no such model", "top_p was not accepted", "longer than the model's context"]
+    )
+
+
 def test_status_on_a_phone(browser, tiny):
-    phone = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
-    with serving(tiny) as served, opened(browser, served, **phone) as page:
+    with serving(tiny) as served, opened(browser, served, **PHONE, color_scheme="dark") as page:
         page.get_by_role("link", name="Status").tap()
         expect(page.get_by_text("None yet.")).to_be_visible()
         for _ in range(2):
@@ -227,19 +196,16 @@ def test_status_on_a_phone(browser, tiny):
         expect(page.get_by_role("img", name="Cache hits: now 50%")).to_be_visible()
         expect(page.locator(".chart .line")).to_have_count(5)
         assert page.locator(".status").evaluate("each => each.scrollWidth") == page.evaluate("innerWidth") == 360
+        assert page.locator("body > header").evaluate("each => each.scrollWidth") == 360
         assert page.locator(".status .scrolls").evaluate_all("all => all.every(e => e.scrollWidth == e.clientWidth)")
         button(page, f"Unload: {NAME}").tap()
         expect(page.locator(".badge").first).to_have_text("unloaded")
         page.context.set_offline(True)
         expect(page.locator(".banner")).to_have_text("The server cannot be reached.")
-
-
-PASTE = """async (bytes) => {
-    const clipboardData = new DataTransfer();
-    clipboardData.items.add(new File([new Uint8Array(bytes)], "pasted.png", { type: "image/png" }));
-    const event = new ClipboardEvent("paste", { clipboardData, bubbles: true });
-    document.querySelector(".composer textarea").dispatchEvent(event);
-}"""
+        expect(page.locator(".tiles")).to_be_hidden()
+        expect(page.locator(".status")).to_contain_text("no figures")
+        page.context.set_offline(False)
+        expect(page.locator(".tiles")).to_be_visible()
 
 
 def test_images_are_attached_pasted_and_kept(browser, tmp_path):
@@ -272,25 +238,6 @@ def test_a_model_of_text_takes_no_attachments(page):
     expect(button(page, "Attach images")).to_be_hidden()
     page.evaluate(PASTE, list(file_of(picture(8, 8))))
     expect(page.locator(".attachments")).to_have_text("This model reads only text.")
-
-
-def test_decisions_are_drawn_as_bars_and_a_refusal_is_shown(browser, tiny):
-    with serving(tiny) as served, opened(browser, served) as page:
-        page.get_by_role("link", name="Decide").click()
-        page.get_by_label("State").fill('{"paid": true}')
-        page.get_by_label("Options").fill(f"billing: about: money\n{MARKUP}")
-        button(page, "Decide").click()
-        expect(page.get_by_role("meter")).to_have_count(7)
-        criteria = {"billing": "about: money", MARKUP: None}
-        question = {"type": "choice", "instructions": "Which team should handle this?", "criteria": criteria}
-        for name, probability in tiny.decide({"paid": True}, {"q": question})["answers"]["q"]["probabilities"].items():
-            meter = page.get_by_role("meter", name=name)
-            share = meter.locator("span").bounding_box()["width"] / meter.bounding_box()["width"]
-            assert share == pytest.approx(probability, abs=0.01)
-
-        page.get_by_label("State").fill("x" * 3000)
-        button(page, "Decide").click()
-        expect(page.locator(".decide").get_by_role("alert")).to_contain_text("too long")
 
 
 @pytest.mark.parametrize("alone", [True, False])
