@@ -17,7 +17,6 @@ from huggingface_hub import snapshot_download
 
 import stoker
 from stoker.backends.runner import Reading
-from stoker.chat.formats.pattern import literals
 from stoker.chat.formats.table import tool_format_of
 from stoker.chat.formats.writing import write_calls
 from stoker.chat.template import ChatTemplate
@@ -39,7 +38,7 @@ CHATML_WITH_THOUGHTS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think></think>{% endif %}"
 )
-_SPECIAL = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>")  # noqa: RUF001
+_SPECIAL = re.compile(r"<[|｜][/\w▁\"]+[|｜]?>|<\w+\|>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>")  # noqa: RUF001
 _ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 
 
@@ -66,7 +65,7 @@ def tokenizer_for(source, *, small=False):
         backend = tokenizers.Tokenizer(own.model)
         backend.pre_tokenizer, backend.decoder = own.pre_tokenizer, own.decoder
     form = tool_format_of(source)
-    text = source + ("".join(literals(form.opening + form.call + form.closing)) if form else "")
+    text = source + ("".join(form.markers) if form else "")
     backend.add_special_tokens(["<s>", "</s>", *sorted(set(_SPECIAL.findall(text)))])
     backend.add_tokens(sorted(set(_ADDED.findall(text))))
     return Tokenizer(backend, chat_template=source, special_tokens={"bos_token": "<s>", "eos_token": "</s>"})

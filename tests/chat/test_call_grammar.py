@@ -10,12 +10,13 @@ import pytest
 
 from stoker.chat.conversation import Tool
 from stoker.chat.formats.grammar import call_grammar
-from stoker.chat.formats.pattern import ReplyFormat, literals
-from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
+from stoker.chat.formats.pattern import ReplyFormat
+from stoker.chat.formats.table import TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
 from stoker.chat.parsing.reply import ReplyParser
 from stoker.engine.grammar.compiler import Grammars
 from stoker.engine.request import Request, SamplingParams
+from tests.chat.templates import messages_of
 from tests.engine.schemas import DEFINITIONS, random_object
 from tests.scripted import tokenizer_for
 
@@ -37,9 +38,9 @@ GOOD = "get", {"city": "Oslo", "days": 2, "place": [True], "unit": "c"}
 class Bound:
     def __init__(self, name, *, required, tools=TOOLS, **constraint):
         self.form = form = TOOL_FORMATS[name]
-        self.tokenizer = tokenizer_for(" ".join(literals(form.opening + form.call + form.closing)), small=True)
-        thoughts = REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else None
-        self.layout = ReplyFormat(form, tools, thoughts, parallel_calls=not thoughts)
+        thoughts = messages_of(name)
+        self.tokenizer = tokenizer_for(" ".join((*form.markers, thoughts.answer if thoughts else "")), small=True)
+        self.layout = ReplyFormat(form, tools, thoughts, parallel_calls=name != "gpt-oss")
         grammar = call_grammar(self.layout, self.tokenizer.special_ids, SamplingParams(**constraint), required=required)
         request = Request("", [0], SamplingParams(grammar=grammar))
         self.start = Grammars(self.tokenizer, self.tokenizer.vocab_size).compile(request).matcher
@@ -74,7 +75,8 @@ def test_a_required_call_is_always_valid(name):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_strict_tool_leaves_the_choice_but_binds_the_call(name):
     bound = Bound(name, required=False)
-    assert bound.accepts("<|channel|>final<|message|>" * (name == "gpt-oss") + "No < or [ today.")
+    answer, thoughts = "No < or [ today.", bound.layout.reasoning
+    assert bound.accepts(thoughts.answer + answer + thoughts.answer_end if thoughts else answer)
     assert bound.accepts(write_calls(bound.form, [GOOD]))
     for bad in (("get", {"city": "Oslo"}), ("get", GOOD[1] | {"days": 10}), ("put", {})):
         assert not bound.accepts(write_calls(bound.form, [bad])), bad
@@ -143,3 +145,15 @@ def test_the_keys_of_a_map_need_not_be_identifiers(name):
     assert bound.accepts(text)
     [call] = ReplyParser(bound.layout).push(text, "stop").calls
     assert json.loads(call.arguments) == arguments
+
+
+def test_a_header_tells_the_user_from_a_tool_that_starts_alike():
+    bound = Bound("glimmer", required=False, tools=(Tool("update", strict=True), Tool("user_info", strict=True)))
+    assert bound.accepts(write_calls(bound.form, [("update", {}), ("user_info", {})]))
+    assert bound.accepts(" to=user<|message|>Yes.")
+
+
+def test_inkling_may_speak_and_then_call():
+    bound = Bound("inkling", required=False)
+    call = '<|message_model|>get<|content_invoke_tool_json|>{"name":"get","args":{"city":"Oslo","unit":"c"}}'
+    assert bound.accepts(f"<|message_model|><|content_text|>Looking.<|end_message|>{call}<|end_message|>")

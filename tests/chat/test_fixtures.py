@@ -1,7 +1,5 @@
 """canitoolcall's corpus of raw outputs, judged by its own strict checks."""
 
-import random
-
 import pytest
 
 from stoker.chat.conversation import Conversation, Message
@@ -10,6 +8,7 @@ from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reading import read_tools
 from stoker.chat.reply_plan import start_of
+from tests.chat.test_parsing import cut
 
 fixtures = pytest.importorskip("canitoolcall.fixtures")
 checks = pytest.importorskip("canitoolcall.checks")
@@ -49,12 +48,6 @@ def parse(layout, pieces, finish):
         for call in parsed.calls:
             stream.append_tool_call(call.name, call.arguments)
     return stream.result()
-
-
-def cut(text, seed):
-    generator = random.Random(seed)
-    ends = sorted(generator.sample(range(len(text)), len(text) // generator.randint(2, 12)))
-    return [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
 
 @pytest.mark.slow

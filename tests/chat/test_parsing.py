@@ -6,14 +6,14 @@ import random
 import pytest
 
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.formats.pattern import ReplyFormat, literals
+from stoker.chat.formats.pattern import ReplyFormat
 from stoker.chat.formats.table import REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
 from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reply_plan import start_of
 from stoker.chat.template import ChatTemplate
 from stoker.engine.request import ToolCall
-from tests.chat.templates import FORMATS, NAMES, source_of
+from tests.chat.templates import FORMATS, NAMES, messages_of, source_of
 
 THINK = REASONING_FORMATS["think>"]
 SCHEMA = {
@@ -39,9 +39,13 @@ CALL = '<tool_call>\n{"name": "write_all", "arguments": {}}\n</tool_call>'
 
 
 def layout_of(name, **options):
-    return ReplyFormat(
-        TOOL_FORMATS[name], TOOLS, REASONING_FORMATS["<|channel|>"] if name == "gpt-oss" else THINK, **options
-    )
+    return ReplyFormat(TOOL_FORMATS[name], TOOLS, messages_of(name) or THINK, **options)
+
+
+def cut(text, seed):
+    generator = random.Random(seed)
+    ends = sorted(generator.sample(range(len(text)), len(text) // generator.randint(2, 12)))
+    return [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
 
 def parse(layout, text, finish="stop"):
@@ -49,7 +53,7 @@ def parse(layout, text, finish="stop"):
     outcomes = []
     for pieces in ([text], text):
         parser = ReplyParser(layout)
-        thoughts, texts, calls = zip(*map(parser.push, pieces), parser.push("", finish), strict=True)
+        thoughts, texts, calls, _ = zip(*map(parser.push, pieces), parser.push("", finish), strict=True)
         calls = [(call.name, json.loads(call.arguments)) for step in calls for call in step]
         outcomes.append(("".join(thoughts), "".join(texts), calls))
     assert outcomes[0] == outcomes[1], text
@@ -87,7 +91,7 @@ def test_a_call_that_the_limit_cuts_is_never_given_in_part(name):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_damaged_output_never_raises_and_never_depends_on_chunking(name):
     form, generator = TOOL_FORMATS[name], random.Random(name)
-    noise = [*literals(form.opening + form.call + form.closing), *'{}[]"\\\n<', "<think>", "</think>", "NaN", ""]
+    noise = [*form.markers, *'{}[]"\\\n<', "<think>", "</think>", "NaN", ""]
     for _ in range(25):
         text = "<think>a</think>" * generator.randint(0, 1) + write_calls(form, [("write", {"text": "b", "count": 1})])
         for _ in range(generator.randint(1, 3)):
@@ -146,3 +150,54 @@ def test_text_and_calls_come_as_soon_as_they_are_settled():
         *(("a", "", 0), ("b", "", 0), ("", "c", 0)),
         *(("", " <d", 0), ("", "", 1), ("", "", 0)),
     ]
+
+
+GLIMMER_CALL = (
+    '<atem:function_calls>\n<atem:invoke name="write">\n<atem:parameter name="text">a</atem:parameter>\n'
+    "</atem:invoke>\n</atem:function_calls>"
+)
+INKLING_CALL = '<|content_invoke_tool_json|>{"name":"write","args":{"text":"a"}}<|end_message|>'
+WRITE = [("write", {"text": "a"})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("glimmer", " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Yes.", ("Hm.", "Yes.", [])),
+        ("glimmer", "<|message|>Yes.", ("", "Yes.", [])),
+        ("glimmer", f" to=self<|message|>Hm.<|start|>assistant to=write<|message|>{GLIMMER_CALL}", ("Hm.", "", WRITE)),
+        ("glimmer", f" to=user<|message|>{GLIMMER_CALL}", ("", "", WRITE)),
+        ("glimmer", f" to=self<|message|>{GLIMMER_CALL}<|eom|>", (GLIMMER_CALL, "", [])),
+        (
+            "inkling",
+            "<|message_model|><|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>```Now"
+            f"<|end_message|><|message_model|>write{INKLING_CALL}<|message_model|>{INKLING_CALL}",
+            ("Hm.", "```Now", WRITE * 2),
+        ),
+        ("inkling", "No header.", ("", "No header.", [])),
+        ("phi-4-mini", '<|tool_call|>{"name": "write", "arguments": {"text": "a"}}<|/tool_call|>', ("", "", WRITE)),
+        ("lfm2", '<|tool_call_start|>[write(text="a")] <|tool_call_end|>Checking.', ("", "Checking.", WRITE)),
+        (
+            "lfm2",
+            '<|tool_call_start|>[{"name": "write", "arguments": {"text": "a"}}]<|tool_call_end|>',
+            ("", "", WRITE),
+        ),
+    ],
+)
+def test_replies_as_models_write_them(name, text, expected):
+    assert parse(layout_of(name), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("text='one\ntwo\r\n', from=1", {"text": "one\ntwo\r\n", "from": 1}),
+        ("text='sed -n '1,9p' f.py', flag=True", {"text": "sed -n '1,9p' f.py", "flag": True}),
+        ("text='it's (a=1, b=2)', max-len=None", {"text": "it's (a=1, b=2)", "max-len": None}),
+        (r'text="\ud83d\ude00 a\/b \d"', {"text": "😀 a/b \\d"}),
+        ("text=''", {"text": ""}),
+    ],
+)
+def test_lfms_strings_are_read_as_its_template_writes_them(written, arguments):
+    text = f"<|tool_call_start|>[write({written})]<|tool_call_end|>"
+    assert parse(layout_of("lfm2"), text) == ("", "", [("write", arguments)])

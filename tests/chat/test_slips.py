@@ -8,11 +8,12 @@ from stoker.chat.formats.table import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from stoker.chat.formats.writing import write_calls
 from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.parsing.source import Source
+from tests.chat.templates import messages_of
 from tests.chat.test_parsing import layout_of, parse
 
 WRITE = ("write", {"text": "a"})
 JSON = '{"name": "write", "arguments": {"text": "a"}}'
-MARKED = [name for name, form in TOOL_FORMATS.items() if name != "gpt-oss" and not form.bare]
+MARKED = [name for name, form in TOOL_FORMATS.items() if not messages_of(name) and not form.bare]
 FINAL = "<|start|>assistant<|channel|>final<|message|>Yes."
 
 
@@ -202,6 +203,6 @@ def test_a_loop_of_unfinished_calls_is_read_in_linear_time(name, start, unit, mo
     advance, pieces = Source._advance, []
     monkeypatch.setattr(Source, "_advance", lambda self, end: pieces.append(advance(self, end)) or pieces[-1])
     text = unit * 500
-    reasoning, answer, calls = ReplyParser(layout_of(name, start=start)).push(text, "stop")
+    reasoning, answer, calls, _ = ReplyParser(layout_of(name, start=start)).push(text, "stop")
     assert ((reasoning + answer).strip(), calls) == (text.strip(), ())
     assert sum(map(len, pieces)) < 16 * len(text)

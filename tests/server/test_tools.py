@@ -8,7 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from stoker.engine.request import Delta, Prefilled
 from stoker.server import transport
-from tests.chat.templates import FORMATS, NAMES, source_of
+from tests.chat.templates import FORMATS, NAMES, messages_of, source_of
 from tests.scripted import CHATML_WITH_THOUGHTS, scripted
 from tests.server.harness import HELLO, LEGACY_ROUTE, NAME, PATIENCE, error_of
 
@@ -70,11 +70,11 @@ def outcome(running, reply, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [each if "/" in each else pytest.param(each, marks=pytest.mark.slow) for each in NAMES]
+    "name", [each if "/" in each or "own:" in each else pytest.param(each, marks=pytest.mark.slow) for each in NAMES]
 )
 def test_a_round_trip_with_each_template(name):
     with scripted(source_of(name), small=True) as bot, bot.serving() as served:
-        thoughts, channels = bot.model.template.abilities.reasoning, FORMATS[name] == "gpt-oss"
+        thoughts, channels = bot.model.template.abilities.reasoning, messages_of(FORMATS[name])
         ask((bot, served), "", reasoning_effort="high")
         opened = thoughts and bot.requests[-1].reasoning
         thought = "" if not opened else "Hm." + thoughts.end if opened.inside else f"{thoughts.start}Hm.{thoughts.end}"

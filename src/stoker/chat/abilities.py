@@ -126,8 +126,9 @@ class _Prober:
             return ""
 
     def shows(self, messages: list[Data], **variables: object) -> bool:
-        """Whether every message comes out, once and in its place."""
-        return _in_order(self.text(messages, **variables), [each["content"] for each in messages], once=True)
+        """Whether every message comes out, once and in its place. A system one may bring the tools out again."""
+        text = self.text(messages, **variables)
+        return text.count("Zlisted") < 2 and _in_order(text, [each["content"] for each in messages], once=True)
 
 
 def _prober(render: Render, with_tools: bool) -> _Prober:

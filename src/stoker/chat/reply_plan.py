@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.formats.grammar import call_grammar
-from stoker.chat.formats.pattern import ReasoningFormat, ReplyFormat, Start, literals
+from stoker.chat.formats.pattern import ReasoningFormat, ReplyFormat, Start
 from stoker.chat.formats.table import HERMES, REASONING_FORMATS, THINK
 from stoker.chat.reply_check import ReplyCheck
 from stoker.chat.template import ChatTemplate, wants_thinking
@@ -115,8 +115,8 @@ def _budget(template: ChatTemplate, conversation: Conversation) -> int | None:
 
 def _markers(layout: ReplyFormat) -> str:
     form, thoughts = layout.form, layout.reasoning
-    found = [*literals(form.opening + form.call + form.closing)] if layout.tools else []
+    found = [*form.markers] if layout.tools else []
     if thoughts:
-        found += thoughts.start, thoughts.end, *thoughts.wrappers, "<|constrain|>" * thoughts.channels
+        found += thoughts.start, thoughts.end, thoughts.answer, *thoughts.wrappers, "<|constrain|>" * thoughts.channels
         found += THINK.start, THINK.end
     return "\n".join(found)

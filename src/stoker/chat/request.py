@@ -9,7 +9,7 @@ from stoker.chat.formats.pattern import ReplyFormat
 from stoker.chat.parsing.reply import ReplyParser
 from stoker.chat.reply_check import ReplyCheck
 from stoker.engine.interface import AnyEngine
-from stoker.engine.request import Delta, Event, Request
+from stoker.engine.request import Delta, Event, Request, ToolCall
 from stoker.errors import InvalidReplyError
 
 Submitting = Callable[[AnyEngine, Request, Callable[[Event], None]], AbstractContextManager[None]]
@@ -31,21 +31,42 @@ class ChatRequest(Request):
 
 
 class ReplyReader:
-    """Sorts one choice's text into reasoning, answer and calls, and holds it to its schemas."""
+    """Sorts one choice's text into reasoning, answer and calls, and holds it to its schemas.
 
-    def __init__(self, reply_format: ReplyFormat | None, check: ReplyCheck | None) -> None:
+    With `partial_calls`, a call that was shown in part must be finished, unless a limit ends the reply.
+    """
+
+    def __init__(self, reply_format: ReplyFormat | None, check: ReplyCheck | None, partial_calls: bool = False) -> None:
         self._parser = ReplyParser(reply_format) if reply_format else None
-        self._check = check
+        self._check, self._partial_calls = check, partial_calls
+        self._open: ToolCall | None = None
         self._answer: list[str] = []
 
     def read(self, delta: Delta) -> Delta:
         """Raises InvalidReplyError before a bad call, or the end of a bad answer, can be given out."""
         if parser := self._parser:
-            reasoning, text, calls = parser.push(delta.text, delta.finish_reason)
+            reasoning, text, calls, partial = parser.push(delta.text, delta.finish_reason)
             finish = "tool_calls" if parser.call_count and delta.finish_reason == "stop" else delta.finish_reason
             if reasoning or calls or finish or text != delta.text:
                 delta = replace(delta, text=text, reasoning=reasoning, tool_calls=calls, finish_reason=finish)
-        return self._checked(self._check, delta) if self._check else delta
+            if partial and self._partial_calls and (self._open or not finish):
+                delta = replace(delta, partial_call=partial)
+        if self._check:
+            delta = self._checked(self._check, delta)
+        return self._followed(delta) if self._open or delta.partial_call else delta
+
+    def _followed(self, delta: Delta) -> Delta:
+        """What was sent cannot be taken back, and a client may run whatever is left open at a normal end."""
+        calls, partial = delta.tool_calls, delta.partial_call
+        if shown := self._open:
+            if calls and calls[0].id == shown.id:
+                self._open = None
+            elif (
+                calls or delta.text or (partial or shown).id != shown.id or delta.finish_reason not in (None, "length")
+            ):
+                raise InvalidReplyError(f"the model's call of {shown.name!r:.80} is malformed or unfinished")
+        self._open = partial or self._open
+        return delta
 
     def _checked(self, check: ReplyCheck, delta: Delta) -> Delta:
         self._answer.append(delta.text)

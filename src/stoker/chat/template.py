@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from stoker.chat.abilities import Abilities, Data, ToolAbilities, probe, probe_tools, prompt_of
 from stoker.chat.conversation import MARKER, Conversation, Message
 from stoker.chat.efforts import Efforts, probe_efforts
-from stoker.chat.formats.table import reasoning_format_of
+from stoker.chat.formats.table import reasoning_format_of, tool_format_of
 from stoker.chat.formats.writing import to_json
 from stoker.chat.images.markers import as_parts, without_images
 from stoker.chat.normalise import arguments_of, normalise, tool_data, with_text_defaults
@@ -166,7 +166,7 @@ class ChatTemplate:
         variables = self._variables(conversation, can)
         prompt = self._quoter.restore(self._run_with_calls(messages, variables, can))
         if conversation.ending != "continue":
-            return prompt
+            return prompt.removesuffix(self._models_opening)
         prompt, found, rest = prompt.rpartition(marker)
         if not found:
             raise RequestError(
@@ -205,12 +205,24 @@ class ChatTemplate:
         return "".join(pieces) + rest
 
     def _run(self, messages: list[Data], variables: Mapping[str, object]) -> str:
+        if (tools := variables.get("tools")) and self._tools_in_system:
+            messages = _with_tools_in_system(messages, cast(list[Data], tools))
         if wants_parts := self._wants_parts:
             messages = [
                 each | {"content": as_parts(text)} if (text := each["content"]) and wants_parts(text) else each
                 for each in messages
             ]
         return self._run_as_given(messages, variables)
+
+    @lazy
+    def _tools_in_system(self) -> bool:
+        return bool((form := tool_format_of(self.source)) and form.tools_in_system)
+
+    @lazy
+    def _models_opening(self) -> str:
+        """The marker with which a model opens its own turn. Some copies of its template write that for it."""
+        form = self.abilities.reasoning
+        return form.frame.start if form and form.frame and form.start.startswith(form.frame.start) else ""
 
     @lazy
     def _wants_parts(self) -> Callable[[str], object] | None:
@@ -260,6 +272,12 @@ def wants_thinking(conversation: Conversation) -> bool | None:
     """A variable that the client gave the template says so too, whichever name this template reads."""
     given = (conversation.template_variables.get(name) for name in _THINKING_VARIABLES)
     return next((each for each in given if isinstance(each, bool)), conversation.thinking)
+
+
+def _with_tools_in_system(messages: list[Data], tools: list[Data]) -> list[Data]:
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": "You are a helpful assistant with some tools."}, *messages]
+    return [messages[0] | {"tools": to_json([tool["function"] for tool in tools])}, *messages[1:]]
 
 
 def _as_data(message: Message, can: ToolAbilities) -> Data:

@@ -31,7 +31,7 @@ END_OF_TURN = frozenset(
     (
         *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|end_of_msg|>"),
-        *("<turn|>", "<|tool_response>", "<|observation|>"),
+        *("<turn|>", "<|tool_response>", "<|observation|>", "<|content_model_end_sampling|>", "[e~["),
     )
 )
 _MARKER_STARTS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
@@ -280,6 +280,8 @@ def _require_unicode(text: str) -> None:
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:
     # In gpt-oss's format <|end|> closes a message, and the turn goes on.
     names = END_OF_TURN - {"<|end|>"} if "<|return|>" in added else END_OF_TURN
+    if "<|message|>" in added:  # so does <|eom|> in Muse Glimmer's
+        names -= {"<|eom|>"}
     if "<|observation|>" in added:  # GLM ends its turn by opening the next
         names |= {"<|user|>"}
     return [added[name] for name in names if name in added]

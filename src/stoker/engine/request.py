@@ -160,7 +160,8 @@ class Delta:
 
     `text` is what may be shown now: part of a character or of a stop string is held for a later step. The engine
     gives all of it as `text`, and a chat's reader moves what is not the answer to `reasoning` and `tool_calls`. A call
-    comes whole, in the step that completes it.
+    comes whole, in the step that completes it. If the job asks, a long one is first a `partial_call` with the same id,
+    a piece of its arguments in each step.
     `reasoning_tokens` is the choice's count so far, with the markers, and `decode_seconds` the time since `Prefilled`.
     """
 
@@ -175,6 +176,7 @@ class Delta:
     prompt_index: int = 0
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    partial_call: ToolCall | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ class Job:
         for request in self.requests:
             engine.check(request)
         self.discarded_tokens = 0  # of replies that were sampled and not kept
+        self.partial_calls = False  # a reader that shows calls as they are written sets this first
         self._engine = engine
         self._log: list[tuple[int, Prefilled | Delta]] = []
         self._checks = _checks_of(requests) if validate else [None] * len(requests)
@@ -144,7 +145,7 @@ class Job:
         if (index, choice) not in self._readers:
             request = self.requests[index]
             reply_format = request.reply_format if isinstance(request, ChatRequest) else None
-            self._readers[index, choice] = ReplyReader(reply_format, self._checks[index])
+            self._readers[index, choice] = ReplyReader(reply_format, self._checks[index], self.partial_calls)
         return self._readers[index, choice]
 
     def _record(self, index: int, wake: Callable[[], object], each_event: bool, event: Event) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stoker.chat.conversation import Tool
 from stoker.chat.formats.pattern import GEMMA_QUOTE, Either, Pattern, ReplyFormat, Slot, Tags, ToolFormat
 from stoker.chat.formats.tool_schema import UNUSABLE, enforced_schema, refusal
-from stoker.chat.formats.writing import to_json, write
+from stoker.chat.formats.writing import object_start, write
 from stoker.engine.grammar.json_grammar import JsonGrammar, Nodes, Unnamed, choices, json_value
 from stoker.engine.grammar.lark import ANY_TEXT, Lark, quoted, regex, text_without
 from stoker.engine.grammar.schema import Schema, normalise
@@ -140,10 +140,10 @@ class _Expression(NamedTuple):
 
 def call_grammar(layout: ReplyFormat, special_ids: Mapping[str, int], params: SamplingParams, *, required: bool) -> str:
     """Unless a call is `required` the reply may be an answer instead, bound by whatever constraint `params` has."""
-    lark, form, reasoning = Lark(special_ids), layout.form, layout.reasoning
+    lark, form, reasoning = Lark(special_ids), layout.form.written, layout.reasoning
     lead = reasoning.answer if reasoning and layout.start in ("before", "within") else ""
     closer = reasoning.wrappers[1] if reasoning and reasoning.answer and reasoning.wrappers else ""
-    channels = bool(reasoning and reasoning.channels)
+    channels, answer_end = (reasoning.channels, reasoning.answer_end) if reasoning else (False, "")
     answer = "" if required else _constraint(lark, params)
     calls: list[list[str | _Expression]]
     if answer and form.bare == "{":  # a call starts as a JSON answer does, so the lexer must cut both alike
@@ -151,19 +151,22 @@ def call_grammar(layout: ReplyFormat, special_ids: Mapping[str, int], params: Sa
     else:
         calls = [list(_pieces(form.call, form, tool, Arguments(lark, tool))) for tool in layout.tools]
     # Every call starts with the same literal, which has to be one terminal with any text before it.
-    head = calls[0][0] if isinstance(calls[0][0], str) and form.call[0] is not Slot.NAME else ""
+    # A message's header is left whole, since an answer's starts in the same way.
+    head = calls[0][0] if isinstance(calls[0][0], str) and form.call[0] is not Slot.NAME and not channels else ""
     rest = lark.either(_join(lark, each[1:] if head else each) for each in calls)
     more = f"({lark.literal(form.separator + head)} {rest})*" if layout.parallel_calls else ""
     opening = closer + write(form.opening, {}) + head
     ending = f"{rest} {more} {lark.literal(write(form.closing, {}))}"
     options = [f"{lark.literal(opening if channels else lead + opening)} {ending}"]
     if not required:
-        text = text_without(form.openers)
+        text = text_without(layout.form.openers)
         if form.bare:
             text += f" & ~(/\\s*/ {quoted(form.bare)} {ANY_TEXT})"
         if not answer and not channels and not opening.startswith(form.bare or "\0"):
             options = [f"{lark.literal(lead)} {lark.text_then(text, opening)} {ending}"]
-        end = lark.literal(closer) if params.json_schema is None else lark.after_json(closer)
+        end = (lark.literal if params.json_schema is None else lark.after_json)(closer + answer_end)
+        if answer_end:
+            end = f"({end})?" if answer else f"({end} ({options[0]})?)?"
         options.append(f"{lark.literal(lead)} {answer or lark.terminal(text)} {end}")
     return lark.finish(lark.either(options))
 
@@ -178,8 +181,9 @@ def _pieces(pattern: Pattern, form: ToolFormat, tool: Tool, arguments: Arguments
             case Slot.NUMBER:
                 yield _Expression("/[0-9]{1,4}/")
             case Slot.OBJECT:
-                yield from ('{"name": "', f'{to_json(tool.name)[1:]}, "{form.arguments_key}": ')
-                yield from (_Expression(arguments.json()), "}")
+                start = object_start(form, tool.name)
+                at = len(f'{{"name":{form.space}"')
+                yield from (start[:at], start[at:], _Expression(arguments.json()), "}")
             case Slot.JSON:
                 yield _Expression(arguments.json())
             case Slot.GEMMA:

@@ -4,10 +4,10 @@ A pattern is a sequence of literals and slots. Whitespace at a literal's edges i
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stoker.chat.conversation import Tool
 
@@ -62,6 +62,15 @@ class Tags:
 Pattern = tuple[str | Slot | Either | Tags, ...]
 
 
+class Frame(NamedTuple):
+    """A message is `start`, a header up to one of `bodies`, its text, and `end`. Reasoning's header holds `thought`."""
+
+    start: str
+    bodies: tuple[str, ...]
+    end: str
+    thought: str
+
+
 @dataclass(frozen=True)
 class ReasoningFormat:
     """`answer` must come before an answer. `wrappers` surround the answer, its opening first, and are not shown."""
@@ -71,6 +80,8 @@ class ReasoningFormat:
     answer: str = ""
     wrappers: tuple[str, ...] = ()
     channels: bool = False  # a reply is a series of messages with headers
+    frame: Frame | None = None  # of those messages, unless they are gpt-oss's
+    answer_end: str = ""  # closes an answer before the turn ends
     kept_in_content: bool = False  # the template has no field for it, yet the model expects it back
 
 
@@ -79,7 +90,7 @@ class ToolFormat:
     """Calls are `opening`, each `call` with `separator` between them, and `closing`.
 
     A template that holds all of `signs` has this format. `padding` is the whitespace that parts text from a call.
-    A reply that starts with `bare` may be a call that has no marker.
+    A reply that starts with `bare` may be a call that has no marker. With a `header`, each call is a message.
     """
 
     signs: tuple[str, ...]
@@ -90,6 +101,10 @@ class ToolFormat:
     padding: str = ""
     bare: str = ""
     arguments_key: str = "arguments"
+    inner_quotes: bool = False  # a string in single quotes may hold others, unescaped
+    space: str = " "  # after the colons and the comma of an `OBJECT`
+    header: Pattern = ()
+    tools_in_system: bool = False  # the template reads them from a field of the system message
     call_id: str = ""  # the form that ids must have in a prompt
     preamble: tuple[str, str] = ("", "")  # surrounds text that comes before calls
 
@@ -97,6 +112,16 @@ class ToolFormat:
     def openers(self) -> tuple[str, ...]:
         """The markers that start a call anywhere in a reply."""
         return tuple(each for each in first_literals(self.opening or self.call) if each != self.bare)
+
+    @cached_property
+    def written(self) -> "ToolFormat":
+        """As the model writes it, with any header."""
+        call = self.header + self.opening + self.call + self.closing
+        return replace(self, call=call, opening=(), closing=(), header=()) if self.header else self
+
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        return *literals(self.header + self.opening + self.call + self.closing), self.separator
 
 
 def first_literals(pattern: Pattern) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 # ruff: noqa: RUF001  (DeepSeek's markers have full-width bars)
 
-from stoker.chat.formats.pattern import Either, Pattern, ReasoningFormat, Slot, Tags, ToolFormat
+from dataclasses import replace
+
+from stoker.chat.formats.pattern import Either, Frame, Pattern, ReasoningFormat, Slot, Tags, ToolFormat
 
 NAME, NUMBER, KEY, KIND, JSON = Slot.NAME, Slot.NUMBER, Slot.KEY, Slot.KIND, Slot.JSON
 
@@ -33,6 +35,12 @@ def _dsml(block: str, gap: str = "") -> ToolFormat:
     return ToolFormat(("｜DSML｜", f"{gap}{block}>"), call, (f"<{tag}{block}>\n",), (f"</{tag}{block}>",), padding="\n")
 
 
+def _invocations(block: str, prefix: str = "") -> ToolFormat:
+    tags = Tags((f'<{prefix}parameter name="', KEY, '">'), f"</{prefix}parameter>\n", f"</{prefix}invoke>\n")
+    call: Pattern = (f'<{prefix}invoke name="', NAME, '">\n', tags)
+    return ToolFormat((f"<{block}>",), call, (f"<{block}>\n",), (f"</{block}>",), padding="\n")
+
+
 _QWEN_TAGS = Tags(("<parameter=", KEY, ">"), "</parameter>\n", "</function>", pad="\n")
 _KIMI_TAGS = Tags(
     ('<|open|>argument key="', KEY, '" type="', KIND, '"<|sep|>'),
@@ -48,6 +56,42 @@ TOOL_FORMATS = {
         ("<|channel|>", "<|message|>"),
         ("<|channel|>commentary to=functions.", NAME, " <|constrain|>json<|message|>", JSON),
         preamble=("<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
+    ),
+    "glimmer": replace(
+        _invocations("atem:function_calls", "atem:"),
+        header=(" to=", NAME, "<|message|>"),
+        separator="<|eom|><|start|>assistant",
+        preamble=("<|start|>assistant to=user<|message|>", "<|eom|>"),
+    ),
+    "inkling": ToolFormat(
+        ("<|content_invoke_tool_json|>",),
+        ("<|content_invoke_tool_json|>", Slot.OBJECT, "<|end_message|>"),
+        arguments_key="args",
+        space="",
+        header=("<|message_model|>", NAME),
+    ),
+    "minimax-m2": _invocations("minimax:tool_call"),
+    "lfm2": ToolFormat(
+        ("List of tools: ",),
+        (NAME, Slot.PYTHON),
+        ("<|tool_call_start|>", "["),
+        ("]", "<|tool_call_end|>"),
+        ", ",
+        padding=_SPACE,
+        inner_quotes=True,
+    ),
+    "phi-4-mini": ToolFormat(
+        ("<|tool|>", "<|/tool|>"),
+        (Slot.OBJECT,),
+        (_usually("<|tool_call|>"), "["),
+        ("]", _usually("<|/tool_call|>")),
+        ", ",
+        padding=_SPACE,
+        bare="[",
+        tools_in_system=True,
+    ),
+    "nemotron-nano-2": ToolFormat(
+        ("<TOOLCALL>",), (Slot.OBJECT,), ("<TOOLCALL>", "["), ("]", "</TOOLCALL>"), ", ", padding=_SPACE
     ),
     "gemma-4": ToolFormat(("<|tool_call>",), ("<|tool_call>", "call:", NAME, Slot.GEMMA, "<tool_call|>")),
     "qwen-xml": ToolFormat(
@@ -132,6 +176,23 @@ _KIMI_ANSWER = ("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|
 REASONING_FORMATS = {
     "<|channel|>": ReasoningFormat(
         "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>", channels=True
+    ),
+    " to=self": ReasoningFormat(
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        " to=user<|message|>",
+        channels=True,
+        frame=Frame("<|start|>", ("<|message|>",), "<|eom|>", "to=self"),
+    ),
+    "<|content_thinking|>": ReasoningFormat(
+        "<|message_model|><|content_thinking|>",
+        "<|end_message|>",
+        "<|message_model|><|content_text|>",
+        channels=True,
+        frame=Frame(
+            "<|message_model|>", ("<|content_thinking|>", "<|content_text|>"), "<|end_message|>", "<|content_thinking|>"
+        ),
+        answer_end="<|end_message|>",
     ),
     "<|channel>": ReasoningFormat("<|channel>thought", "<channel|>"),
     "<|open|>": ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>", _KIMI_ANSWER[0], _KIMI_ANSWER),

@@ -10,6 +10,7 @@ from stoker.chat.schema import type_of
 
 def write_calls(form: ToolFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
     """`calls` are names with their arguments."""
+    form = form.written
     written = (_call(form, *call, number) for number, call in enumerate(calls))
     return write(form.opening, {}) + form.separator.join(written) + write(form.closing, {})
 
@@ -32,11 +33,16 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def object_start(form: ToolFormat, name: str) -> str:
+    """An `OBJECT`, up to its arguments."""
+    return f'{{"name":{form.space}{to_json(name)},{form.space}"{form.arguments_key}":{form.space}'
+
+
 def _call(form: ToolFormat, name: str, arguments: Mapping[str, Any], number: int) -> str:
     slots = {
         Slot.NAME: name,
         Slot.NUMBER: str(number),
-        Slot.OBJECT: to_json({"name": name, form.arguments_key: arguments}),
+        Slot.OBJECT: object_start(form, name) + to_json(arguments) + "}",
         Slot.JSON: to_json(arguments),
         Slot.GEMMA: _gemma(arguments),
         Slot.PYTHON: f"({', '.join(f'{key}={to_json(value)}' for key, value in arguments.items())})",

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from stoker.chat.conversation import Tool
+from stoker.chat.formats.pattern import Slot
 from stoker.chat.parsing.calls import as_call
+from stoker.chat.parsing.notations import bracketed, from_loose_json
 from stoker.chat.parsing.output import Output
-from stoker.chat.parsing.source import MalformedError, Source, Wait, bracketed, from_loose_json
+from stoker.chat.parsing.source import MalformedError, Source, Wait
 
 _CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
 _RECIPIENT = re.compile(r"(?:^|\s)to=([^\s<{]+)")
@@ -76,8 +78,11 @@ class ChannelReader:
     def _call(self, name: str) -> Wait[None]:
         source = self._source
         source.take_read()
+        preview = self._output.preview()
+        preview.begin(name)
         try:
-            self._output.add_calls([as_call(name, from_loose_json((yield from bracketed(source, "{", '"'))))])
+            text = yield from bracketed(source, "{", '"', follower=preview.follower(Slot.JSON))
+            self._output.add_calls([as_call(name, from_loose_json(text))])
             yield from source.run()
         except MalformedError:
             yield from source.until(_END)
@@ -86,6 +91,7 @@ class ChannelReader:
                 source.unread(text[later:])
                 text = text[:later]
             if not (source.cut and source.exhausted):
+                self._output.drop_preview()
                 self._output.text.add(text)
 
 

@@ -1,11 +1,12 @@
 """Splits a reply into reasoning, text and tool calls.
 
-A call is given out only when it is whole, so that no client runs one that the model did not finish.
+A call is given out only when it is whole, so that no client runs one that the model did not finish. Until then a
+long one has a preview.
 """
 
 import re
 
-from stoker.chat.formats.pattern import ReasoningFormat, ReplyFormat
+from stoker.chat.formats.pattern import Frame, ReasoningFormat, ReplyFormat
 from stoker.chat.formats.table import THINK
 from stoker.chat.parsing.calls import CallReader
 from stoker.chat.parsing.channels import ChannelReader
@@ -17,22 +18,26 @@ from stoker.chat.parsing.source import MalformedError, Source, Wait
 from stoker.engine.request import FinishReason, ToolCall
 
 _NEWLINES = re.compile(r"\n*")
+_CUT_HEADER = re.compile(r"(?:assistant )?\S*")
 
 
 class ReplyParser:
     def __init__(self, layout: ReplyFormat) -> None:
         self._layout, self._source = layout, Source()
         form, tools = layout.form, layout.tools
-        self._output = Output(form.padding if tools else "", layout.parallel_calls)
+        self._names = {tool.name for tool in tools}
+        self._output = Output(form.padding if tools else "", layout.parallel_calls, self._names)
         self._thoughts, self._text = self._output.thoughts, self._output.text
         self._reader, self._drafts = CallReader(self._source, form, tools), Drafts(form, tools)
         # A slip has got past the grammar, so a strict tool's arguments would be unchecked.
         self._slips = Slips(self._source, form, [tool for tool in tools if not tool.strict and not layout.constrained])
         self._openers = form.openers if tools else ()
-        self._names = {tool.name for tool in tools}
         self._after_call = self._only_text = False
         self._code = CodeTracker()
-        if layout.reasoning and layout.reasoning.channels:
+        self._breaks: tuple[str, ...] = ()  # between messages
+        if frame := layout.reasoning and layout.reasoning.frame:
+            self._breaks, self._steps = (frame.start, frame.end), self._messages(frame)
+        elif layout.reasoning and layout.reasoning.channels:
             self._steps = ChannelReader(self._source, self._output, tools).read(in_answer=layout.start == "answer")
         else:
             self._steps = self._reply()
@@ -70,6 +75,34 @@ class ReplyParser:
         if start in ("within", "after"):
             yield from source.run(_NEWLINES)
         yield from self._answer(reasoning.wrappers if reasoning and (reasoning.answer or start != "before") else ())
+
+    def _messages(self, frame: Frame) -> Wait[None]:
+        """A call counts whomever its message is addressed to, since models get that wrong."""
+        source = self._source
+        if self._layout.start != "answer":
+            yield from self._header(frame)
+        while marker := (yield from source.pass_on(self._say, *self._breaks, *self._openers)):
+            if marker == frame.start:
+                yield from self._header(frame)
+            elif marker == frame.end:
+                yield from source.accept(marker)
+            else:
+                yield from self._marked_calls()
+
+    def _header(self, frame: Frame) -> Wait[None]:
+        """With its message, if that is reasoning."""
+        source, self._code = self._source, CodeTracker()
+        yield from source.run()
+        yield from source.accept(frame.start)
+        header = yield from source.until(*frame.bodies, *self._breaks, *self._openers)
+        if body := (yield from source.accept(*frame.bodies)):
+            if frame.thought in (body, *header.split()):
+                self._thoughts.add("" if self._thoughts.blank else "\n")
+                yield from source.pass_on(self._thoughts.add, *self._breaks)
+        elif not (yield from source.peek(*self._openers)) and not (
+            source.cut and source.exhausted and _CUT_HEADER.fullmatch(header)
+        ):
+            self._say(header.removeprefix("assistant"))  # the model wrote no header
 
     def _reasoning(self, form: ReasoningFormat) -> Wait[None]:
         """Calls within it count only if nothing but its end follows them. Otherwise the model was thinking aloud."""
@@ -133,7 +166,8 @@ class ReplyParser:
             yield from source.accept(*wrappers)
         if self._layout.tools and self._layout.start != "answer":
             self._say((yield from source.run()))
-            if not (yield from source.peek(*self._openers)) and (calls := (yield from self._slips.unmarked(*wrappers))):
+            marked = yield from source.peek(*self._openers)
+            if not marked and (calls := (yield from self._slips.unmarked(self._output, *wrappers))):
                 self._called(calls)
         while not source.exhausted:
             if self._openers and form.bare and self._text.blank and self._layout.start != "answer":
@@ -146,10 +180,11 @@ class ReplyParser:
             marker = yield from source.pass_on(self._say, *wrappers, *self._openers)
             if marker in wrappers:
                 yield from source.accept(*wrappers)
-            elif marker and self._code.inside:
-                yield from self._quoted_calls()
             elif marker:
-                yield from self._try_calls(bare=False)
+                yield from self._marked_calls()
+
+    def _marked_calls(self) -> Wait[None]:
+        return self._quoted_calls() if self._code.inside else self._try_calls(bare=False)
 
     def _quoted_calls(self) -> Wait[None]:
         """Calls within code are examples, unless the reply ends with them and so the code was only left open."""
@@ -165,21 +200,22 @@ class ReplyParser:
         calls: list[ToolCall] = []
         spent: list[str] = []
         try:
-            yield from self._reader.read(calls, spent, bare=bare)
+            yield from self._reader.read(calls, spent, bare=bare, live=self._output)
         except MalformedError:
             self._output.add_calls(calls)
             malformed = source.take_read()
-            if not bare and source.cut and source.exhausted:
+            if (not bare or self._output.previewing) and source.cut and source.exhausted:
                 self._called([])
             elif not (bare or calls) and (mended := (yield from self._slips.marked(malformed))):
                 self._called(mended)
             else:
+                self._output.drop_preview()
                 self._say(malformed)
             return
         if calls and not any(call.name in self._names for call in calls):
             # The client can tell the model that there is no such tool. But if the answer goes on, it was an example.
             yield from source.run()
-            if not (source.exhausted or (yield from source.peek(*self._openers))):
+            if not (source.exhausted or (yield from source.peek(*self._openers, *self._breaks))):
                 self._say("".join(spent) + source.take_read())
                 return
         self._called(calls)

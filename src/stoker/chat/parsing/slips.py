@@ -10,10 +10,13 @@ from functools import partial
 from typing import Any
 
 from stoker.chat.conversation import Tool
-from stoker.chat.formats.pattern import ToolFormat
+from stoker.chat.formats.pattern import Slot, ToolFormat, literals
 from stoker.chat.formats.table import TOOL_FORMATS
-from stoker.chat.parsing.calls import ARGUMENT_KEYS, CallReader, as_call
-from stoker.chat.parsing.source import MalformedError, Source, Wait, bracketed, from_loose_json
+from stoker.chat.parsing.calls import CallReader, as_call
+from stoker.chat.parsing.notations import ARGUMENT_KEYS, bracketed, from_loose_json
+from stoker.chat.parsing.output import Output
+from stoker.chat.parsing.preview import Preview
+from stoker.chat.parsing.source import MalformedError, Source, Wait
 from stoker.engine.request import ToolCall
 
 _TAGS = ("tool_call", "tool_calls", "tools", "function_call", "function")
@@ -37,9 +40,13 @@ class Slips:
     def __init__(self, source: Source, form: ToolFormat, tools: Sequence[Tool]) -> None:
         self._source, self._form, self._tools = source, form, tools
         self._names = {tool.name for tool in tools}
+        self._ends = [each.strip() for each in literals((form.closing or form.call)[-1:]) if "<" in each]
+        self._preview = Preview(())
 
-    def unmarked(self, *ends: str) -> Wait[list[ToolCall]]:
+    def unmarked(self, output: Output, *ends: str) -> Wait[list[ToolCall]]:
         """An answer that is nothing but calls, as JSON or in a code fence, up to one of `ends`."""
+        if self._form.bare and Slot.OBJECT in self._form.call and (yield from self._source.peek(self._form.bare)):
+            self._preview = output.preview()  # it is the model's own form, and so a call even if prose follows
         return (yield from self._first_of((self._json_series, self._fenced), ends))
 
     def marked(self, malformed: str) -> Wait[list[ToolCall]]:
@@ -47,6 +54,7 @@ class Slips:
         if not self._source.may_reread:
             return []
         self._source.unread(malformed)
+        self._preview = Preview(())
         others = [partial(self._formatted, form) for form in _RELATIVES if form is not self._form]
         calls = yield from self._first_of((self._json, *others), self._form.openers)
         if not calls:
@@ -108,7 +116,7 @@ class Slips:
             calls += yield from self._object()
         if listed and not (yield from source.accept("]")):
             raise MalformedError
-        yield from self._skip("}", *_CLOSING_TAGS)
+        yield from self._skip("}", *_CLOSING_TAGS, *self._ends)
         if fenced:
             yield from source.accept(_FENCE)
             yield from self._skip(*_CLOSING_TAGS)
@@ -121,8 +129,9 @@ class Slips:
         yield from source.run()
         if not (yield from source.peek(*_QUOTED_KEYS)):  # at once, so that an answer in JSON still streams
             raise MalformedError
-        found = from_loose_json((yield from bracketed(source, "{", '"', "'", opened=True, forgiving=True)))
-        calls = self._calls_in(found)
+        follower, self._preview = self._preview.follower(Slot.OBJECT), Preview(())
+        text = yield from bracketed(source, "{", '"', "'", opened=True, forgiving=True, follower=follower)
+        calls = self._calls_in(from_loose_json(text))
         yield from source.run(_BETWEEN)
         return calls
 

@@ -1,35 +1,17 @@
-"""Text that arrives in pieces, read by generators that pause for more, and arguments in JSON or its kin."""
+"""Text that arrives in pieces, read by generators that pause when they need more.
 
-import ast
-import json
+Nothing is decided until the text settles it, so the way it was cut cannot matter. Nothing is read twice.
+"""
+
 import re
-import warnings
-from collections.abc import Callable, Generator, Set
-from contextlib import suppress
+from collections.abc import Callable, Generator
 from functools import lru_cache
-from typing import Any, TypeVar
-
-from stoker.chat.formats.pattern import GEMMA_QUOTE
-from stoker.chat.schema import type_of
+from typing import TypeVar
 
 T = TypeVar("T")
 Wait = Generator[None, None, T]
 _SPACE = re.compile(r"\s*")
 _REREADINGS, _FREE_CHARACTERS = 8, 4096
-_CONSTANTS = {"true": True, "false": False, "null": None}
-_GEMMA_TOKEN = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?P<word>[^\s{}\[\],:"<][^{}\[\],:"<]*)(?P<colon>:?)', re.DOTALL
-)
-
-_LOOSE_TOKEN = re.compile(
-    r""""(?:[^"\\]|\\.)*+"?|'(?P<single>(?:[^'\\]|\\.)*+)'?|,(?=\s*[}\]])|True|False|None""", re.DOTALL
-)
-_QUOTE_OR_ESCAPE = re.compile(r'\\.|"', re.DOTALL)
-_AS_JSON = {",": "", "True": "true", "False": "false", "None": "null", "\\'": "'", '"': '\\"'}
-
-
-# Text that arrives in pieces, read by generators that pause when they need more.
-# Nothing is decided until the text settles it, so the way it was cut cannot matter. Nothing is read twice.
 
 
 class MalformedError(Exception):
@@ -136,117 +118,3 @@ class Source:
 @lru_cache(256)
 def _starts(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join({re.escape(each[0]) for each in markers}) or "(?!)")
-
-
-def bracketed(source: Source, opening: str, *quotes: str, opened: bool = False, forgiving: bool = False) -> Wait[str]:
-    """From `opening`, unless that is already `opened`, to its partner. Brackets and markers in strings mean nothing.
-
-    If `forgiving`, the last brace may be missing between an inner object and a tag.
-    """
-    yield from source.run()
-    if not opened and not (yield from source.accept(opening)):
-        raise MalformedError
-    pieces, depth = [opening], 1
-    while depth:
-        marker = yield from source.pass_on(pieces.append, *"{}[]()<`", *quotes)
-        if forgiving and marker == "<" and depth == 1 and (text := "".join(pieces).rstrip()).endswith("}"):
-            return text + "}"
-        if marker is None or marker in ("<", "`"):
-            raise MalformedError
-        yield from source.accept(marker)
-        pieces.append(marker)
-        if marker in quotes:
-            pieces.append((yield from _rest_of_string(source, marker)))
-        else:
-            depth += 1 if marker in "{[(" else -1
-    return "".join(pieces)
-
-
-def _rest_of_string(source: Source, quote: str) -> Wait[str]:
-    pieces: list[str] = []
-    escapes = () if quote == GEMMA_QUOTE else ("\\",)
-    while marker := (yield from source.pass_on(pieces.append, quote, *escapes)):
-        yield from source.accept(marker)
-        pieces.append(marker)
-        if marker == quote:
-            return "".join(pieces)
-        pieces.append((yield from source.character()))
-    raise MalformedError
-
-
-def from_json(text: str) -> Any:
-    """Models do put raw newlines in strings."""
-    try:
-        return _checked(json.loads(text, strict=False))
-    except (ValueError, RecursionError):
-        raise MalformedError from None
-
-
-def from_loose_json(text: str) -> Any:
-    """It may have Python's quotes and constants, and a comma before a closing bracket."""
-
-    def as_json(token: re.Match[str]) -> str:
-        if token["single"] is None:
-            return _AS_JSON.get(token[0], token[0])
-        return '"' + _QUOTE_OR_ESCAPE.sub(lambda each: _AS_JSON.get(each[0], each[0]), token["single"]) + '"'
-
-    with suppress(MalformedError):
-        return from_json(text)
-    return from_json(_LOOSE_TOKEN.sub(as_json, text))
-
-
-def from_gemma(text: str) -> Any:
-    def as_json(token: re.Match[str]) -> str:
-        if token["string"] is not None:
-            return json.dumps(token["string"])
-        if token["colon"]:
-            return json.dumps(token["word"].strip()) + ":"
-        return json.dumps(typed(token["word"].strip(), set())) if token["word"] else token[0]
-
-    return from_json(_GEMMA_TOKEN.sub(as_json, text))
-
-
-def from_python_call(text: str) -> dict[str, Any]:
-    """`text` is keyword arguments in parentheses."""
-    call = _python(f"f{text}")
-    if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
-        raise MalformedError
-    return {str(each.arg): _literal(each.value) for each in call.keywords}
-
-
-def typed(text: str, types: Set[str]) -> Any:
-    """A bare value, as one of `types`. It stays text if it is none of them, or if that is all it can be."""
-    if types == {"string"}:
-        return text
-    # Templates print Python's True and None, so models write them too.
-    for read in (from_json, lambda text: _literal(_python(text.strip())))[: 2 if types else 1]:
-        with suppress(MalformedError):
-            value = read(text)
-            if not isinstance(value, str) and (type_of(value) in types or "string" not in types):
-                return value
-    return text
-
-
-def _python(text: str) -> ast.expr:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-            return ast.parse(text, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise MalformedError from None
-
-
-class _JsonConstants(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
-
-
-def _literal(node: ast.expr) -> Any:
-    try:
-        return _checked(ast.literal_eval(_JsonConstants().visit(node)))
-    except (ValueError, TypeError, RecursionError):
-        raise MalformedError from None
-
-
-def _checked(value: object) -> Any:
-    """As a client will read it. Raises ValueError for what JSON in UTF-8 cannot hold: NaN, or half a character."""
-    return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())

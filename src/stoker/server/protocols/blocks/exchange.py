@@ -8,6 +8,7 @@ from typing import Literal
 from stoker.engine.request import Delta, Logprob, Prefilled
 from stoker.errors import EngineError
 from stoker.llm.job import Job
+from stoker.server.call_pieces import CallPieces, Piece
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem, problem_of
@@ -49,9 +50,11 @@ class BlockExchange(Exchange):
         super().__init__(job, streamed)
         self.usage = Usage(len(job.requests[0].prompt))
         self.end: Delta | None = None
+        self.in_partial_call = False
         self._logprobs: list[Logprob] = []  # of the answer's tokens whose text is still held back
         self._block: Block | None = None
-        self._count = 0
+        self._count, self._calls = 0, CallPieces()
+        job.partial_calls = streamed
         self._frames: list[bytes] = []
 
     @abstractmethod
@@ -110,18 +113,27 @@ class BlockExchange(Exchange):
         if delta.logprob and delta.reasoning_tokens == self.usage.reasoning_tokens:
             self._logprobs.append(delta.logprob)
         self.usage.reasoning_tokens = delta.reasoning_tokens
+        pieces = list(self._calls.of(delta))
+        if pieces and not pieces[0].first:  # the open call's, before any text that follows that
+            self._add_piece(pieces.pop(0))
         if delta.reasoning:
             self._add("thought", delta.reasoning)
         if delta.text:
             self._add("text", delta.text, self._logprobs)
         if delta.text or delta.tool_calls:
             self._logprobs = []
-        for call in delta.tool_calls:
-            self._open("call", call.id, call.name)
-            self._add("call", call.arguments)
-            self._close()  # a call comes whole, and an agent may start it while the next is written
+        for piece in pieces:
+            self._add_piece(piece)
         if delta.finish_reason:
             self._finish(delta)
+
+    def _add_piece(self, piece: Piece) -> None:
+        if piece.first:
+            self._open("call", piece.call.id, piece.call.name)
+        self.in_partial_call = not piece.last
+        self._add("call", piece.text)
+        if piece.last:
+            self._close()  # an agent may start it while the next is written
 
     def _add(self, kind: Kind, text: str, logprobs: Sequence[Logprob] = ()) -> None:
         block = self._block if self._block and self._block.kind == kind else self._open(kind)
@@ -144,6 +156,8 @@ class BlockExchange(Exchange):
     def _finish(self, end: Delta) -> None:
         self.end = end
         self.usage.completion_tokens += self.job.discarded_tokens
+        if self._block and self._block.kind == "call":
+            self._block = None  # It was cut off. Agents run a call when its block closes, so it is left open.
         if not self._count:
             self._open("text")  # clients take the first block without looking
         self._close()

@@ -13,6 +13,7 @@ from stoker.errors import RequestError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.llm.results import Choice, Completion, call_data
+from stoker.server.call_pieces import CallPieces
 from stoker.server.http.bodies import Json, choose_model, convert, wire_names
 from stoker.server.http.known import Fields
 from stoker.server.protocols.openai.envelope import OpenAIExchange, ending
@@ -135,7 +136,8 @@ class _ChatExchange(OpenAIExchange):
         super().__init__(model, job, request)
         self._reasoning_field = reasoning_field
         self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
-        self._call_counts = [0] * job.requests[0].params.n
+        self._calls = [CallPieces() for _ in range(job.requests[0].params.n)]
+        job.partial_calls = self.streamed
 
     def answer_fields(self, completions: Sequence[Completion]) -> Json:
         (completion,), params = completions, self.job.requests[0].params
@@ -164,12 +166,11 @@ class _ChatExchange(OpenAIExchange):
             logprobs = chat_logprobs(self.tokenizer, [event.logprob]) if event.logprob else None
             content = {"content": event.text} if event.text or not reasoning else {}
             yield _delta(index, reasoning | content, logprobs)
-        for call in event.tool_calls:
-            # Clients join the strings of a call's deltas, so its id and name come only once.
-            place = {"index": self._call_counts[index]}
-            self._call_counts[index] += 1
-            yield _delta(index, {"tool_calls": [place | call_data(replace(call, arguments=""))]})
-            yield _delta(index, {"tool_calls": [place | {"function": {"arguments": call.arguments}}]})
+        for piece in self._calls[index].of(event):
+            place = {"index": piece.index}
+            if piece.first:  # clients join the strings of a call's deltas, so its id and name come only once
+                yield _delta(index, {"tool_calls": [place | call_data(replace(piece.call, arguments=""))]})
+            yield _delta(index, {"tool_calls": [place | {"function": {"arguments": piece.text}}]})
         # The end has a chunk to itself: some clients drop the text of a chunk that has a finish reason.
         if event.finish_reason:
             yield _delta(index, {}, last=event)

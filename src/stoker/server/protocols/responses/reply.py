@@ -18,7 +18,7 @@ from stoker.server.protocols.openai.logprobs import chat_logprobs
 from stoker.server.protocols.responses.client_tools import CLIENT_TOOLS, call_fields
 from stoker.server.protocols.responses.request import ResponsesRequest, Turn
 from stoker.server.protocols.responses.store import Record, Store, item_id
-from stoker.server.protocols.responses.tools import custom_input
+from stoker.server.protocols.responses.tools import InputStream, custom_input
 
 _AS_SENT = (
     "instructions",
@@ -88,6 +88,7 @@ class ResponseExchange(BlockExchange):
         self._turn, self._store, self._tokenizer = turn, store, model.tokenizer
         self._numbers = count()
         self._shape = _MESSAGE  # of the open item
+        self._input = InputStream()  # of the open item, if it is a custom tool's
         self._place: Json = {}  # the fields by which an event points into it
         self._response: Json = {
             "id": f"resp_{job.id}",
@@ -122,6 +123,7 @@ class ResponseExchange(BlockExchange):
         if self._client_tool(block):
             return
         shape = self._shape = self._shape_of(block)
+        self._input = InputStream()
         self._place = {"item_id": item_id(shape.id_prefix, self._response["id"], block.index)}
         self._place |= {"output_index": block.index} | ({f"{shape.holder}_index": 0} if shape.holder else {})
         self._emit("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
@@ -129,9 +131,12 @@ class ResponseExchange(BlockExchange):
             self._emit(f"{shape.part_event}.added", **self._place, part=self._part(block))
 
     def on_text(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> None:
-        if self.streamed and not self._client_tool(block):
-            delta = custom_input(text) if self._shape is _CUSTOM else text
-            self._emit(f"{self._shape.text_event}.delta", **self._place, delta=delta, **self._scores(logprobs))
+        if not self.streamed or self._client_tool(block):
+            return
+        if self._shape is not _CUSTOM:
+            self._emit_delta(text, logprobs)
+        elif self.in_partial_call:
+            self._emit_delta(self._input.push(text))
 
     def on_close(self, block: Block) -> None:
         if name := self._client_tool(block):
@@ -145,6 +150,8 @@ class ResponseExchange(BlockExchange):
             self._emit(f"{shape.part_event}.done", **self._place, part=part)
         else:
             item[shape.field] = custom_input(block.text) if shape is _CUSTOM else block.text
+            if shape is _CUSTOM:
+                self._emit_delta(self._input.rest(item[shape.field]))
             self._emit(f"{shape.text_event}.done", **self._place, name=item["name"], **{shape.field: item[shape.field]})
         if block.kind == "thought" and "reasoning.encrypted_content" in self._turn.request.include:
             item["encrypted_content"] = seal(block.text)
@@ -175,6 +182,10 @@ class ResponseExchange(BlockExchange):
 
     def _emit(self, kind: str, /, **fields: object) -> None:
         self.emit(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _emit_delta(self, text: str, logprobs: Sequence[Logprob] = ()) -> None:
+        if text:
+            self._emit(f"{self._shape.text_event}.delta", **self._place, delta=text, **self._scores(logprobs))
 
     def _client_tool(self, block: Block) -> str | None:
         kind = self._turn.toolbox.origin(block.name).kind

@@ -1,5 +1,6 @@
 """Function, custom and namespace tools as the plain functions that a model knows, and their calls back again."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ from stoker.server.protocols.blocks.fields import is_called_directly, placed, re
 from stoker.server.protocols.responses.client_tools import CLIENT_TOOLS, runs_on_client
 
 _INPUT = "input"
+_INPUT_START = f'{{"{_INPUT}": "'
+_IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
 
 
 class Origin(NamedTuple):
@@ -169,6 +172,29 @@ def custom_input(arguments: str) -> str:
     """A lone string is the input whatever the model named it. Anything else goes to the tool to be refused."""
     values = list(msgspec.json.decode(arguments, type=Json).values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
+
+
+class InputStream:
+    """A custom tool's input, from the pieces of its call's arguments. Those never end within an escape."""
+
+    def __init__(self) -> None:
+        self._within: bool | None = None
+        self._sent: list[str] = []
+
+    def push(self, piece: str) -> str:
+        if self._within is None:
+            self._within = piece.startswith(_INPUT_START)
+            piece = piece.removeprefix(_INPUT_START)
+        if not (self._within and (text := _IN_STRING.match(piece))):
+            return ""
+        self._within = text.end() == len(piece)
+        self._sent.append(msgspec.json.decode(f'"{text[0]}"', type=str))
+        return self._sent[-1]
+
+    def rest(self, whole: str) -> str:
+        """Nothing if the model went on to other arguments, so that `whole` is not what the pieces began."""
+        sent = "".join(self._sent)
+        return whole[len(sent) :] if whole.startswith(sent) else ""
 
 
 def _as_function(tool: _Custom) -> Tool:
