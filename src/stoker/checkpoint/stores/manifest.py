@@ -46,6 +46,7 @@ class _Document(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     renderer: str = ""
+    model_type: str = ""  # its size
 
 
 class _Message(msgspec.Struct):
@@ -104,7 +105,7 @@ def _read(model: StoredModel, document: _Document) -> Manifest:
         tuple((each.role, each.content) for each in messages),
         _params(given),
         tuple(filter(None, stops)),
-        template_for(_text(blobs.get("template")), config.renderer),
+        template_for(_text(blobs.get("template")), config.renderer, config.model_type),
     )
     ignored = tuple(
         key for key, value in given.items() if value and key not in _PARAMS and not _HARMLESS.fullmatch(key)
