@@ -6,7 +6,7 @@ WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY native native
 COPY src src
-RUN pip wheel --no-deps --wheel-dir /wheels .
+RUN STOKER_KERNELS=all pip wheel --no-deps --wheel-dir /wheels .
 
 FROM python:3.12-slim-bookworm AS base
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl

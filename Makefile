@@ -55,8 +55,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.built: $(INPUTS) | $(BIN)/pip
-	@echo "Installing stoker into .venv and compiling its kernels, which takes about three minutes on two cores"
-	$(BIN)/pip install --quiet --editable .
+	@echo "Installing stoker into .venv and compiling its kernels, which takes about a minute on two cores"
+	STOKER_KERNELS=$${STOKER_KERNELS:-fastest} $(BIN)/pip install --quiet --editable .
 	@touch $@
 
 .venv/.dev: $(INPUTS) | $(BIN)/pip

@@ -10,7 +10,8 @@
 
 namespace stoker {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels;
+// A build may leave out any of these, whose address is then null: see CMakeLists.txt.
+[[gnu::weak]] extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels;
 
 namespace {
 
@@ -37,9 +38,18 @@ std::vector<const Kernels*> detect() {
 }  // namespace
 
 const std::vector<const Kernels*>& supported_kernels() {
-  static const std::vector<const Kernels*> found = detect();  // Asking a virtual processor takes many microseconds.
-  return found;
+  // Asking a virtual processor takes many microseconds.
+  static const std::vector<const Kernels*> built = [] {
+    std::vector<const Kernels*> found = detect();
+    std::erase(found, nullptr);
+    return found;
+  }();
+  if (built.empty())
+    throw std::runtime_error("stoker was compiled for another processor; install it again on this machine");
+  return built;
 }
+
+bool has_fastest_kernels() { return detect().front(); }
 
 const Kernels& find_kernels(const std::string& name) {
   for (const Kernels* kernels : supported_kernels())

@@ -97,8 +97,10 @@ struct Kernels {
   int64_t (*stream)(const uint8_t* in, size_t bytes);
 };
 
-// The instruction sets that this processor runs, fastest first.
+// The instruction sets that were built and that this processor runs, fastest first.
 const std::vector<const Kernels*>& supported_kernels();
+// False if it was built on a processor that lacks this one's best instruction set.
+bool has_fastest_kernels();
 const Kernels& find_kernels(const std::string& name);
 
 }  // namespace stoker

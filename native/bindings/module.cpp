@@ -18,6 +18,7 @@ NB_MODULE(_native, module) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
+  module.def("has_fastest_kernels", has_fastest_kernels);
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<int>())
       .def_prop_ro("threads", &ThreadPool::threads)

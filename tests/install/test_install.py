@@ -36,7 +36,7 @@ def sdist(clone):
 
 @pytest.fixture(scope="module")
 def wheel(clone):
-    run(sys.executable, "-m", "build", "--wheel", clone)
+    run(sys.executable, "-m", "build", "--wheel", clone, env=os.environ | {"STOKER_KERNELS": "all"})
     return next(clone.glob("dist/*.whl"))
 
 
