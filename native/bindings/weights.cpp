@@ -35,7 +35,7 @@ nb::dict describe(const Layout& layout) {
   fields["group"] = layout.group, fields["halves"] = layout.halves, fields["bytes"] = layout.bytes;
   fields["entry"] = layout.entry, fields["high_bits"] = layout.high_bits;
   fields["magnitudes"] = layout.magnitudes, fields["divisor"] = layout.divisor;
-  fields["plain_strips"] = layout.plain_strips;
+  fields["plain_strips"] = layout.plain_strips, fields["trits"] = layout.trits;
   return fields;
 }
 

@@ -43,6 +43,26 @@ INLINE Ints read_codes(const uint8_t* strip) {
   return codes;
 }
 
+// Tripling a fraction drops its first digit.
+template <int Step>
+INLINE IntRegister digit(IntRegister fractions) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(IntRegister))));
+  using Signed = int8_t __attribute__((vector_size(sizeof(IntRegister))));
+  Bytes rest = Bytes(fractions);
+  UNROLL for (int i = 0; i < Step; i++) rest += Bytes(IntRegister(rest + rest));
+  return IntRegister(-(Signed(rest) > -43) - (Signed(rest) > 42));
+}
+
+template <Layout L, int Step>
+INLINE Ints read_step(const uint8_t* header, const uint8_t* strip, int group) {
+  if constexpr (!L.trits)
+    return read_codes<L, Step>(strip);
+  else if constexpr (Step < 5)
+    return EACH(digit<Step>(load_ints(strip).parts[i]));
+  else
+    return load_ints(header + L.late_step_at(group, Step)) >> (group & 3) * 2 & 0x03030303;
+}
+
 struct GroupScales {
   Floats scale, offset;
 };
@@ -199,7 +219,8 @@ __attribute__((noinline)) void widen(const uint8_t* panel, const uint8_t* grid, 
         repeat<8>([&](auto step) INLINED { store(read(step), out), out += kVectorBytes; });
       });
     else
-      repeat<8>([&](auto step) INLINED { store(read_codes<L, step>(codes) + kRaised, out), out += kVectorBytes; });
+      repeat<8>([&](auto step)
+                    INLINED { store(read_step<L, step>(header, codes, group) + kRaised, out), out += kVectorBytes; });
   });
 }
 

@@ -29,7 +29,7 @@ INLINE void add_strip(const uint8_t* header, const uint8_t* codes, int group, co
     }
     repeat<kSteps>([&](auto within) INLINED {
       constexpr int kStep = decltype(part)::value * kSteps + within;
-      const Ints weights = read_codes<L, kStep>(codes);
+      const Ints weights = read_step<L, kStep>(header, codes, group);
       UNROLL for (int t = 0; t < Tokens; t++) {
         UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t][strip].values + 4 * kStep);
       }

@@ -7,12 +7,15 @@
 // b bits, each byte holds 8 / b consecutive steps, lowest first. 3, 5 and 6 bits take a low plane and a high one.
 // A weight is scale * (code - bias) + offset. A lone bit stands for the code 0 or 2.
 //
+// In a layout of trits, a strip is one vector. Each byte is a fraction of 256, less a half, whose five digits in base
+// three are steps 0 to 4. The byte fields are vectors of two bits: steps 5 to 7 of four strips, then of the next four.
+//
 // In a grid layout, a strip holds indices into a grid of 32-bit entries, which follows the matrix's last panel. An
 // entry is four or eight columns of a four-bit plane: codes with a sign above the number of a magnitude. The strip's
 // vectors are the indices' low bytes, [row][4 indices], and then any signs that the grid leaves out: bit 4h + w of a
 // byte is for step 2w + h. The byte fields are the groups' scales and then the indices' high bits, both lowest first.
 // Look-ups are slow, so as far as a fifth more memory allows, a block's first strips are looked up at load: these plain
-// strips are four-bit planes.
+// strips are four-bit planes. A compact layout has none.
 #pragma once
 
 #include <cstddef>
@@ -57,6 +60,7 @@ struct Layout {
   int bytes = 0;
   // Values span all of int8, so that sums of products overflow 16 bits.
   bool wide = false;
+  bool trits = false;
   // Of a grid layout: an entry's columns, an index's bits above its byte, and a byte for each magnitude, lowest first.
   int entry = 0;
   int high_bits = 0;
@@ -76,6 +80,9 @@ struct Layout {
   constexpr int strip_at(int strip) const {
     const int plain = plain_strips == 0 || strip > plain_strips ? plain_strips : strip;
     return header_bytes() + (strip * bits + plain * (4 - bits)) * kVectorBytes;
+  }
+  constexpr int late_step_at(int strip, int step) const {
+    return 2 * kPanelRows * halves + ((strip >> 2) * 3 + step - 5) * kVectorBytes;
   }
   constexpr size_t panel_bytes(int columns) const { return size_t(columns / block) * block_bytes(); }
 };
@@ -122,13 +129,16 @@ enum LayoutId {
   kInt4G128,
   kQ1_0,
   kQ2_0,
-  kTernary,
+  kTQ2_0,
+  kTQ1_0,
   kIQ1_S,
   kIQ1_M,
   kIQ2_XXS,
   kIQ2_S,
   kIQ3_XXS,
   kIQ3_S,
+  kCompactIQ3_XXS,
+  kCompactIQ3_S,
   kLayoutCount
 };
 
@@ -158,12 +168,15 @@ constexpr Layout kLayouts[] = {
     {.bits = 1, .bias = 1,  .block = 128,              .scales = Scales::kHalf,                        .halves = 1},
     {.bits = 2, .bias = 1,  .block = 64,               .scales = Scales::kHalf,                        .halves = 1},
     {.bits = 2, .bias = 1,  .block = 256,              .scales = Scales::kHalf,                        .halves = 1},
+    {.bits = 1, .bias = 1,  .block = 256,              .scales = Scales::kHalf,                        .halves = 1, .bytes = 24, .trits = true},
     grid_layout(8, 4, false, 32, 8, 0x090701),
     grid_layout(8, 4, false, 16, 8, 0x090701),
     grid_layout(8, 0, true,  32, 8, 0x2b1908),
     grid_layout(8, 2, true,  16, 8, 0x2b1908),
     grid_layout(4, 0, true,  32, 4, 0x3e342c241c140c04, 3),
     grid_layout(4, 1, true,  32, 1, 0x0f0d0b0907050301, 7),
+    grid_layout(4, 0, true,  32, 4, 0x3e342c241c140c04),
+    grid_layout(4, 1, true,  32, 1, 0x0f0d0b0907050301),
 };
 // clang-format on
 static_assert(std::size(kLayouts) == kLayoutCount);

@@ -26,9 +26,25 @@ void pack_plane(const uint8_t* codes, int shift, uint8_t* lane) {
 }
 
 template <LayoutId Id>
+void pack_trits(const uint8_t* codes, int row, uint8_t* out) {
+  constexpr Layout L = kLayouts[Id];
+  for (int strip = 0; strip < L.block / kStrip; strip++, codes += kStrip)
+    for (int column = 0; column < 4; column++) {
+      int number = 0;
+      for (int step = 0; step < 5; step++) number = 3 * number + codes[4 * step + column];
+      out[L.strip_at(strip) + 4 * row + column] = (256 * number + 242) / 243 - 128;
+      for (int step = 5; step < 8; step++) {
+        uint8_t& four = out[L.late_step_at(strip, step) + 4 * row + column];
+        four = (strip % 4 ? four : 0) | codes[4 * step + column] << strip % 4 * 2;
+      }
+    }
+}
+
+template <LayoutId Id>
 void pack_block(const uint16_t* halves, const uint8_t* bytes, const uint8_t* codes, int row, uint8_t* out) {
   constexpr Layout L = kLayouts[Id];
   for (int i = 0; i < L.halves; i++) std::memcpy(out + 2 * (i * kPanelRows + row), halves + i, 2);
+  if constexpr (L.trits) return pack_trits<Id>(codes, row, out);
   for (int i = 0; i < L.bytes; i++) out[(2 * L.halves + i) * kPanelRows + row] = bytes[i];
   for (int strip = 0; strip < L.block / kStrip; strip++) {
     uint8_t* lane = out + L.strip_at(strip) + 4 * row;
@@ -154,13 +170,15 @@ constexpr Format kFormats[] = {
     integers<kIQ4_XS, 256, 136, unpackers::iq4_xs>("IQ4_XS"),
     integers<kIQ3_S, 256, 110, unpackers::iq3_s>("IQ3_S"),
     integers<kIQ3_XXS, 256, 98, unpackers::iq3_xxs>("IQ3_XXS"),
+    integers<kCompactIQ3_S, 256, 110, unpackers::iq3_s>("IQ3_S_COMPACT"),
+    integers<kCompactIQ3_XXS, 256, 98, unpackers::iq3_xxs>("IQ3_XXS_COMPACT"),
     integers<kIQ2_S, 256, 82, unpackers::iq2_s>("IQ2_S"),
     integers<kIQ2_S, 256, 74, unpackers::iq2_xs>("IQ2_XS"),
     integers<kIQ2_XXS, 256, 66, unpackers::iq2_xxs>("IQ2_XXS"),
     integers<kIQ1_M, 256, 56, unpackers::iq1_m>("IQ1_M"),
     integers<kIQ1_S, 256, 50, unpackers::iq1_s>("IQ1_S"),
-    integers<kTernary, 256, 66, unpackers::tq2_0>("TQ2_0"),
-    integers<kTernary, 256, 54, unpackers::tq1_0>("TQ1_0"),
+    integers<kTQ2_0, 256, 66, unpackers::tq2_0>("TQ2_0"),
+    integers<kTQ1_0, 256, 54, unpackers::tq1_0>("TQ1_0"),
     integers<kQ2_0, 64, 18, unpackers::in_order<2, 64>>("Q2_0"),
     integers<kQ2_0, 128, 34, unpackers::in_order<2, 128>>("PQ2_0"),
     integers<kQ1_0, 128, 18, unpackers::in_order<1, 128>>("Q1_0"),

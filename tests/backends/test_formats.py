@@ -80,8 +80,8 @@ def their_decoding(name, data):
         bits = np.unpackbits(codes, axis=-1, bitorder="little").astype(np.float32)
         values = 2 * bits - 1 if name == "Q1_0" else bits[..., ::2] + 2 * bits[..., 1::2] - 1
         return (scales.copy().view(np.float16) * values).reshape(len(data), -1)
-    if name in GGUF_FORMATS:
-        return gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    if (stored := FORMATS[name].name) in GGUF_FORMATS:
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[stored])
     blocks = torch.from_numpy(data).reshape(len(data), -1, FORMATS[name].block_bytes)
 
     def field(start, stop, dtype=torch.uint8):
@@ -162,8 +162,7 @@ def test_python_lists_the_formats_that_the_kernels_read():
 def test_packing_takes_little_more_memory_than_the_file(name):
     rows, columns = 512, 2048  # a small expert
     packed = _native.Matrix(name, rows, columns, False, False).nbytes
-    # TQ1_0 takes two bits a weight. Its files' embeddings and heads, which do not grow, make up for that.
-    assert packed <= (1.23 if name == "TQ1_0" else 1.2) * rows * FORMATS[name].row_bytes(columns)
+    assert packed <= 1.2 * rows * FORMATS[name].row_bytes(columns)
 
 
 @each_format

@@ -37,6 +37,14 @@ def test_every_format_reads_back_byte_for_byte(build, name):
     np.testing.assert_array_equal(weight.read(2, 5), data[2:5])
 
 
+@pytest.mark.parametrize(("other_rows", "packing"), [(1, "IQ3_S_COMPACT"), (256, "IQ3_S")])
+def test_iq3_is_looked_up_at_load_only_if_the_server_stays_within_a_fifth(build, monkeypatch, other_rows, packing):
+    monkeypatch.setattr("stoker.checkpoint.gguf.model._SERVER_BYTES", 10_000)
+    tensors = {"blk.0.ffn_up.weight": (np.zeros((512, 220), np.uint8), Type.IQ3_S)}
+    tensors["blk.0.ffn_gate.weight"] = (np.zeros((other_rows, 288), np.uint8), Type.Q4_K)
+    assert build(tensors=tensors).weights["model.layers.0.mlp.up_proj.weight"].format.packing == packing
+
+
 @pytest.mark.parametrize(("number", "name"), [(42, "Q2_0"), (42, "PQ2_0"), (142, "PQ2_0")])
 def test_the_two_layouts_of_q2_0_are_told_apart(tmp_path, name, number):
     data = np.random.default_rng(0).integers(-128, 128, (64, FORMATS[name].row_bytes(512)), np.int8)

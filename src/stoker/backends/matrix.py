@@ -23,6 +23,7 @@ class MatrixLayout:
     magnitudes: int
     divisor: int
     plain_strips: int
+    trits: bool = False
 
     @property
     def low_bits(self) -> int:

@@ -1,15 +1,24 @@
 """How weights are stored: one row a format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Format:
-    """A row of weights is a run of blocks, each `block_bytes` long and holding `block_size` weights."""
+    """A row of weights is a run of blocks, each `block_bytes` long and holding `block_size` weights.
+
+    A `compact` one is stored in the same way, and is packed into less memory, where it decodes more slowly.
+    """
 
     name: str
     block_size: int
     block_bytes: int
+    compact: bool = field(default=False, compare=False)
+
+    @property
+    def packing(self) -> str:
+        """Its name to the kernels."""
+        return f"{self.name}_COMPACT" if self.compact else self.name
 
     @property
     def quantized(self) -> bool:
@@ -20,7 +29,7 @@ class Format:
 
 
 def _by_name(*formats: Format) -> dict[str, Format]:
-    return {format.name: format for format in formats}
+    return {format.packing: format for format in formats}
 
 
 FLOAT_FORMATS = _by_name(Format("F32", 1, 4), Format("F16", 1, 2), Format("BF16", 1, 2))
@@ -54,9 +63,12 @@ GGUF_FORMATS = FLOAT_FORMATS | _by_name(
     Format("NVFP4", 64, 36),
 )
 
+COMPACT_FORMATS = {name: replace(GGUF_FORMATS[name], compact=True) for name in ("IQ3_S", "IQ3_XXS")}
+
 # All that the kernels read. Safetensors keeps scales apart from codes, and `quantized/` joins them into these blocks,
 # where byte j of four-bit codes holds code 2j in its low half and 2j + 1 in its high one.
 FORMATS = GGUF_FORMATS | _by_name(
+    *COMPACT_FORMATS.values(),
     Format("F8_E4M3", 1, 1),
     Format("F8_E4M3_B128", 128, 132),  # an F32 scale, codes
     Format("MXFP4_PAIRS", 32, 17),  # an E8M0 scale, codes

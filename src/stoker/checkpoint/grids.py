@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
+from stoker.checkpoint.formats import FORMATS
 
 _SIGN = 8
 
@@ -16,7 +17,7 @@ def packed_grid(format: str) -> NDArray[np.uint8]:
     layout = _native.Matrix(format, 1, 256, False, False).layout
     if not layout["entry"]:
         return np.empty(0, np.uint8)
-    values = _grid(format)
+    values = _grid(FORMATS[format].name)
     magnitudes = list(layout["magnitudes"].to_bytes(8, "little").rstrip(b"\0"))
     codes = np.searchsorted(magnitudes, np.abs(values)) + _SIGN * (values < 0)
     entries = np.zeros((256 << layout["high_bits"], 4), np.uint8)

@@ -23,7 +23,7 @@ _READS_A_JOB = 16
 def matrix_of(projection: Projection) -> _native.Matrix:
     weight = projection.weight
     scaled, biased = weight.row_scales is not None, projection.bias is not None
-    return _native.Matrix(weight.format.name, weight.rows, weight.columns, scaled, biased)
+    return _native.Matrix(weight.format.packing, weight.rows, weight.columns, scaled, biased)
 
 
 def _jobs(projection: Projection, matrix: _native.Matrix, memory: Bytes) -> Iterator[Callable[[], int]]:

@@ -102,7 +102,7 @@ def _dense_rows(weight: Weight, start: int, stop: int, dtype: torch.dtype) -> By
 
 def _pack_panels(weight: Weight, first: int, count: int) -> Bytes:
     start, stop = first * _native.PANEL_ROWS, min((first + count) * _native.PANEL_ROWS, weight.rows)
-    matrix = _native.Matrix(weight.format.name, stop - start, weight.columns, False, False)
+    matrix = _native.Matrix(weight.format.packing, stop - start, weight.columns, False, False)
     memory = np.zeros(matrix.nbytes, np.uint8)
     matrix.pack(memory, 0, weight.read(start, stop), packed_grid(weight.format.name))
     return memory

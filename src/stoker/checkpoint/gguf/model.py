@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from stoker import _native
 from stoker.checkpoint.checkpoint import Checkpoint, sampling_defaults
 from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.formats import COMPACT_FORMATS
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
 from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
@@ -26,6 +28,7 @@ from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
 
 _LAYER = re.compile(r"(?<=^blk\.)[0-9]{1,9}(?=\.)")
+_SERVER_BYTES = 128 << 20  # all but the weights, measured with a vocabulary of 128,000
 DECISIONS_KEY = "stoker.decisions"
 EMBEDDING_KEY = "stoker.embedding"  # what llama.cpp has no keys for, as JSON
 POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
@@ -83,6 +86,19 @@ def _unfused(file: File, config: Config, stored: Mapping[str, Weight]) -> dict[s
     return weights
 
 
+def _compacted(stored: dict[str, Weight]) -> dict[str, Weight]:
+    """The IQ3 types are packed compactly if the server would otherwise outgrow the file by more than a fifth."""
+    matrices = [weight for weight in stored.values() if weight.format.quantized]
+    packed = (_native.Matrix(each.format.name, each.rows, each.columns, False, False).nbytes for each in matrices)
+    growth = sum(packed) - sum(each.nbytes for each in matrices)
+    if 5 * (growth + _SERVER_BYTES) <= sum(each.nbytes for each in stored.values()):
+        return stored
+    return {
+        name: replace(weight, format=COMPACT_FORMATS.get(weight.format.name, weight.format))
+        for name, weight in stored.items()
+    }
+
+
 def _with_scales(file: File, stored: Mapping[str, Weight]) -> dict[str, Weight]:
     """`X.scale` multiplies `X.weight`, or each expert in it. `X.input_scale` is for 4-bit activations."""
     weights = dict(stored)
@@ -118,6 +134,7 @@ def open_gguf(
     if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
         raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
     stored = hollow(stored) if headers_only else stored
+    stored = _compacted(stored)
     encodes = prefix in ENCODER_ARCHITECTURES
     architecture = stored_encoder(metadata, prefix, stored) if encodes else ARCHITECTURES[prefix]
     if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):

@@ -73,7 +73,10 @@ def _decode(weights: Weights, panels: Tensor) -> Tensor:
     if layout.element == "f8":
         values = _e4m3(body.unflatten(2, (-1, PANEL_ROWS)).permute(0, 3, 1, 2).contiguous())
         return values.mul_(header.contiguous().view(torch.float32).transpose(1, 2)[..., None]).flatten(2)
-    codes = _grid_codes(weights, header, body) if layout.entry else _codes(layout, body)
+    if layout.entry:
+        codes = _grid_codes(weights, header, body)
+    else:
+        codes = _trits(header, body) if layout.trits else _codes(layout, body)
     values = _values(layout, codes).view(count, PANEL_ROWS, blocks.shape[1], -1, layout.group)
     scales, offsets = _scales(layout, header)
     values *= scales.permute(0, 3, 1, 2)[..., None]
@@ -100,6 +103,14 @@ def _codes(layout: MatrixLayout, body: Tensor) -> Tensor:
     if layout.bits > low:
         codes |= _plane(vectors[..., low:, :], layout.bits - low) << low
     return codes << 1 if layout.bits == 1 else codes
+
+
+def _trits(header: Tensor, body: Tensor) -> Tensor:
+    """As `_codes` gives them."""
+    fractions = _vectors(body, 1).int() ^ 128
+    early = torch.cat([(fractions * 3**step & 255) * 3 >> 8 for step in range(5)], -2)
+    late = _plane(_vectors(header[..., 2 * PANEL_ROWS :], 3), 2).unflatten(-2, (3, 4)).transpose(-3, -2)
+    return torch.cat([early.byte(), late.flatten(3, 4)], -2)
 
 
 def _grid_codes(weights: Weights, header: Tensor, body: Tensor) -> Tensor:

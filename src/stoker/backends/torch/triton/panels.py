@@ -17,6 +17,7 @@ from stoker.backends.matrix import MatrixLayout, Packed
 _CODES = bytes(128 + code for code in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _LOW_CODES = tl.constexpr(int.from_bytes(_CODES[:8], "little", signed=True))
 _HIGH_CODES = tl.constexpr(int.from_bytes(_CODES[8:], "little", signed=True))
+_POWERS = tl.constexpr(int.from_bytes(bytes(3**step for step in range(5)), "little"))
 
 
 class Matrix(NamedTuple):
@@ -174,6 +175,14 @@ def _integers(panels, column, mask, L: tl.constexpr):
         values = _code_values((table >> (codes & 7) * 8).to(tl.int32), 0 * byte, 8, 128)
     elif LOW == 8:
         values = _code_values(words ^ ~0x7F7F7F7F, 8 * byte, 8, 128)
+    elif L.trits:
+        place = column % L.block // 32
+        at = header + 2 * L.halves + place // 4 * 12
+        late = tl.where(step == 5, _read(panels, at, mask, tl.int32), _read(panels, at + 4, mask, tl.int32))
+        late = tl.where(step == 7, _read(panels, at + 8, mask, tl.int32), late) >> 8 * byte + place % 4 * 2 & 3
+        power = (tl.full((), _POWERS, tl.int64) >> 8 * step).to(tl.int32) & 255
+        early = (((words >> 8 * byte & 255) ^ 128) * power & 255) * 3 >> 8
+        values = _small_float(tl.where(step < 5, early, late)) - BIAS
     elif LOW == 1:
         values = _code_values(words, 8 * byte + step, 1, 0) * 2 - BIAS
     elif HIGH == 0:
