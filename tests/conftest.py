@@ -2,8 +2,10 @@ import json
 import os
 import time
 
+import platformdirs
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 
 import stoker
 from tests.support import GRANITE, SMOL
@@ -23,6 +25,19 @@ def pytest_runtest_logreport(report):
         result |= {"time": round(time.time()), **dict(report.user_properties)}
         with open(path, "a") as results:
             print(json.dumps(result | ({} if report.passed else {"why": report.longreprtext[-2500:]})), file=results)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """For this process and those that it starts. Other programs' folders, such as the hub's, stay the user's."""
+    real, own = platformdirs.user_cache_path(), tmp_path_factory.mktemp("cache")
+    for each in real.glob("*"):
+        if each.name != "stoker":
+            (own / each.name).symlink_to(each)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(own))
+        yield
 
 
 @pytest.fixture(autouse=True)

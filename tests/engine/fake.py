@@ -1,5 +1,6 @@
 """A model whose next token is a hash of all that it reads back from the cache, so that any wrong page shows."""
 
+import pickle
 from functools import partial
 from types import MappingProxyType
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from stoker.backends.runner import Reading
 from stoker.engine.cache.blocks import Cache
+from stoker.engine.cache.disk import DiskCache
 from stoker.engine.core import Core
 from stoker.engine.overlap import OverlappedCore
 from stoker.engine.request import Request, SamplingParams
@@ -55,6 +57,13 @@ class FakeRunner:
 
     def discard_slot(self, pool, slot):
         self.pools[pool].pop(slot, None)
+
+    def read_slot(self, pool, slot):
+        return np.frombuffer(pickle.dumps(self.pools[pool][slot]).ljust(self.layout.slot_bytes[pool]), np.uint8)
+
+    def write_slot(self, pool, slot, data):
+        self._entry(pool, slot)
+        self.pools[pool][slot] = pickle.loads(data)
 
     def step(self, batch):
         return self.start(batch.chunks, batch.rows)(batch)()
@@ -151,9 +160,10 @@ class Eager(Speculator):
         pass
 
 
-def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, overlap=False, **options):
+def new_core(layout, budget, max_sequences=8, max_tokens=16, runner=None, overlap=False, store=None, **options):
     runner = runner or FakeRunner(layout, budget)
-    scheduler = Scheduler(Cache(layout, runner, budget), max_sequences, max_tokens)
+    disk = store and DiskCache(layout, runner, store)
+    scheduler = Scheduler(Cache(layout, runner, budget, disk), max_sequences, max_tokens)
     return (OverlappedCore if overlap else Core)(runner, scheduler, **options)
 
 

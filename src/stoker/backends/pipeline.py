@@ -8,12 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from stoker.backends.runner import Batch, Chunk, Reading, Runner
+from stoker.backends.runner import Batch, Chunk, Reading, Runner, SlotBytes
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import CacheLayout
+from stoker.system.memory import Bytes
 
 
-class LogitsRunner(Runner, Protocol):
+class LogitsRunner(Runner, SlotBytes, Protocol):
     def logits(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> Iterator[Floats]:
         """Runs the batch, and yields the logits of `rows` in blocks. Each block may overwrite the last."""
 
@@ -56,6 +57,14 @@ class Pipeline:
     def discard_slot(self, pool: int, slot: int) -> None:
         for stage, own in self._shares(pool):
             stage.discard_slot(own, slot)
+
+    def read_slot(self, pool: int, slot: int) -> Bytes:
+        return np.concatenate([stage.read_slot(own, slot) for stage, own in self._shares(pool)])
+
+    def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
+        for stage, own in self._shares(pool):
+            share, data = np.split(data, [stage.layout.slot_bytes[own]])
+            stage.write_slot(own, slot, share)
 
     def _shares(self, pool: int) -> list[tuple[LogitsRunner, int]]:
         pairs = zip(self.stages, self._pools, strict=True)

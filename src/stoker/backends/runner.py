@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import CacheLayout
+from stoker.system.memory import Bytes
 
 NO_PAGE = -1
 
@@ -113,6 +114,15 @@ class CacheMemory(Protocol):
 
     def discard_slot(self, pool: int, slot: int) -> None:
         """Its contents are no longer needed, so its memory may go back to the system."""
+
+
+class SlotBytes(Protocol):
+    """What the cache on disk asks of a runner that holds all of each slot."""
+
+    def read_slot(self, pool: int, slot: int) -> Bytes:
+        """A copy."""
+
+    def write_slot(self, pool: int, slot: int, data: Bytes) -> None: ...
 
 
 class Runner(CacheMemory, Protocol):

@@ -38,9 +38,10 @@ def flush(
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
-    """Forget the cached prefixes that no request is using."""
+    """Forget the cached prefixes that no request is using, and erase every model's on disk."""
     reply = Remote(url, key).post("/v1/cache/flush", {"model": model})
-    _show(reply, as_json, lambda each: f"Flushed {', '.join(each['flushed']) or 'nothing: not loaded'}")
+    erased = "; erased the cache on disk" if reply.get("disk_erased") else ""
+    _show(reply, as_json, lambda each: f"Flushed {', '.join(each['flushed']) or 'nothing: not loaded'}{erased}")
 
 
 @app.command()

@@ -106,6 +106,16 @@ class Config:
             size=True,
         ),
     ] = None
+    disk_cache: Annotated[
+        int | None,
+        About(
+            "The most disk space for long prefixes, which then outlive a restart. "
+            "Default: 4GiB for a server on loopback with no key, and otherwise 0.",
+            Group.CACHE,
+            least=0,
+            size=True,
+        ),
+    ] = None
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
         About("Report logprobs before or after penalties, temperature and truncation.", Group.SAMPLING),

@@ -89,9 +89,18 @@ class Core:
         )
 
     def flush_cache(self) -> None:
+        if disk := self.scheduler.cache.disk:
+            disk.forget_unsaved()
         self.scheduler.cache.flush()
         if self.speculator:
             self.speculator.flush_cache()
+
+    def close(self, *, sound: bool) -> None:
+        """Unless it has failed, the disk gets what it still lacks."""
+        if disk := self.scheduler.cache.disk:
+            for sequence in self.scheduler.running if sound else ():
+                self.scheduler.save(sequence)
+            disk.close(saving=sound)
 
     def add(self, task: Task) -> None:
         if task.id in self.tasks:
@@ -298,6 +307,7 @@ def _first_choice(task: Task) -> ChoiceState:
         first.logits_from = task.probing.next_position
     # A snapshot for each of many questions would push out the one that they share.
     first.resumable = not (task.group and task.probing)
+    first.lasting = not task.probing
     first.marks |= {*task.marks, len(task.prompt) - 1} if first.resumable else task.marks
     task.choices.append(first)
     return first

@@ -24,6 +24,7 @@ from stoker.errors import EngineError
 
 log = logging.getLogger("stoker")
 _LOOK_SECONDS = 1.0
+_DISK_SECONDS = 0.005
 _LONGEST_STEP_SECONDS = 900  # a step may compile kernels, or read a mixture from disk
 _Message = Task | str | CacheLimit | threading.Event | None  # work, abort, limit, flush, end
 
@@ -122,11 +123,13 @@ class Engine:
             self._inbox.put(None)
 
     def _serve(self, core: Core) -> None:
+        sound = False
         try:
             while self._receive(core):
                 self._step_began = time.monotonic()
                 core.step()
                 self._step_began = math.inf
+            sound = True
         except EngineError as error:
             log.error("The engine stopped: %s", error)
             self._end(f"the engine stopped: {error}")
@@ -142,14 +145,15 @@ class Engine:
                     task.sink(Failed(str(self._ended)))
             elif isinstance(task, threading.Event):
                 task.set()
+        with suppress(EngineError):
+            core.close(sound=sound)
 
     def _receive(self, core: Core) -> bool:
         """Takes in every message, and waits for one while there is nothing to run."""
         self._yield_memory(core)
         while not core.busy or not self._inbox.empty():
             try:
-                watching = self._shortage and core.scheduler.cache.idle_bytes
-                message = self._inbox.get(timeout=_LOOK_SECONDS if watching else None)
+                message = self._inbox.get(timeout=self._use_idle_time(core) if self._inbox.empty() else None)
             except Empty:
                 self._yield_memory(core)
                 continue
@@ -167,6 +171,13 @@ class Engine:
                 finally:
                     message.set()
         return True
+
+    def _use_idle_time(self, core: Core) -> float | None:
+        """Returns how long it may then wait for a message."""
+        cache = core.scheduler.cache
+        if cache.disk and cache.disk.unsaved:
+            return 0 if cache.disk.save_one() else _DISK_SECONDS
+        return _LOOK_SECONDS if self._shortage and cache.idle_bytes else None
 
     def _yield_memory(self, core: Core) -> None:
         """Idle prefixes may fill what was free at the start, so they give way when other programs want it."""

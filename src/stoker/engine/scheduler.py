@@ -32,8 +32,10 @@ class Sequence:
 
     Logits are needed from position `logits_from`, so no more than that can come from the cache. `marks` are the
     positions worth a snapshot, and so is its end if it is `resumable`. A token that is `awaited` is still being drawn,
-    but can be scheduled already. The tokens of a `bidirectional` span see one another, so a chunk that has any of them
-    has no others, and ends with the span. It may start within one, whose first tokens then come from the cache.
+    but can be scheduled already. One that is `lasting` is worth a place on disk.
+
+    The tokens of a `bidirectional` span see one another, so a chunk that has any of them has no others, and ends with
+    the span. It may start within one, whose first tokens then come from the cache.
     """
 
     tokens: list[int]
@@ -44,6 +46,7 @@ class Sequence:
     cached_tokens: int | None = None
     prefix: SharedPrefix | None = None
     resumable: bool = True
+    lasting: bool = False
     salt: bytes = b""
     place: int = 0  # in line: the lowest goes first
     awaited: bool = False
@@ -197,9 +200,17 @@ class Scheduler:
         self._refused = None
         if reusable:
             self.cache.publish(sequence.root, sequence.tokens, sequence.block_table, last=sequence.resumable)
+            self.save(sequence)
         self.cache.close(sequence.block_table)
         sequence.block_table = None
         self.on_leave(sequence)
+
+    def save(self, sequence: Sequence) -> None:
+        """Its marks, its end, and the last regular snapshot of its prompt, for one that differs only at the end."""
+        if sequence.lasting:
+            regular = min(max(sequence.marks), sequence.computed) // _SNAPSHOT_INTERVAL * _SNAPSHOT_INTERVAL
+            lengths = (min(each, sequence.computed) for each in (*sequence.marks, regular, sequence.computed))
+            self.cache.save(sequence.root, sequence.tokens, lengths)
 
     def preempt(self, sequence: Sequence, *, reusable: bool = True) -> None:
         self.remove(sequence, reusable=reusable)

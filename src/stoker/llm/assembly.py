@@ -3,17 +3,19 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
-from stoker.backends.runner import AsyncRunner, Runner
+from stoker.backends.runner import AsyncRunner, Runner, SlotBytes
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.identity import Identity
 from stoker.checkpoint.open import Pins
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.engine.cache.blocks import Cache, CacheBudget
+from stoker.engine.cache.disk import DiskCache
+from stoker.engine.cache.store import Store
 from stoker.engine.core import Core
 from stoker.engine.engine import Engine
 from stoker.engine.overlap import OverlappedCore
@@ -27,6 +29,7 @@ from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.graph.adapters import adapter_indexes
 from stoker.graph.program import Program
 from stoker.llm.bundle import Bundle, open_bundle
+from stoker.llm.disk_cache import open_store
 from stoker.planning.plan import Placement, Plan
 from stoker.system.interpreter import starting_up
 from stoker.system.memory import return_free_heap
@@ -42,6 +45,7 @@ _MOST_LEFT_FREE = 2 << 30  # with less RAM than this, or than a sixteenth of wha
 class Assembled(NamedTuple):
     plan: Plan  # another host's ranks may have had less room than this one planned for
     tokenizer: Tokenizer
+    disk: str | None  # where the cache on disk is, or why there is none
 
 
 def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tuple[Engine, Assembled]:
@@ -60,16 +64,19 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
         else:
             runner = build_runner(config, program, placement, progress)
         speculator = _speculator(bundle, plan.draft, progress)
+        store, disk = open_store(bundle, plan, runner.layout)
         tokenizer = loading_tokenizer.result()
     limits = _limits(bundle, placement, runner)
     if _native.instruction_sets()[0] == "portable" and any(stage.backend == "native" for stage in placement.stages):
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
     may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
-    core = new_core(runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program)
+    core = new_core(
+        runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program, store=store
+    )
     reserve = min(_MOST_LEFT_FREE, plan.hardware.ram // 16)
     shortage = (lambda: reserve - available_memory()) if placement.native else None
     engine = Engine(core, tokenizer, bundle.checkpoint.generation, limits, config.seed, shortage)
-    return engine, Assembled(replace(plan, placement=placement), tokenizer)
+    return engine, Assembled(replace(plan, placement=placement), tokenizer, disk)
 
 
 @starting_up()
@@ -93,10 +100,12 @@ def new_core(
     overlap: bool = True,
     watch_paging: bool = False,
     program: Program | None = None,
+    store: Store | None = None,
 ) -> Core:
     """Without the `program`, it is causal and cannot be probed for logits."""
     budget, causal = CacheBudget.of(placement.memory), program is None or program.causal
-    cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0))
+    disk = DiskCache(runner.layout, cast(SlotBytes, runner), store) if store else None
+    cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0), disk)
     head = ChosenLogits(program) if program and program.head else None
     scheduler = Scheduler(cache, placement.sequences, placement.step_tokens, causal)
     overlaps = overlap and not speculator and isinstance(runner, AsyncRunner) and runner.overlaps

@@ -63,10 +63,10 @@ def build(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> Model
             reward = failing.enter_context(closing(_build_reward(bundle.reward, plan.reward, progress)))
         for warning in warnings_of(config, plan):
             log.warning("%s", warning)
-        engine, (plan, tokenizer) = _start_engine(bundle, plan, progress)
+        engine, (plan, tokenizer, disk) = _start_engine(bundle, plan, progress)
         failing.pop_all()
     return_free_heap()
-    for label, text in describe_loaded(bundle, plan, tower, time.perf_counter() - began):
+    for label, text in describe_loaded(bundle, plan, tower, disk, time.perf_counter() - began):
         log.info("%-8s %s", label, text)
 
     indexes = adapter_indexes(bundle.adapters.values())

@@ -13,10 +13,12 @@ from stoker.planning.plan import Plan
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, seconds: float) -> Lines:
+def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, disk: str | None, seconds: float) -> Lines:
     config, checkpoint = bundle.config, bundle.checkpoint
     yield "Model", f"{describe_model(bundle)}, loaded in {seconds:.1f} s"
     yield from describe_plan(bundle, plan)
+    if disk:
+        yield "Disk", disk
     if checkpoint.has_tower:
         yield "Images", tower if isinstance(tower, str) else tower.describe()
     if config.draft and bundle.sized.head:

@@ -5,11 +5,14 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from stoker.config import ServerConfig
 from stoker.server.http.listener import Listener
 from stoker.system.interpreter import starting_up
+
+_DISK_CACHE = 4 << 30
 
 
 def serve(
@@ -34,6 +37,8 @@ def serve(
         if instead:
             instead(config, listener)
             return
+        if config.disk_cache is None and listener.on_loopback and not config.api_key:  # so the prompts are the user's
+            config = replace(config, disk_cache=_DISK_CACHE)
 
         with starting_up():
             from stoker.server.pool import Pool

@@ -12,6 +12,7 @@ from stoker.backends.runner import NO_PAGE, Batch, Chunk, Penalties, Reading, Re
 from stoker.checkpoint.weight import Floats
 from stoker.graph.joining import unfuse_mixed_orders
 from stoker.graph.program import Program
+from stoker.system.memory import Bytes
 
 _LARGEST = np.finfo(np.float32).max
 _LOGITS_BYTES = 16 << 20
@@ -125,6 +126,12 @@ class NativeRunner:
 
     def discard_slot(self, pool: int, slot: int) -> None:
         self._pools[pool].discard(slot)
+
+    def read_slot(self, pool: int, slot: int) -> Bytes:
+        return np.array(self._pools[pool].slots[slot])
+
+    def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
+        self._pools[pool].slots[slot] = data
 
     def take_profile(self) -> list[tuple[str, float]]:
         """Seconds in each operation since the last call."""

@@ -22,6 +22,7 @@ from stoker.graph.limits import GraphShape, counted_replies, head_rows
 from stoker.graph.ops.products import LowRank
 from stoker.graph.program import Program, Value
 from stoker.graph.schedule import wide_values
+from stoker.system.memory import Bytes
 
 log = logging.getLogger("stoker")
 
@@ -135,6 +136,14 @@ class TorchRunner:
 
     def discard_slot(self, pool: int, slot: int) -> None:
         """A device's pools are of a fixed size."""
+
+    def read_slot(self, pool: int, slot: int) -> Bytes:
+        with self.device.at_work():
+            return np.array(self.device.fetch(self._pools[pool][slot]))
+
+    def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
+        with self.device.at_work():
+            self._pools[pool][slot].copy_(torch.from_numpy(data))
 
     def _forward(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> _Forward:
         shape = self.graph_shape(chunks)

@@ -1,11 +1,13 @@
 """One cache: the pages and recurrent state of running sequences, and the prefixes that they leave behind."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from stoker.backends.runner import NO_PAGE, CacheMemory
+from stoker.engine.cache.disk import SHORTEST, DiskCache, EntryNames
 from stoker.engine.cache.prefix_tree import Match, PrefixTree
 from stoker.engine.cache.slots import SlotPool
 from stoker.graph.cache import CacheLayout
@@ -54,14 +56,19 @@ class BlockTable:
 
 
 class Cache:
-    def __init__(self, layout: CacheLayout, memory: CacheMemory, budget: CacheBudget) -> None:
-        self.layout, self.budget, self.limit = layout, budget, CacheLimit()
+    def __init__(
+        self, layout: CacheLayout, memory: CacheMemory, budget: CacheBudget, disk: DiskCache | None = None
+    ) -> None:
+        self.layout, self.budget, self.limit, self.disk = layout, budget, CacheLimit(), disk
         capacities = budget.slots or [budget.total // size for size in layout.slot_bytes]
         self._all = [SlotPool(index, size, memory, capacities[index]) for index, size in enumerate(layout.slot_bytes)]
         self._pools = self._all[: len(layout.reaches)]
         self._states = self._all[-1] if self._all else SlotPool(0, 1, memory, 0)  # an encoder has no pools
         self.windows = [(group, reach) for group, reach in enumerate(layout.reaches) if reach.window]
         self._tree = PrefixTree(layout, self._all or [self._states])
+        for index, pool in enumerate(self._all):
+            if disk:
+                pool.before_free = partial(disk.before_free, index)
 
     @property
     def reuses(self) -> bool:
@@ -94,7 +101,19 @@ class Cache:
         return fit and sum(count * pool.slot_bytes for pool, count in wanted) <= self.available_bytes
 
     def match(self, key: Hashable, tokens: Sequence[int]) -> Match:
-        return self._tree.match(key, tokens)
+        """What the disk has beyond the tree is read into it first."""
+        match = self._tree.match(key, tokens)
+        if self.disk and len(tokens) >= SHORTEST:
+            names = self.disk.names(key, tokens)
+            if length := self.disk.find(names, len(tokens), match.length):
+                self._load(self.disk, names, key, tokens[:length], match)
+                return self._tree.match(key, tokens)
+        return match
+
+    def save(self, key: Hashable, tokens: Sequence[int], lengths: Iterable[int]) -> None:
+        """Has the disk keep what was published of `tokens`, for later prompts that share one of `lengths`."""
+        if self.disk and len(tokens) >= SHORTEST:
+            self.disk.save(self.disk.names(key, tokens), lengths, lambda end: self._tree.match(key, tokens[:end]))
 
     def open(self, match: Match) -> BlockTable | None:
         """A block table that starts with the matched prefix, or None if there is no room."""
@@ -109,11 +128,11 @@ class Cache:
             shared.tables.append(
                 [NO_PAGE] * first + [pool.hold(page) for page in table[first : self.layout.pages(length)]]
             )
-        partial = length % size > 0
-        if not self._make_room(partial, 1):
+        unfinished = length % size > 0
+        if not self._make_room(unfinished, 1):
             self.close(shared)
             return None
-        if partial:
+        if unfinished:
             for pool, table in zip(self._pools, shared.tables, strict=True):
                 table[-1] = _private_copy(pool, table[-1])
         if self.layout.state_bytes:
@@ -210,6 +229,30 @@ class Cache:
         while self.idle_bytes > kept_bytes and (self._tree.evict_pages() or self._tree.evict_snapshot()):
             pass
 
+    def _load(self, disk: DiskCache, names: EntryNames, key: Hashable, tokens: Sequence[int], known: Match) -> None:
+        """Publishes `tokens`, unless room is short or an entry is damaged."""
+        layout, length = self.layout, len(tokens)
+        tables = [[NO_PAGE] * layout.pages(length) for _ in self._pools]
+        for group, (pool, reach) in enumerate(zip(self._pools, layout.reaches, strict=True)):
+            for page in range(reach.first_key(length) // layout.page_tokens, known.length // layout.page_tokens):
+                tables[group][page] = pool.hold(known.nodes[page].pages[group])
+        loaded, parts = BlockTable(tables, computed=length), list(disk.parts(length, known.length))
+        try:
+            if not self._make_room_for([sum(pool == group for pool, _ in parts) for group in range(len(tables))], 1):
+                return
+            sound = True
+            for index, end in parts:
+                slot = self._all[index].allocate()
+                if index < len(tables):
+                    tables[index][layout.pages(end) - 1] = slot
+                else:
+                    loaded.state = slot
+                sound &= disk.load(names(index, end), index, slot)  # it goes on, so that all damage is cleared at once
+            if sound:
+                self.publish(key, tokens, loaded, last=True)
+        finally:
+            self.close(loaded)
+
     def _release_snapshots(self, block_table: BlockTable) -> None:
         while block_table.snapshots:
             self._states.release(block_table.snapshots.pop()[1])
@@ -222,14 +265,18 @@ class Cache:
 
     def _make_room(self, pages: int, states: int) -> bool:
         """For `pages` in every group, and for `states` if the model has any."""
-        if not self.has_room([pages] * len(self._pools), states):
+        return self._make_room_for([pages] * len(self._pools), states)
+
+    def _make_room_for(self, pages: Sequence[int], states: int) -> bool:
+        if not self.has_room(pages, states):
             return False
-        while any(len(pool) + pages > pool.capacity for pool in self._pools) and self._tree.evict_pages():
+        wanted = list(zip(self._pools, pages, strict=True))
+        while any(len(pool) + count > pool.capacity for pool, count in wanted) and self._tree.evict_pages():
             pass
         states *= bool(self.layout.state_bytes)
         while len(self._states) + states > self._states.capacity and self._tree.evict_snapshot():
             pass
-        size = pages * sum(self.layout.page_bytes) + states * self.layout.state_bytes
+        size = sum(count * pool.slot_bytes for pool, count in wanted) + states * self.layout.state_bytes
         while self.used_bytes + size > self.budget.total and (self._tree.evict_pages() or self._tree.evict_snapshot()):
             pass
         return True

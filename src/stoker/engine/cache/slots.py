@@ -22,6 +22,7 @@ class SlotPool:
         self._warm: list[int] = []
         self._cold: list[int] = []
         self.on_idle: Callable[[int], None] = lambda slot: None
+        self.before_free: Callable[[int], None] = lambda slot: None
 
     def __len__(self) -> int:
         """Slots that are not free."""
@@ -68,6 +69,7 @@ class SlotPool:
     def _free_if_unwanted(self, slot: int) -> None:
         if self._holders[slot] or self._kept[slot]:
             return
+        self.before_free(slot)
         del self._holders[slot]
         self.idle -= 1
         if len(self._warm) < self.warm_slots:

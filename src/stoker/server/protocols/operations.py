@@ -8,6 +8,7 @@ from functools import partial
 from starlette.responses import Response
 
 import stoker
+from stoker.engine.cache.store import cache_folder, erase
 from stoker.errors import EngineError, RequestError
 from stoker.server.http.bodies import Json, model_named_in
 from stoker.server.ledger import CLIENT_LEFT, RequestLedger
@@ -71,7 +72,10 @@ async def _flush(call: Call) -> Json:
                 for engine in (await ready).engines:
                     await asyncio.to_thread(engine.flush_cache)
             flushed.append(entry.name)
-    return {"flushed": flushed}
+    if not any(entry.config.disk_cache for entry in entries):
+        return {"flushed": flushed}
+    await asyncio.to_thread(erase, cache_folder())
+    return {"flushed": flushed, "disk_erased": True}
 
 
 async def _load(call: Call) -> Json:
