@@ -27,7 +27,7 @@ lists are written. Other spellings are [those of other engines](serve.md#move-fr
 and another engine's flag works only on the command line."""
 
 MODEL = settings_of(Config)
-SERVER = tuple(each for each in settings_of(ServerConfig) if each not in MODEL)
+SERVER = tuple(each for each in settings_of(ServerConfig) if each.name not in {own.name for own in MODEL})
 FLEET = settings_of(FleetConfig)
 # Each table of settings, and who takes them.
 SETTINGS = {

@@ -69,3 +69,20 @@ def granite_served(tmp_path_factory):
     settings = {"quant": "q8_0", "max_model_len": 8192, "chat_template": str(template)}
     with stoker.LLM(GRANITE, **settings) as model, serving(model) as served:
         yield served
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """The repositories of `library_hub`, as folders."""
+    from tests.library import write_repositories
+
+    return write_repositories(tmp_path_factory.mktemp("published"))
+
+
+@pytest.fixture
+def library_hub(published, tmp_path, monkeypatch):
+    """A hub on loopback, and a home in `tmp_path` whose library is empty."""
+    from tests.library import own_home
+
+    with own_home(published, tmp_path, monkeypatch) as hub:
+        yield hub

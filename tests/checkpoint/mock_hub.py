@@ -4,11 +4,31 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)")
+
+
+@contextmanager
+def mock_hub(cache, monkeypatch):
+    """The client in this process uses it, and `cache`."""
+    server = MockHub()
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    try:
+        yield server
+    finally:
+        server.stop()
 
 
 class MockHub(ThreadingHTTPServer):
@@ -23,6 +43,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []
         self.ranges = True
         self.bytes_sent = 0
+        self.alter = lambda name, first, data: data  # what is sent of a range, which may be less
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, repository, folder, revision="main"):
@@ -39,6 +60,10 @@ class MockHub(ThreadingHTTPServer):
 
 def _digest(data):
     return hashlib.sha1(data).hexdigest()
+
+
+def _etag(name, data):
+    return hashlib.sha256(data).hexdigest() if name.endswith((".gguf", ".safetensors")) else _digest(data)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -65,10 +90,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(403, headers={"X-Error-Code": "GatedRepo"})
         if self.command == "GET":
             hub.downloads.append(name)
-        data, headers = files[name], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'}
+        data, headers = files[name], {"X-Repo-Commit": commit, "ETag": f'"{_etag(name, files[name])}"'}
         if hub.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
-            return self._send(206, data[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
+            headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}", "Content-Length": last + 1 - first}
+            return self._send(206, hub.alter(name, first, data[first : last + 1]), headers)
         return self._send(200, data, headers)
 
     do_HEAD = do_GET

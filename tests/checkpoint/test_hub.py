@@ -7,24 +7,15 @@ from stoker.checkpoint.open import open_checkpoint
 from stoker.config import Config
 from stoker.server.pool import Entry
 from tests.checkpoint.builders import refusal, write_folder, write_gguf
-from tests.checkpoint.mock_hub import MockHub
+from tests.checkpoint.mock_hub import mock_hub
 from tests.tiny import save_tiny
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    server.publish("acme/tiny", write_folder(tmp_path / "tiny", config={"version": 1}))
-    yield server
-    server.stop()
+    with mock_hub(tmp_path / "cache", monkeypatch) as server:
+        server.publish("acme/tiny", write_folder(tmp_path / "tiny", config={"version": 1}))
+        yield server
 
 
 @pytest.fixture

@@ -55,7 +55,8 @@ def test_version():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["serve"], "no model given"),
+        (["chat"], "no model given"),
+        (["serve", ""], "model must not be empty"),
         (["serve", "a", "--model", "b"], "two models"),
         (["serve", "--model", "/absent/model.gguf", "--port", "0"], "/absent/model.gguf"),
         (["chat", "m", "--threads", "0"], "threads must be at least 1"),

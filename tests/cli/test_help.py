@@ -29,7 +29,7 @@ def test_every_command_answers_to_h(capsys):
 @pytest.mark.parametrize(("words", "config"), [(["serve"], ServerConfig), (["fleet", "serve"], FleetConfig)])
 def test_a_servers_help_has_each_setting_once_under_a_heading_and_the_common_ones_first(words, config):
     text, settings = help_of(*words), settings_of(config)
-    flags = re.findall(r"^  (?:-\w+, )?(--[\w-]+)", text, re.MULTILINE)
+    flags = re.findall(r"^  (?:-\w+, )*(--[\w-]+)", text, re.MULTILINE)
     assert flags[:3] == ["--port", "--host", "--api-key"]
     assert sorted(flags) == sorted(["--config", "--help", *(each.flag for each in settings)])
     groups = [each for each in Group if any(setting.about.group == each for setting in settings)]

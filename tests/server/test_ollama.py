@@ -196,7 +196,9 @@ def test_a_raw_prompt_has_no_template(bot):
         ("generate", {"context": [10**9]}, 400, "outside the vocabulary"),
         ("generate", {"model": None, "prompt": "", "keep_alive": 0}, 400, "model is required"),
         ("show", {"model": "absent"}, 404, "'absent' does not exist"),
-        ("pull", {}, 404, "/api/pull"),
+        ("push", {}, 404, "/api/push"),
+        ("pull", {}, 403, "only the models that it was given"),
+        ("chat", {"keep_alive": "soon"}, 400, "keep_alive must be"),
     ],
 )
 def test_errors_are_a_string_that_names_the_cause(bot, route, fields, status, cause):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class Checkpoint:
     load_tokenizer: Callable[[], Tokenizer]
     generates: bool = True  # or it was saved without the output head that its config speaks of
     text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that
-    preset: Preset | None = None  # what a store adds
+    preset: Preset | None = None  # what a store or the settings add
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter
@@ -66,6 +66,10 @@ class Checkpoint:
     @property
     def has_tower(self) -> bool:
         return self.projector is not None or self.config.get("vision_config") is not None
+
+    def with_preset(self, preset: Preset) -> "Checkpoint":
+        generation = {**self.generation, **sampling_defaults(preset.params, self.name)}
+        return replace(self, generation=generation, preset=self.preset.under(preset) if self.preset else preset)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def download_folder() -> Path:
 
 
 def cached_ids() -> list[str]:
-    snapshots = Path(constants.HF_HUB_CACHE).expanduser().glob("models--*/snapshots")
+    snapshots = sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*/snapshots"))
     return [each.parent.name.removeprefix("models--").replace("--", "/") for each in snapshots]
 
 
@@ -67,6 +67,13 @@ class Repository:
         path = self._choose({file.rfilename for file in info.siblings or ()}, info.sha, quant, adapter)
         self._remember(info.sha)
         return path
+
+    def snapshots(self) -> list[tuple[str, Path]]:
+        """Those in the cache, each with the branch or tag that leads to it. `main` may have several, the best first."""
+        references = sorted(each for each in (self.root / "refs").rglob("*") if each.is_file())
+        names = (each.relative_to(self.root / "refs").as_posix() for each in references)
+        named = [(name, folder) for name in names if (folder := replace(self, revision=name)._cached_snapshot())]
+        return [*named, *(("main", folder) for folder in self._left_behind())]
 
     def _choose(self, names: set[str], commit: str | None, quant: str | None, adapter: bool) -> Path:
         if adapter or (quant is None and selection.is_adapter(names)):
@@ -96,7 +103,7 @@ class Repository:
 
     def _remember(self, commit: str | None) -> None:
         """Only now that the snapshot is whole. The client would move the branch before it downloads anything."""
-        reference, cached = self._root / "refs" / self.revision, self._cached_snapshot()
+        reference, cached = self.root / "refs" / self.revision, self._cached_snapshot()
         if commit and not (cached and cached.name == commit) and ".." not in reference.parts:
             with suppress(OSError, ConfigError):  # the cache may be read-only
                 reference.parent.mkdir(parents=True, exist_ok=True)
@@ -109,40 +116,56 @@ class Repository:
             raise NoSuchModelError.of(self.id, cause)
         source = f"{self.id} (as cached, since {reason})"
         try:
-            return _model_in(folder, quant, adapter, source)
+            return model_in(folder, quant, adapter, source)
         except ModelError:  # another program, or a download of another file, has moved the branch
             for earlier in self._left_behind() if self.revision == "main" else ():
                 with suppress(ModelError):
-                    path = _model_in(earlier, quant, adapter, source)
+                    path = model_in(earlier, quant, adapter, source)
                     logger.warning("%s: its latest commit is not all cached, so %s is used", self.id, earlier.name)
                     return path
             raise
 
     @property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{self.id.replace('/', '--')}"
 
     def _cached_snapshot(self) -> Path | None:
         # The client's own look-up refuses a snapshot that lacks any file of the repository, as ours do on purpose.
-        reference = self._root / "refs" / self.revision
+        reference = self.root / "refs" / self.revision
         commit = _commit_in(reference) if reference.is_file() else self.revision
-        folder = self._root / "snapshots" / commit
+        folder = self.root / "snapshots" / commit
         return folder if re.fullmatch("[0-9a-f]{40}", commit) and folder.is_dir() else None
 
     def _left_behind(self) -> list[Path]:
         """The snapshots that no branch or tag points to, newest first."""
-        named = {_commit_in(each) for each in (self._root / "refs").rglob("*") if each.is_file()}
-        others = (each for each in (self._root / "snapshots").iterdir() if each.is_dir() and each.name not in named)
+        named = {_commit_in(each) for each in (self.root / "refs").rglob("*") if each.is_file()}
+        others = (each for each in (self.root / "snapshots").iterdir() if each.is_dir() and each.name not in named)
         return sorted(others, key=lambda each: -each.stat().st_mtime)
 
     def _download(self, names: list[str], commit: str | None) -> Path:
-        if commit and all((self._root / "snapshots" / commit / name).is_file() for name in names):
-            return self._root / "snapshots" / commit
+        if commit and all((self.root / "snapshots" / commit / name).is_file() for name in names):
+            return self.root / "snapshots" / commit
         patterns, revision = [glob.escape(name) for name in names], commit or self.revision
         try:
             return Path(snapshot_download(self.id, revision=revision, token=self.token, allow_patterns=patterns))
         except Exception as error:
             raise self._failure(error) from error
+
+    @contextmanager
+    def _stream(self, url: str, start: int, stop: int) -> Iterator[tuple[Iterator[bytes], int, int]]:
+        """Its bytes, where they start, and the file's size. A mirror may ignore the range."""
+        headers = build_hf_headers(token=self.token) | {
+            "Range": f"bytes={start}-{stop - 1}",
+            "Accept-Encoding": "identity",
+        }
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as reply:
+            hf_raise_for_status(reply)
+            if reply.status_code == 206:
+                yield reply.iter_bytes(), start, int(reply.headers["Content-Range"].rpartition("/")[2])
+            else:
+                yield reply.iter_bytes(), 0, int(reply.headers.get("Content-Length", 0))
 
     def _failure(self, error: Exception) -> ModelError:
         return self._refusal(error) or model_error(self.id, f"the download failed ({_describe(error)})")
@@ -170,7 +193,7 @@ def _commit_in(reference: Path) -> str:
     return reference.read_text("ascii", "replace").strip()
 
 
-def _model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Path:
+def model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Path:
     """Raises ModelError unless all its weights are there."""
     names = selection.list_folder(folder)
     if adapter or (quant is None and selection.is_adapter(names)):
@@ -262,22 +285,6 @@ class RepositoryHeaders(Repository):
                 if file.tell() >= stop:
                     break
         return size
-
-    @contextmanager
-    def _stream(self, url: str, start: int, stop: int) -> Iterator[tuple[Iterator[bytes], int, int]]:
-        """Its bytes, where they start, and the file's size. A mirror may ignore the range."""
-        headers = build_hf_headers(token=self.token) | {
-            "Range": f"bytes={start}-{stop - 1}",
-            "Accept-Encoding": "identity",
-        }
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        ) as reply:
-            hf_raise_for_status(reply)
-            if reply.status_code == 206:
-                yield reply.iter_bytes(), start, int(reply.headers["Content-Range"].rpartition("/")[2])
-            else:
-                yield reply.iter_bytes(), 0, int(reply.headers.get("Content-Length", 0))
 
 
 def _holds_gguf_header(path: Path) -> bool:

@@ -33,6 +33,10 @@ class HubName:
     revisions: frozenset[str]
     quant: str | None
 
+    @property
+    def revision(self) -> str:
+        return min(self.revisions, default="main")
+
 
 def parse_hub_name(model: str) -> HubName | None:
     if parts := _ID.fullmatch(model) or _ID_ON_SITE.fullmatch(model):

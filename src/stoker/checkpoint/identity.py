@@ -13,7 +13,7 @@ import platformdirs
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import model_error
-from stoker.checkpoint.open import open_adapter, open_model_or_adapter
+from stoker.checkpoint.open import open_adapter, open_model_or_adapter, with_settings
 from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.sentence import module_files
@@ -93,6 +93,7 @@ def find_identity(config: Config) -> str:
     adapters = {name: open_adapter(each, token=token, offline=offline).folder for name, each in config.adapters.items()}
     checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
     adapters |= {config.name: own.folder} if own else {}
+    checkpoint = with_settings(checkpoint, config)
     return model_identity(config, checkpoint.path, adapters, checkpoint.preset, checkpoint.projector)
 
 

@@ -16,9 +16,12 @@ from stoker.checkpoint.folder import open_folder
 from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.hub_name import NoSuchModelError, parse_hub_name
 from stoker.checkpoint.pointer_head import read_pointer_head
+from stoker.checkpoint.preset import Preset
+from stoker.checkpoint.recipes import find_recipe
 from stoker.checkpoint.selection import ADAPTER_CONFIG, CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.checkpoint.stores.catalog import find_model, stored_names
 from stoker.checkpoint.stores.manifest import Manifest
+from stoker.config import Config
 from stoker.errors import ModelError
 
 Pins = dict[tuple[str, str | None, bool], Path]
@@ -41,7 +44,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`model` is a GGUF file, `FOLDER[:QUANT]`, `HUB_ID[@REVISION][:QUANT]`, a hub address or a name in a store."""
     with _explaining_failure(model):
-        return _open(_find(model, revision, token, offline), model)
+        return _open(*_find(model, revision, token, offline), model)
 
 
 def open_headers(
@@ -49,7 +52,7 @@ def open_headers(
 ) -> Checkpoint:
     """For sizes alone: its weights are made up, it may have no tokenizer, and a hub model is not downloaded."""
     with _explaining_failure(model), tempfile.TemporaryDirectory() as scratch:
-        return _open(_find(model, revision, token, offline, Path(scratch)), model, headers_only=True)
+        return _open(*_find(model, revision, token, offline, Path(scratch)), model, headers_only=True)
 
 
 def open_model_or_adapter(
@@ -57,9 +60,9 @@ def open_model_or_adapter(
 ) -> tuple[Checkpoint, Adapter | None]:
     """If `model` is an adapter, the checkpoint is the base that it names."""
     with _explaining_failure(model):
-        path = _find(model, revision, token, offline)
+        path, preset = _find(model, revision, token, offline)
         if isinstance(path, Manifest) or not is_adapter(list_folder(path)):
-            return _open(path, model), None
+            return _open(path, preset, model), None
         adapter = read_adapter(path, model)
         head = read_pointer_head(path)
     base, base_revision = (head.base, head.base_revision) if head else (adapter.config.base, adapter.config.revision)
@@ -68,9 +71,17 @@ def open_model_or_adapter(
         raise model_error(model, f"is an adapter with no base_model_name_or_path; {hint}")
     try:
         base_revision = None if os.path.exists(base) else base_revision
-        return open_checkpoint(base, revision=base_revision, token=token, offline=offline), adapter
+        checkpoint = open_checkpoint(base, revision=base_revision, token=token, offline=offline)
+        return checkpoint.with_preset(preset) if preset else checkpoint, adapter
     except ModelError as error:
         raise model_error(model, f"is an adapter whose base cannot be opened ({error}); {hint}") from None
+
+
+def with_settings(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """With the system prompt and the sampling defaults that `config` gives, over its own."""
+    if not (config.system_prompt or config.sampling):
+        return checkpoint
+    return checkpoint.with_preset(Preset(config.system_prompt or "", params=config.sampling_defaults))
 
 
 def open_adapter(source: str, *, token: str | None = None, offline: bool = False) -> Adapter:
@@ -145,18 +156,24 @@ def _models_beside(path: str) -> Iterator[str]:
 
 def _find(
     model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None
-) -> Path | Manifest:
-    """As `_locate`, and in other programs' stores too."""
+) -> tuple[Path | Manifest, Preset | None]:
+    """As `_locate`, among made models and in other programs' stores too. The preset is a made model's."""
     elsewhere = partial(_locate, revision=revision, token=token, offline=offline, headers_to=headers_to)
     if not model or revision is not None:
-        return elsewhere(model)
-    return _find_locally(model) or find_model(model, elsewhere)
+        return elsewhere(model), None
+    if path := _find_locally(model):
+        return path, None
+    if recipe := find_recipe(model):
+        return find_model(recipe.base, partial(_locate, revision=None, token=token, offline=True)), recipe.preset
+    return find_model(model, elsewhere), None
 
 
-def _open(path: Path | Manifest, name: str, headers_only: bool = False) -> Checkpoint:
+def _open(path: Path | Manifest, preset: Preset | None, name: str, headers_only: bool = False) -> Checkpoint:
     if isinstance(path, Manifest):
-        return path.open(name, headers_only)
-    return (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
+        checkpoint = path.open(name, headers_only)
+    else:
+        checkpoint = (open_folder if path.is_dir() else open_gguf)(path, name, headers_only)
+    return checkpoint.with_preset(preset) if preset and preset != Preset() else checkpoint
 
 
 def _locate(model: str, revision: str | None, token: str | None, offline: bool, headers_to: Path | None = None) -> Path:

@@ -1,7 +1,7 @@
-"""What a store adds to a model's file."""
+"""What a store, a made model or the settings add to a model's file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -17,3 +17,8 @@ class Preset:
     params: Mapping[str, Any] = field(default_factory=dict)
     stops: tuple[str, ...] = ()
     template: str | None = None
+
+    def under(self, other: "Preset") -> "Preset":
+        """With what `other` has in place of its own."""
+        given = {name: value for name, value in vars(other).items() if value}
+        return replace(replace(self, **given), params={**self.params, **other.params})

@@ -102,6 +102,13 @@ def choose_gguf(
     raise model_error(source, f"has several GGUF files; choose with MODEL:QUANT or MODEL:FILE among {listed}")
 
 
+def gguf_tags(names: Collection[str]) -> dict[str, str]:
+    """The first part of each whole GGUF model, by a tag for which `choose_gguf` gives it: its type, or its name."""
+    files = sorted({gguf_parts(name)[0] for name in names if _is_gguf_model(name)})
+    whole = (name for name in _without_drafters(files) if set(gguf_parts(name)) <= set(names))
+    return {_type(name) if _tagged(files, _type(name) or "/") == [name] else _stem(name): name for name in whole}
+
+
 def best_fitting(sizes: Mapping[str, int], memory: int, source: object) -> str | None:
     """The best usual quantisation for that much memory, or None if these are not quantisations of one model.
 

@@ -120,7 +120,11 @@ def _flag(setting: Setting) -> inspect.Parameter:
     elif setting.default is not None:
         help_text += f" Default: {setting.default_text}."
     option = typer.Option(
-        *names, metavar=metavar, help=help_text, show_default=False, rich_help_panel=setting.about.group
+        *names,
+        metavar=setting.about.metavar or metavar,
+        help=help_text,
+        show_default=False,
+        rich_help_panel=setting.about.group,
     )
     return _parameter(setting.name, Annotated[kind, option])
 

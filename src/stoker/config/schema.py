@@ -8,11 +8,14 @@ import types
 import typing
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from stoker.errors import ConfigError
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE)
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_SPAN = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS)})")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of text"}
 
@@ -26,6 +29,16 @@ def parse_size(text: str) -> int:
     base = 1000 if suffix.lower() == "b" else 1024
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * base**power)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "300", or in "5m" or "1h30m" as Go writes them. It may be negative."""
+    if re.fullmatch(rf"[-+]?{_NUMBER}", text := text.strip()):
+        return float(text)
+    if not re.fullmatch(rf"[-+]?(?:{_SPAN.pattern}){{1,7}}", text):
+        raise ValueError(text)
+    seconds: float = sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text))
+    return -seconds if text.startswith("-") else seconds
 
 
 def format_size(size: int) -> str:
@@ -58,7 +71,8 @@ class Group(StrEnum):
 
 @dataclass(frozen=True)
 class About:
-    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH.
+    """A setting's help and bounds. A `size` is in bytes, and may be written as "2GiB". `pairs` are NAME=PATH,
+    unless `metavar` says otherwise. A `duration` is in seconds, and may be written as "5m".
 
     `other_flags` and `synonyms`, of choices, are what other engines call the same things.
     """
@@ -70,6 +84,8 @@ class About:
     size: bool = False
     other_flags: tuple[str, ...] = ()
     pairs: bool = False
+    duration: bool = False
+    metavar: str | None = None
     synonyms: tuple[tuple[str, str], ...] = ()
 
 
@@ -109,6 +125,8 @@ class Setting:
             value = tuple(value)
         elif isinstance(value, dict) and self.about.pairs:
             value = tuple(f"{name}={path}" for name, path in value.items())
+        if value == "":
+            raise ConfigError(f"{self.name} must not be empty")
         self.check(value)
         return value
 
@@ -122,7 +140,7 @@ class Setting:
             raise self._refusal(value)
         if self.kind is tuple and not all(isinstance(item, str) and item for item in value):
             raise self._refusal(value)
-        if value == "":
+        if value == "" != self.default:
             raise ConfigError(f"{self.name} must not be empty")
         if self.about.least is not None and value < self.about.least:
             raise ConfigError(f"{self.name} must be at least {self.about.least}, not {value}")
@@ -132,6 +150,8 @@ class Setting:
     def _from_text(self, text: str) -> object:
         if self.about.size:
             return parse_size(text)
+        if self.about.duration:
+            return parse_duration(text)
         if self.kind is bool:
             return _SWITCHES[text.strip().lower()]
         if self.kind is tuple:
@@ -143,12 +163,14 @@ class Setting:
 
     def _refusal(self, value: object) -> ConfigError:
         expected = "a size such as 512MiB or 2GiB" if self.about.size else " or ".join(self.choices)
+        expected = "a time such as 90s, 5m or 1h, or -1 for ever" if self.about.duration else expected
         given = "" if self.secret else f", not {value!r}"
         return ConfigError(f"{self.name} must be {expected or _KINDS[self.kind]}{given}")
 
 
 def settings_of(config_class: type) -> tuple[Setting, ...]:
-    return tuple(_setting(field) for field in dataclasses.fields(config_class))
+    fields = dataclasses.fields(config_class)
+    return tuple(_setting(field) for field in fields if typing.get_origin(field.type) is Annotated)
 
 
 def _setting(field: dataclasses.Field[Any]) -> Setting:

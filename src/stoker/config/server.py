@@ -2,16 +2,20 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from stoker.config.schema import About, Group
-from stoker.config.settings import Config
+from stoker.config.settings import MODEL, Config
 from stoker.errors import ConfigError
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 # These can suit only one model, so they stay with the first.
-_FIRST_MODELS = ("revision", "lora", "chat_template", "device_map", "draft", "reward_model", "decisions")
+FIRST_MODELS = ("revision", "lora", "chat_template", "device_map", "draft", "reward_model", "decisions")
+
+Tables = Mapping[str, Mapping[str, Any]]
+"""The settings that a TOML file gives to single models, by the model's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,16 @@ class ServedConfig(Config):
     served_model_name: Annotated[
         str | None, About("The model's name in the API. Default: MODEL as given.", Group.NAMES)
     ] = None
+    keep_alive: Annotated[
+        float | None,
+        About(
+            "Unload a model that is idle this long; -1 for never, whatever requests say. "
+            "Default: 5m, and never for a MODEL that is named.",
+            Group.NAMES,
+            duration=True,
+            metavar="TIME",
+        ),
+    ] = None
 
     @property
     def name(self) -> str:
@@ -62,8 +76,10 @@ class ServedConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(ClusterConfig, ServedConfig):
-    """A model's settings, and those of the HTTP server in front of it."""
+    """A model's settings, and those of the HTTP server in front of it. With no `model`, it serves the library."""
 
+    model: Annotated[str, MODEL] = ""
+    models: Tables = field(default_factory=dict, hash=False, repr=False)
     host: Annotated[str, About("The address to listen on; 0.0.0.0 for every interface.", Group.ACCESS)] = "127.0.0.1"
     port: Annotated[int, About("The port to listen on; 0 for any free one.", Group.ACCESS, least=0, most=65535)] = 8000
     extra_model: Annotated[
@@ -122,7 +138,9 @@ class ServerConfig(ClusterConfig, ServedConfig):
         super().__post_init__()
         self.check_replicas()
         check_origins(self.cors)
-        names = [self.name, *self.adapters, *(_named(each)[0] for each in self.extra_model)]
+        if not self.model:
+            self._check_library()
+        names = [self.name, *self.adapters, *(split_name(each)[0] for each in self.extra_model)]
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"the name {name!r} is given to two models; rename one with NAME=PATH")
@@ -134,12 +152,45 @@ class ServerConfig(ClusterConfig, ServedConfig):
         return [(pattern, name if equals else self.name) for pattern, equals, name in parts]
 
     def each_model(self) -> list[ServedConfig]:
-        """Each model's own settings, with none of the server's."""
-        first = {each.name: getattr(self, each.name) for each in fields(ServedConfig)}
-        shared = {name: value for name, value in first.items() if name not in _FIRST_MODELS}
-        shared["draft"] = self.draft if self.draft == "ngram" else None
-        others = (shared | {"served_model_name": name, "model": path} for name, path in map(_named, self.extra_model))
-        return [ServedConfig(**each) for each in (first, *others)]
+        """Each named model's own settings, with none of the server's."""
+        if not self.model:
+            return []
+        own = {name: value for name in FIRST_MODELS if (value := getattr(self, name))}
+        first = self.for_model(self.name, self.model, **own)
+        return [first, *(self.for_model(*split_name(each)) for each in self.extra_model)]
+
+    def for_model(self, name: str, source: str, **own: Any) -> ServedConfig:
+        """The settings that are for all models, then those of its table in the file, and then `own`."""
+        shared = {each.name: getattr(self, each.name) for each in fields(ServedConfig) if each.name not in FIRST_MODELS}
+        shared |= {"model": source, "served_model_name": name, "draft": "ngram" if self.draft == "ngram" else None}
+        table = table_of(self.models, name)
+        if not table or (name != source and "model" in table):  # NAME=PATH outranks the file
+            table = {**table_of(self.models, source), **{key: table[key] for key in table if key != "model"}}
+        return ServedConfig(**overlaid(shared, table) | own)
+
+    def _check_library(self) -> None:
+        for name in (*FIRST_MODELS, "served_model_name", "extra_model"):
+            if getattr(self, name) and (name, self.draft) != ("draft", "ngram"):
+                raise ConfigError(f"{name} needs a model: name one, or give each its settings under [models.NAME]")
+        if self.uses_ray or self.tensor_parallel_size > 1:
+            raise ConfigError("replicas and tensor parallelism need a model: name one")
+        for pattern, name in self.aliases:
+            if not pattern or not name:
+                raise ConfigError(f"with no model named, an alias must be PATTERN=NAME, not {pattern!r}")
+
+
+def name_key(name: str) -> str:
+    """What the spellings of one model's name share. Ollama's clients ignore case, and add `:latest` and `hf.co/`."""
+    return re.sub(r"^(hf|huggingface)\.co/(?=[^/]+/[^/]+$)|:latest$", "", name.lower())
+
+
+def table_of(tables: Tables, name: str) -> Mapping[str, Any]:
+    return next((table for each, table in tables.items() if name_key(each) == name_key(name)), {})
+
+
+def overlaid(settings: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's table over other settings. Its sampling defaults add to theirs."""
+    return {**settings, **table, "sampling": (*settings.get("sampling", ()), *table.get("sampling", ()))}
 
 
 def check_origins(origins: tuple[str, ...]) -> None:
@@ -148,10 +199,12 @@ def check_origins(origins: tuple[str, ...]) -> None:
             raise ConfigError(f"cors must be * or an origin with no path, such as https://example.com, not {origin!r}")
 
 
-def _named(model: str) -> tuple[str, str]:
+def split_name(model: str) -> tuple[str, str]:
+    """The name and the source in `[NAME=]PATH`."""
     name, equals, source = model.partition("=")
-    if not equals or os.path.exists(os.path.expanduser(model)):  # as in runs/lr=0.1
+    paths = model, model.rpartition(":")[0]  # as in runs/lr=0.1, which may have a :QUANT
+    if not equals or "?" in name or any("=" in each and os.path.exists(os.path.expanduser(each)) for each in paths):
         return model, model
     if not name or not source:
-        raise ConfigError(f"extra_model must be PATH or NAME=PATH, not {model!r}")
+        raise ConfigError(f"a model must be PATH or NAME=PATH, not {model!r}")
     return name, source

@@ -1,5 +1,6 @@
 """A model's settings, declared once. Each field is also a flag, a `STOKER_*` variable and a TOML key."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -10,13 +11,21 @@ from stoker.errors import ConfigError
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
 _HOST = re.compile(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
 _CPU_SEQUENCES, _CPU_STEP_TOKENS = 64, 512
+MODEL = About(
+    "A hub id, a folder of safetensors, a GGUF file, or REPO:QUANT.",
+    Group.MODEL,
+    other_flags=("-m", "-hf", "--hf-repo"),
+)
+SAMPLING = {"top_k": int, "max_tokens": int} | dict.fromkeys(
+    ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"), float
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings of one loaded model."""
 
-    model: Annotated[str, About("A hub id, a folder of safetensors, a GGUF file, or REPO:QUANT.", Group.MODEL)]
+    model: Annotated[str, MODEL]
     revision: Annotated[str | None, About("The hub branch, tag or commit. Default: main.", Group.MODEL)] = None
     hf_token: Annotated[
         str | None, About("A hub token, for gated and private models. Default: the hub client's own.", Group.MODEL)
@@ -46,7 +55,7 @@ class Config:
             "The context, in tokens. Default: the model's own, as far as memory allows.",
             Group.CACHE,
             least=2,
-            other_flags=("--max-seq-len-override",),
+            other_flags=("--ctx-size", "-c", "--max-seq-len-override"),
         ),
     ] = None
     max_num_seqs: Annotated[
@@ -116,6 +125,18 @@ class Config:
             size=True,
         ),
     ] = None
+    system_prompt: Annotated[
+        str | None, About("The system prompt of a chat that does not start with one.", Group.SAMPLING)
+    ] = None
+    sampling: Annotated[
+        tuple[str, ...],
+        About(
+            f"What a request gets that leaves it out, for {', '.join(SAMPLING)}.",
+            Group.SAMPLING,
+            pairs=True,
+            metavar="NAME=NUMBER",
+        ),
+    ] = ()
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
         About("Report logprobs before or after penalties, temperature and truncation.", Group.SAMPLING),
@@ -249,6 +270,7 @@ class Config:
         self._check_devices()
         self._check_ranks()
         self._check_images()
+        _ = self.sampling_defaults
         taken = {self.name}
         for pair in self.lora:
             name, _, source = pair.partition("=")
@@ -315,6 +337,22 @@ class Config:
     @property
     def reuses_prefixes(self) -> bool:
         return self.prefix_cache and self.prefix_cache_n != 0
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        """Their ranges are the engine's to check."""
+        defaults = {}
+        for name, _, text in (pair.partition("=") for pair in self.sampling):
+            if (name := name.strip()) not in SAMPLING:
+                raise ConfigError(f"sampling takes {', '.join(SAMPLING)}, not {name!r}")
+            try:
+                defaults[name] = SAMPLING[name](text)
+            except ValueError:
+                defaults[name] = math.nan
+            if math.isnan(defaults[name]):
+                kind = "a whole number" if SAMPLING[name] is int else "a number"
+                raise ConfigError(f"sampling: {name} must be {kind}, not {text!r}")
+        return defaults
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.fleet.callers import is_remote
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
 from stoker.fleet.release import Release
 from stoker.fleet.store import DEFAULT_ALIAS
+from stoker.server.guards import is_remote
 from stoker.server.http.bodies import Json, convert
 from stoker.server.protocol import Call, Route
 

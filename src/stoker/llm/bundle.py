@@ -11,7 +11,15 @@ from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.identity import Identity
-from stoker.checkpoint.open import Pins, open_adapter, open_checkpoint, open_headers, open_model_or_adapter, pinned
+from stoker.checkpoint.open import (
+    Pins,
+    open_adapter,
+    open_checkpoint,
+    open_headers,
+    open_model_or_adapter,
+    pinned,
+    with_settings,
+)
 from stoker.checkpoint.quantize import target_format
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
@@ -55,6 +63,12 @@ class Bundle:
     def outline(self) -> ModelOutline:
         draft, reward = self.draft.sized if self.draft else None, self.reward.outline if self.reward else None
         return ModelOutline(self.config, self.sized, draft, reserved_for(self.tower), reward)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Its folder or GGUF file, and those of its adapters and its draft."""
+        own = [self.checkpoint.path, *(adapter.folder for adapter in self.adapters.values())]
+        return own + (self.draft.paths if self.draft else [])
 
     @lazy
     def program(self) -> Program:
@@ -158,6 +172,7 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
     else:
         opener = open_headers if headers_only else open_checkpoint
         checkpoint = opener(config.model, revision=revision, token=token, offline=offline)
+    checkpoint = with_settings(checkpoint, config)
     stored = adapt_program(trace(checkpoint), list(adapters.values()))
     if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)

@@ -10,6 +10,7 @@ from stoker.chat.images.outline import TowerOutline, tower_dtype
 from stoker.chat.images.sources import check_folders
 from stoker.chat.images.vision import Vision
 from stoker.chat.template import ChatTemplate
+from stoker.checkpoint.leases import lease
 from stoker.checkpoint.open import Pins
 from stoker.config import Config
 from stoker.engine.interface import AnyEngine
@@ -58,7 +59,7 @@ def build(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> Model
     heads, decisions, tower = bundle.heads, bundle.decision_heads, _usable_tower(bundle, plan)
     templates = {name: bundle.templates(name) for name in decisions}
     with ExitStack() as failing:
-        reward = None
+        reward, leased = None, failing.enter_context(lease(bundle.paths))
         if bundle.reward and plan.reward:
             reward = failing.enter_context(closing(_build_reward(bundle.reward, plan.reward, progress)))
         for warning in warnings_of(config, plan):
@@ -91,6 +92,7 @@ def build(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> Model
         variants=variants,
         reward=reward,
         identity=bundle.identity,
+        lease=leased,
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -31,6 +32,7 @@ class Model(Prompter):
     variants: Mapping[str, Variant] = field(default_factory=dict)
     reward: "Model | None" = None
     identity: Identity | None = None
+    lease: ExitStack = field(default_factory=ExitStack)  # keeps its files from being removed
 
     @property
     def engines(self) -> list[AnyEngine]:
@@ -56,6 +58,7 @@ class Model(Prompter):
             self.vision.unload()
         if self.reward:
             self.reward.close()
+        self.lease.close()
 
 
 class _TenantEngine:

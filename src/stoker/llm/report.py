@@ -24,12 +24,15 @@ def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, disk:
     if config.draft and bundle.sized.head:
         yield "Draft", _describe_draft(bundle, plan.placement.memory.context)
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
-        yield "Defaults", f"{defaults}, from the model"
+        yield "Defaults", defaults + ", from the model" * (not config.sampling)
     if preset := checkpoint.preset:
         added = {"a system prompt": preset.system, "opening messages": preset.messages, "stops": preset.stops}
         params = (f"{name} {value}" for name, value in preset.params.items() if name not in checkpoint.generation)
         parts = [*(what for what, given in added.items() if given), *params]
-        yield "Store", f"Ollama's, at {checkpoint.path.parents[1]}" + f"; it adds {', '.join(parts)}" * bool(parts)
+        if checkpoint.path.parent.name == "blobs":
+            yield "Store", f"Ollama's, at {checkpoint.path.parents[1]}" + f"; it adds {', '.join(parts)}" * bool(parts)
+        elif parts:
+            yield "Preset", ", ".join(parts)
     for name, adapter in bundle.adapters.items():
         size = human(sum(each.down.nbytes + each.up.nbytes for each in adapter.updates.values()))
         template = ", and has its own chat template" if adapter.chat_template else ""

@@ -50,6 +50,15 @@ def share_out(models: Sequence[ModelOutline], hardware: Hardware, asked: int | N
     return [replace(share, allowance=replace(share.allowance, several=several)) for share in shares]
 
 
+def share_on_demand(model: ModelOutline, hardware: Hardware, asked: int | None) -> Share:
+    """For a model whose company is not known. Its cache may outgrow its promised context only if it is elastic."""
+    model = suited(model)
+    [share] = share_out([model], hardware, asked)
+    if not share.elastic:
+        share = _in_company(model, hardware, budget_of(asked, hardware)) or share
+    return replace(share, allowance=replace(share.allowance, several=True))
+
+
 def cache_for(model: ModelOutline, context: int) -> int:
     """The bytes of cache that hold its context, which is at most `context` unless its settings ask for more."""
     config = model.config

@@ -19,6 +19,7 @@ from stoker.server.guards import check_control
 from stoker.server.http.bodies import Json, for_tenant, parse_object
 from stoker.server.http.errors import HttpError, problem_of
 from stoker.server.ledger import CLIENT_LEFT, work_of
+from stoker.server.library import Library
 from stoker.server.logs import record_of
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
@@ -108,7 +109,7 @@ class ModelDispatcher(Dispatcher):
 
     def __init__(self, pool: Pool, config: ServerConfig) -> None:
         super().__init__(config.max_body_size)
-        self._pool = pool
+        self._pool, self._library = pool, Library(pool, config)
         self._config = config
         self._readers: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, _READERS)
@@ -124,7 +125,9 @@ class ModelDispatcher(Dispatcher):
             if other.access == "control":
                 check_control(self._config, request.headers)
             route = other
-        return await _view(route, Call(request, {**request.query_params, **destination.params}, body, self._pool))
+        if route.access != "public":
+            await self._library.refresh()
+        return await _view(route, Call(request, {**request.query_params, **destination.params}, body, self._library))
 
     def on_disconnect(self, scope: Scope) -> None:
         record_of(scope).status = CLIENT_LEFT
@@ -135,7 +138,9 @@ class ModelDispatcher(Dispatcher):
     async def _ask_model(
         self, route: ModelRoute, protocol: Protocol, request: Request, body: Json, send: Send
     ) -> Response | None:
-        entry, name = self._pool.find((route.model_name or protocol.model_name)(body))
+        keep_alive = protocol.keep_alive(body)
+        entry, name = await self._library.find((route.model_name or protocol.model_name)(body))
+        entry.ask_to_stay(keep_alive)
         record = record_of(request.scope)
         record.model = name
         if len(entry.users) + len(entry.waiters) >= (most := self._config.max_requests):

@@ -1,12 +1,20 @@
 """What the routes that list models say of one, whether or not it is loaded."""
 
-from dataclasses import dataclass
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, fields
 
+import msgspec
+import platformdirs
+
+import stoker
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
 from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.tokenizer import Tokenizer
+from stoker.errors import ConfigError
 from stoker.llm.bundle import Bundle
 from stoker.models.wrappers import is_classifier
+from stoker.system.files import write_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +28,7 @@ class Facts:
     parameters: int
     weight_bytes: int
     own_context: int
-    generation: dict[str, float]
+    generation: dict[str, int | float]
     chat_template: str | None
     special_tokens: dict[str, str]
     generates: bool = True
@@ -40,6 +48,20 @@ class Facts:
     @property
     def reasons(self) -> bool:
         return reasoning_format_of(self.chat_template or "") is not None
+
+
+def remembered_facts(bundle: Bundle) -> Facts:
+    """From the user's cache, since reading a large tokenizer takes a second, and a library has many."""
+    key = stoker.__version__, [each.name for each in fields(Facts)], bundle.identity.stamp, bundle.checkpoint.preset
+    name = hashlib.sha256(repr((*key, bundle.config)).encode()).hexdigest()
+    note = platformdirs.user_cache_path("stoker") / "facts" / name
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(note.read_bytes(), type=Facts)
+    facts = facts_of(bundle)
+    with suppress(OSError, ConfigError):  # it is only slower without
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(note, msgspec.json.encode(facts))
+    return facts
 
 
 def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:

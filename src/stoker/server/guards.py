@@ -4,10 +4,12 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config import FleetConfig, ServerConfig
@@ -22,6 +24,8 @@ _LOCAL_ORIGINS = (
     r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
 )
 _LOCAL_HOSTS = ("host.docker.internal", "host.containers.internal")  # Docker's and Podman's
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_OTHER_SIGNS_OF_A_PROXY = ("via", "x-forwarded-host", "x-forwarded-proto")
 
 
 def guard(app: ASGIApp, config: ServerConfig | FleetConfig, *, on_loopback: bool) -> ASGIApp:
@@ -93,6 +97,8 @@ def _check_access(config: ServerConfig | FleetConfig, scope: Scope, headers: Hea
         raise HttpError(401, message, code="invalid_api_key")
     if access == "control":
         check_control(config, headers)
+    if access == "manage":
+        check_manager(config, Request(scope))
 
 
 def offers_key(key: str | None, headers: Headers) -> bool:
@@ -108,6 +114,42 @@ def check_control(config: ServerConfig | FleetConfig, headers: Headers) -> None:
     if origin := foreign_origin(headers):
         raise HttpError(403, f"a page on {origin!r} may not control the server", code="origin_not_allowed")
     check_host(config, headers)
+
+
+def check_manager(config: ServerConfig | FleetConfig, request: Request) -> None:
+    """For what downloads, deletes or opens a path. If the server has a key, the request has shown it already."""
+    check_control(config, request.headers)
+    if not config.api_key and not is_local(request):
+        message = "only a program on the server's own machine may do this, unless the server has an --api-key"
+        raise HttpError(403, message, code="key_required")
+
+
+def is_remote(request: Request) -> bool:
+    """A proxy on this machine passes on requests from elsewhere.
+
+    Uvicorn may take `client` from X-Forwarded-For, which anyone can write, so that header alone settles it.
+    """
+    if request.client and not any(name in request.headers for name in _PROXY_HEADERS):
+        with suppress(ValueError):
+            return not ipaddress.ip_address(request.client.host).is_loopback
+    return True
+
+
+def is_local(request: Request) -> bool:
+    """Whether it comes straight from a program on this machine, or from the server's own page there."""
+    if is_remote(request) or any(name in request.headers for name in _OTHER_SIGNS_OF_A_PROXY):
+        return False
+    # A browser here also runs other sites' pages, and DNS rebinding makes one look like the server's own.
+    return not foreign_origin(request.headers) and _names_this_machine(request)
+
+
+def _names_this_machine(request: Request) -> bool:
+    with suppress(ValueError):
+        if (host := request.url.hostname) == "localhost":
+            return True
+        address = ipaddress.ip_address(host or "")
+        return address.is_loopback or address.is_unspecified
+    return False
 
 
 def foreign_origin(headers: Headers) -> str | None:

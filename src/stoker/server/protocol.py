@@ -11,11 +11,12 @@ from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json, model_named_in
 from stoker.server.http.errors import Problem, openai_error
 from stoker.server.http.framing import SSE
+from stoker.server.library import Library
 from stoker.server.pool import Pool
 
 # "public" needs no key. "control" changes the server's state, and is closed to pages on other origins.
-# So is "admin", which also needs the fleet's admin key.
-Access = Literal["public", "key", "control", "admin"]
+# So is "admin", which also needs the fleet's admin key, and "manage", which needs a key or a client on this machine.
+Access = Literal["public", "key", "control", "manage", "admin"]
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class Call:
     request: Request
     params: Mapping[str, str]
     body: Json
-    _pool: Pool | None = None
+    _library: Library | None = None
+
+    @property
+    def library(self) -> Library:
+        assert self._library, "the fleet has no models of its own"
+        return self._library
 
     @property
     def pool(self) -> Pool:
-        assert self._pool, "the fleet has no models of its own"
-        return self._pool
+        return self.library.pool
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Protocol:
     error_body: Callable[[Problem], Json] = openai_error
     stream_type: str = SSE
     model_name: Callable[[Json], str | None] = model_named_in
+    keep_alive: Callable[[Json], float | None] = lambda body: None  # the seconds that a request asks its model to stay
     prefix: str | None = None
     header: str | None = None
     refusal: Callable[[Exception], tuple[int, Json]] | None = None  # in place of `error_body`, to choose the status too

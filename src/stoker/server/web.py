@@ -98,8 +98,12 @@ class DrainingServer(uvicorn.Server):
 class WebServer(DrainingServer):
     def __init__(self, pool: Pool, config: ServerConfig, listener: Listener) -> None:
         app = create_app(pool, config, on_loopback=listener.on_loopback)
-        super().__init__(app, listener, [entry.name for entry in pool.entries])
+        super().__init__(app, listener, [entry.name for entry in pool.entries] or ["the library"])
         self._pool = pool
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._pool.start()
+        await super().startup(sockets)
 
     async def _fail_requests(self) -> None:
         await self._pool.stop()

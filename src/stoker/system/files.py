@@ -104,10 +104,10 @@ def is_vacant(folder: Path) -> bool:
         return not folder.exists() or (folder.is_dir() and all(each.match(".*.partial") for each in folder.iterdir()))
 
 
-def lock(descriptor: int, *, wait: bool = False) -> bool:
+def lock(descriptor: int, *, wait: bool = False, shared: bool = False) -> bool:
     """False if another has it. It lasts until the descriptor is closed, here and in every child that inherited it."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
     return True

@@ -1,13 +1,14 @@
 """One of Ollama's models: a manifest, and the blobs that it names by their digests."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from stoker.checkpoint.checkpoint import Checkpoint, sampling_defaults
+from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.preset import Preset
@@ -49,7 +50,7 @@ class _Config(msgspec.Struct):
     model_type: str = ""  # its size
 
 
-class _Message(msgspec.Struct):
+class Message(msgspec.Struct):
     role: Literal["system", "user", "assistant"]
     content: str = ""
 
@@ -65,8 +66,7 @@ class Manifest:
 
     def open(self, name: str, headers_only: bool = False) -> Checkpoint:
         own = open_gguf(self.weights, name, headers_only, self.preset.template, self.projector)
-        generation = {**own.generation, **sampling_defaults(self.preset.params, name)}
-        return replace(own, generation=generation, preset=self.preset, ignored_keys=own.ignored_keys + self.ignored)
+        return replace(own.with_preset(self.preset), ignored_keys=own.ignored_keys + self.ignored)
 
 
 def read_manifest(model: StoredModel) -> Manifest:
@@ -83,6 +83,16 @@ def read_manifest(model: StoredModel) -> Manifest:
     raise damage[0] if damage else model_error(model.path, "lists no GGUF build of the model")
 
 
+def read_parameters(given: Mapping[str, Any], source: object) -> tuple[Preset, tuple[str, ...]]:
+    """A Modelfile's parameters as a preset, and the names of those that stoker does not apply."""
+    stops = given.get("stop") or []
+    if not isinstance(stops, list) or not all(isinstance(stop, str) for stop in stops):
+        raise model_error(source, "stop must be a list of strings")
+    others = (key for key, value in given.items() if value and key != "stop" and key not in _PARAMS)
+    ignored = tuple(key for key in others if not _HARMLESS.fullmatch(key))
+    return Preset(params=_params(given), stops=tuple(filter(None, stops))), ignored
+
+
 def _read(model: StoredModel, document: _Document) -> Manifest:
     layers = [(layer.media_type.removeprefix(_KIND), layer.digest) for layer in document.layers or ()]
     kinds = [kind for kind, _ in layers]
@@ -96,24 +106,18 @@ def _read(model: StoredModel, document: _Document) -> Manifest:
     blobs = {kind: _blob(model, digest, kind) for kind, digest in layers if kind in _USED}
     config = _json(_blob(model, document.config.digest, "config"), _Config) if document.config else _Config()
     given = _json(blobs["params"], dict[str, Any]) if "params" in blobs else {}
-    messages = _json(blobs["messages"], list[_Message]) if "messages" in blobs else []
-    stops = given.pop("stop", None) or []
-    if not isinstance(stops, list) or not all(isinstance(stop, str) for stop in stops):
-        raise model_error(blobs["params"], "stop must be a list of strings")
-    preset = Preset(
-        _text(blobs.get("system")),
-        tuple((each.role, each.content) for each in messages),
-        _params(given),
-        tuple(filter(None, stops)),
-        template_for(_text(blobs.get("template")), config.renderer, config.model_type),
-    )
-    ignored = tuple(
-        key for key, value in given.items() if value and key not in _PARAMS and not _HARMLESS.fullmatch(key)
+    messages = _json(blobs["messages"], list[Message]) if "messages" in blobs else []
+    preset, ignored = read_parameters(given, blobs.get("params"))
+    preset = replace(
+        preset,
+        system=_text(blobs.get("system")),
+        messages=tuple((each.role, each.content) for each in messages),
+        template=template_for(_text(blobs.get("template")), config.renderer, config.model_type),
     )
     return Manifest(blobs["model"], blobs.get("projector"), preset, ignored)
 
 
-def _params(given: dict[str, Any]) -> dict[str, Any]:
+def _params(given: Mapping[str, Any]) -> dict[str, Any]:
     """Their types and ranges are the engine's to check."""
     params = {name: given[key] for key, name in _PARAMS.items() if given.get(key) is not None}
     for name, least in (("max_tokens", 1), ("seed", 0)):  # Ollama takes less as unset

@@ -48,7 +48,7 @@ def _deployment(attempt: Attempt) -> Deployment:
     assert release.artifact and release.model
     params = release.submission.generation_params
     request = params.max_input_tokens + params.best_of * (params.max_output_tokens + _PAGE_TOKENS)
-    own = {"max_body_size": config.max_body_size, **attempt.shop.serve_settings}
+    own = {"max_body_size": config.max_body_size, "keep_alive": -1, **attempt.shop.serve_settings}
     context = own.pop("max_model_len", params.max_input_tokens + params.max_output_tokens + _SPARE_TOKENS)
     own["max_model_len"] = min(context, release.model.context)
     if "kv_cache_memory" not in own:

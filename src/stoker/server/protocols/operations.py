@@ -10,7 +10,9 @@ from starlette.responses import Response
 import stoker
 from stoker.engine.cache.store import cache_folder, erase
 from stoker.errors import EngineError, RequestError
+from stoker.server.guards import check_manager
 from stoker.server.http.bodies import Json, model_named_in
+from stoker.server.http.errors import HttpError
 from stoker.server.ledger import CLIENT_LEFT, RequestLedger
 from stoker.server.logs import as_json
 from stoker.server.pool import Entry
@@ -53,6 +55,7 @@ async def _stats(ledger: RequestLedger, call: Call) -> Json:
         "time": time.time(),
         "started": call.pool.created,
         "resident_bytes": resident_bytes(),
+        "library": call.pool.is_library,
         "budget_bytes": call.pool.budget,
         "requests": ledger.requests.total(),
         "failures": sum(count for (_, _, status), count in ledger.requests.items() if status >= 500),
@@ -79,7 +82,12 @@ async def _flush(call: Call) -> Json:
 
 
 async def _load(call: Call) -> Json:
-    await call.pool.load(entry := _named(call))
+    try:
+        entry = _named(call)
+    except HttpError:
+        check_manager(call.library.config, call.request)
+        entry = await call.library.add(call.body["model"])
+    await call.pool.load(entry)
     return entry.report()
 
 

@@ -172,7 +172,8 @@ async def _identity(free: list[str], call: Call) -> Json:
 async def _list_models(free: list[str], call: Call) -> Json:
     day = datetime.fromtimestamp(call.pool.created, UTC).date().isoformat()
     cards = []
-    for asked in dict.fromkeys((*call.pool.names, *CLIENTS_DEFAULTS)):
+    defaults = (name for name in CLIENTS_DEFAULTS if not (call.pool.is_library and name in free))
+    for asked in dict.fromkeys((*call.pool.names, *defaults)):
         entry, name = call.pool.find(None if asked in free else asked)
         what = "Served by stoker" if name == entry.name else f"An adapter of {entry.name}"
         cards.append({"name": asked, "description": what if asked == name else f"Means {name}", "release_date": day})

@@ -36,7 +36,8 @@ def _count_tokens(model: Model, body: Json) -> Json:
 async def _list_models(call: Call) -> Json:
     names = call.pool.names
     cards = [_card(call.pool, name) for name in names]
-    return {"data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    first, last = (names[0], names[-1]) if names else (None, None)
+    return {"data": cards, "has_more": False, "first_id": first, "last_id": last}
 
 
 async def _show_model(call: Call) -> Json:

@@ -1,9 +1,12 @@
 """The request fields that `/api/chat` and `/api/generate` share."""
 
+from contextlib import suppress
+
 import msgspec
 
 from stoker.chat.conversation import Effort
 from stoker.chat.reading import read_effort
+from stoker.config.schema import parse_duration
 from stoker.engine.request import SamplingParams
 from stoker.errors import RequestError
 from stoker.llm.model import Model
@@ -32,11 +35,23 @@ OPTIONS = Fields(
     " embedding_only num_thread draft_num_predict num_keep mirostat_tau mirostat_eta penalize_newline",
     refused={name: neutral for name, neutral in UNSUPPORTED.items() if name != "repeat_penalty"},
 )
-HARMLESS = "keep_alive truncate shift"  # a prompt that is too long is refused
+HARMLESS = "keep_alive truncate shift"  # the dispatcher reads the first, and a prompt that is too long is refused
+_FOR_EVER = 100 * 365 * 86400  # Go's clients write that as 292 years
 
 
 def model_name(body: Json) -> str | None:
     return model_named_in({"model": body.get("model") or body.get("name")})
+
+
+def keep_alive(body: Json) -> float | None:
+    """In seconds. A negative one is for ever."""
+    if (given := body.get("keep_alive")) is None:
+        return None
+    with suppress(ValueError):
+        if type(given) in (str, int, float):
+            seconds = parse_duration(given) if isinstance(given, str) else given
+            return seconds if 0 <= seconds < _FOR_EVER else -1
+    raise RequestError(f'keep_alive must be seconds or a time such as "5m", not {given!r:.40}', "keep_alive")
 
 
 class OllamaRequest(msgspec.Struct, kw_only=True):

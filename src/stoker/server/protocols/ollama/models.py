@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-import re
 
 from stoker.checkpoint.preset import Preset
 from stoker.errors import RequestError
 from stoker.server.http.bodies import Json
 from stoker.server.pool import Entry
 from stoker.server.protocol import Call, Route
-from stoker.server.protocols.ollama.fields import model_name
+from stoker.server.protocols.ollama.fields import WIRE_NAMES, keep_alive, model_name
 from stoker.server.protocols.ollama.replies import Wording, finished, timestamp
 
-_ZERO_DURATION = re.compile(r"0+(\.0*)?(ms|s|m|h)?")
-_NEVER = "2200-01-01T00:00:00Z"  # a model leaves when its memory is needed, and not by the clock
+_NEVER = 7_258_118_400  # the year 2200
 
 
 def listed(call: Call) -> Json:
@@ -21,20 +19,22 @@ def listed(call: Call) -> Json:
 
 
 def loaded(call: Call) -> Json:
-    entries = [entry for entry in call.pool.described() if entry.model]
+    entries = call.pool.described(loaded=True)
     return {"models": [_process(entry, name) for entry in entries for name in entry.names]}
 
 
 def shown(call: Call) -> Json:
     entry, name = call.pool.find(model_name(call.body))
     facts, card = entry.facts, _card(entry, name)
-    defaults = (f"{key.replace('repetition', 'repeat')} {value}" for key, value in facts.generation.items())
-    preset = facts.preset or Preset()
+    preset, recipe = facts.preset or Preset(), entry.listed and entry.listed.recipe
+    params = {**preset.params, **facts.generation}
+    defaults = (f"{WIRE_NAMES.get(key, key).removeprefix('options.')} {value}" for key, value in params.items())
     stops = (f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in preset.stops)
     return {
         **{key: card[key] for key in ("modified_at", "details", "capabilities")},
         **({"system": preset.system} if preset.system else {}),
-        "modelfile": f"FROM {entry.config.model}\n",
+        **({"license": "\n".join(recipe.license)} if recipe and recipe.license else {}),
+        "modelfile": f"FROM {entry.name if entry.listed else entry.config.model}\n",
         "parameters": "\n".join([f"num_ctx {entry.context}", *defaults, *stops]),
         "template": facts.chat_template or "",
         "model_info": {
@@ -48,7 +48,7 @@ def shown(call: Call) -> Json:
 
 def unloading(content: str, wording: Wording, body: Json) -> Route | None:
     """A request with no `content` and a `keep_alive` of zero asks for that, as `ollama stop` does."""
-    if body.get(content) or not _ZERO_DURATION.fullmatch(str(body.get("keep_alive"))):
+    if body.get(content) or keep_alive(body) != 0:
         return None
 
     async def unload(call: Call) -> Json:
@@ -68,12 +68,14 @@ def _card(entry: Entry, name: str) -> Json:
     abilities["vision"] = entry.reads_images
     if not facts.generates:
         abilities = {"embedding": not facts.classifies}
+    listed = entry.listed
+    modified = (listed and listed.modified) or facts.modified
     return {
         "name": name,
         "model": name,
-        "modified_at": timestamp(facts.modified),
+        "modified_at": timestamp(modified),
         "size": facts.weight_bytes,
-        "digest": hashlib.sha256(repr((name, entry.config.model, facts.modified)).encode()).hexdigest(),
+        "digest": hashlib.sha256(repr((name, entry.config.model, modified)).encode()).hexdigest(),
         "details": {
             "parent_model": "" if name == entry.name else entry.name,
             "format": facts.container,
@@ -83,8 +85,11 @@ def _card(entry: Entry, name: str) -> Json:
             "quantization_level": facts.weight_format,
         },
         "capabilities": [ability for ability, has in abilities.items() if has],
+        "store": listed and listed.store,
+        "removable": bool(listed and listed.removable and name == entry.name),
+        "fits": not entry.misfit,
     }
 
 
 def _process(entry: Entry, name: str) -> Json:
-    return _card(entry, name) | {"expires_at": _NEVER, "context_length": entry.context}
+    return _card(entry, name) | {"expires_at": timestamp(min(entry.expires, _NEVER)), "context_length": entry.context}
