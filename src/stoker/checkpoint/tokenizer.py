@@ -138,6 +138,9 @@ class Tokenizer:
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
+        if isinstance(model := backend.model, tokenizers.models.BPE):
+            # Each thread keeps a cache of words for each tokenizer, even once that is gone. It saves 0.5 µs a token.
+            model._resize_cache(0)
         self.backend = backend
         self._spelling = spelling_of(backend)
         added = backend.get_added_tokens_decoder()

@@ -1,6 +1,7 @@
 """Tokenising a long text a window at a time. The library takes a few hundred bytes for each character at once."""
 
 import threading
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,8 +21,8 @@ working = threading.Semaphore(2)
 class _Window(NamedTuple):
     start: int
     end: int
-    ids: list[int]
-    starts: list[int]  # of its tokens, in the whole text
+    ids: "array[int]"
+    starts: "array[int]"  # of its tokens, in the whole text
 
     def tokens_between(self, start: int, end: int) -> slice:
         return slice(bisect_left(self.starts, start), bisect_left(self.starts, end))
@@ -41,16 +42,18 @@ def token_runs(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
         ours, theirs = window.tokens_between(*stretch), following.tokens_between(*stretch)
         starts = window.starts[ours]
         if starts and starts == following.starts[theirs] and window.ids[ours] == following.ids[theirs]:
-            yield window.ids[first : ours.start]
+            yield window.ids[first : ours.start].tolist()
             window, first = following, theirs.start
         elif (size := 2 * (window.end - window.start)) <= _WIDEST_WINDOW:
             window = _window(backend, text, window.start, size)
         else:
             raise RequestError(f"the text is too long without a break between words, at character {window.end}")
-    yield window.ids[first:]
+    yield window.ids[first:].tolist()
 
 
 def _window(backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> _Window:
     with working:
         (encoding,) = backend.encode_batch([text[start : start + size]], add_special_tokens=False)
-        return _Window(start, start + size, encoding.ids, [start + each for each, _ in encoding.offsets])
+        # Not as lists, nor by `offsets`: Python seldom gives back the memory of so many small objects.
+        starts = array("q", (start + span[0] for span in map(encoding.token_to_chars, range(len(encoding)))))
+        return _Window(start, start + size, array("q", encoding.ids), starts)

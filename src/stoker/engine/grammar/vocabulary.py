@@ -1,5 +1,7 @@
 """A tokenizer as llguidance wants it. It is given our own bytes for each token, so a grammar binds the text we show."""
 
+from copy import copy
+
 import llguidance
 
 from stoker.checkpoint.tokenizer import Tokenizer
@@ -21,7 +23,9 @@ class Vocabulary:
         self.tokens += [] if self.endings else [b"<eos>"]
         self.special_token_ids = sorted(self._special) + ([] if self.endings else [size])
         self.eos_token_id, self.bos_token_id = (self.endings or [size])[0], None
-        self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.endings or [size])
+        # The collector cannot see a cycle through llguidance, so that gets a copy which does not refer back to it.
+        wrapper = llguidance.TokenizerWrapper(copy(self))
+        self.trie = llguidance.LLTokenizer(wrapper, eos_token=self.endings or [size])
 
     def __call__(self, data: bytes) -> list[int]:
         """The tokens of text that a grammar forces: exactly those bytes, and as the model would write them."""

@@ -78,6 +78,8 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._crowd.leave(self)
         self._stop_waiting()
+        if self.timeout_keep_alive_task:  # after a reset, uvicorn leaves it to hold the last request until it fires
+            self.timeout_keep_alive_task.cancel()
         super().connection_lost(exc)
 
     def _seconds_unread(self) -> float:
