@@ -144,6 +144,13 @@ def test_ids_are_the_models_own_if_they_cannot_be_tiktokens_or_on_request(served
     close(vector(ids("a"), own_token_ids=True), vector("a"))
 
 
+def test_ids_without_the_models_special_tokens_are_not_taken_for_tiktokens(served):
+    ids = served.oracles["embedder"].tokenizer("a", add_special_tokens=False).input_ids
+    assert token_ids._text(token_ids._load_encoding(), ids)
+    with pytest.raises(openai.BadRequestError, match="own_token_ids"):
+        served.client.embeddings.create(model="embedder", input=ids)
+
+
 def test_rerank(served):
     body = {"model": "scorer", "query": "cat", "documents": [TEXTS[0], {"text": TEXTS[1]}, TEXTS[2]], "top_n": 2}
     results = served.http.post("/v1/rerank", json=body).json()["results"]

@@ -33,7 +33,8 @@ def read_token_ids(tokenizer: Tokenizer, inputs: list[Input], *, offline: bool) 
     if not offline and sum(map(len, lists)) <= _MOST_IDS and (encoding := _load_encoding()):
         texts = [_text(encoding, each) if isinstance(each, list) and each else each for each in inputs]
         read = [each for each in texts if each is not None]
-        own, tiktokens = all(marks), len(read) == len(inputs)
+        own = all(each or _is_verbatim(tokenizer, ids) for each, ids in zip(marks, lists, strict=False))
+        tiktokens = len(read) == len(inputs)
         if own and not tiktokens:
             return inputs
         if tiktokens and not own:
@@ -56,6 +57,13 @@ def _special_marks(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
         return []
     before, after = map(len, tokenizer.frame)
     return [1] * before + [0] * (len(ids) - before - after) + [1] * after
+
+
+def _is_verbatim(tokenizer: Tokenizer, ids: list[int]) -> bool:
+    """Whether they are its own with nothing added: bare, or with special tokens that their text spells."""
+    if not all(0 <= each < tokenizer.vocab_size for each in ids):
+        return False
+    return tokenizer.encode(tokenizer.backend.decode(ids, skip_special_tokens=False), add_special_tokens=False) == ids
 
 
 def _text(encoding: "Encoding", ids: list[int]) -> str | None:
