@@ -21,7 +21,7 @@ VOCAB = 3
 
 
 class Letters:
-    stop_ids, special_ids = frozenset(), MappingProxyType({})
+    stop_ids, suppressed_ids, special_ids = frozenset(), frozenset(), MappingProxyType({})
 
     def stream(self, prompt, skip_special_tokens, shown):
         return self

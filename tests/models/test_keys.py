@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 import transformers
 
 import stoker
@@ -55,6 +56,21 @@ def test_every_key_of_transformers_configs_is_in_a_list(tmp_path, model_type):
 )
 def test_keys_that_published_configs_add(tmp_path, config):
     assert ignored_keys(open_checkpoint(str(write_folder(tmp_path, config=config)))) == []
+
+
+def test_suppressed_tokens_are_not_drawn(tmp_path, caplog):
+    def theirs(**banned):
+        return model.generate(torch.tensor([[5, 6]]), do_sample=False, max_new_tokens=8, **banned)[0, 2:].tolist()
+
+    model = save_tiny(tmp_path)
+    first = theirs()[0]
+    banned = {"suppress_tokens": [first, 10**6], "bad_words_ids": [[theirs(suppress_tokens=[first])[0]]]}
+    configure(tmp_path, "generation_config.json", **banned)
+    with stoker.LLM(tmp_path, kv_cache_dtype="f32", threads=1) as llm:
+        assert list(llm.generate([5, 6], temperature=0, max_tokens=8).choices[0].token_ids) == theirs(**banned)
+    assert "does not apply" not in caplog.text
+    configure(tmp_path, "generation_config.json", bad_words_ids=[[1, 2]])
+    assert "may name only single tokens" in refusal(open_checkpoint, str(tmp_path))
 
 
 def test_unknown_keys_get_one_line(tmp_path, caplog):

@@ -29,6 +29,7 @@ _IS_VALID: dict[str, Callable[[float], bool]] = {
 _HARMLESS = re.compile(
     r"_.*|.*_version|.*_token_id|do_sample|output_.*|return_dict.*|use_cache|cache_.*|compile_config|disable_compile"
     r"|max_length|max_new_tokens"  # a reply's length is the request's to choose
+    r"|suppress_tokens|bad_words_ids"  # the tokenizer carries these, as it does the EOS
 )
 
 _OFF_AT_ONE = re.compile(

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from stoker.checkpoint import selection
 from stoker.checkpoint.checkpoint import Checkpoint, ignored_settings, sampling_defaults
 from stoker.checkpoint.files import File, model_error, read_json, read_optional_json
@@ -34,7 +36,9 @@ def open_folder(folder: Path, name: str, headers_only: bool = False) -> Checkpoi
         config=config,
         weights=_read_weights(folder, names, config, headers_only),
         generation=sampling_defaults(generation, generation_path),
-        load_tokenizer=partial(load_folder_tokenizer, folder, eos_ids),
+        load_tokenizer=partial(
+            load_folder_tokenizer, folder, eos_ids, _suppressed_ids(generation, eos_ids, generation_path)
+        ),
         text_tokens=declared_length(folder),
         ignored_keys=ignored_settings(generation),
     )
@@ -76,3 +80,12 @@ def _eos_ids(settings: dict[str, Any], path: Path) -> list[int]:
     if not all(type(token_id) is int for token_id in ids):
         raise model_error(path, f"eos_token_id must be an integer or a list of them, not {value!r}")
     return list(ids)
+
+
+def _suppressed_ids(generation: dict[str, Any], eos_ids: list[int], path: Path) -> list[int]:
+    try:
+        tokens = msgspec.convert(generation.get("suppress_tokens") or [], list[int])
+        words = msgspec.convert(generation.get("bad_words_ids") or [], list[tuple[int]])
+    except msgspec.ValidationError:
+        raise model_error(path, "suppress_tokens and bad_words_ids may name only single tokens, by their ids") from None
+    return tokens + [token for (token,) in words if token not in eos_ids]  # as transformers does

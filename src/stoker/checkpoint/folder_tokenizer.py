@@ -134,7 +134,7 @@ _BYTE_LEVEL_CLASSES: dict[str, _Rebuild] = {
 _SENTENCEPIECE_CLASSES: dict[str, _Rebuild] = {"GemmaTokenizer": _gemma, "LlamaTokenizer": _llama}
 
 
-def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenizer:
+def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = (), suppressed_ids: Iterable[int] = ()) -> Tokenizer:
     path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
     config, model_config = read_optional_json(config_path), read_optional_json(folder / "config.json")
     special_tokens = _special_tokens(folder / "special_tokens_map.json") | _special_tokens(config_path)
@@ -154,7 +154,12 @@ def load_folder_tokenizer(folder: Path, eos_ids: Iterable[int] = ()) -> Tokenize
     template, tool_template = read_chat_templates(folder)
     with library_errors(path):
         return Tokenizer(
-            backend, eos_ids=eos_ids, chat_template=template, tool_template=tool_template, special_tokens=special_tokens
+            backend,
+            eos_ids=eos_ids,
+            chat_template=template,
+            tool_template=tool_template,
+            special_tokens=special_tokens,
+            suppressed_ids=suppressed_ids,
         )
 
 

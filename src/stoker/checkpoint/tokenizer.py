@@ -124,7 +124,7 @@ def _word_bytes(piece: str) -> bytes:
 
 
 class Tokenizer:
-    """Safe to share between threads. `unused_ids` only pad the vocabulary, and have no text."""
+    """Safe to share between threads. `unused_ids` only pad the vocabulary. `suppressed_ids` are not to be drawn."""
 
     def __init__(
         self,
@@ -135,13 +135,14 @@ class Tokenizer:
         tool_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
         unused_ids: Iterable[int] = (),
+        suppressed_ids: Iterable[int] = (),
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
         if isinstance(model := backend.model, tokenizers.models.BPE):
             # Each thread keeps a cache of words for each tokenizer, even once that is gone. It saves 0.5 µs a token.
             model._resize_cache(0)
-        self.backend = backend
+        self.backend, self.suppressed_ids = backend, frozenset(suppressed_ids)
         self._spelling = spelling_of(backend)
         added = backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: token_id for token_id, token in added.items()}

@@ -26,6 +26,7 @@ log = logging.getLogger("stoker")
 _LOOK_SECONDS = 1.0
 _DISK_SECONDS = 0.005
 _LONGEST_STEP_SECONDS = 900  # a step may compile kernels, or read a mixture from disk
+_SUPPRESSED = -1e4  # finite, so that a grammar can still force such a token
 _Message = Task | str | CacheLimit | threading.Event | None  # work, abort, limit, flush, end
 
 
@@ -47,6 +48,7 @@ class Engine:
         self.uses_marks = core.scheduler.cache.budget.snapshots > 0
         self.checker = Checker(limits, tokenizer)
         self._tokenizer, self.defaults = tokenizer, defaults
+        self._bias = {token: _SUPPRESSED for token in tokenizer.suppressed_ids if 0 <= token < limits.vocab_size}
         self._seeds = None if seed is None else random.Random(seed)
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._core: Core | None = core
@@ -84,6 +86,7 @@ class Engine:
         """`sink` is called on the engine's thread, and must not block."""
         rules = self.checker(request)
         task = Task(request, sink, self.defaults, self._tokenizer, self.max_model_len, rules)
+        task.bias = self._bias | task.bias
         with self._lock:
             if self._ended:
                 raise EngineError(self._ended)

@@ -41,6 +41,12 @@ def test_every_stop_token(folder, caplog):
     assert "only stoker will end a reply at [7, 8]" in caplog.text
 
 
+def test_suppressed_tokens(folder):
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7], "bad_words_ids": [[9]]}))
+    file = open_checkpoint(str(twice(folder)))
+    assert (file.load_tokenizer().suppressed_ids, file.ignored_keys) == ({7, 9}, ())
+
+
 def with_dense(folder):
     declare(folder, {"pooling_mode": "mean"}, "Dense")
     (folder / "2_Dense").mkdir()

@@ -27,7 +27,7 @@ _HONOURED = """
     tokenizer.ggml.eos_token_id tokenizer.ggml.eot_token_id tokenizer.ggml.eom_token_id
     tokenizer.ggml.unknown_token_id tokenizer.ggml.padding_token_id tokenizer.ggml.mask_token_id
     tokenizer.ggml.fim_pad_token_id tokenizer.ggml.fim_rep_token_id tokenizer.ggml.fim_sep_token_id
-    tokenizer.ggml.metaspace.prepend_scheme tokenizer.ggml.eos_token_ids
+    tokenizer.ggml.metaspace.prepend_scheme tokenizer.ggml.eos_token_ids tokenizer.ggml.suppress_tokens
     tokenizer.ggml.remove_extra_whitespaces tokenizer.ggml.precompiled_charsmap
 """
 _DESCRIPTIONS = """
@@ -86,7 +86,6 @@ _ROTATION = "prism.hadamard."  # whichever of these keys a file has, its weights
 # Suggestions that stoker does not follow. The model is whole without them, so they are reported and not refused.
 _ADVICE = """
     general.sampling.sequence general.sampling.xtc_* general.sampling.mirostat* general.sampling.penalty_last_n
-    tokenizer.ggml.suppress_tokens
 """
 
 

@@ -160,19 +160,21 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
         )
         if encodes:
             backend.post_processor = encoder_frame(metadata, ids)
+        stops = _listed(metadata, "tokenizer.ggml.eos_token_ids")  # which only Ollama writes
+        stops += [ids[role] for role in _STOP_ROLES if role in ids]
         return Tokenizer(
             backend,
-            eos_ids=[*extras.stop_ids, *_listed_stops(metadata), *(ids[role] for role in _STOP_ROLES if role in ids)],
+            eos_ids=[*extras.stop_ids, *stops],
             chat_template=template,
             tool_template=metadata.get("tokenizer.chat_template.tool_use", str),
             special_tokens={name: tokens[ids[role]] for name, role in ROLES.items() if role in ids},
+            suppressed_ids=_listed(metadata, "tokenizer.ggml.suppress_tokens"),
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
 
 
-def _listed_stops(metadata: Metadata) -> list[int]:
-    """Only Ollama writes this key."""
-    listed = metadata.get(key := "tokenizer.ggml.eos_token_ids", Array)
+def _listed(metadata: Metadata, key: str) -> list[int]:
+    listed = metadata.get(key, Array)
     return metadata.numbers(key, listed.count).astype(int).tolist() if listed else []
 
 

@@ -62,6 +62,8 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> Keys:
         merges = [" ".join(merge) for merge in model["merges"]]
         keys = {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer.backend, model), "merges": merges}
     keys |= {"tokens": keys.get("tokens", tokens), "token_type": np.array(types, np.int32)}
+    if suppressed := sorted(token for token in tokenizer.suppressed_ids if 0 <= token < size):
+        keys["suppress_tokens"] = np.array(suppressed, np.int32)
     roles = _role_ids(tokenizer, model)
     keys |= {f"{role}_token_id": token for role, token in roles.items() if token < size}
     plain, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
