@@ -9,6 +9,7 @@ import torch
 
 import stoker
 from stoker.checkpoint.open import open_checkpoint
+from stoker.errors import ConfigError
 from tests.checkpoint.builders import floats, refusal
 from tests.decisions.kev import head_file
 from tests.encoders import declare
@@ -45,6 +46,13 @@ def test_suppressed_tokens(folder):
     (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7], "bad_words_ids": [[9]]}))
     file = open_checkpoint(str(twice(folder)))
     assert (file.load_tokenizer().suppressed_ids, file.ignored_keys) == ({7, 9}, ())
+
+
+def test_another_models_projector_is_not_inherited(folder):
+    (folder / "mmproj-new.gguf").write_text("of an earlier model")
+    with pytest.raises(ConfigError, match="would be taken for this model's projector"):
+        convert(folder, "q8_0", folder / "new.gguf")
+    assert not (folder / "new.gguf").exists()
 
 
 def with_dense(folder):

@@ -146,7 +146,7 @@ def _projector(checkpoint: Checkpoint, output: Path, calibration: Path | None) -
     if projector:
         _check_output(output, checkpoint, calibration)
     elif os.path.exists(output):
-        log.warning("%s is not this model's projector, but will be taken for it unless it is removed.", output)
+        raise ConfigError(f"{output} would be taken for this model's projector; remove it, or choose another output")
     return projector
 
 
