@@ -20,4 +20,4 @@ ctypes.CDLL(None).malloc_stats()
 def test_new_threads_add_no_heaps():
     environment = {"OPENBLAS_NUM_THREADS": "1"}  # or its threads would have made theirs already
     report = subprocess.run([sys.executable, "-c", THREADS], capture_output=True, check=True, env=environment).stderr
-    assert report.count(b"Arena ") == 2
+    assert report.count(b"Arena ") == 1

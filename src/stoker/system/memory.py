@@ -37,9 +37,9 @@ def return_free_heap() -> None:
 
 
 def share_heaps() -> None:
-    """glibc gives threads heaps of their own, up to eight a core, and each keeps up to 64 MiB that no trim returns."""
+    """glibc gives threads heaps of their own, up to eight a core, and a trim leaves up to 64 MiB in each of them."""
     with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class Arena:
