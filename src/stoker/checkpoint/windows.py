@@ -4,7 +4,7 @@ import threading
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -55,5 +55,6 @@ def _window(backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> 
     with working:
         (encoding,) = backend.encode_batch([text[start : start + size]], add_special_tokens=False)
         # Not as lists, nor by `offsets`: Python seldom gives back the memory of so many small objects.
-        starts = array("q", (start + span[0] for span in map(encoding.token_to_chars, range(len(encoding)))))
+        spans: Iterator[Any] = map(encoding.token_to_chars, range(len(encoding)))  # None is for special tokens
+        starts = array("q", (start + each for each, _ in spans))
         return _Window(start, start + size, array("q", encoding.ids), starts)
