@@ -144,7 +144,7 @@ class Eager(Speculator):
         super().__init__(drafters, most)
         self.rng = rng
 
-    def draft(self, choices, room):
+    def draft(self, choices, room, timed):
         plans = {drafter: {} for drafter in self._drafters}
         for drafter, counts in plans.items():
             left = room

@@ -130,12 +130,28 @@ def repetitive(model):
 
 @pytest.mark.parametrize(
     ("draft", "backend"),
-    [("ngram", "native"), ("dense", "native"), pytest.param("hybrid", "torch", marks=pytest.mark.slow)],
+    [
+        (None, "native"),
+        ("ngram", "native"),
+        ("dense", "native"),
+        pytest.param("hybrid", "torch", marks=pytest.mark.slow),
+    ],
 )
 def test_the_setting(folders, draft, backend):
     settings = {"model": folders["hybrid"], "threads": 1, "backend": backend, "kv_cache_memory": 64 << 20}
     tokens, drafted = repetitive(load_model(Config(draft=folders.get(draft, draft), **settings)))
-    assert drafted and (tokens, 0) == repetitive(load_model(Config(**settings)))
+    assert drafted and (tokens, 0) == repetitive(load_model(Config(draft="none", **settings)))
+
+
+def test_it_is_off_by_default_where_rounding_could_change_a_reply(folders):
+    assert not repetitive(load_model(Config(model=folders["dense"], threads=1, backend="torch")))[1]
+
+
+@pytest.mark.parametrize("settings", [{"max_num_batched_tokens": 1}, {"max_num_seqs": 1, "prefix_cache": False}, {}])
+def test_by_default_it_needs_no_room_of_its_own(folders, settings):
+    room = open_runner(folders["hybrid"])[1].layout.peak_bytes(112, 512)
+    settings = {"model": folders["hybrid"], "threads": 1, "kv_cache_memory": room, "max_model_len": 112} | settings
+    assert len({tuple(repetitive(load_model(Config(draft=each, **settings)))[0]) for each in (None, "none")}) == 1
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -147,7 +163,7 @@ def test_in_a_child_process(folders, ranks, monkeypatch):
         model = load_model(config)
     assert model.engine.extras.plan.placement.ranks == ranks
     tokens, drafted = repetitive(model)
-    assert drafted and tokens == repetitive(load_model(Config(**settings)))[0]
+    assert drafted and tokens == repetitive(load_model(Config(draft="none", **settings)))[0]
 
 
 def test_the_benchmarks(folders):
@@ -165,7 +181,7 @@ def test_the_benchmarks(folders):
 
 
 def test_a_draft_that_is_no_model_is_refused(folders, tmp_path):
-    with pytest.raises(ModelError, match="--draft takes `ngram` or a model"):
+    with pytest.raises(ModelError, match="--draft takes `none`, `ngram` or a model"):
         stoker.LLM(folders["dense"], draft=str(tmp_path))
 
 

@@ -160,7 +160,7 @@ class _Builder:
     ) -> None:
         self._config, self._placement, self._handlers = config, placement, handlers
         self._processed = config.logprobs_mode == "processed_logprobs"
-        self._guesses = config.draft_tokens if config.draft else 0
+        self._guesses = config.guesses(native=placement.native)
         self._pool, self._isa = compute_pool(config.threads), _native.instruction_sets()[0]
         stages = [Stage("cpu", "native", range(0))] * placement.embed_on_host + list(placement.stages)
         parts = split(program, [stage.layers for stage in placement.stages], placement.embed_on_host)

@@ -162,7 +162,7 @@ class ServerConfig(ClusterConfig, ServedConfig):
     def for_model(self, name: str, source: str, **own: Any) -> ServedConfig:
         """The settings that are for all models, then those of its table in the file, and then `own`."""
         shared = {each.name: getattr(self, each.name) for each in fields(ServedConfig) if each.name not in FIRST_MODELS}
-        shared |= {"model": source, "served_model_name": name, "draft": "ngram" if self.draft == "ngram" else None}
+        shared |= {"model": source, "served_model_name": name, "draft": None if self.draft_model else self.draft}
         table = table_of(self.models, name)
         if not table or (name != source and "model" in table):  # NAME=PATH outranks the file
             table = {**table_of(self.models, source), **{key: table[key] for key in table if key != "model"}}
@@ -170,7 +170,7 @@ class ServerConfig(ClusterConfig, ServedConfig):
 
     def _check_library(self) -> None:
         for name in (*FIRST_MODELS, "served_model_name", "extra_model"):
-            if getattr(self, name) and (name, self.draft) != ("draft", "ngram"):
+            if getattr(self, name) and (name != "draft" or self.draft_model):
                 raise ConfigError(f"{name} needs a model: name one, or give each its settings under [models.NAME]")
         if self.uses_ray or self.tensor_parallel_size > 1:
             raise ConfigError("replicas and tensor parallelism need a model: name one")

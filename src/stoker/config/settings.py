@@ -19,6 +19,7 @@ MODEL = About(
 SAMPLING = {"top_k": int, "max_tokens": int} | dict.fromkeys(
     ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"), float
 )
+_DRAFT_METHODS = ("none", "ngram")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,7 +224,11 @@ class Config:
         ),
     ] = None
     draft: Annotated[
-        str | None, About("Speculate with this smaller model, or with `ngram` lookup.", Group.SAMPLING)
+        str | None,
+        About(
+            "Speculate with a smaller model, with `ngram` lookup, or `none`. Default: ngram on the native back end.",
+            Group.SAMPLING,
+        ),
     ] = None
     draft_tokens: Annotated[int, About("The most tokens guessed at once.", Group.SAMPLING, least=1, most=32)] = 8
     decisions: Annotated[
@@ -353,6 +358,19 @@ class Config:
                 kind = "a whole number" if SAMPLING[name] is int else "a number"
                 raise ConfigError(f"sampling: {name} must be {kind}, not {text!r}")
         return defaults
+
+    @property
+    def draft_model(self) -> str | None:
+        """`draft`, where it names a model and not a method."""
+        return None if self.draft in _DRAFT_METHODS else self.draft
+
+    @property
+    def asks_for_drafts(self) -> bool:
+        return self.draft not in (None, "none")
+
+    def guesses(self, *, native: bool) -> int:
+        """The most for a sequence in a step. Unless asked for, there are some only where no result can change."""
+        return self.draft_tokens if self.asks_for_drafts or (native and self.draft is None) else 0
 
     @property
     def adapters(self) -> dict[str, str]:

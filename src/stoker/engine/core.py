@@ -135,11 +135,11 @@ class Core:
         if not scheduled:
             return
         started, speculator, drafts = self._clock(), self.speculator, {}
-        # Beside a prefill, a step has no time to spare.
         decoding = [choice for choice, _ in scheduled if choice.decoding] if speculator else []
-        speculating = speculator and len(decoding) == len(scheduled)
-        if speculator and speculating:
-            drafts = speculator.draft(decoding, min(scheduler.chunk // 2, scheduler.max_tokens - len(decoding)))
+        timed = len(decoding) == len(scheduled)
+        if speculator and decoding:
+            room = min(scheduler.chunk // 2, scheduler.max_tokens - sum(count for _, count in scheduled))
+            drafts = speculator.draft(decoding, room, timed)
         step = Step(scheduler.cache, self.runner.vocab_size, scheduler.causal)
         for choice, count in scheduled:
             step.ask(step.add(choice, count))
@@ -156,7 +156,7 @@ class Core:
             self._abandon(step)
             self._recover(step, readings)
         else:
-            if speculator and speculating:
+            if speculator and timed:
                 speculator.record(decoding, step.guesses, now - began)
             self._advance(step)
             self._deliver(step, readings, now)

@@ -63,7 +63,7 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
             runner, placement = load_ranks(config, program, placement, progress)
         else:
             runner = build_runner(config, program, placement, progress)
-        speculator = _speculator(bundle, plan.draft, progress)
+        speculator = _speculator(bundle, plan, progress)
         store, disk = open_store(bundle, plan, runner.layout)
         tokenizer = loading_tokenizer.result()
     limits = _limits(bundle, placement, runner)
@@ -135,10 +135,12 @@ def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
     return limits
 
 
-def _speculator(bundle: Bundle, placement: Placement | None, progress: Progress) -> Speculator | None:
-    config, draft = bundle.config, bundle.draft
+def _speculator(bundle: Bundle, plan: Plan, progress: Progress) -> Speculator | None:
+    config, draft, placement = bundle.config, bundle.draft, plan.draft
+    if not config.guesses(native=plan.placement.native) or not bundle.sized.head:
+        return None
     if not draft or not placement:
-        return Speculator([Lookup()], config.draft_tokens) if config.draft and bundle.sized.head else None
+        return Speculator([Lookup()], config.draft_tokens)
     runner, memory = build_runner(draft.config, draft.program, placement, progress), placement.memory
     cache, context = Cache(runner.layout, runner, CacheBudget.of(memory)), min(memory.context, draft.program.context)
     model = DraftModel(runner, cache, context, min(_DRAFT_STEP_TOKENS, placement.step_tokens))

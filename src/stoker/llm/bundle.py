@@ -114,7 +114,7 @@ def open_bundle(config: Config, pins: Pins | None = None, *, headers_only: bool 
     with pinned(pins := {} if pins is None else pins):
         reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
         bundle = _open(config, headers_only=headers_only, quiet=quiet)
-        draft = _open_draft(config, headers_only, quiet) if config.draft not in (None, "ngram") else None
+        draft = _open_draft(config, headers_only, quiet) if config.draft_model else None
     reward = replace(reward, pins=pins) if reward else None
     return replace(bundle, pins=pins, template=template, draft=draft, reward=reward)
 
@@ -153,7 +153,7 @@ def _open_draft(config: Config, headers_only: bool, quiet: bool) -> Bundle:
         draft = _open(own, headers_only=headers_only, quiet=quiet, may_adapt=False)
         require_head(draft.checkpoint, draft.sized)
     except ModelError as error:
-        raise ModelError(f"--draft takes `ngram` or a model: {error}") from None
+        raise ModelError(f"--draft takes `none`, `ngram` or a model: {error}") from None
     return draft
 
 

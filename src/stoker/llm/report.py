@@ -21,7 +21,7 @@ def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, disk:
         yield "Disk", disk
     if checkpoint.has_tower:
         yield "Images", tower if isinstance(tower, str) else tower.describe()
-    if config.draft and bundle.sized.head:
+    if config.guesses(native=plan.placement.native) and bundle.sized.head:
         yield "Draft", _describe_draft(bundle, plan.placement.memory.context)
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
         yield "Defaults", defaults + ", from the model" * (not config.sampling)

@@ -150,7 +150,7 @@ class _Worker:
 
 def _open_shared(config: Config, quiet: bool = False) -> Bundle:
     """A draft model and a reward model are rank 0's alone."""
-    return open_bundle(replace(config, draft=None, reward_model=None), quiet=quiet)
+    return open_bundle(replace(config, draft="none", reward_model=None), quiet=quiet)
 
 
 def run_workers(config: Config) -> None:

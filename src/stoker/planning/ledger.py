@@ -59,7 +59,7 @@ class MemoryLedger:
             # Long sequences need few windowed pages and short ones need them all, so they get a part.
             part = pages // 4 if reach.window and not all(each.window for each in layout.reaches) else pages
             slots.append(max(layout.peak_pages(reach, demand.context, demand.step_tokens), part) + 1)
-        guesses = self.config.draft_tokens if self.config.draft else 0  # each holds a state for one step
+        guesses = self.config.guesses(native=False)  # each holds a state for one step
         return (*slots, demand.sequences + demand.snapshots + guesses + 1) if layout.state_bytes else tuple(slots)
 
     def cache_bytes(self, demand: Demand, model: Footprint | None = None) -> int:
@@ -106,7 +106,7 @@ class MemoryLedger:
 
     def prefill_reserve(self, demand: Demand, gpu: Gpu) -> int:
         """The activations that only steps with prompts in them need, where experts are in tiers."""
-        rows = demand.sequences * (1 + (self.config.draft_tokens if self.config.draft else 0))
+        rows = demand.sequences * (1 + self.config.guesses(native=False))
         decoding = replace(demand, step_tokens=min(rows, demand.step_tokens))
         most, least = (self._stage(each, gpu, "torch", self.model.layers)["activations"] for each in (demand, decoding))
         return most - least

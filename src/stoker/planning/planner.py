@@ -45,7 +45,7 @@ def warnings_of(config: Config, plan: Plan) -> list[str]:
 def _settings(model: ModelOutline, allowance: Allowance) -> Config:
     model = suited(model) if allowance.several else model
     config, program = model.config, model.program
-    if config.draft and not program.head:
+    if config.asks_for_drafts and not program.head:
         raise ConfigError(f"{config.model} does not generate text, so it has no use for --draft")
     return replace(
         config,

@@ -29,7 +29,7 @@ def identity(config: Config, program: Program, placement: Placement) -> dict[str
     return {
         "stoker's version": stoker.__version__,
         **{name: str(getattr(config, name)) for name in _SHARED_SETTINGS},
-        "draft": "on" if config.draft else "off",
+        "draft": "on" if config.asks_for_drafts else "off",
         "dtype": placement.dtype,
         "the kind of device": placement.stages[0].device.partition(":")[0],
         "the fingerprint of the model and its adapters": _fingerprint(program),

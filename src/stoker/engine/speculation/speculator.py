@@ -24,10 +24,13 @@ class Speculator:
         self._costs: dict[int, StepCosts] = {}
         self._rest = 0
 
-    def draft(self, choices: list[ChoiceState], room: int) -> dict[ChoiceState, list[int]]:
-        """Guesses for a step in which all `choices` decode, no more than `room` in all."""
+    def draft(self, choices: list[ChoiceState], room: int, timed: bool) -> dict[ChoiceState, list[int]]:
+        """Guesses for those that decode in a step, no more than `room` in all.
+
+        A step with prefill is not `timed`. It is longer, and a guess no dearer, so what pays elsewhere pays there.
+        """
         costs = self._costs.get(len(choices))
-        if self._rest or not costs or costs.stale or room < 1:
+        if self._rest or not costs or (timed and costs.stale) or room < 1:
             self._rest = max(0, self._rest - 1)
             return {}
         began = self._clock()
@@ -39,7 +42,7 @@ class Speculator:
         return {}
 
     def record(self, choices: list[ChoiceState], guesses: int, seconds: float) -> None:
-        """Takes the time of each step that `draft` was asked about."""
+        """Takes the time of each step that `draft` was told would be timed."""
         if seconds <= 0:
             return
         count = len(choices)

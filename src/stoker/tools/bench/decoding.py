@@ -124,7 +124,7 @@ class Speedup:
 
 def measure_speculation(config: Config, tokens: int, rounds: int) -> list[Speedup]:
     config = small_cache(config)
-    plain = load_model(replace(config, draft=None))
+    plain = load_model(replace(config, draft="none"))
     with closing(plain.engine):
         drafting = load_model(replace(config, draft=config.draft or "ngram"))
         with closing(drafting.engine):
@@ -145,7 +145,7 @@ def _measure(task: str, plain: Model, drafting: Model, tokens: int, rounds: int)
 
 
 def measure_structured(config: Config, tokens: int, rounds: int) -> Comparison:
-    model = load_model(small_cache(config))
+    model = load_model(replace(small_cache(config), draft=config.draft or "none"))
     params = SamplingParams(max_tokens=tokens, temperature=0.8, ignore_eos=True)
     with closing(model.engine):
         pairs = by_turns(

@@ -54,7 +54,7 @@ def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress
             f"this needs a context of {grid.longest} tokens, and {config.model} has {context}; lower --depth"
         )
     config = replace(config, max_model_len=grid.longest, max_num_seqs=max(config.sequences, *grid.batches))
-    loaded = load_model(config, progress=True)
+    loaded = load_model(replace(config, draft=config.draft or "none"), progress=True)
     with closing(loaded.engine) as engine:
         runner = engine.runner if isinstance(engine, Engine) else None
         native = runner if isinstance(runner, NativeRunner) else None
