@@ -190,7 +190,7 @@ def test_a_raw_prompt_has_no_template(bot):
         ("chat", {"options": {"mirostat": 2}}, 400, "mirostat is not supported"),
         ("chat", {"options": {"repeat_last_n": "all"}}, 400, "options.repeat_last_n must be"),
         ("generate", {"prompt": "x" * 3000}, 400, "prompt is too long"),
-        ("generate", {"suffix": "x"}, 400, "suffix is not supported"),
+        ("generate", {"suffix": "x"}, 400, "cannot fill in the middle"),
         ("generate", {"template": "{{ .Prompt }}"}, 400, "template is not supported"),
         ("generate", {"raw": True, "system": "x"}, 400, "system cannot be used"),
         ("generate", {"context": [10**9]}, 400, "outside the vocabulary"),

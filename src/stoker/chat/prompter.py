@@ -1,13 +1,14 @@
 """The ways from text and conversations to one model's requests."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from stoker.chat.conversation import Conversation
 from stoker.chat.defaults import with_defaults, with_opening
 from stoker.chat.images.markers import READS_ONLY_TEXT, without_images
 from stoker.chat.images.vision import PromptImages, Vision
+from stoker.chat.infill import Gap, Infiller, markers_of
 from stoker.chat.marks import find_marks
 from stoker.chat.reply_plan import plan_reply
 from stoker.chat.request import ChatRequest
@@ -77,6 +78,18 @@ class Prompter:
             return ChatRequest("", prompt, params, self.adapter)
         tokens = self.text_prompt(prompt, add_special_tokens=add_special_tokens)
         return ChatRequest("", tokens, params, self.adapter, source=prompt)
+
+    def infill_request(self, gap: Gap, params: SamplingParams, *, add_special_tokens: bool = True) -> ChatRequest:
+        """To write what belongs in the gap. Raises RequestError."""
+        if not (markers := markers_of(self.tokenizer)):
+            cause = "it has no tokens for that. Use a code model, such as Qwen2.5-Coder"
+            raise RequestError(f"{self.name} cannot fill in the middle: {cause}", "suffix", "unsupported_parameter")
+        self.refuse_huge("".join((gap.prefix, gap.suffix, gap.begun, *(name + text for name, text in gap.files))))
+        infiller, params = Infiller(self.tokenizer, markers), with_defaults(params, self.preset, self.tokenizer)
+        tokens, marks = infiller.prompt(gap, add_special_tokens=add_special_tokens)
+        if not params.ignore_eos:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, *infiller.stop_ids])
+        return ChatRequest("", tokens, params, self.adapter, marks, source=gap.prefix + gap.begun)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text, with a placeholder for each token of its images."""

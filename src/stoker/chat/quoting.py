@@ -36,6 +36,9 @@ class Quoter:
         except RecursionError:
             raise RequestError("the tools or messages are nested too deeply", "messages") from None
 
+    def text(self, text: str) -> str:
+        return self._any.sub(_break, text)
+
     def restore(self, prompt: str) -> str:
         """A template that writes JSON in ASCII spells the breaks out."""
         return prompt.replace(json.dumps(TOKEN_BREAK).strip('"'), TOKEN_BREAK)
@@ -56,7 +59,7 @@ class Quoter:
 
     def _data(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._any.sub(_break, value)
+            return self.text(value)
         if isinstance(value, Mapping):
             return {self._data(key): self._data(each) for key, each in value.items()}
         return [self._data(each) for each in value] if isinstance(value, list | tuple) else value

@@ -14,7 +14,7 @@ from stoker.checkpoint.weight import Floats
 from stoker.engine.request import Prefilled, Probe, Request
 from stoker.errors import RequestError
 from stoker.llm.model import Model
-from stoker.llm.texts import Fitter, Input, ReadingJob, Text, read_inputs, reading_request
+from stoker.llm.texts import Fitter, Input, Pair, ReadingJob, Text, read_inputs, reading_request
 from stoker.models.heads import Classifier
 
 
@@ -58,12 +58,21 @@ class ClassifyingJob(ReadingJob):
         return results
 
 
-class RerankingJob(ClassifyingJob):
+class PairScoringJob(ClassifyingJob):
+    def __init__(self, model: Model, pairs: Sequence[Pair], *, truncate: bool, name: str) -> None:
+        if (count := len(classifier_of(model).labels)) > 2:
+            raise RequestError(f"{model.name} has {count} labels, and reranking needs one or two", "model")
+        super().__init__(model, pairs, truncate=truncate, name=name)
+
+    def relevances(self) -> list[Relevance]:
+        odds = np.array([_log_odds(each) for each in self.logits()], np.float64)
+        return list(map(Relevance, range(len(odds)), _sigmoid(odds).tolist(), odds.tolist()))
+
+
+class RerankingJob(PairScoringJob):
     def __init__(
         self, model: Model, query: str, documents: Sequence[str], *, top_n: int | None = None, truncate: bool = False
     ) -> None:
-        if (count := len(classifier_of(model).labels)) > 2:
-            raise RequestError(f"{model.name} has {count} labels, and reranking needs one or two", "model")
         if not isinstance(query, str):
             raise RequestError("query must be a string", "query")
         if not isinstance(documents, list | tuple) or not all(isinstance(each, str) for each in documents):
@@ -75,9 +84,7 @@ class RerankingJob(ClassifyingJob):
 
     def ranking(self) -> list[Relevance]:
         """Best first. Of equals, the earlier is first."""
-        odds = np.array([_log_odds(each) for each in self.logits()], np.float64)
-        scores, order = _sigmoid(odds), np.argsort(-odds, stable=True)[: self._top_n]
-        return [Relevance(int(index), float(scores[index]), float(odds[index])) for index in order]
+        return sorted(self.relevances(), key=lambda each: -each.logit)[: self._top_n]
 
 
 def read_scored(given: Any, name: str) -> tuple[Sequence[Input | Conversation], bool]:

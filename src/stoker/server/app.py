@@ -12,6 +12,7 @@ from stoker.server.pool import Pool
 from stoker.server.protocol import Protocol
 from stoker.server.protocols import probes, tokens
 from stoker.server.protocols.anthropic.protocol import PROTOCOL as ANTHROPIC
+from stoker.server.protocols.llama_cpp.protocol import PROTOCOL as LLAMA_CPP
 from stoker.server.protocols.ollama import protocol
 from stoker.server.protocols.openai.protocol import openai_protocol
 from stoker.server.protocols.operations import operations_protocol
@@ -27,6 +28,7 @@ def protocols(config: ServerConfig) -> list[Protocol]:
         responses_protocol(config),
         ANTHROPIC,
         protocol.PROTOCOL,
+        LLAMA_CPP,
         tokens.PROTOCOL,
         systemone_protocol(config),
     ]

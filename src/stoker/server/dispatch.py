@@ -147,18 +147,29 @@ class ModelDispatcher(Dispatcher):
             raise HttpError(429, f"{name} has {most} requests in hand (--max-requests); try again", code="queue_full")
         with closing(Client(request.receive, send)) as client, ExitStack() as holding:
             ready = holding.enter_context(self._pool.using(entry))
-            if not ready.done():
-                # Nothing is sent meanwhile: only the model can tell whether the status is to be 200 or 400.
-                began = time.monotonic()
-                await client.wait_for(ready)
-                record.load_seconds = time.monotonic() - began
-            # Even a short body may hold a grammar to compile or an image to download.
-            async with self._readers[entry.name, route.path]:
-                model, body = for_tenant(ready.result().named(name), body | {"model": name})
-                result = await asyncio.to_thread(route.handle, model, body)
+            try:
+                if not ready.done():
+                    began = time.monotonic()
+                    if route.prelude and route.prelude.is_wanted(body):
+                        await client.wait_with_heartbeats(ready, route.prelude(name), protocol.stream_type)
+                    await client.wait_for(ready)
+                    record.load_seconds = time.monotonic() - began
+                # Even a short body may hold a grammar to compile or an image to download.
+                async with self._readers[entry.name, route.path]:
+                    model, body = for_tenant(ready.result().named(name), body | {"model": name})
+                    result = await asyncio.to_thread(route.handle, model, body)
+            except StokerError as error:
+                if not client.prelude:
+                    raise
+                await client.end(client.prelude.failure(problem := problem_of(error)))
+                record.status = problem.status
+                return None
             if not isinstance(result, Exchange):
-                return JsonResponse(result)
-            result.load_seconds = record.load_seconds
+                if not client.prelude:
+                    return JsonResponse(result)
+                await client.end(client.prelude.whole(result))
+                return None
+            result.load_seconds, result.prelude = record.load_seconds, client.prelude
             try:
                 if not result.streamed:
                     return await client.answer(result)

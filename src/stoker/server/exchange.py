@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from stoker.llm.job import Job
 from stoker.server.http.bodies import Json
+from stoker.server.prelude import Prelude
 
 
 @dataclass
@@ -12,6 +13,7 @@ class Exchange(ABC):
     job: Job
     streamed: bool
     load_seconds: float = field(default=0.0, init=False)  # how long the request waited for its model
+    prelude: Prelude | None = field(default=None, init=False)  # if one opened the stream meanwhile
     earlier_jobs: list[Job] = field(default_factory=list, init=False)
 
     @property
@@ -26,7 +28,7 @@ class Exchange(ABC):
         """The whole answer, once the job has ended."""
 
     def first_frames(self) -> bytes:
-        """What opens the stream, before the job has any event."""
+        """What opens the stream, or follows its prelude, before the job has any event."""
         return b""
 
     @abstractmethod

@@ -13,6 +13,7 @@ from stoker.server.http.errors import Problem, openai_error
 from stoker.server.http.framing import SSE
 from stoker.server.library import Library
 from stoker.server.pool import Pool
+from stoker.server.prelude import Prelude
 
 # "public" needs no key. "control" changes the server's state, and is closed to pages on other origins.
 # So is "admin", which also needs the fleet's admin key, and "manage", which needs a key or a client on this machine.
@@ -62,6 +63,7 @@ class ModelRoute:
     handle: Callable[[Model, Json], Exchange | Json]
     divert: Callable[[Json], Route | None] = lambda body: None
     model_name: Callable[[Json], str | None] | None = None  # in place of its protocol's
+    prelude: type[Prelude] | None = None  # if it can stream
     method: ClassVar[str] = "POST"
     access: ClassVar[Access] = "key"
 

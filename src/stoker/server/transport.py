@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from stoker.errors import RequestError
 from stoker.server.exchange import Exchange, StagedExchange
 from stoker.server.http.errors import HttpError, problem_of
+from stoker.server.prelude import Prelude
 from stoker.server.protocol import Protocol
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ class Client:
     def __init__(self, receive: Receive, send: Send) -> None:
         self._send = send
         self._gone = asyncio.create_task(_disconnection(receive))
+        self.prelude: Prelude | None = None  # once that has opened the stream
 
     def close(self) -> None:
         self._gone.cancel()
@@ -104,6 +106,27 @@ class Client:
             raise ClientDisconnect
         finally:
             task.cancel()
+
+    async def wait_with_heartbeats(self, ready: asyncio.Future[T], prelude: Prelude, media_type: str) -> None:
+        """The stream opens only with the first heartbeat, so that after a short wait a refusal has its own status."""
+        while not ready.done():
+            await asyncio.wait((ready, self._gone), timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if self._gone.done():
+                ready.cancel()
+                raise ClientDisconnect
+            if not ready.done():
+                await self._open(media_type)
+                self.prelude = prelude
+                await self._send({"type": "http.response.body", "body": prelude.heartbeat(), "more_body": True})
+
+    async def end(self, frames: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": frames})
+
+    async def _open(self, media_type: str) -> None:
+        if not self.prelude:
+            headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+            encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def answer(self, exchange: Exchange) -> Response:
         # Waking the loop takes a core from the kernels, so only a stream does it for each token.
@@ -121,8 +144,6 @@ class Client:
         """`on_end` is called once the engine has done its part, however far the client has read."""
         send, loop, news, in_thread = self._send, asyncio.get_running_loop(), asyncio.Event(), exchange.is_bulky
         self._gone.add_done_callback(lambda _: news.set())
-        headers = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
 
         def on_news() -> None:
             news.set()
@@ -130,7 +151,7 @@ class Client:
                 on_end()
 
         with exchange.job.running(_waker(on_news), each_event=True):
-            await send({"type": "http.response.start", "status": 200, "headers": encoded})
+            await self._open(media_type)
             frames = exchange.first_frames()
             heartbeat_due = loop.time() + HEARTBEAT_SECONDS
             while True:
@@ -149,7 +170,7 @@ class Client:
                     frames = await call(exchange.frames, in_thread=in_thread)
                 if self._gone.done():
                     raise ClientDisconnect
-        await send({"type": "http.response.body", "body": exchange.last_frames()})
+        await self.end(exchange.last_frames())
 
 
 def _bulky_answer(exchange: Exchange) -> Response:

@@ -161,6 +161,39 @@ def test_rerank(served):
     assert "document" not in served.http.post("/v1/rerank", json=body | {"return_documents": False}).text
 
 
+def test_rerank_under_the_paths_of_cohere_jina_and_llama_server(served):
+    def results(path, **fields):
+        body = {"model": "scorer", "query": "cat", "documents": TEXTS[:2]} | fields
+        return served.http.post(path, json=body).json()["results"]
+
+    assert results("/rerank") == results("/v1/reranking") == results("/v1/rerank")
+    assert results("/v2/rerank") == results("/v1/rerank", return_documents=False)
+    assert results("/v2/rerank", documents=[LONG])[0]["truncated"]  # as Cohere does by default
+    (cut,), (short,) = (
+        results("/v2/rerank", documents=[LONG], max_tokens_per_doc=3),
+        results("/rerank", documents=[_start(served, 3)]),
+    )
+    assert (cut["truncated"], cut["logit"]) == (True, short["logit"])
+
+
+def _start(served, count):
+    tokenizer = served.pool.entries[0].model.tokenizer
+    return tokenizer.decode(tokenizer.encode(LONG, add_special_tokens=False)[:count])
+
+
+@pytest.mark.parametrize("names", [("text_1", "text_2"), ("queries", "documents"), ("data_1", "data_2")])
+def test_score(served, names):
+    def scores(model, *sides, **fields):
+        answer = served.http.post("/v1/score", json={"model": model, **dict(zip(names, sides, strict=True)), **fields})
+        return [each["score"] for each in answer.json()["data"]]
+
+    odds = np.diff([served.oracles["scorer"].logits("cat", text) for text in TEXTS[:2]])[:, 0]
+    close(scores("scorer", "cat", TEXTS[:2]), 1 / (1 + np.exp(-odds)))
+    close(scores("scorer", ["cat", "cat"], TEXTS[:2], use_activation=False), odds)
+    units = served.means / np.linalg.norm(served.means, axis=1, keepdims=True)
+    close(scores("embedder", TEXTS[0], TEXTS[:3]), units[:3] @ units[0])
+
+
 def test_classify(served):
     oracle = served.oracles["scorer"]
     answer = served.http.post("/v1/classify", json={"model": "scorer", "input": ["cat", ["a", "b"]]}).json()
@@ -194,6 +227,7 @@ def test_classify(served):
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "no sequence-classification head"),
         ("/v1/rerank", {"model": "scorer", "query": "a", "documents": [1]}, "documents[0]"),
         ("/v1/rerank", {"model": "scorer", "query": "a", "documents": ["b"], "top_n": 0}, "top_n"),
+        ("/v1/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "one text, or as many"),
         ("/v1/classify", {"model": "chat", "input": "a"}, "no sequence-classification head"),
         ("/v1/classify", {"model": "scorer"}, "either input or messages"),
         ("/v1/classify", {"model": "scorer", "messages": HELLO}, "chat template"),

@@ -6,6 +6,7 @@ from stoker.server.http.bodies import Json
 
 SSE = "text/event-stream; charset=utf-8"
 NDJSON = "application/x-ndjson"
+SSE_COMMENT = b": keep-alive\n\n"
 
 
 def sse(data: Json, event: str | None = None) -> bytes:

@@ -41,7 +41,7 @@ def reading_fields(request: type[msgspec.Struct], harmless: str = "") -> Fields:
         request,
         honoured="model",
         harmless=f"{harmless} user priority",
-        refused=dict.fromkeys(_OTHER_TRUNCATIONS, ()),
+        refused={name: () for name in _OTHER_TRUNCATIONS if name not in request.__struct_fields__},
         instead=dict.fromkeys(_OTHER_TRUNCATIONS, "truncate"),
     )
 

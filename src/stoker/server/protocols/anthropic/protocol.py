@@ -8,7 +8,7 @@ from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.pool import Pool
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.protocols.anthropic.errors import anthropic_error
-from stoker.server.protocols.anthropic.reply import MessageExchange
+from stoker.server.protocols.anthropic.reply import MessageExchange, MessagePrelude
 from stoker.server.protocols.anthropic.request import read_request
 from stoker.server.protocols.blocks.fields import count_tokens
 from stoker.server.reply_size import reply_job
@@ -59,7 +59,7 @@ def _card(pool: Pool, asked: str) -> Json:
 
 PROTOCOL = Protocol(
     [
-        ModelRoute("/v1/messages", _create),
+        ModelRoute("/v1/messages", _create, prelude=MessagePrelude),
         ModelRoute("/v1/messages/count_tokens", _count_tokens),
         Route("GET", "/v1/models", _list_models),
         Route("GET", "/v1/models/{name:path}", _show_model),

@@ -9,6 +9,8 @@ from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem
+from stoker.server.http.framing import sse
+from stoker.server.prelude import Prelude
 from stoker.server.protocols.anthropic.errors import anthropic_error
 from stoker.server.protocols.anthropic.request import MessagesRequest
 from stoker.server.protocols.blocks.exchange import Block, BlockExchange
@@ -19,6 +21,14 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+
+
+class MessagePrelude(Prelude):
+    def heartbeat(self) -> bytes:
+        return sse({"type": "ping"}, "ping")
+
+    def failure(self, problem: Problem) -> bytes:
+        return sse(anthropic_error(problem), "error")
 
 
 class MessageExchange(BlockExchange):

@@ -7,6 +7,7 @@ import msgspec
 
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.images.markers import with_images
+from stoker.chat.infill import Gap
 from stoker.chat.request import ChatRequest
 from stoker.engine.request import Delta
 from stoker.errors import RequestError
@@ -20,6 +21,7 @@ from stoker.server.reply_size import reply_job
 
 class _GenerateRequest(OllamaRequest):
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     context: list[int] = msgspec.field(default_factory=list)
     raw: bool = False
@@ -30,7 +32,7 @@ FIELDS = Fields(
     _GenerateRequest,
     honoured="model name",
     harmless=HARMLESS,
-    refused=dict.fromkeys(("suffix", "template", "width", "height", "steps", "_debug_render_only"), ()),
+    refused=dict.fromkeys(("template", "width", "height", "steps", "_debug_render_only"), ()),
     options=OPTIONS,
 )
 
@@ -38,9 +40,9 @@ FIELDS = Fields(
 def prepare(model: Model, body: Json) -> OllamaExchange | Json:
     request = convert(body, _GenerateRequest)
     FIELDS.check(body)
-    if not request.prompt and not request.images:
+    if not (request.prompt or request.suffix or request.images):
         return finished(model.name, generate_text(), "load")
-    plain = request.raw or not model.template.source
+    plain = request.raw or request.suffix or not model.template.source
     with wire_names(WIRE_NAMES):
         job = reply_job(model, (_plain if plain else _templated)(model, request))
     # Token ids alone cannot bring an image back, so such a reply has no context.
@@ -50,8 +52,12 @@ def prepare(model: Model, body: Json) -> OllamaExchange | Json:
 def _plain(model: Model, request: _GenerateRequest) -> ChatRequest:
     for name in ("system", "context", "think", "images"):
         if getattr(request, name):
-            why = "with raw" if request.raw else "as this model has no chat template"
+            why = (
+                "with raw" if request.raw else "with suffix" if request.suffix else "as this model has no chat template"
+            )
             raise RequestError(f"{name} cannot be used, {why}", name)
+    if request.suffix:
+        return model.infill_request(Gap(request.prompt, request.suffix), request.sampling(model))
     return model.plain_request(request.prompt, request.sampling(model))
 
 

@@ -8,7 +8,7 @@ from stoker.server.http.framing import NDJSON
 from stoker.server.protocol import ModelRoute, Protocol, Route
 from stoker.server.protocols.ollama import chat, embed, generate, managing, models
 from stoker.server.protocols.ollama.fields import keep_alive, model_name
-from stoker.server.protocols.ollama.replies import chat_text, generate_text
+from stoker.server.protocols.ollama.replies import ChatPrelude, GeneratePrelude, chat_text, generate_text
 
 # Clients compare this with Ollama's releases to decide what they may send, so it cannot be stoker's own.
 _VERSION = "0.13.0"
@@ -24,8 +24,13 @@ def _error(problem: Problem) -> Json:
 
 PROTOCOL = Protocol(
     [
-        ModelRoute("/api/chat", chat.prepare, partial(models.unloading, "messages", chat_text)),
-        ModelRoute("/api/generate", generate.prepare, partial(models.unloading, "prompt", generate_text)),
+        ModelRoute("/api/chat", chat.prepare, partial(models.unloading, "messages", chat_text), prelude=ChatPrelude),
+        ModelRoute(
+            "/api/generate",
+            generate.prepare,
+            partial(models.unloading, "prompt", generate_text),
+            prelude=GeneratePrelude,
+        ),
         ModelRoute("/api/embed", embed.embed),
         ModelRoute("/api/embeddings", embed.embed_one),
         Route("GET", "/api/tags", models.listed),

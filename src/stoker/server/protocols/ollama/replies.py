@@ -11,9 +11,10 @@ from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
-from stoker.server.http.errors import problem_of
+from stoker.server.http.errors import Problem, problem_of
 from stoker.server.http.framing import ndjson
 from stoker.server.ledger import work_of
+from stoker.server.prelude import Prelude
 from stoker.server.protocols.openai.logprobs import chat_logprobs
 
 Wording = Callable[..., Json]  # `chat_text` or `generate_text`
@@ -38,6 +39,24 @@ def finished(name: str, words: Json, reason: str) -> Json:
 
 def _line(name: str, words: Json) -> Json:
     return {"model": name, "created_at": timestamp(time.time()), **words, "done": False}
+
+
+class ChatPrelude(Prelude):
+    streams_by_default = True
+
+    def heartbeat(self) -> bytes:
+        return ndjson(_line(self.model_name, chat_text()))
+
+    def failure(self, problem: Problem) -> bytes:
+        return ndjson({"error": problem.message})
+
+    def whole(self, answer: Json) -> bytes:
+        return ndjson(answer)
+
+
+class GeneratePrelude(ChatPrelude):
+    def heartbeat(self) -> bytes:
+        return ndjson(_line(self.model_name, generate_text()))
 
 
 class OllamaExchange(Exchange):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stoker.chat.infill import Gap
+from stoker.chat.request import ChatRequest
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.engine.request import Delta, Logprob, Prefilled, Request
 from stoker.errors import RequestError
@@ -48,6 +50,7 @@ class Cursor:
 
 class _CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[Any]
+    suffix: str = ""
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
@@ -68,9 +71,16 @@ def prepare(model: Model, body: Json) -> "_CompletionExchange":
     if request.echo and request.logprobs is not None and (for_prompt is None or 0 <= for_prompt < request.logprobs):
         names["prompt_logprobs"], for_prompt = "logprobs", request.logprobs
     params = request.sampling(prompt_logprobs=for_prompt)
-    requests = (model.plain_request(each, params, add_special_tokens=request.add_special_tokens) for each in prompts)
+
+    def asking(prompt: str | list[int]) -> ChatRequest:
+        if not request.suffix:
+            return model.plain_request(prompt, params, add_special_tokens=request.add_special_tokens)
+        if request.echo or not isinstance(prompt, str):
+            raise RequestError("suffix needs a prompt that is text, and no echo", "suffix")
+        return model.infill_request(Gap(prompt, request.suffix), params, add_special_tokens=request.add_special_tokens)
+
     with wire_names(names):
-        job = reply_job(model, *requests, echoes=request.echo)
+        job = reply_job(model, *map(asking, prompts), echoes=request.echo)
     echoes = [(each if isinstance(each, str) else model.detokenize(each)) if request.echo else "" for each in prompts]
     return _CompletionExchange(model, job, request, echoes)
 

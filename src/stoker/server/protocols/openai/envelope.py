@@ -15,6 +15,7 @@ from stoker.llm.results import Choice, Completion
 from stoker.server.exchange import Exchange
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import describe
+from stoker.server.http.framing import SSE_COMMENT
 from stoker.server.protocols.openai.fields import GenerationRequest
 
 
@@ -55,7 +56,7 @@ class OpenAIExchange(Exchange):
         return last + b"data: [DONE]\n\n"
 
     def heartbeat(self) -> bytes:
-        return b": keep-alive\n\n"
+        return SSE_COMMENT
 
     def _chunk(self, fields: Json) -> bytes:
         usage = {"usage": None} if self._streams_usage else {}

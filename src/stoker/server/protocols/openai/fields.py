@@ -206,6 +206,11 @@ class GenerationRequest(ConstraintFields, kw_only=True):
         return names if self.max_completion_tokens is None else names | {"max_tokens": "max_completion_tokens"}
 
 
+def unsupported_beyond(*structs: type[msgspec.Struct]) -> dict[str, tuple[object, ...]]:
+    own = {name for each in structs for name in each.__struct_fields__}
+    return {name: neutral for name, neutral in UNSUPPORTED.items() if name not in own}
+
+
 def generation_fields(
     *structs: type[msgspec.Struct],
     honoured: str = "",
@@ -220,7 +225,7 @@ def generation_fields(
         honoured=honoured,
         harmless=f"{harmless} user metadata store service_tier safety_identifier prompt_cache_key"
         " prompt_cache_retention priority request_id cache_prompt id_slot timings_per_token keep_alive",
-        refused=dict.fromkeys(refused, ("none", "auto")) | UNSUPPORTED,
+        refused=dict.fromkeys(refused, ("none", "auto")) | unsupported_beyond(*structs),
         instead=INSTEAD,
         noted=noted,
         whole=None,

@@ -5,6 +5,7 @@ from functools import partial
 from stoker.config import ServerConfig
 from stoker.server.http.bodies import Json, required_model
 from stoker.server.pool import Pool
+from stoker.server.prelude import Prelude
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.protocols.openai import chat, completions, embeddings, scoring
 
@@ -13,10 +14,12 @@ def openai_protocol(config: ServerConfig) -> Protocol:
     prepare_chat = partial(chat.prepare, reasoning_field=config.reasoning_field)
     return Protocol(
         [
-            ModelRoute("/v1/chat/completions", prepare_chat, model_name=required_model),
-            ModelRoute("/v1/completions", completions.prepare),
+            ModelRoute("/v1/chat/completions", prepare_chat, model_name=required_model, prelude=Prelude),
+            ModelRoute("/v1/completions", completions.prepare, prelude=Prelude),
             ModelRoute("/v1/embeddings", partial(embeddings.prepare, offline=config.offline)),
-            ModelRoute("/v1/rerank", scoring.rerank),
+            *(ModelRoute(path, scoring.rerank) for path in ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking")),
+            ModelRoute("/v2/rerank", scoring.rerank_v2),
+            *(ModelRoute(path, scoring.score) for path in ("/v1/score", "/score")),
             ModelRoute("/v1/classify", scoring.classify),
             Route("GET", "/v1/models", _list_models),
             Route("GET", "/v1/models/{name:path}", _show_model),

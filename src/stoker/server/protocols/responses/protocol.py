@@ -8,7 +8,7 @@ from stoker.llm.model import Model
 from stoker.server.http.bodies import Json, required_model, wire_names
 from stoker.server.protocol import Call, ModelRoute, Protocol, Route
 from stoker.server.protocols.blocks.fields import count_tokens
-from stoker.server.protocols.responses.reply import ResponseExchange
+from stoker.server.protocols.responses.reply import ResponseExchange, ResponsePrelude
 from stoker.server.protocols.responses.request import no_such_response, read_turn
 from stoker.server.protocols.responses.store import Store
 from stoker.server.reply_size import reply_job
@@ -20,7 +20,7 @@ def responses_protocol(config: ServerConfig) -> Protocol:
     store = Store(config.response_store_size)
     return Protocol(
         [
-            ModelRoute("/v1/responses", partial(_create, store)),
+            ModelRoute("/v1/responses", partial(_create, store), prelude=ResponsePrelude),
             ModelRoute("/v1/responses/input_tokens", partial(_count, store)),
             Route("GET", "/v1/responses/resp_{key}", partial(_retrieve, store)),
             Route("DELETE", "/v1/responses/resp_{key}", partial(_delete, store)),

@@ -1,6 +1,7 @@
 """A reply as a response's items, or as the events that build them."""
 
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from stoker.llm.job import Job
 from stoker.llm.model import Model
 from stoker.server.http.bodies import Json
 from stoker.server.http.errors import Problem
+from stoker.server.http.framing import sse
+from stoker.server.prelude import Prelude
 from stoker.server.protocols.blocks.exchange import Block, BlockExchange
 from stoker.server.protocols.blocks.fields import seal
 from stoker.server.protocols.openai.logprobs import chat_logprobs
@@ -20,6 +23,7 @@ from stoker.server.protocols.responses.request import ResponsesRequest, Turn
 from stoker.server.protocols.responses.store import Record, Store, item_id
 from stoker.server.protocols.responses.tools import InputStream, custom_input
 
+_DONE = b"data: [DONE]\n\n"  # Open Responses asks for it, and OpenAI's SDKs take it
 _AS_SENT = (
     "instructions",
     "max_output_tokens",
@@ -82,6 +86,33 @@ _FUNCTION = _Shape("function_call", "fc", "function_call_arguments", "arguments"
 _CUSTOM = _Shape("custom_tool_call", "ctc", "custom_tool_call_input", "input")
 
 
+def _opening(key: str, model_name: str) -> Json:
+    head = {"id": f"resp_{key}", "object": "response", "created_at": int(time.time()), "model": model_name}
+    unknown = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
+    return head | {"status": "in_progress", "output": []} | unknown
+
+
+class ResponsePrelude(Prelude):
+    """Its events are real ones, so the exchange goes on with their id and their `numbers`."""
+
+    def __init__(self, model_name: str) -> None:
+        super().__init__(model_name)
+        self.response, self.numbers, self._begun = _opening(uuid.uuid4().hex, model_name), count(), False
+
+    def heartbeat(self) -> bytes:
+        kind, self._begun = "in_progress" if self._begun else "created", True
+        return self._event(kind, self.response)
+
+    def failure(self, problem: Problem) -> bytes:
+        code = problem.code or ("server_error" if problem.status >= 500 else "invalid_prompt")
+        failed = self.response | {"status": "failed", "error": {"code": code, "message": problem.message}}
+        return self._event("failed", failed) + _DONE
+
+    def _event(self, kind: str, response: Json) -> bytes:
+        name = f"response.{kind}"
+        return sse({"type": name, "sequence_number": next(self.numbers), "response": response}, name)
+
+
 class ResponseExchange(BlockExchange):
     def __init__(self, model: Model, job: Job, turn: Turn, store: Store) -> None:
         super().__init__(job, turn.request.stream)
@@ -90,22 +121,16 @@ class ResponseExchange(BlockExchange):
         self._shape = _MESSAGE  # of the open item
         self._input = InputStream()  # of the open item, if it is a custom tool's
         self._place: Json = {}  # the fields by which an event points into it
-        self._response: Json = {
-            "id": f"resp_{job.id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model.name,
-            "status": "in_progress",
-            "output": [],
-            **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
-            **echo(turn, job.requests[0].params, model.engine.defaults),
-        }
+        self._response = _opening(job.id, model.name) | echo(turn, job.requests[0].params, model.engine.defaults)
 
     def whole(self) -> Json:
         return self._response
 
     def first_frames(self) -> bytes:
-        self._emit("created", response=self._response)
+        if isinstance(prelude := self.prelude, ResponsePrelude):
+            self._response, self._numbers = self._response | prelude.response, prelude.numbers
+        else:
+            self._emit("created", response=self._response)
         return self.heartbeat()
 
     def heartbeat(self) -> bytes:
@@ -114,7 +139,7 @@ class ResponseExchange(BlockExchange):
         return self.emitted()
 
     def last_frames(self) -> bytes:
-        return super().last_frames() + b"data: [DONE]\n\n"  # Open Responses asks for it, and OpenAI's SDKs take it
+        return super().last_frames() + _DONE
 
     def on_start(self) -> None:
         """The stream opened before the prompt was read."""
