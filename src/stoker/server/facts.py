@@ -9,6 +9,7 @@ import platformdirs
 
 import stoker
 from stoker.chat.formats.table import reasoning_format_of, tool_format_of
+from stoker.chat.infill import markers_of
 from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.errors import ConfigError
@@ -34,6 +35,7 @@ class Facts:
     generates: bool = True
     classifies: bool = False
     reads_images: bool = False
+    infills: bool = False
     tool_template: str | None = None
     preset: Preset | None = None
 
@@ -84,6 +86,7 @@ def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:
         preset=checkpoint.preset,
         special_tokens=dict(tokenizer.special_tokens),
         generates=bool(program.head),
+        infills=markers_of(tokenizer) is not None,
         classifies=is_classifier(checkpoint.config),
         reads_images=not isinstance(bundle.tower, str),
     )

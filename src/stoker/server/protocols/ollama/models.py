@@ -65,7 +65,7 @@ def _card(entry: Entry, name: str) -> Json:
     facts = entry.facts
     # A model with no format for tools is told of them in its system prompt.
     abilities = {"completion": True, "tools": bool(facts.chat_template), "thinking": facts.reasons}
-    abilities["vision"] = entry.reads_images
+    abilities |= {"vision": entry.reads_images, "insert": facts.infills}
     if not facts.generates:
         abilities = {"embedding": not facts.classifies}
     listed = entry.listed
