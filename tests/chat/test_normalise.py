@@ -1,6 +1,7 @@
 """Every real template renders what clients really send."""
 
 import itertools
+import json
 
 import pytest
 import tokenizers
@@ -166,6 +167,15 @@ def test_reasoning_in_history_goes_by_either_name(field):
     messages = [say("user", "?"), calling("Qa", **{field: "Qthought"}), result("Qa", "Cold.")]
     assert "<think>\nQthought\n</think>" in render(
         ChatTemplate(source_of("Qwen-Qwen3-0.6B"), {}), messages, tools=TOOLS
+    )
+
+
+@pytest.mark.parametrize("name", ["microsoft-Phi-4-mini-instruct", "own:<|tool|><|end|>"])
+def test_phi_4_mini_gets_its_tools_in_the_system_message(name):
+    prompt = render(ChatTemplate(source_of(name), {}), [say("system", "S"), say("user", "Q")], tools=TOOLS[:1])
+    assert (
+        prompt
+        == f"<|system|>S<|tool|>{json.dumps([TOOLS[0]['function']])}<|/tool|><|end|><|user|>Q<|end|><|assistant|>"
     )
 
 

@@ -47,8 +47,8 @@ def streamed(name, pieces, finish="stop"):
     for delta in (*(Delta(0, 0, each) for each in pieces), Delta(0, 0, "", finish_reason=finish)):
         for piece in splitter.of(reader.read(delta)):
             calls += [[piece.call.name, [], False]] * piece.first
-            calls[piece.index][1].append(piece.text)
-            calls[piece.index][2] = piece.last
+            calls[piece.number][1].append(piece.text)
+            calls[piece.number][2] = piece.last
     return calls
 
 

@@ -92,6 +92,29 @@ def test_a_round_trip_with_each_template(name):
         assert third.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 16
 
 
+@pytest.mark.parametrize(
+    ("name", "reply", "prompt_end"),
+    [
+        (
+            "own:inkling",
+            "<|message_model|><|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>Yes."
+            "<|end_message|><|content_model_end_sampling|>",
+            "Hello<|end_message|>",
+        ),
+        (
+            "own:glimmer",
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Yes.<|eot|>",
+            "Hello<|eot|><|start|>assistant",
+        ),
+    ],
+)
+def test_a_turn_of_several_messages_ends_at_its_own_token(name, reply, prompt_end):
+    with scripted(source_of(name), small=True) as bot, bot.serving() as served:
+        for options in ({}, {"tools": TOOLS}, {"extra_body": {"regex": "Yes."}}):
+            assert outcome((bot, served), f"{reply}More", **options) == ("Hm.", "Yes.", [], "stop")
+        assert bot.prompts[-1].endswith(prompt_end)
+
+
 def test_parallel_calls_have_their_own_index_and_id_and_one_name(running):
     bot, served = running
     text = "Looking.\n" + bot.calls(OSLO, BERN)

@@ -158,6 +158,8 @@ class Tokenizer:
         stop_ids: set[int | None] = {*eos_ids, *_end_of_turn_ids(self.added_tokens)}
         if "eos_token" in self.special_tokens:
             stop_ids.add(backend.token_to_id(self.special_tokens["eos_token"]))
+        if "<|message|>" in self.added_tokens:  # Muse Glimmer's turn goes on after it, whatever its files say
+            stop_ids.discard(self.added_tokens.get("<|eom|>"))
         self.stop_ids: frozenset[int] = frozenset(i for i in stop_ids if i is not None and 0 <= i < self.vocab_size)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -284,8 +286,6 @@ def _require_unicode(text: str) -> None:
 def _end_of_turn_ids(added: Mapping[str, int]) -> list[int]:
     # In gpt-oss's format <|end|> closes a message, and the turn goes on.
     names = END_OF_TURN - {"<|end|>"} if "<|return|>" in added else END_OF_TURN
-    if "<|message|>" in added:  # so does <|eom|> in Muse Glimmer's
-        names -= {"<|eom|>"}
     if "<|observation|>" in added:  # GLM ends its turn by opening the next
         names |= {"<|user|>"}
     return [added[name] for name in names if name in added]

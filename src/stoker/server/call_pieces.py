@@ -7,10 +7,10 @@ from stoker.engine.request import Delta, ToolCall
 
 
 class Piece(NamedTuple):
-    """`text` is the next part of the arguments of `call`, which is the choice's call number `index`."""
+    """`text` is the next part of the arguments of `call`, which is the choice's call of that `number`."""
 
     call: ToolCall
-    index: int
+    number: int
     text: str
     first: bool
     last: bool

@@ -167,7 +167,7 @@ class _ChatExchange(OpenAIExchange):
             content = {"content": event.text} if event.text or not reasoning else {}
             yield _delta(index, reasoning | content, logprobs)
         for piece in self._calls[index].of(event):
-            place = {"index": piece.index}
+            place = {"index": piece.number}
             if piece.first:  # clients join the strings of a call's deltas, so its id and name come only once
                 yield _delta(index, {"tool_calls": [place | call_data(replace(piece.call, arguments=""))]})
             yield _delta(index, {"tool_calls": [place | {"function": {"arguments": piece.text}}]})
