@@ -34,6 +34,7 @@ FORMATS = {
     "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
     "mistralai-Mistral-Nemo-Instruct-2407": "mistral-nemo",
     "openai-gpt-oss-120b": "gpt-oss",
+    "DeepSeek-V3-0324": "deepseek-v3",
     "gemma4_31b_chat_template": "gemma-4",
     "gemma4_e2b_chat_template": "gemma-4",
     "glimmer_chat_template": "glimmer",

@@ -82,7 +82,7 @@ class Prompter:
     def infill_request(self, gap: Gap, params: SamplingParams, *, add_special_tokens: bool = True) -> ChatRequest:
         """To write what belongs in the gap. Raises RequestError."""
         if not (markers := markers_of(self.tokenizer)):
-            cause = "it has no tokens for that. Use a code model, such as Qwen2.5-Coder"
+            cause = "it has no token to mark a suffix. Use a code model, such as Qwen2.5-Coder"
             raise RequestError(f"{self.name} cannot fill in the middle: {cause}", "suffix", "unsupported_parameter")
         self.refuse_huge("".join((gap.prefix, gap.suffix, gap.begun, *(name + text for name, text in gap.files))))
         infiller, params = Infiller(self.tokenizer, markers), with_defaults(params, self.preset, self.tokenizer)

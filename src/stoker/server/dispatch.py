@@ -163,6 +163,7 @@ class ModelDispatcher(Dispatcher):
                     raise
                 await client.end(client.prelude.failure(problem := problem_of(error)))
                 record.status = problem.status
+                record.note_error(error)
                 return None
             if not isinstance(result, Exchange):
                 if not client.prelude:
