@@ -23,7 +23,7 @@ and `stoker --version` prints the version.
 
 A setting is a flag, a variable, and a key in the TOML file of `--config`: `--max-model-len` is also
 `STOKER_MAX_MODEL_LEN` and `max_model_len`. [Get started](start.md#settings) says which wins, and how sizes and
-lists are written. Other spellings are [those of other engines](serve.md#move-from-vllm-freetoken-or-mistralrs),
+lists are written. Other spellings are [those of other engines](serve.md#move-from-another-engine),
 and another engine's flag works only on the command line."""
 
 MODEL = settings_of(Config)

@@ -119,3 +119,37 @@ def test_secrets_are_not_shown():
 def test_every_setting_is_documented():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     assert [setting.flag for setting in settings_of(ServerConfig) if f"`{setting.flag}" not in manual] == []
+
+
+def test_a_models_table_is_below_flags_and_above_the_rest_of_the_file(tmp_path):
+    (file := tmp_path / "stoker.toml").write_text(
+        'quant = "q8_0"\nsampling = { top_k = 1, top_p = 0.5 }\n'
+        '[models.a]\nmodel = "x"\nquant = "q4_0"\nthreads = 3\nrevision = "v1"\nsampling = { top_k = 2, min_p = 0.1 }'
+    )
+    given = {"model": "a", "threads": 4, "sampling": "min_p=0.2"}
+    first, other = resolve(ServerConfig, given | {"extra_model": "b"}, file).each_model()
+    for config in (first, resolve(Config, given, file)):
+        assert (config.model, config.quant, config.threads, config.revision) == ("x", "q4_0", 4, "v1")
+        assert config.sampling_defaults == {"top_k": 2, "top_p": 0.5, "min_p": 0.2}
+    assert (first.name, other.model, other.quant, other.revision) == ("a", "b", "q8_0", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[models.a]\ntemperature = 1", "did you mean 'sampling.temperature'"),
+        ("[models.a]\nport = 1", "port cannot be set for one model"),
+        ("[models.qwen2.5]\nquant = 'q4_0'", "quote a name with a dot"),
+        ("[models.a]\n[models.'A:latest']", "two tables"),
+        ("[models.a]\nsampling.top_k = 0.5", "top_k must be a whole number"),
+        ("models = ['a']", "a table of its own"),
+        ("keep_alive = '5 minutes'", "a time such as"),
+        ("keep_alive = nan", "a time such as"),
+        ("revision = 'v1'", "revision needs a model"),
+        ("alias = ['gpt-*']", "PATTERN=NAME"),
+    ],
+)
+def test_mistakes_in_a_librarys_settings(tmp_path, text, cause):
+    (file := tmp_path / "stoker.toml").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        resolve(ServerConfig, {}, file)

@@ -142,6 +142,11 @@ class Pull(_Online):
             raise PullError(f"{self.id}: the hub sent too little of {blob.name!r}; pull it again")
 
 
+def unfinished(repository: str) -> list[Path]:
+    """The files that pulls of it have begun."""
+    return list(Repository(repository, "main", None).root.glob("blobs/*.incomplete"))
+
+
 def _is_sound(blob: Blob, path: Path) -> bool:
     if len(blob.digest) != 64:
         return path.stat().st_size == blob.size

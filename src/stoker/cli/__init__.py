@@ -1,55 +1,80 @@
-"""The `stoker` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `stoker` command. Only the command that is asked for is imported, and it imports what it needs when it runs."""
 
+import importlib
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import stoker
-from stoker.cli import (
-    batch,
-    bench,
-    calibrate,
-    chains,
-    chat,
-    ctl,
-    decide,
-    doctor,
-    eval,
-    experiment,
-    fleet,
-    launch,
-    merge,
-    plan,
-    quantize,
-    serve,
-    tune,
-)
-from stoker.cli.options import GroupedCommand
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
+# Each is a function of that name, or the `app`, in the module of that name, unless this gives MODULE.FUNCTION.
+_COMMANDS = {
+    "serve": "",
+    "run": "chat.run",
+    "chat": "",
+    "list": "library.list_",
+    "pull": "library.pull",
+    "show": "library.show",
+    "rm": "library.rm",
+    "ps": "ctl.ps",
+    **dict.fromkeys(("service", "batch", "plan", "doctor", "quantize", "tune", "chains", "merge"), ""),
+    **dict.fromkeys(("decide", "eval", "calibrate", "experiment", "launch", "bench", "ctl", "fleet"), ""),
+}
+_PASS_FLAGS_ON = ("launch", "service")
+
+
+@cache
+def _command(name: str) -> Any:
+    """Typer builds a validator for every flag, so building every command would delay a server's start."""
+    from stoker.cli.options import GroupedCommand
+
+    file, _, function = (_COMMANDS[name] or f"{name}.{name}").partition(".")
+    module = importlib.import_module(f"stoker.cli.{file}")
+    holder = typer.Typer(rich_markup_mode=None)
+    if hasattr(module, function):
+        settings = {"ignore_unknown_options": name in _PASS_FLAGS_ON}
+        holder.command(name, cls=GroupedCommand, context_settings=settings)(getattr(module, function))
+    else:
+        holder.add_typer(module.app, name=name)
+        for registered in module.app.registered_commands:
+            registered.cls = GroupedCommand
+    return typer.main.get_group(holder).commands[name]
+
+
+class _Commands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return _command(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _Root(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _Commands()  # type: ignore[assignment]
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+
 # Plain help: the boxed kind cuts long flags short on a narrow terminal.
 app = typer.Typer(
+    cls=_Root,
     rich_markup_mode=None,
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (serve.serve, chat.chat, batch.batch, plan.plan, doctor.doctor, quantize.quantize):
-    app.command()(command)
-for command in (tune.tune, chains.chains, merge.merge):
-    app.command()(command)
-for command in (decide.decide, eval.eval, calibrate.calibrate, experiment.experiment):
-    app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True})(launch.launch)
-app.add_typer(bench.app, name="bench")
-app.add_typer(ctl.app, name="ctl")
-app.add_typer(fleet.app, name="fleet")
-for commands in (app, bench.app, ctl.app, fleet.app):
-    for registered in commands.registered_commands:
-        registered.cls = GroupedCommand
 
 
 def _print_version(asked: bool) -> None:
@@ -67,15 +92,8 @@ def _root(
     """Run open language models."""
 
 
-def _drop_other_commands(name: str) -> None:
-    """Typer builds a validator for every flag of every command, which would delay a server's start."""
-    if asked := [each for each in app.registered_commands if each.callback and each.callback.__name__ == name]:
-        app.registered_commands, app.registered_groups = asked, []
-
-
 def main() -> None:
     show_logs()
-    _drop_other_commands(sys.argv[1] if len(sys.argv) > 1 else "")
     try:
         app(prog_name="stoker")
     except StokerError as error:

@@ -1,6 +1,8 @@
 """`stoker ctl`: looks at a running server, and steers it."""
 
 import json
+import math
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -8,6 +10,8 @@ import typer
 
 from stoker.cli.remote import DEFAULT_URL, Remote
 from stoker.cli.terminal import plain_table
+from stoker.config.schema import human
+from stoker.config.server import split_name
 
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Look at a running server, or steer it.")
 
@@ -45,15 +49,42 @@ def flush(
 
 
 @app.command()
-def load(model: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+def load(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="One of the server's, or [NAME=]PATH of one on its machine to add.")
+    ],
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
     """Load a model now, unloading others if it needs their memory."""
-    _show(Remote(url, key).post("/v1/models/load", {"model": model}), as_json, "Loaded {name}".format_map)
+    server, (name, source) = Remote(url, key), split_name(model)
+    if os.path.exists(source) and model not in (each["name"] for each in server.get("/v1/stats")["models"]):
+        path = os.path.abspath(source)  # the server has another working folder
+        model = path if "=" in name else f"{name}={path}"
+    _show(server.post("/v1/models/load", {"model": model}), as_json, "Loaded {name}".format_map)
 
 
 @app.command()
 def unload(model: Name, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
     """Unload a model, once its requests have finished."""
     _show(Remote(url, key).post("/v1/models/unload", {"model": model}), as_json, "Unloaded {name}".format_map)
+
+
+def ps(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """List the models that a running server has loaded."""
+    stats = Remote(url, key).get("/v1/stats")
+    loaded = [each for each in stats["models"] if each["state"] not in ("unloaded", "failed")]
+
+    def row(model: dict[str, Any]) -> tuple[object, ...]:
+        left = "when memory is needed"
+        if model["expires"] is not None:
+            left = f"in {max(0, math.ceil((model['expires'] - stats['time']) / 60))} min, if idle"
+        requests = model["running"] + model["waiting"] + model["awaiting_load"]
+        return model["name"], model["state"], model["context"], _size(model["cache_used_bytes"]), requests, left
+
+    heading = "NAME", "STATE", "CONTEXT", "KV CACHE", "REQUESTS", "UNLOADS"
+    _show(loaded, as_json, lambda models: plain_table(heading, list(map(row, models))))
 
 
 def _show(reply: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
@@ -87,6 +118,4 @@ def _models_text(models: list[dict[str, Any]]) -> str:
 
 
 def _size(size: int | None) -> str:
-    from stoker.config.schema import human
-
     return "-" if size is None else human(size)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
+from stoker.cli.other_engines import without_their_flags
 from stoker.config import Group, Setting, resolve, settings_of
 from stoker.errors import ConfigError
 
@@ -20,6 +21,14 @@ _SHORT_HELP = 30  # this many flags are read at a glance, with no headings
 
 class GroupedCommand(TyperCommand):
     """A command whose help has its own flags and the common settings first, and then the other settings by group."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parameters: list[Any] = self.get_params(ctx)
+        options = (each for each in parameters if each.param_type_name == "option")
+        own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+        if {"--port", "--max-model-len"} <= own.keys() and not ctx.resilient_parsing:
+            args = without_their_flags(args, own, ctx.fail)
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *Group)}
@@ -37,6 +46,13 @@ class GroupedCommand(TyperCommand):
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows)
+
+
+def library_names(incomplete: str) -> list[str]:
+    """For the shell to complete. Where there is none, it offers files."""
+    from stoker.checkpoint.library import list_library
+
+    return [each.name for each in list_library() if each.name.startswith(incomplete)]
 
 
 def with_settings(command: Command, only: Collection[str] = ()) -> Command:
@@ -60,8 +76,9 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
         command(configs if several else configs[0], **values)
 
     # An optional MODEL would swallow the argument that follows it.
-    takes_arguments = any(isinstance(each.annotation.__metadata__[0], typer.models.ArgumentInfo) for each in own)
-    model = typer.Argument(metavar="MODEL", help=settings[0].about.help)
+    required = (each.annotation.__metadata__[0] for each in own if each.default is each.empty)
+    takes_arguments = any(isinstance(each, typer.models.ArgumentInfo) for each in required)
+    model = typer.Argument(metavar="MODEL", help=settings[0].about.help, autocompletion=library_names)
     kind: Any = list[str] | None if several else str | None
     parameters = [
         _parameter("model_argument", Annotated[kind, model], inspect.Parameter.empty if takes_arguments else None),

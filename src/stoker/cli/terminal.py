@@ -1,6 +1,7 @@
 """Log lines, errors, progress and tables."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from stoker.errors import ConfigError
 from stoker.system.progress import Advance
 
 logger = logging.getLogger("stoker")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Lines(logging.Handler):
@@ -26,6 +28,11 @@ def show_logs() -> None:
         logger = logging.getLogger(name)
         logger.handlers = [_Lines()]
         logger.setLevel(logging.INFO)
+
+
+def printable(text: str) -> str:
+    """A model's text, or a file's, must not be able to drive the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def print_error(error: Exception) -> None:
@@ -61,7 +68,7 @@ def print_table(rows: Sequence[Sequence[str]], labels: int = 1) -> None:
 
 
 def plain_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (heading, *rows)]
+    cells = [[printable(str(cell)) for cell in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

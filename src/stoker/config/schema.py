@@ -134,7 +134,7 @@ class Setting:
         if value is None and self.default is None:
             return
         accepted: tuple[type, ...] = (int, float) if self.kind is float else (self.kind,)
-        if type(value) not in accepted:
+        if type(value) not in accepted or (self.about.duration and math.isnan(value)):
             raise self._refusal(value)
         if self.choices and value not in self.choices:
             raise self._refusal(value)

@@ -140,6 +140,11 @@ class ServerConfig(ClusterConfig, ServedConfig):
         check_origins(self.cors)
         if not self.model:
             self._check_library()
+        for name in self.models:  # now, though its model may never be asked for
+            try:
+                self.for_model(name, name)
+            except ConfigError as error:
+                raise ConfigError(f'[models."{name}"]: {error}') from None
         names = [self.name, *self.adapters, *(split_name(each)[0] for each in self.extra_model)]
         for name in names:
             if names.count(name) > 1:

@@ -22,15 +22,20 @@ def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
     With `keep_bad_bytes`, bytes that are not UTF-8 come back as lone surrogates, for the caller to report.
     """
     try:
-        data = path.expanduser().read_bytes()
-        errors = "surrogateescape" if keep_bad_bytes else "strict"
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+        return decode_text(path.expanduser().read_bytes(), path, keep_bad_bytes=keep_bad_bytes)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_text(data: bytes, source: object, *, keep_bad_bytes: bool = False) -> str:
+    """As `read_text`, for what came through a pipe."""
+    try:
+        errors = "surrogateescape" if keep_bad_bytes else "strict"
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(
-            f'{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8 (in Excel, "CSV UTF-8")'
+            f'{source}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8 (in Excel, "CSV UTF-8")'
         ) from None
     return text.replace("\n\ufeff", "\n")  # files that were joined have a mark at each seam
 

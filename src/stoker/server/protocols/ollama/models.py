@@ -15,7 +15,7 @@ _NEVER = 7_258_118_400  # the year 2200
 
 
 def listed(call: Call) -> Json:
-    return {"models": [_card(entry, name) for entry in call.pool.described() for name in entry.names]}
+    return {"models": [card_of(entry, name) for entry in call.pool.described() for name in entry.names]}
 
 
 def loaded(call: Call) -> Json:
@@ -24,8 +24,11 @@ def loaded(call: Call) -> Json:
 
 
 def shown(call: Call) -> Json:
-    entry, name = call.pool.find(model_name(call.body))
-    facts, card = entry.facts, _card(entry, name)
+    return details_of(*call.pool.find(model_name(call.body)))
+
+
+def details_of(entry: Entry, name: str) -> Json:
+    facts, card = entry.facts, card_of(entry, name)
     preset, recipe = facts.preset or Preset(), entry.listed and entry.listed.recipe
     params = {**preset.params, **facts.generation}
     defaults = (f"{WIRE_NAMES.get(key, key).removeprefix('options.')} {value}" for key, value in params.items())
@@ -61,7 +64,7 @@ def unloading(content: str, wording: Wording, body: Json) -> Route | None:
     return Route("POST", "", unload, "control")
 
 
-def _card(entry: Entry, name: str) -> Json:
+def card_of(entry: Entry, name: str) -> Json:
     facts = entry.facts
     # A model with no format for tools is told of them in its system prompt.
     abilities = {"completion": True, "tools": bool(facts.chat_template), "thinking": facts.reasons}
@@ -92,4 +95,4 @@ def _card(entry: Entry, name: str) -> Json:
 
 
 def _process(entry: Entry, name: str) -> Json:
-    return _card(entry, name) | {"expires_at": timestamp(min(entry.expires, _NEVER)), "context_length": entry.context}
+    return card_of(entry, name) | {"expires_at": timestamp(min(entry.expires, _NEVER)), "context_length": entry.context}
