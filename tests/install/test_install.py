@@ -76,6 +76,27 @@ def test_a_new_environment_serves(request, source, clone, tmp_path, monkeypatch)
         assert result.returncode == 1 and f"pip install 'stoker[{extra}]'" in result.stderr, result.stderr
 
 
+@pytest.mark.parametrize("installer", ["uv tool", "pipx"])
+def test_a_tool_installer_puts_a_command_on_the_path(installer, clone, tmp_path, monkeypatch):
+    save_tiny(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    places = {"UV_TOOL_DIR": "tools", "PIPX_HOME": "tools", "UV_TOOL_BIN_DIR": "bin", "PIPX_BIN_DIR": "bin"}
+    for variable, folder in (places | {"PIPX_MAN_DIR": "man", "XDG_CACHE_HOME": "cache"}).items():
+        monkeypatch.setenv(variable, str(tmp_path / folder))
+    run(sys.executable, "-m", *installer.split(), "install", "--python", sys.executable, f"git+{clone.as_uri()}")
+
+    def stoker(*words, **options):
+        return run(tmp_path / "bin" / "stoker", *words, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    assert stoker("run", "model", "--threads", "1", "--max-tokens", "4", input="Hi").endswith("\n")
+    assert stoker("list").startswith("NAME")
+    python = re.search(r'ExecStart="(.*?)"', stoker("service"))[1]
+    assert python.startswith(str(tmp_path / "tools"))
+    with serving("model", python=python) as (url, _):
+        assert "model" in stoker("ps", "--url", url)
+
+
 def test_the_lowest_versions_of_the_dependencies_work(wheel, clone, tmp_path, monkeypatch):
     save_wide(tmp_path / "model")
     venv.create(tmp_path / "env")
