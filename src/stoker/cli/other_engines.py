@@ -63,7 +63,7 @@ _ADVICE = {
     r"keep|context-shift": "a prompt is never cut: one that is too long is refused",
     r"cache-.*|n?kv[ou]|kv-(unified|offload|sharing-.*)|sps|slot-.*|swa-.*|dt|defrag-thold|block-size|prefix-.*"
     r"|watermark|.*mamba-.*|.*replayssm.*|.*kv-cache(-manager)?": "the cache is paged and reused by itself",
-    r"ngl|(n-)?gpu-layers|ts|tensor-split|pp|pipeline-parallel-size|ot|override-tensor|cpu-offload-.*|(op-)?offload.*": (
+    r"ngl|(n-)?gpu-layers|ts|tensor-split|pp|pipeline-parallel-size|ot|override-tensor|(cpu-|op-)?offload.*": (
         "layers are spread over the GPUs and the CPU as they fit, unless --device-map says how"
     ),
     r"n?cmoe|(n-)?cpu-moe": "experts go where they fit; see --moe-strategy",
