@@ -209,7 +209,9 @@ class ChatTemplate:
             messages = _with_tools_in_system(messages, cast(list[Data], tools))
         if wants_parts := self._wants_parts:
             messages = [
-                each | {"content": as_parts(text)} if (text := each["content"]) and wants_parts(text) else each
+                each | {"content": as_parts(text, self.source)}
+                if (text := each["content"]) and wants_parts(text)
+                else each
                 for each in messages
             ]
         return self._run_as_given(messages, variables)

@@ -2,7 +2,7 @@ import pytest
 
 import stoker
 from stoker.chat.images.encoder import Encoder
-from tests.chat.images.towers import SETTINGS, save_gemma, save_qwen, save_smol
+from tests.chat.images.towers import SETTINGS, save_gemma, save_llama4, save_pixtral, save_qwen, save_smol
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +18,16 @@ def smol(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gemma(tmp_path_factory):
     return save_gemma(tmp_path_factory.mktemp("gemma"))
+
+
+@pytest.fixture(scope="session")
+def pixtral(tmp_path_factory):
+    return save_pixtral(tmp_path_factory.mktemp("pixtral"))
+
+
+@pytest.fixture(scope="session")
+def llama4(tmp_path_factory):
+    return save_llama4(tmp_path_factory.mktemp("llama4"))
 
 
 @pytest.fixture(scope="module")

@@ -20,14 +20,16 @@ from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.identity import Identity, find_identity
 from stoker.checkpoint.open import open_checkpoint
 from stoker.checkpoint.selection import files_of, find_projector
+from stoker.checkpoint.tower import stored_tower
 from stoker.config import Config
 from stoker.errors import ConfigError, RequestError
 from stoker.fleet.pipeline.preparing import validate
-from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_qwen, save_smol
+from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_llama4, save_qwen, save_smol
+from tests.checkpoint.stores.test_real_ollama import ollama
 from tests.support import llama_cpp
 from tests.tools.quantize.samples import convert
 
-FAMILIES = ["qwen", "smol", "gemma"]
+FAMILIES = ["qwen", "smol", "gemma", "pixtral", "llama4"]
 SAMPLING = {"max_tokens": 4, "logprobs": 5, "temperature": 0, "ignore_eos": True}
 _SIGLIP = {"embedding_length": 32, "feed_forward_length": 40}
 # By hand, after llama.cpp's converter.
@@ -35,17 +37,25 @@ PUBLISHED = {
     "qwen": ("qwen3vl_merger", {"embedding_length": 48, "image_size": 24, "spatial_merge_size": 2}),
     "smol": ("idefics3", _SIGLIP | {"image_size": 32, "projector.scale_factor": 2, "preproc_image_size": 96}),
     "gemma": ("gemma3", _SIGLIP | {"image_size": 48, "projector.scale_factor": 2}),
+    "pixtral": ("pixtral", _SIGLIP | {"image_size": 80, "spatial_merge_size": 2}),
+    "llama4": ("llama4", _SIGLIP | {"image_size": 24, "projector.scale_factor": 2}),
 }
-_MERGER = {"visual.merger.norm": "v.post_ln", "visual.merger.linear_fc1": "mm.0", "visual.merger.linear_fc2": "mm.2"}
+_MERGER = {
+    "mm.model.fc": "mm.model.fc",
+    "visual.merger.norm": "v.post_ln",
+    "visual.merger.linear_fc1": "mm.0",
+    "visual.merger.linear_fc2": "mm.2",
+}
 
 
 @pytest.fixture(scope="module")
-def pairs(tmp_path_factory, smol, gemma):
+def pairs(tmp_path_factory, smol, gemma, pixtral):
     """Each family's oracle, and its GGUF file. llama.cpp can only have rope's axes take turns."""
     qwen = save_qwen(tmp_path_factory.mktemp("even"), sections=(3, 3, 2))
+    llama4 = save_llama4(tmp_path_factory.mktemp("usual"), attention_chunk_size=8192, floor_scale=8192)
     return {
         name: (oracle, convert(oracle.folder, "q8_0", tmp_path_factory.mktemp("pair") / "model.gguf"))
-        for name, oracle in zip(FAMILIES, (qwen, smol, gemma), strict=True)
+        for name, oracle in zip(FAMILIES, (qwen, smol, gemma, pixtral, llama4), strict=True)
     }
 
 
@@ -54,12 +64,26 @@ def alone(model, folder, name="model.gguf"):
     return Path(shutil.copy(model, folder / name))
 
 
+def nested(name):
+    return re.sub(r"_tower\.(vision_model\.)?", "_tower.vision_model.", name)
+
+
 def published_tensors(oracle):
     """Named by the `gguf` package's own table."""
-    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2), {}
-    for name, values in safetensors.numpy.load_file(oracle.folder / "model.safetensors").items():
+    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3), {}
+    stored, family = safetensors.numpy.load_file(oracle.folder / "model.safetensors"), oracle.model.config.model_type
+    for name, values in stored.items():
+        if family == "mistral3" and re.match(r"vision_tower.*[qk]_proj", name):
+            values = values.reshape(2, 2, 8, 32).swapaxes(1, 2).reshape(32, 32)
+        if family == "mistral3" and "embed_tokens" in name:
+            tensors["v.token_embd.img_break"] = values[oracle.tokenizer.vocab["[IMG_BREAK]"]]
+        if family == "llama4":
+            name = name.replace("_vlm", "_vlm.weight").replace("multi_modal_projector.linear_1", "mm.model.fc")
         name = name.replace("model.visual.", "visual.").replace("projection_weight", "projection.weight")
-        name = name.replace("vision_tower.vision_model.", "vision_tower.").replace("_tower.", "_tower.vision_model.")
+        if family == "gemma3":
+            name = nested(name)
+        if name == "vision_model.class_embedding":
+            tensors[table.get_name(name)] = values
         module, _, role = name.rpartition(".")
         if module := _MERGER.get(module) or table.get_name(module):
             tensors[f"{module}.{role}"] = values + 1 if module == "mm.soft_emb_norm" else values
@@ -71,11 +95,11 @@ def published_tensors(oracle):
 def publish(path, family, oracle, tensors=None, **changes):
     (kind, sizes), writer = PUBLISHED[family], gguf.GGUFWriter(path, changes.pop("architecture", "clip"))
     writer.add_clip_projector_type(changes.pop("kind", kind))
-    writer.add_vision_use_gelu(changes.pop("gelu", True))
+    (writer.add_vision_use_silu if family == "pixtral" else writer.add_vision_use_gelu)(changes.pop("gelu", True))
     writer.add_vision_attention_layernorm_eps(1e-6)
-    images = getattr(oracle.processor, "image_processor", oracle.processor)
-    writer.add_vision_image_mean(list(images.image_mean))
-    writer.add_vision_image_std(list(images.image_std))
+    images = stored_tower(open_checkpoint(str(oracle.folder))).processor
+    writer.add_vision_image_mean(images.get("image_mean", [0.5] * 3))
+    writer.add_vision_image_std(images.get("image_std", [0.5] * 3))
     for key, value in (sizes | {"block_count": 2, "attention.head_count": 2, "patch_size": 4} | changes).items():
         writer.add_uint32(f"clip.vision.{key}", value)
     for name, values in (tensors or published_tensors(oracle)).items():
@@ -124,6 +148,8 @@ def test_quantize_writes_the_tensors_that_the_converter_does(pairs, family):
     oracle, model = pairs[family]
     written = {each.name: each.data for each in gguf.GGUFReader(model.with_name("mmproj-model.gguf")).tensors}
     expected = published_tensors(oracle)
+    if family == "llama4":  # as llama.cpp reads it
+        expected = {name.replace("attn_post_norm", "ln2"): values for name, values in expected.items()}
     assert written.keys() == expected.keys()
     assert all(np.array_equal(written[name], expected[name]) for name in expected)
 
@@ -173,7 +199,7 @@ def test_a_projector_of_the_wrong_width_leaves_a_text_model(pairs, tmp_path, cap
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
-        ({"kind": "gemma4v"}, "unsupported kind gemma4v; supported: gemma3, "),
+        ({"kind": "resampler"}, "unsupported kind resampler; supported: gemma3, "),
         ({"architecture": "llama"}, "is not a projector"),
         ({"gelu": False}, "does not set clip.use_gelu"),
         ({"patch_size": 0}, "clip.vision.patch_size has an impossible value, 0"),
@@ -232,7 +258,9 @@ def test_the_fleet_quantises_a_vision_model_unless_its_tower_would_be_lost(pairs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "edge"), [("qwen", 24), ("smol", 96), ("gemma", 48)])
+@pytest.mark.parametrize(
+    ("family", "edge"), [("qwen", 24), ("smol", 96), ("gemma", 48), ("pixtral", 24), ("llama4", 24)]
+)
 def test_llama_cpp_runs_the_pair_and_encodes_as_we_do(pairs, tmp_path, family, edge):
     """Neither the image nor the grid of places is resized, which llama.cpp does in its own way."""
     program, model, image = llama_cpp("llama-mtmd-cli"), pairs[family][1], picture(edge, edge)
@@ -249,11 +277,33 @@ def test_llama_cpp_runs_the_pair_and_encodes_as_we_do(pairs, tmp_path, family, e
     outline = outline_tower(Config(model="m"), open_checkpoint(str(model)))
     piece = np.asarray(image)[:32, :32] if family == "smol" else np.asarray(image)  # its first tile
     ours = Encoder(outline).encode(piece, lambda: None)
+    if family == "pixtral":  # it counts the ends of rows among the image's embeddings
+        ours = np.insert(ours, [3, 6], published_tensors(pairs[family][0])["v.token_embd.img_break"], 0)
     printed = " ".join(re.findall(r"(?:Token 0|Stats).*", done.stderr)[:3])
     theirs = [float(each) for each in re.findall(r"-?\d+\.\d{6}", printed)][:-1]
     expected = [*ours[0, :16], *ours[0, -16:], ours.mean(), ours.std(), ours.min(), ours.max()]
     print(family, "worst error", np.abs(np.subtract(theirs, expected)).max())
     np.testing.assert_allclose(theirs, expected, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
+def test_the_tower_inside_a_file_that_ollama_converted_is_the_same_tower(pairs, tmp_path):
+    """It rounds the weights to F16. It knows some text models by their size, so ours stand in."""
+    with ollama(tmp_path) as run:
+        for family in sorted(set(FAMILIES) - {"smol"}):
+            folder = shutil.copytree(pairs[family][0].folder, tmp_path / family)
+            if family == "gemma":  # as it is published
+                stored = safetensors.numpy.load_file(path := folder / "model.safetensors")
+                safetensors.numpy.save_file({nested(name): values for name, values in stored.items() if ".head." not in name}, path)
+            (tmp_path / "Modelfile").write_text(f"FROM {folder}")
+            created = run("create", family)
+            assert created.returncode == 0, (family, created.stderr[-300:])
+            layers = json.loads(next(tmp_path.glob(f"models/manifests/*/*/{family}/*")).read_text())["layers"]
+            blob = tmp_path / "models/blobs" / max(layers, key=lambda each: each["size"])["digest"].replace(":", "-")
+            checkpoint = open_gguf(pairs[family][1], "m", projector=blob)
+            expected = embeddings(open_checkpoint(str(pairs[family][0].folder)))
+            np.testing.assert_allclose(embeddings(checkpoint), expected, atol=0.01 * expected.std(), err_msg=family)
 
 
 @pytest.mark.slow

@@ -9,6 +9,10 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.pixtral.image_processing_pil_pixtral import (
+    PixtralImageProcessorPil,
+    get_resize_output_image_size,
+)
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 import stoker
@@ -20,13 +24,24 @@ from stoker.config import Config
 from stoker.errors import RequestError
 from stoker.models.settings import Settings
 from stoker.models.vision import TOWERS, tower_of
-from tests.chat.images.towers import SETTINGS, SMOLVLM, Oracle, picture, question, save_qwen, save_smol, template
+from tests.chat.images.towers import (
+    SETTINGS,
+    SMOLVLM,
+    Oracle,
+    picture,
+    question,
+    save_pixtral,
+    save_qwen,
+    save_smol,
+    template,
+)
 from tests.support import shared
 from tests.tiny import TEMPLATE
 
 SAMPLING = {"max_tokens": 6, "logprobs": 5, "seed": 0, "temperature": 1.0, "ignore_eos": True}
 SAMPLING["logit_bias"] = dict.fromkeys(range(256, 300), -100)  # transformers would want an image for its token
 UNLIMITED = 1 << 20
+FAMILIES = ["qwen", "smol", "gemma", "pixtral", "llama4"]
 
 
 def conversations():
@@ -47,13 +62,13 @@ def assert_matches(oracle, **settings):
     assert max(errors) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen", "smol", "gemma"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_match(request, family):
     assert_matches(request.getfixturevalue(family))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen", "smol", "gemma"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_match_on_the_torch_back_end(device, request, family):
     settings = {"backend": "torch", "device": device, "dtype": "float32", "vision_device": device}
     assert_matches(request.getfixturevalue(family), **settings)
@@ -124,9 +139,22 @@ def test_qwens_own_template(qwen):
         assert oracle.worst_error(messages, llm.chat(messages, **SAMPLING)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Ministral-3-14B-Reasoning-2512"])
+def test_mistrals_own_templates(tmp_path, name):
+    """The second puts an image before the text that it follows."""
+    path, oracle = shared(f"data/templates/{name}.jinja"), save_pixtral(tmp_path, "gelu", bias=True)
+    oracle.tokenizer.chat_template, oracle.tokenizer.bos_token = path.read_text(), "<s>"
+    with stoker.LLM(tmp_path, chat_template=path, **SETTINGS) as llm:
+        for parts in (("What?", picture(40, 30)), (picture(9, 9), "And?"), ("A", picture(20, 9), picture(9, 20))):
+            messages = [{"role": "system", "content": "Look."}, question(*parts)]
+            assert oracle.worst_error(messages, llm.chat(messages, **SAMPLING)) < 1e-4
+
+
 def tower_like(model_type, vision, processor, **config):
     config |= {"vision_config": vision, "text_config": {"hidden_size": 8}}
-    return TOWERS[model_type](Settings(config), Settings(json.loads(processor.to_json_string())))
+    return TOWERS[model_type](
+        Settings(config), Settings(processor if isinstance(processor, dict) else json.loads(processor.to_json_string()))
+    )
 
 
 def random_sizes():
@@ -151,6 +179,55 @@ def test_smolvlm_tile_counts_match_and_keep_within_a_limit():
         assert tower.lay_out(width, height, UNLIMITED).pieces == processor.get_number_of_image_patches(height, width)[0]
         assert all(tower.lay_out(width, height, most).pieces <= max(1, most // 64) for most in (1, 64, 200, 700))
     assert [tower.lay_out(800, 600, most).pieces for most in (64, 320, 640, 1088)] == [1, 5, 10, 13]
+
+
+def test_pixtral_sizes_match_and_keep_within_a_limit():
+    tower = tower_like("mistral3", {"patch_size": 14}, PixtralImageProcessorPil(size={"longest_edge": 1540}))
+    for width, height in random_sizes():
+        expected = get_resize_output_image_size(np.empty((3, height, width), bool), 1540, 28, "channels_first")
+        assert tower.lay_out(width, height, UNLIMITED).sizes[0][::-1] == expected
+        assert all(1 <= tower.lay_out(width, height, most).piece_tokens <= most for most in (1, 7, 64, 300))
+
+
+# From transformers 5.27's Llama4ImageProcessor, with torchvision: the rows and columns, and each tile's mean.
+LLAMA4_TILES = {
+    (100, 37): (1, 1, [-0.6875]),
+    (640, 480): (2, 2, [-0.1552, -0.3217, -0.5975, -0.6243, -0.1539]),
+    (337, 900): (3, 2, [-0.1876, -0.9975, -0.1989, -0.9977, -0.3489, -0.9975, -0.1543]),
+    (3000, 410): (
+        2,
+        8,
+        [
+            -0.0706,
+            -0.0773,
+            -0.1156,
+            -0.2232,
+            -0.276,
+            -0.251,
+            -0.1827,
+            -0.1317,
+            -0.9313,
+            -0.9232,
+            -0.9117,
+            -0.9054,
+            -0.9115,
+            -0.9221,
+            -0.8984,
+            -0.8771,
+            -0.1541,
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("size", LLAMA4_TILES)
+def test_llama4_tiles_match_the_record_and_keep_within_a_limit(size):
+    tower, (rows, columns, means) = tower_like("llama4", {"image_size": 336}, {}), LLAMA4_TILES[size]
+    layout = tower.lay_out(*size, UNLIMITED)
+    assert layout.sizes[1] == (336 * columns, 336 * rows)
+    ours = [tower.patches(tile)[0].mean() for tile in tower.pieces(picture(*size), layout)]
+    np.testing.assert_allclose(ours, means, atol=5e-4)
+    assert all(tower.lay_out(*size, most).pieces <= max(1, most // 144) for most in (1, 300, 432, 2048))
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@
 import base64
 import copy
 import io
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +14,13 @@ import transformers
 from PIL import Image
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.llama4.processing_llama4 import Llama4Processor
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from stoker.checkpoint.open import open_checkpoint
+from stoker.checkpoint.tower import stored_tower
+from stoker.models.vision import tower_of
 from tests.models.families import SMALL
 from tests.tiny import SHAPE, randomize, save_tokenizer
 
@@ -23,6 +30,10 @@ QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>"]
 SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+LLAMA4_TOKENS = [
+    f"<|{name}|>" for name in ("image", "patch", "image_start", "image_end", "tile_x_separator", "tile_y_separator")
+]
+TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "patch_size": 4}
 
 
 def template(image, *, takes_text=True):
@@ -74,6 +85,11 @@ class Oracle:
         if isinstance(self.processor, transformers.ProcessorMixin):
             inputs = self.processor(images=[images], text=text, return_tensors="pt", add_special_tokens=False)
             return {name: inputs[name] for name in ("input_ids", "pixel_values")}
+        if not isinstance(self.processor, Qwen2VLImageProcessorPil):
+            inputs, spelt = self.processor(images)
+            first, *rest = re.split(r"<\|image\|>|\[IMG]", text)
+            text = first + "".join(map(str.__add__, spelt, rest))
+            return inputs | {"input_ids": self.tokenizer(text, return_tensors="pt", add_special_tokens=False).input_ids}
         # Qwen's whole processor needs torchvision, for video.
         inputs = dict(self.processor(images, return_tensors="pt"))
         counts = inputs["image_grid_thw"].prod(1) // self.processor.merge_size**2
@@ -113,8 +129,7 @@ def save_qwen(folder, model_type="qwen3_5", sections=(4, 3, 1)):
 
 def save_smol(folder, model_type="idefics3", more_tokens=()):
     tokenizer = _tokenizer(folder, [*SMOL_TOKENS, *more_tokens], template("<image>", takes_text=False))
-    tower = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
-    tower |= {"image_size": 32, "patch_size": 4}
+    tower = TOWER | {"image_size": 32}
     config = {"text_config": SHAPE | {"model_type": "llama"}, "vision_config": tower, "scale_factor": 2}
     config["image_token_id"] = tokenizer.vocab["<image>"]
     images = Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
@@ -130,14 +145,56 @@ def save_gemma(folder):
     tokens = ["<pad>", *GEMMA_TOKENS.values()]
     tokenizer = _tokenizer(folder, tokens, template("<start_of_image>"), extra_special_tokens=GEMMA_TOKENS)
     text = SHAPE | SMALL["gemma3_text"] | {"sliding_window": 24, "query_pre_attn_scalar": 32}
-    tower = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
-    tower |= {"image_size": 48, "patch_size": 4}
+    tower = TOWER | {"image_size": 48}
     config = {"text_config": text, "vision_config": tower, "mm_tokens_per_image": 36}
     config["image_token_index"] = tokenizer.vocab["<image_soft_token>"]
     images = Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
     processor = transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template, image_seq_length=36)
     processor.save_pretrained(folder)
     return Oracle(folder, _save_model(folder, "gemma3", config), tokenizer, processor)
+
+
+def save_pixtral(folder, activation="silu", bias=False):
+    tokenizer = _tokenizer(folder, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], template("[IMG]"))
+    tower = TOWER | {"model_type": "pixtral", "image_size": 80, "hidden_act": activation}
+    config = {
+        "text_config": SHAPE | {"model_type": "mistral", "head_dim": 32, "sliding_window": None, "rms_norm_eps": 1e-3}
+    }
+    config |= {"vision_config": tower, "image_token_index": tokenizer.vocab["[IMG]"], "multimodal_projector_bias": bias}
+    images = PixtralImageProcessorPil(size={"longest_edge": 80}, patch_size=4)
+    images.save_pretrained(folder)
+
+    def processor(pictures):  # the whole one needs torchvision
+        inputs = dict(images(pictures, patch_size=8, return_tensors="pt"))
+        grids = torch.as_tensor(inputs["image_sizes"]) // 8
+        return inputs, [
+            f"{'[IMG]' * columns}[IMG_BREAK]" * (rows - 1) + f"{'[IMG]' * columns}[IMG_END]"
+            for rows, columns in grids.tolist()
+        ]
+
+    return Oracle(folder, _save_model(folder, "mistral3", config), tokenizer, processor)
+
+
+def save_llama4(folder, **text):
+    """Its image processor needs torchvision, so the tiles are our own, which another test compares with a record."""
+    tokenizer = _tokenizer(folder, LLAMA4_TOKENS, template("<|image|>"))
+    tower = TOWER | {"image_size": 24, "intermediate_size": 128, "vision_output_dim": 40}
+    tower |= {"projector_input_dim": 40, "projector_output_dim": 40}
+    config = {"text_config": SHAPE | SMALL["llama4_text"] | text, "vision_config": tower}
+    model = _save_model(folder, "llama4", config | {"image_token_index": tokenizer.vocab["<|patch|>"]})
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"height": 24, "width": 24}}))
+    ours = tower_of(stored_tower(open_checkpoint(str(folder))))
+
+    def processor(images):
+        layouts = [ours.lay_out(*each.size, 1000) for each in images]
+        tiles = np.stack([tile for pair in zip(images, layouts, strict=True) for tile in ours.pieces(*pair)])
+        pixels = (torch.from_numpy(tiles).permute(0, 3, 1, 2).bfloat16() * (1 / 255) - 0.5) / 0.5
+        canvases = ([side // 24 for side in each.sizes[1][::-1]] for each in layouts)
+        return {"pixel_values": pixels.float()}, [
+            Llama4Processor._prompt_split_image(None, each, 9) for each in canvases
+        ]
+
+    return Oracle(folder, model, tokenizer, processor)
 
 
 def _tokenizer(folder, tokens, chat_template, **options):

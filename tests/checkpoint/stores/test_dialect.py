@@ -63,7 +63,8 @@ def test_matches_the_model_that_was_converted(tmp_path, model_type):
         DIALECTS[model_type](keys, tensors)
 
     path, model = save_gguf(tmp_path, model_type, edit=edit, stored_as="gptoss" if model_type == "gpt_oss" else None)
-    assert open_checkpoint(str(path)).ignored_keys == ()
+    checkpoint = open_checkpoint(str(path))
+    assert (checkpoint.ignored_keys, checkpoint.projector) == ((), path)
     assert_matches_transformers(path, model)
 
 

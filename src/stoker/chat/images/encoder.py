@@ -15,7 +15,6 @@ from stoker.checkpoint.weight import Bytes, Floats
 from stoker.errors import EngineError, ModelError
 from stoker.graph.program import Program
 from stoker.models.module import Module
-from stoker.models.vision.tower import place_embeddings
 from stoker.planning.torch_build import require_torch
 from stoker.system.resources import usable_cores
 from stoker.system.supervisor import Answer, Service
@@ -35,13 +34,13 @@ class Encoder:
         body, merger, self._places = tower.trace(Module(reopen_tower(outline.path, outline.model_config).weights))
         tokens = tower.largest_piece(outline.config.max_image_tokens)
         load = _on_torch(outline) if outline.on_torch else _on_native(outline)
-        self._body, self._merger = load(body, tokens * tower.merge**2), load(merger, tokens)
+        rows = tokens * tower.merge**2 + 1  # there may be a class token
+        self._body, self._merger = load(body, rows), load(merger, tokens)
 
     def encode(self, piece: Bytes, check: Check) -> Floats:
         """A row for each token. `check` is called now and then, and may raise to give up."""
-        pixels, places = self._tower.patches(piece)
-        positions = np.vstack([np.zeros_like(places[0]), places])
-        hidden = self._body([pixels, place_embeddings(self._places, places)], positions, check)
+        inputs, places = self._tower.inputs(piece, self._places)
+        hidden = self._body(inputs, np.vstack([np.zeros_like(places[0]), places]), check)
         embeddings = self._merger([self._tower.merged(hidden)], None, check)
         if not np.isfinite(embeddings).all():
             raise EngineError("the vision tower's output is not finite, so its weights are probably corrupt")

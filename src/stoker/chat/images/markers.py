@@ -12,6 +12,8 @@ READS_ONLY_TEXT = "this model reads only text"
 
 # Parts are joined by line breaks, but templates put none beside an image.
 _WITH_BREAKS = re.compile(rf"\n?({MARKER.pattern})\n?")
+# Mistral's put an image before the one text that it follows, and would not if its marker made a third part.
+_SORTS_TWO_PARTS = "sort(attribute='type')"
 
 
 def unreadable(kind: object, why: str = READS_ONLY_TEXT) -> str:
@@ -70,8 +72,10 @@ def take_images(conversation: Conversation, take: Callable[[Image, str], str]) -
     return replace(conversation, messages=tuple(messages))
 
 
-def as_parts(content: str) -> list[dict[str, str]]:
+def as_parts(content: str, template: str) -> list[dict[str, str]]:
     """For a template that writes images itself. Each marker follows its image, and so shows where that went."""
+    if (found := MARKER.search(content)) and found.end() == len(content) and _SORTS_TWO_PARTS in template:
+        content = found[0] + content[: found.start()]
     parts = []
     for text in re.split(f"(?={MARKER.pattern})", content):
         if MARKER.match(text):

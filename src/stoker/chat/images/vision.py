@@ -9,9 +9,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.chat.conversation import MARKER, Conversation, Image
 from stoker.chat.images.encoder import Check, Encoder, ProcessEncoder
@@ -44,10 +46,10 @@ class Picture(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """A prompt's images in order, and the position at which each of their pieces starts."""
+    """A prompt's images in order, and the positions of their tokens."""
 
     pictures: Sequence[Picture]
-    starts: Sequence[int]
+    places: NDArray[np.intp]
 
 
 class Vision:
@@ -122,12 +124,16 @@ class Vision:
         return self._placed(shown, [found[each.key] for each in shown.pictures])
 
     def _placed(self, shown: Shown, encoded: Sequence[Sequence[Floats]]) -> list[Media]:
-        starts, spatial, both_ways = iter(shown.starts), self.tower.spatial, self.tower.bidirectional
-        return [
-            Media(next(starts), rows, b"%b%d" % (each.key, index), each.layout.grid if spatial else None, both_ways)
-            for each, pieces in zip(shown.pictures, encoded, strict=True)
-            for index, rows in enumerate(pieces)
-        ]
+        """A piece is several media if other tokens come between its own, as Pixtral's ends of rows do."""
+        media, places = [], shown.places
+        for picture, pieces in zip(shown.pictures, encoded, strict=True):
+            grid = picture.layout.grid if self.tower.spatial else None
+            own, places = np.split(places, [sum(map(len, pieces))])
+            for index, (rows, at) in enumerate(zip(pieces, np.split(own, len(pieces)), strict=True)):
+                for first, last in pairwise((0, *np.flatnonzero(np.diff(at) > 1) + 1, len(at))):
+                    key = b"%b%d:%d" % (picture.key, index, first)
+                    media.append(Media(int(at[first]), rows[first:last], key, grid, self.tower.bidirectional))
+        return media
 
     def _encode(self, picture: Picture, check: Check) -> Sequence[Floats]:
         check()
@@ -209,13 +215,11 @@ class PromptImages:
         if set(markers) != self._pictures.keys():
             raise RequestError("the chat template leaves out one of the images", "messages")
         pictures = [self._pictures[each] for each in markers]
-        ends = np.cumsum([0, *(each.layout.piece_tokens for each in pictures for _ in range(each.layout.pieces))])
+        count = sum(each.layout.pieces * each.layout.piece_tokens for each in pictures)
         places = np.flatnonzero(np.asarray(tokens) == self._token_id)
-        if len(places) != ends[-1]:
-            raise RequestError(
-                f"the prompt has {len(places)} {token} tokens, but its images take {ends[-1]}", "messages"
-            )
-        return partial(self._vision.submitting, Shown(pictures, places[ends[:-1]].tolist()))
+        if len(places) != count:
+            raise RequestError(f"the prompt has {len(places)} {token} tokens, but its images take {count}", "messages")
+        return partial(self._vision.submitting, Shown(pictures, places))
 
     def _take(self, image: Image, role: str) -> str:
         try:

@@ -100,6 +100,7 @@ class Metadata:
 class Header:
     metadata: Metadata
     tensors: list[TensorEntry]
+    has_tower: bool = False  # whose tensors are in the file, but not listed
 
 
 def read_header(file: File) -> Header:

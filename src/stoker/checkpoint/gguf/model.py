@@ -119,7 +119,7 @@ def _with_scales(file: File, stored: Mapping[str, Weight]) -> dict[str, Weight]:
 def open_gguf(
     path: Path, name: str, headers_only: bool = False, template: str | None = None, projector: Path | None = None
 ) -> Checkpoint:
-    """`template` is for a file that has none. Unless a `projector` is given, it has the one beside it, if any."""
+    """`template` is for a file that has none. Unless a `projector` is given, it has its own or the one beside it."""
     headers = _read_parts(path)
     metadata = headers[0].metadata
     if template and not metadata.values.get("tokenizer.chat_template"):
@@ -152,7 +152,7 @@ def open_gguf(
         decisions=metadata.get(DECISIONS_KEY, str),
         embedding=_embedding(metadata, f"{prefix}.pooling_type", encodes),
         ignored_keys=ignored_keys,
-        projector=projector or find_projector(file.path),
+        projector=projector or (file.path if headers[0].has_tower else find_projector(file.path)),
     )
     return as_encoder(checkpoint, metadata, prefix, stored) if encodes else checkpoint
 

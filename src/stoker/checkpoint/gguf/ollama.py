@@ -51,7 +51,7 @@ def standardised(header: Header) -> Header:
     for key in list(values):
         if (name := key.removeprefix(f"{prefix}.")) in _KEYS or _UNUSED_KEYS.fullmatch(name):
             del values[key]
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, any(tensor.name.startswith("v.") for tensor in header.tensors))
 
 
 def _llama(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:

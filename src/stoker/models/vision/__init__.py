@@ -7,12 +7,16 @@ from stoker.errors import ModelError
 from stoker.models.settings import Settings
 from stoker.models.vision.gemma3 import Gemma3
 from stoker.models.vision.idefics3 import Idefics3
+from stoker.models.vision.llama4 import Llama4
+from stoker.models.vision.pixtral import Pixtral
 from stoker.models.vision.qwen3_5 import Qwen
 from stoker.models.vision.tower import Tower
 
 TOWERS: dict[str, Callable[[Settings, Settings], Tower]] = {
     "gemma3": Gemma3,
     "idefics3": Idefics3,
+    "llama4": Llama4,
+    "mistral3": Pixtral,
     "qwen3_5": Qwen,
     "qwen3_5_moe": Qwen,
     "smolvlm": Idefics3,

@@ -9,9 +9,8 @@ from stoker.graph.program import Projection
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 from stoker.models.vision.siglip import siglip
-from stoker.models.vision.tower import ImageGrid, Tower, Traced
+from stoker.models.vision.tower import BILINEAR, ImageGrid, Tower, Traced
 
-_BILINEAR = 2
 _START = "<start_of_image>"
 _DEFAULTS = {
     "hidden_size": 768,
@@ -30,8 +29,9 @@ class Gemma3(Tower):
     bidirectional = True
 
     def __init__(self, config: Settings, processor: Settings) -> None:
-        super().__init__(config, processor, _BILINEAR)
+        super().__init__(config, processor, BILINEAR)
         self.config = self.config.with_defaults(**_DEFAULTS)
+        self.epsilon = self.config.number("layer_norm_eps", 1e-6)
         if processor.flag("do_pan_and_scan", False):
             raise ModelError("its image processor sets do_pan_and_scan, which is not supported")
         self.patch, self._edge = self.config.integer("patch_size"), self.config.integer("image_size")
@@ -56,9 +56,9 @@ class Gemma3(Tower):
         return means
 
     def trace(self, root: Module) -> Traced:
-        body, places = siglip(self.config, root / "vision_tower")
+        body, places = siglip(self.config, self.epsilon, root / "vision_tower")
         ops, module, width = Ops(), root / "multi_modal_projector", self.config.integer("hidden_size")
         scales = 1 + module.floats("mm_soft_emb_norm.weight", width)
-        normed = ops.rms_norm(ops.input(width), scales, self.config.number("layer_norm_eps", 1e-6))
+        normed = ops.rms_norm(ops.input(width), scales, self.epsilon)
         weight = Weight.from_floats(module.name, module.floats("mm_input_projection_weight", width, self.text_width).T)
         return Traced(body, ops.finish_encoder(ops.linear(normed, Projection(module.name, weight)), 0), places)

@@ -11,12 +11,11 @@ from stoker.graph.ops import Ops
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 from stoker.models.vision.siglip import siglip
-from stoker.models.vision.tower import ImageGrid, Tower, Traced
+from stoker.models.vision.tower import LANCZOS, ImageGrid, Tower, Traced
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_LANCZOS = 1
 _LONGEST_EDGE = 4096
 _AROUND = "<fake_token_around_image>"
 _DEFAULTS = {
@@ -33,8 +32,9 @@ class Idefics3(Tower):
     token = in_template = "<image>"
 
     def __init__(self, config: Settings, processor: Settings) -> None:
-        super().__init__(config, processor, _LANCZOS)
+        super().__init__(config, processor, LANCZOS)
         self.config = self.config.with_defaults(**_DEFAULTS)
+        self.epsilon = self.config.number("layer_norm_eps", 1e-6)
         self.patch, self.merge = self.config.integer("patch_size"), config.integer("scale_factor", 2)
         self.longest_edge = min(processor.section("size").integer("longest_edge", 4 * 364), _LONGEST_EDGE)
         self._tile = processor.section("max_image_size").integer("longest_edge", 364)
@@ -57,13 +57,11 @@ class Idefics3(Tower):
     def pieces(self, image: "Image", layout: ImageGrid) -> Iterator[Bytes]:
         image, tile = self._resized(image, layout.sizes), self._tile
         if layout.pieces > 1:
-            for top in range(0, image.height, tile):
-                for left in range(0, image.width, tile):
-                    yield np.asarray(image.crop((left, top, left + tile, top + tile)))
+            yield from self._tiles(image, tile)
         yield np.asarray(self._resized(image, [(tile, tile)]))
 
     def trace(self, root: Module) -> Traced:
-        body, places = siglip(self.config, root / "vision_model")
+        body, places = siglip(self.config, self.epsilon, root / "vision_model")
         ops, block = Ops(), self.config.integer("hidden_size") * self.merge**2
         projection = (root / "connector.modality_projection.proj").projection(self.text_width, block)
         merger = ops.finish_encoder(ops.linear(ops.input(block), projection), 0)

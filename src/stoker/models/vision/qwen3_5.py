@@ -7,11 +7,23 @@ import numpy as np
 from stoker.errors import ModelError, RequestError
 from stoker.graph.ops import Ops
 from stoker.models.module import Module
-from stoker.models.rope import rope_settings, rotary
+from stoker.models.rope import rope_settings
 from stoker.models.settings import Settings
-from stoker.models.vision.tower import ACTIVATIONS, ImageGrid, Tower, Traced, embed_patches, head_size_of, linear, norm
+from stoker.models.vision.tower import (
+    ACTIVATIONS,
+    BICUBIC,
+    COLUMNS,
+    ROWS,
+    ImageGrid,
+    Tower,
+    Traced,
+    embed_patches,
+    grid_angles,
+    head_size_of,
+    linear,
+    norm,
+)
 
-_BICUBIC = 3
 _MOST_ELONGATED = 200
 _DEFAULTS = {
     "depth": 27,
@@ -32,7 +44,7 @@ class Qwen(Tower):
     epsilon = 1e-6
 
     def __init__(self, config: Settings, processor: Settings) -> None:
-        super().__init__(config, processor, _BICUBIC)
+        super().__init__(config, processor, BICUBIC)
         self.config = self.config.with_defaults(**_DEFAULTS)
         self.patch, self.merge = self.config.integer("patch_size"), self.config.integer("spatial_merge_size")
         if self.config.integers("deepstack_visual_indexes"):
@@ -69,9 +81,7 @@ class Qwen(Tower):
         patches, frames = tower / "patch_embed.proj", config.integer("temporal_patch_size")
         # A still image is the same in each frame, so their kernels can be added up.
         x = embed_patches(ops, patches, patches.floats("weight", width, 3, frames, self.patch, self.patch).sum(2))
-        along_each = Settings({"rope_theta": rope_settings(config).number("rope_theta", 10000.0)})
-        frequencies = rotary(along_each, head_size // 2).frequencies
-        angles = ops.rope_angles(np.tile(frequencies, 2), axes=[1] * len(frequencies) + [2] * len(frequencies))
+        angles = grid_angles(ops, rope_settings(config).number("rope_theta", 10000.0), head_size, ROWS, COLUMNS)
         for index in range(config.integer("depth")):
             block = tower / "blocks" / index
             fused = (block / "attn.qkv").projection(3 * width, width, bias=True)

@@ -8,9 +8,9 @@ from stoker.models.settings import Settings
 from stoker.models.vision.tower import ACTIVATIONS, embed_patches, head_size_of, linear, norm
 
 
-def siglip(config: Settings, tower: Module) -> tuple[Program, Floats]:
+def siglip(config: Settings, epsilon: float, tower: Module) -> tuple[Program, Floats]:
     """Its body, and the embeddings of its places."""
-    ops, width, epsilon = Ops(), config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6)
+    ops, width = Ops(), config.integer("hidden_size")
     patch, head_size = config.integer("patch_size"), head_size_of(width, config.integer("num_attention_heads"))
     activation = config.choice("hidden_act", ACTIVATIONS, "gelu_pytorch_tanh")
     patches = tower / "embeddings.patch_embedding"

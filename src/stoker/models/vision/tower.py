@@ -12,14 +12,19 @@ from numpy.typing import NDArray
 from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.errors import ModelError
 from stoker.graph.ops import Ops
-from stoker.graph.program import Activation, Program, Projection, Value
+from stoker.graph.program import Activation, Gating, Program, Projection, Value
 from stoker.models.module import Module
+from stoker.models.rope import rotary
 from stoker.models.settings import Settings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+GATINGS = {"silu": Gating("silu"), "gelu": Gating("gelu")}
+GATINGS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Gating("gelu_tanh"))
+ROWS, COLUMNS = 1, 2  # rope's axes
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 _FILTERS = 6  # Pillow's, by number
 
 
@@ -41,18 +46,19 @@ class ImageGrid:
 
 
 class Traced(NamedTuple):
-    """`body` takes each patch's pixels and its place's embedding. `places` is the learnt grid of those."""
+    """`body` takes what `Tower.inputs` gives. `places` is the learnt table of the patches' places, if there is one."""
 
     body: Program
     merger: Program
-    places: Floats
+    places: Floats = np.empty(0, np.float32)
 
 
 class Tower(ABC):
     """A template writes `in_template`, within `frame`, for an image, whose places in a prompt then hold `token`.
 
     They hold `stand_in` if the vocabulary lacks that. If `spatial`, rope gives them rows and columns. If
-    `bidirectional`, the text model lets those of one piece see one another.
+    `bidirectional`, the text model lets those of one piece see one another. A patch's pixels go channel by channel,
+    unless `channels_last`.
     """
 
     token: str
@@ -61,6 +67,8 @@ class Tower(ABC):
     frame = ("", "")
     spatial = False
     bidirectional = False
+    channels_last = False
+    epsilon: float  # of its norms
     patch: int
     merge: int
 
@@ -77,7 +85,7 @@ class Tower(ABC):
             if not deviation.all():
                 raise ModelError("its image processor's image_std must not be 0")
         scaled = (np.arange(256) * scale).astype(np.float32)
-        self._levels: Floats = (scaled[:, None] - mean) / deviation  # [byte, channel]
+        self._levels = self._normalised(scaled[:, None], mean, deviation)  # [byte, channel]
         self.mean, self.deviation = (each / np.float32(255 * scale) for each in (mean, deviation))  # as white is 1
 
     @abstractmethod
@@ -102,7 +110,13 @@ class Tower(ABC):
         grid = np.indices((rows, columns), np.int32).reshape(2, rows // merge, merge, columns // merge, merge)
         places = grid.swapaxes(2, 3).reshape(2, -1)
         cut = piece[: rows * size, : columns * size].reshape(rows, size, columns, size, 3)[places[0], :, places[1]]
-        return self._levels[cut, np.arange(3)].transpose(0, 3, 1, 2).reshape(len(cut), -1), places
+        pixels = self._levels[cut, np.arange(3)]
+        return (pixels if self.channels_last else pixels.transpose(0, 3, 1, 2)).reshape(len(cut), -1), places
+
+    def inputs(self, piece: Bytes, table: Floats) -> tuple[list[Floats], NDArray[np.int32]]:
+        """The body's inputs, and the row and column that rope gives each of their rows. `table` is `Traced.places`."""
+        pixels, places = self.patches(piece)
+        return [pixels, _stretched(table, places)] if table.size else [pixels], places
 
     def merged(self, hidden: Floats) -> Floats:
         """The merger's input: a row for each block of the body's rows."""
@@ -112,6 +126,14 @@ class Tower(ABC):
         """An upper bound, from the settings alone."""
         width, inner = self.config.integer("hidden_size"), self.config.integer("intermediate_size")
         return 4 * self.largest_piece(most_tokens) * self.merge**2 * (16 * width + 3 * inner + 9 * self.patch**2)
+
+    def _normalised(self, scaled: Floats, mean: Floats, deviation: Floats) -> Floats:
+        return (scaled - mean) / deviation
+
+    def _tiles(self, image: "Image", size: int) -> Iterator[Bytes]:
+        for top in range(0, image.height, size):
+            for left in range(0, image.width, size):
+                yield np.asarray(image.crop((left, top, left + size, top + size)))
 
     def _resized(self, image: "Image", sizes: Sequence[tuple[int, int]]) -> "Image":
         for size in sizes:
@@ -132,7 +154,7 @@ def embed_patches(ops: Ops, module: Module, kernel: Floats) -> Value:
     return ops.add(places, ops.linear(pixels, Projection(module.name, weight, module.floats("bias", weight.rows))))
 
 
-def place_embeddings(table: Floats, places: NDArray[np.int32]) -> Floats:
+def _stretched(table: Floats, places: NDArray[np.int32]) -> Floats:
     """The learnt square grid, stretched bilinearly so that its corners meet those of the patches."""
     side = math.isqrt(len(table))
     grid = table.reshape(side, side, -1)
@@ -143,8 +165,18 @@ def place_embeddings(table: Floats, places: NDArray[np.int32]) -> Floats:
     return np.asarray(grid[places[0], places[1]], np.float32)
 
 
+def grid_angles(ops: Ops, theta: float, head_size: int, first: int, second: int) -> Value:
+    """Rope's angles, where half of a head turns along one axis and half along the other."""
+    frequencies = rotary(Settings({"rope_theta": theta}), head_size // 2).frequencies
+    return ops.rope_angles(np.tile(frequencies, 2), axes=[first] * len(frequencies) + [second] * len(frequencies))
+
+
 def norm(ops: Ops, x: Value, module: Module, epsilon: float) -> Value:
     return ops.layer_norm(x, module.floats("weight", x.width), module.floats("bias", x.width), epsilon)
+
+
+def rms_norm(ops: Ops, x: Value, module: Module, epsilon: float) -> Value:
+    return ops.rms_norm(x, module.floats("weight", x.width), epsilon)
 
 
 def linear(ops: Ops, x: Value, module: Module, rows: int) -> Value:
