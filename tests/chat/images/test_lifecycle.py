@@ -20,6 +20,7 @@ from stoker.config import Config
 from stoker.errors import ConfigError, EngineError, RequestError
 from stoker.llm.bundle import open_bundle
 from stoker.llm.generation import generate
+from stoker.models.vision import TOWERS
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.planner import plan_model, warnings_of
 from tests.chat.images.towers import SETTINGS, file_of, picture, question
@@ -104,15 +105,10 @@ def test_text_only(qwen):
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "why"),
-    [
-        ("mistral3", "not run the vision tower of mistral3"),
-        ("llama4", "of llama4"),
-        ("qwen3_5", "no preprocessor_config"),
-        ("gemma3", "no preprocessor_config"),
-    ],
+    ("wrapper", "why"), [("mistral3", "not run the vision tower of mistral3"), ("gemma3", "no preprocessor_config")]
 )
-def test_a_tower_that_cannot_be_run(tmp_path, wrapper, why):
+def test_a_tower_that_cannot_be_run(tmp_path, monkeypatch, wrapper, why):
+    monkeypatch.delitem(TOWERS, "mistral3")
     model_type, tower = WRAPPED[wrapper]
     text = {"model_type": model_type} | SHAPE | SMALL[model_type]
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(tower))

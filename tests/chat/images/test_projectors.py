@@ -295,7 +295,9 @@ def test_the_tower_inside_a_file_that_ollama_converted_is_the_same_tower(pairs, 
             folder = shutil.copytree(pairs[family][0].folder, tmp_path / family)
             if family == "gemma":  # as it is published
                 stored = safetensors.numpy.load_file(path := folder / "model.safetensors")
-                safetensors.numpy.save_file({nested(name): values for name, values in stored.items() if ".head." not in name}, path)
+                safetensors.numpy.save_file(
+                    {nested(name): values for name, values in stored.items() if ".head." not in name}, path
+                )
             (tmp_path / "Modelfile").write_text(f"FROM {folder}")
             created = run("create", family)
             assert created.returncode == 0, (family, created.stderr[-300:])
