@@ -8,12 +8,31 @@
 
 namespace stoker {
 
-enum class Activation { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu, kGelu, kRelu };
+enum class Activation {
+  kSilu,
+  kGeluTanh,
+  kSigmoid,
+  kClampedSwiglu,
+  kGelu,
+  kRelu,
+  kIdentity,
+  kTanh,
+  kSignedSqrt,
+  kCappedSwiglu
+};
+
+// kTanh is limit * tanh(x / limit). The two kinds of SwiGLU also change the value that they gate.
+struct Gating {
+  Activation activation;
+  float limit, up_limit;
+
+  bool linear() const { return activation != Activation::kClampedSwiglu && activation != Activation::kCappedSwiglu; }
+};
 
 constexpr int kPageTokens = 32;
 constexpr int kSpanPages = 8;
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
-constexpr int kMaxHeadSize = 512;
+constexpr int kMaxHeadSize = 576;
 
 constexpr int padded(int size) { return (size + kPanelRows - 1) / kPanelRows * kPanelRows; }
 
@@ -43,6 +62,7 @@ struct SpanQuery {
   const float* query;
   int first, last;  // It sees keys [first, last), counted from the span's start.
   Partial* out;
+  const float* biases = nullptr;  // One for each key of the span, added to its scaled score.
 };
 
 struct Span {
@@ -52,14 +72,14 @@ struct Span {
   float scale;
 };
 
-// One head's tokens, for 32 columns of its state. Rows lie `*_stride` floats apart.
+// One head's tokens, for a strip of its state's columns. Rows lie `*_stride` floats apart.
 struct DeltaRun {
   const float *queries, *keys, *values, *gates;  // A gate is a pair: decay, then beta.
   float* out;
   size_t key_stride, value_stride;
   int key_size, tokens;
 };
-constexpr int kDeltaColumns = 32;
+constexpr int kDeltaColumns = 32, kScanColumns = 16;
 
 // Panels that are read side by side. With few tokens memory is the limit, and a core draws a fifth more from four
 // distant streams than from one.
@@ -80,15 +100,19 @@ struct Kernels {
   void (*quantize)(const float* in, int size, QuantizedStrip* out);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   void (*layer_norm)(const float* in, const float* weight, const float* bias, int size, float epsilon, float* out);
-  // Any activation but kClampedSwiglu, which needs two inputs.
-  void (*activate)(Activation activation, const float* in, int size, float* out);
-  void (*gate)(Activation activation, float limit, const float* gate, const float* up, int size, float* out);
+  void (*activate)(Gating linear, const float* in, int size, float* out);
+  void (*gate)(Gating gating, const float* gate, const float* up, int size, float* out);
+  float (*dot)(const float* a, const float* b, int size);
+  // out = sum of weights[i] * rows[i]
+  void (*weighted_sum)(const float* const* rows, const float* weights, int count, int size, float* out);
   void (*store_kv[kCacheTypes])(const float* key, const float* value, int head_size, int slot, uint8_t* page);
   void (*attend[kCacheTypes])(const Span& span, const SpanQuery* queries, int count);
   void (*fold)(Partial& total, const Partial& next, int head_size);
-  // out = silu(sum of taps[i] * inputs[i])
-  void (*convolve)(const float* const* inputs, const float* const* taps, int width, int size, float* out);
+  // out = bias + sum of taps[i] * inputs[i], or its SiLU. The bias may be null.
+  void (*convolve)(const float* const* inputs, const float* const* taps, int width, const float* bias, bool silu,
+                   int size, float* out);
   void (*delta_rule)(const DeltaRun& run, float* state);
+  void (*selective_scan)(const DeltaRun& run, float skip, float* state);
   float (*max)(const float* in, int size);
   // out = exp((in - shift) * scale); returns the sum.
   float (*exp)(const float* in, int size, float shift, float scale, float* out);

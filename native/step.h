@@ -1,6 +1,7 @@
 // What every operation gets: the batch, the threads, the kernels and scratch memory.
 #pragma once
 
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <memory>
@@ -38,6 +39,7 @@ struct Batch {
   const int32_t* rope_positions = nullptr;
 
   const int32_t* table(int group, size_t chunk) const { return tables + (group * chunks.size() + chunk) * table_width; }
+  size_t chunk_of(int row) const { return std::ranges::upper_bound(chunks, row, {}, &Chunk::row) - chunks.begin() - 1; }
 };
 
 // Memory that lasts for one operation and is reused by the next.

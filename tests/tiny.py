@@ -1,5 +1,7 @@
 """Small random checkpoints that transformers writes, and the comparison with transformers."""
 
+import copy
+
 import numpy as np
 import tokenizers
 import torch
@@ -34,6 +36,9 @@ def randomize(model, seed=0):
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(parameter + 0.2 * noise if parameter.ndim == 1 else 0.1 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("_bias", "layer_scalar")):  # routers' biases are no parameters
+                buffer += 0.2 * torch.randn(buffer.shape, generator=generator)
     return model.eval()
 
 
@@ -52,8 +57,14 @@ def save_tokenizer(folder):
 def save_tiny(folder, model_type="llama", **settings):
     """Writes a random model to `folder`, and returns it as transformers holds it."""
     torch.manual_seed(0)  # some vectors, such as decay rates, are drawn at construction
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | settings)
-    model = randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | settings))
+    kind = transformers.AutoModelForCausalLM
+    if model_type == "muse_glimmer_text":  # transformers has it only beside its tower
+        tower = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        sizes = {"out_hidden_size": 64, "projector_hidden_size": 16}
+        config = transformers.AutoConfig.for_model("muse_glimmer", text_config=config, vision_config=tower, **sizes)
+        kind = transformers.AutoModelForImageTextToText
+    model = randomize(kind.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model

@@ -89,7 +89,11 @@ void bind_plan(nb::module_& module) {
       .value("sigmoid", Activation::kSigmoid)
       .value("clamped_swiglu", Activation::kClampedSwiglu)
       .value("gelu", Activation::kGelu)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("identity", Activation::kIdentity)
+      .value("tanh", Activation::kTanh)
+      .value("signed_sqrt", Activation::kSignedSqrt)
+      .value("capped_swiglu", Activation::kCappedSwiglu);
   nb::enum_<ops::Routing>(module, "Routing")
       .value("softmax_of_chosen", ops::Routing::kSoftmaxOfChosen)
       .value("softmax_of_all", ops::Routing::kSoftmaxOfAll)
@@ -98,10 +102,16 @@ void bind_plan(nb::module_& module) {
   nb::class_<Weights>(module, "Weights");
   nb::class_<ops::Slots>(module, "Slots");
   nb::class_<ops::ExpertStore>(module, "ExpertStore");
-  nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float>());
+  nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float, float>());
   nb::class_<ops::LowRank>(module, "LowRank").def(nb::init<Weights, Weights>());
-  nb::class_<ops::DeltaInputs>(module, "DeltaInputs").def(nb::init<Buffer, Buffer, Buffer, Buffer, Buffer>());
-  nb::class_<ops::AttentionShape>(module, "AttentionShape").def(nb::init<int, float, int, int, bool, CacheType>());
+  nb::class_<ops::DeltaInputs>(module, "DeltaInputs").def(nb::init<Buffer, Buffer, Buffer, Buffer>());
+  nb::class_<ops::Decay>(module, "Decay").def(nb::init<int, ops::Vector, ops::Vector>());
+  nb::class_<ops::Router>(module, "Router")
+      .def(nb::init<ops::Routing, ops::Vector, ops::Vector, int, int, std::optional<float>>());
+  nb::class_<ops::RelativeBias>(module, "RelativeBias").def(nb::init<Buffer, Buffer, ops::Vector>());
+  nb::class_<ops::Blocks>(module, "Blocks").def(nb::init<Buffer, int>());
+  nb::class_<ops::AttentionShape>(module, "AttentionShape")
+      .def(nb::init<int, float, int, int, bool, CacheType, bool, bool>());
 
   nb::class_<OwningPlan> plan(module, "Plan");
   plan.def(nb::init<std::shared_ptr<ThreadPool>, std::string>())
@@ -114,14 +124,22 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("size", [](const OwningPlan& self) { return self.size(); })
       .def("take_profile", [](OwningPlan& self) { return self.take_profile(); }, WithoutGil());
   bind_op(plan, "embed", ops::embed);
+  bind_op(plan, "token_ids", ops::token_ids);
   bind_op(plan, "linear", ops::linear);
   bind_op(plan, "gated_linear", ops::gated_linear);
+  bind_op(plan, "head_linear", ops::head_linear);
   bind_op(plan, "low_rank", ops::low_rank);
   bind_op(plan, "rms_norm", ops::rms_norm);
   bind_op(plan, "layer_norm", ops::layer_norm);
+  bind_op(plan, "clip_length", ops::clip_length);
+  bind_op(plan, "scale", ops::scale);
   bind_op(plan, "activate", ops::activate);
   bind_op(plan, "add", ops::add);
   bind_op(plan, "gate", ops::gate);
+  bind_op(plan, "dot", ops::dot);
+  bind_op(plan, "sum_parts", ops::sum_parts);
+  bind_op(plan, "softmax_mix", ops::softmax_mix);
+  bind_op(plan, "arrange", ops::arrange);
   bind_op(plan, "select_wanted", ops::select_wanted);
   bind_op(plan, "gather_columns", ops::gather_columns);
   bind_op(plan, "rope_angles", ops::rope_angles);
@@ -130,11 +148,13 @@ void bind_plan(nb::module_& module) {
   bind_op(plan, "scale_by_position", ops::scale_by_position);
   bind_op(plan, "attention", ops::attention);
   bind_op(plan, "encoder_attention", ops::encoder_attention);
+  bind_op(plan, "choose_blocks", ops::choose_blocks);
   bind_op(plan, "route", ops::route);
   bind_op(plan, "experts", ops::experts);
   bind_op(plan, "tally", ops::tally);
   bind_op(plan, "causal_conv", ops::causal_conv);
   bind_op(plan, "delta_rule", ops::delta_rule);
+  bind_op(plan, "selective_scan", ops::selective_scan);
 }
 
 }  // namespace stoker

@@ -72,6 +72,7 @@ INLINE void weigh(const SpanQuery& query, float scale, int first, int last, floa
   Floats largest = splat(-kInfinity), sum = splat(0);
   for (int key = first; key < last; key += kLanes) {
     Floats lanes = load(scores + key) * scale;
+    if (query.biases) lanes = lanes + load(query.biases + key);
     if (key < query.first || key + kLanes > query.last)
       lanes = keep_lanes(lanes, query.first - key, query.last - key, -kInfinity);
     store(lanes, scores + key);

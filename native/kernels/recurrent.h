@@ -1,4 +1,4 @@
-// The short convolution and the gated delta rule, a token at a time, so that chunking changes no bit.
+// The short convolution, the gated delta rule and Mamba2's scan, a token at a time, so that chunking changes no bit.
 #pragma once
 
 #include "kernels/lanes.h"
@@ -6,12 +6,13 @@
 namespace stoker {
 namespace {
 
-void convolve(const float* const* inputs, const float* const* taps, int width, int size, float* out) {
+void convolve(const float* const* inputs, const float* const* taps, int width, const float* bias, bool silu, int size,
+              float* out) {
   for (int i = 0; i < size; i += kLanes) {
-    Floats sum = splat(0);
+    Floats sum = bias ? load_up_to(bias + i, size - i) : splat(0);
     for (int tap = 0; tap < width; tap++)
       sum = fma(load_up_to(inputs[tap] + i, size - i), load_up_to(taps[tap] + i, size - i), sum);
-    store_up_to(sum * sigmoid(sum), size - i, out + i);
+    store_up_to(silu ? sum * sigmoid(sum) : sum, size - i, out + i);
   }
 }
 
@@ -44,6 +45,26 @@ void delta_rule(const DeltaRun& run, float* __restrict state) {
       }
     }
     UNROLL for (int i = 0; i < kWide; i++) store(out[i], run.out + t * run.value_stride + i * kLanes);
+  }
+}
+
+// `state` is [key size][16]. Even and odd rows have a sum each, so that neither waits for the other.
+void selective_scan(const DeltaRun& run, float skip, float* __restrict state) {
+  for (int t = 0; t < run.tokens; t++) {
+    const float *query = run.queries + t * run.key_stride, *key = run.keys + t * run.key_stride;
+    const Floats value = load(run.values + t * run.value_stride), change = value * run.gates[2 * t + 1];
+    const float decay = run.gates[2 * t];
+    Floats out[2] = {value * skip, splat(0)};
+    for (int row = 0; row < run.key_size; row += 2) {
+      UNROLL for (int i = 0; i < 2; i++) {
+        float* at = state + (row + i) * kScanColumns;
+        __builtin_prefetch(at + 32 * kScanColumns);
+        const Floats updated = fma(change, splat(key[row + i]), load(at) * decay);
+        store(updated, at);
+        out[i] = fma(updated, splat(query[row + i]), out[i]);
+      }
+    }
+    store(out[0] + out[1], run.out + t * run.value_stride);
   }
 }
 

@@ -19,6 +19,48 @@ void choose(const float* logits, int experts, int count, float* chosen, float* b
   }
 }
 
+void route_plainly(const Kernels& kernels, Routing routing, const float* logits, int experts, int count, float* chosen,
+                   float* weights) {
+  choose(logits, experts, count, chosen, weights);
+  if (routing == Routing::kSigmoid) {
+    for (int i = 0; i < count; i++) weights[i] = 1 / (1 + std::exp(-weights[i]));
+    return;
+  }
+  const float best = weights[0];
+  float sum = kernels.exp(weights, count, best, 1, weights);
+  if (routing == Routing::kSoftmaxOfAll) {
+    sum = 0;
+    for (int i = 0; i < experts; i++) sum += std::exp(logits[i] - best);
+  }
+  for (int i = 0; i < count; i++) weights[i] /= sum;
+}
+
+// A group's score is the sum of its two best. `scratch` has three floats for each group.
+void drop_worst_groups(const Router& router, float* scores, float* scratch) {
+  const int size = int(router.biases.size()) / router.groups;
+  float *sums = scratch, *ranked = sums + router.groups;
+  for (int group = 0; group < router.groups; group++) {
+    float two[2], best[2];
+    choose(scores + group * size, size, 2, two, best);
+    sums[group] = best[0] + best[1];
+  }
+  choose(sums, router.groups, router.groups, ranked, ranked + router.groups);
+  for (int rank = router.kept_groups; rank < router.groups; rank++)
+    std::fill_n(scores + int(ranked[rank]) * size, size, -INFINITY);
+}
+
+void route_balanced(const Kernels& kernels, const Router& router, const float* logits, int count, float* scratch,
+                    float* chosen, float* weights) {
+  const int experts = int(router.biases.size());
+  float *scores = scratch, *biased = scores + experts, sum = 0;
+  kernels.activate({Activation::kSigmoid, 0, 0}, logits, experts, scores);
+  for (int i = 0; i < experts; i++) biased[i] = scores[i] + router.biases[i];
+  if (router.kept_groups < router.groups) drop_worst_groups(router, biased, biased + experts);
+  choose(biased, experts, count, chosen, weights);
+  for (int i = 0; i < count; i++) sum += weights[i] = scores[int(chosen[i])];
+  for (int i = 0; i < count && router.epsilon; i++) weights[i] /= sum + *router.epsilon;
+}
+
 void require_part(const ExpertStore& store, const ExpertPart& part, int rows, int columns) {
   require(part.matrix->rows == rows && part.matrix->columns == columns, "an expert does not fit its input");
   require(Slots{nullptr, 0, store.blobs.bytes, part.offset}.fit(part.matrix->bytes()),
@@ -27,24 +69,24 @@ void require_part(const ExpertStore& store, const ExpertPart& part, int rows, in
 
 }  // namespace
 
-Op route(Buffer logits, Routing routing, Buffer out) {
-  const int count = out.width / 2;
-  require(same_rows(logits, out) && out.width % 2 == 0 && count <= logits.width, "more experts are chosen than exist");
+Op route(Buffer logits, Router router, Buffer out) {
+  const int count = out.width / 2, experts = logits.width;
+  require(same_rows(logits, out) && out.width % 2 == 0 && count <= experts, "more experts are chosen than exist");
+  for (const Vector* terms : {&router.biases, &router.scales})
+    require(terms->empty() || terms->size() == size_t(experts), "each expert needs one bias or scale");
+  require(router.kept_groups >= 1 && router.kept_groups <= router.groups && experts % router.groups == 0 &&
+              (router.groups == 1 || experts >= 2 * router.groups),
+          "the experts do not form those groups");
   return [=](const Step& step) {
-    step.each_row(step.rows(out), 8 * logits.width, [&](int row) {
-      float* weights = out.row(row) + count;
-      choose(logits.row(row), logits.width, count, out.row(row), weights);
-      if (routing == Routing::kSigmoid) {
-        for (int i = 0; i < count; i++) weights[i] = 1 / (1 + std::exp(-weights[i]));
-        return;
-      }
-      const float best = weights[0];
-      float sum = step.kernels.exp(weights, count, best, 1, weights);
-      if (routing == Routing::kSoftmaxOfAll) {
-        sum = 0;
-        for (int i = 0; i < logits.width; i++) sum += std::exp(logits.row(row)[i] - best);
-      }
-      for (int i = 0; i < count; i++) weights[i] /= sum;
+    const size_t spare = router.biases.empty() ? 0 : 2 * experts + 3 * router.groups;
+    float* scratch = step.scratch.take<float>(step.rows(out) * spare);
+    step.each_row(step.rows(out), 8 * experts, [&](int row) {
+      float *chosen = out.row(row), *weights = chosen + count;
+      if (spare)
+        route_balanced(step.kernels, router, logits.row(row), count, scratch + row * spare, chosen, weights);
+      else
+        route_plainly(step.kernels, router.routing, logits.row(row), experts, count, chosen, weights);
+      for (int i = 0; i < count && !router.scales.empty(); i++) weights[i] *= router.scales[int(chosen[i])];
     });
   };
 }

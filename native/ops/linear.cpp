@@ -28,6 +28,14 @@ Op embed(Weights table, float scale, Buffer out) {
   };
 }
 
+Op token_ids(int stand_in, Buffer out) {
+  require(out.width == 1 && !out.wanted, "a token is one number");
+  return [=](const Step& step) {
+    std::ranges::transform(step.batch.tokens, out.data,
+                           [&](int token) { return float(1 + (token < 0 ? stand_in : token)); });
+  };
+}
+
 Op linear(Buffer in, std::vector<Weights> weights, std::vector<Buffer> outs) {
   require(weights.size() == outs.size(), "each matrix needs one output");
   for (size_t i = 0; i < outs.size(); i++) require_maps(weights[i], in, outs[i]);
@@ -53,6 +61,33 @@ Op gated_linear(Buffer in, Weights gate, Weights up, Gating gating, Buffer out) 
   };
 }
 
+Op head_linear(Buffer in, std::vector<Weights> weights, Buffer out) {
+  const int heads = int(weights.size());
+  require(heads > 0 && in.width % heads == 0 && out.width % heads == 0, "each head needs one matrix");
+  const int columns = in.width / heads, rows = out.width / heads;
+  for (const Weights& each : weights)
+    require_maps(each, {nullptr, 0, columns, in.wanted}, {nullptr, 0, rows, out.wanted});
+  const bool quantize = std::ranges::any_of(weights, [](auto& each) { return is_integer(*each.matrix); });
+  return [=](const Step& step) {
+    const int tokens = step.rows(in), count = tokens * heads;
+    const Inputs by_token = prepare_inputs(step, in.data, count, columns, quantize);
+    const Inputs by_head = {step.scratch.take<const void*>(count), step.scratch.take<const void*>(count)};
+    for (int i = 0; i < count; i++) {
+      const int place = i % heads * tokens + i / heads;
+      by_head.floats[place] = by_token.floats[i];
+      if (quantize) by_head.quantized[place] = by_token.quantized[i];
+    }
+    Product* products = step.scratch.take<Product>(heads);
+    for (int head = 0; head < heads; head++)
+      products[head] = {.weights = weights[head],
+                        .inputs = by_head.from(head * tokens),
+                        .tokens = tokens,
+                        .out = out.data + head * rows,
+                        .out_stride = out.width};
+    multiply(step, {products, size_t(heads)});
+  };
+}
+
 Op low_rank(Buffer in, std::vector<std::optional<LowRank>> adapters, Buffer out) {
   for (const auto& pair : adapters)
     if (pair) {
@@ -65,7 +100,7 @@ Op low_rank(Buffer in, std::vector<std::optional<LowRank>> adapters, Buffer out)
     std::vector<std::vector<int>> users(adapters.size());
     for (int row = 0; row < step.rows(in); row++) {
       const int token = in.wanted ? batch.wanted[row] : row;
-      const int adapter = std::ranges::upper_bound(batch.chunks, token, {}, &Chunk::row)[-1].adapter;
+      const int adapter = batch.chunks[batch.chunk_of(token)].adapter;
       require(adapter < int(adapters.size()), "no such adapter");
       if (adapter >= 0 && adapters[adapter]) users[adapter].push_back(row);
     }

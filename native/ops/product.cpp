@@ -61,16 +61,16 @@ void run_piece(const Kernels& kernels, const Product& product, const Piece& piec
   alignas(64) float sums[kTaskTokens * kPanelRows], ups[kTaskTokens * kPanelRows];
   sum_piece(kernels, product, product.weights, piece, sums);
   if (product.up.matrix) {
-    sum_piece(kernels, product, product.up, piece, ups);
-    kernels.gate(product.gating.activation, product.gating.limit, sums, ups, piece.panels * piece.tokens * kPanelRows,
-                 sums);
+    const bool gates_itself = product.up.memory == product.weights.memory;
+    if (!gates_itself) sum_piece(kernels, product, product.up, piece, ups);
+    kernels.gate(product.gating, sums, gates_itself ? sums : ups, piece.panels * piece.tokens * kPanelRows, sums);
   }
-  const size_t rows = product.weights.matrix->rows;
+  const size_t rows = product.weights.matrix->rows, stride = product.out_stride ? product.out_stride : rows;
   const float* sum = sums;
   for (int p = 0; p < piece.panels; p++) {
     const size_t row = size_t(piece.panel + p * piece.step) * kPanelRows, left = rows - row;
-    float* out = product.out + piece.first * rows + row;
-    for (int t = 0; t < piece.tokens; t++, out += rows, sum += kPanelRows) {
+    float* out = product.out + piece.first * stride + row;
+    for (int t = 0; t < piece.tokens; t++, out += stride, sum += kPanelRows) {
       if (left >= kPanelRows)
         std::memcpy(out, sum, kPanelRows * sizeof(float));
       else

@@ -21,11 +21,6 @@ Inputs prepare_inputs(const Step& step, const float* data, int rows, int width, 
 
 inline bool is_integer(const Matrix& matrix) { return kLayouts[matrix.layout].integer(); }
 
-struct Gating {
-  Activation activation;
-  float limit;
-};
-
 // out = weights * inputs, or, with `up`, activation(weights * inputs) * (up * inputs).
 struct Product {
   Weights weights, up = {};
@@ -34,6 +29,7 @@ struct Product {
   int tokens;
   float* out;                           // [token][weights' rows]
   const float* input_scales = nullptr;  // One for each token.
+  int out_stride = 0;                   // If `out` is some columns of wider rows.
 };
 
 void multiply(const Step& step, std::span<const Product> products);

@@ -79,12 +79,14 @@ Op add_positions(Buffer in, Slots table, int axis, Buffer out) {
   };
 }
 
-Op scale_by_position(Buffer in, float strength, int period, int shift, Buffer out) {
+Op scale_by_position(Buffer in, float strength, int period, int shift, bool smooth, Buffer out) {
   require(same_shape(in, out) && !in.wanted && period > 0 && shift >= 0 && shift <= 1, "a position scale does not fit");
   return [=](const Step& step) {
     const int32_t* positions = positions_of(step);
     step.each_row(step.rows(in), in.width, [&](int row) {
-      const float scale = 1 + strength * std::log1p(float((positions[row] + shift) / period));
+      const int position = positions[row] + shift;
+      const float periods = smooth ? std::max(float(position) / float(period), 1.f) - 1 : float(position / period);
+      const float scale = 1 + strength * std::log1p(periods);
       for (int i = 0; i < in.width; i++) out.row(row)[i] = in.row(row)[i] * scale;
     });
   };

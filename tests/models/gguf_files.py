@@ -22,7 +22,7 @@ AS_IN_GGUF = {
     "llama4_text": {"attention_chunk_size": 8192, "floor_scale": 8192, "max_position_embeddings": 16384},
 }
 _CONFIGS = SMALL | {"llama": {}, "granite": MULTIPLIERS, "granitemoe": MULTIPLIERS | EXPERTS}
-MODEL_TYPES = [model_type for model_type in _CONFIGS if model_type != "ministral"]
+MODEL_TYPES = [model_type for model_type in _CONFIGS if model_type != "ministral" and architecture_for(model_type)]
 ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",

@@ -119,7 +119,7 @@ def test_older_configs(tmp_path, model_type):
 @pytest.mark.parametrize("model_type", SMALL)
 def test_defaults_are_those_of_transformers(model_type):
     config, ours = transformers.AutoConfig.for_model(model_type), FAMILIES[model_type].defaults
-    theirs = config.to_dict() | (config.rope_parameters or {})
+    theirs = config.to_dict() | (getattr(config, "rope_parameters", None) or {})
     if "num_experts" in theirs:
         theirs["num_local_experts"] = theirs["num_experts"]
     if not theirs.get("use_sliding_window", True):
@@ -141,10 +141,14 @@ def test_known_extras_are_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("qwen2", {"model_type": "mamba"}, "model_type 'mamba' is not supported; stoker runs bert, .*qwen3_5,"),
+        (
+            "qwen2",
+            {"model_type": "mamba"},
+            "model_type 'mamba' is not supported; the nearest names that stoker runs are ",
+        ),
         ("qwen2", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4' is not supported"),
         ("qwen2", {"model_type": "gemma3", "text_config": 3}, "text_config must be an object"),
-        ("qwen2", {"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported; stoker runs default, "),
+        ("qwen2", {"rope_scaling": {"type": "dynamic"}}, "'dynamic' is not supported; stoker runs default, "),
         ("qwen2", {"layer_types": ["mamba"] * 2}, "'mamba' is not supported; stoker runs full_attention, sliding"),
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types must be a list of 2"),
         ("qwen2", {"model_type": "qwen3", "head_dim": 16}, "q_norm.weight is missing"),
@@ -156,6 +160,16 @@ def test_known_extras_are_skipped(tmp_path):
         ("mixtral", {"num_experts_per_tok": 9}, "routes each token to 9 experts of 8"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping, which is not supported"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
+        ("qwen2", {"model_type": "lfm4"}, "the nearest names that stoker runs are lfm3, lfm2, "),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "sets use_bidirectional_attention to 'all'"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "layer 2 has no layer to share with"),
+        ("gemma4_text", {"per_layer_config": {"1": {"skip": True}}}, "per_layer_config sets skip"),
+        ("nemotron_h", {"time_step_limit": [0.0, 0.1]}, "sets time_step_limit"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "sets mlp_hidden_act to 'gelu'; only 'relu2' is supported"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "sets scoring_func to 'softmax'"),
+        ("deepseek_v3", {"topk_group": 1}, "cannot come from topk_group 1 of n_group 4 groups of 8"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "sets qk_norm_type"),
+        ("qwen4_text", {"indexer_compress_ratio": 3}, "indexer_compress_ratio must divide 32"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha must be 1.702"),
         ("gpt_oss", {"intermediate_size": 64}, r"gate_up_proj has shape \[8, 96, 320\], but the config implies"),
     ],

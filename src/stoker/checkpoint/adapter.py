@@ -37,7 +37,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 }
 log = logging.getLogger("stoker")
 _TENSOR = re.compile(r"(?P<module>.+?)\.(?:(?P<part>lora_A|lora_B|base_layer)\.)?weight")
-_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone|llm)\.)*")
 _OUTSIDE_TEXT_MODEL = re.compile(r"(^|\.)(visual|vision_tower|vision_model|multi_modal_projector|connector|mtp)\.")
 _VOCABULARY = ("embed_tokens", "lm_head")
 

@@ -1,8 +1,9 @@
 """A model as it is stored, in the same terms whatever its container."""
 
+import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from stoker.checkpoint.sentence import Embedding
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.checkpoint.weight import Weight
 
-VISION = re.compile(r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
+VISION = re.compile(
+    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector|embed_vision|vision_embedder|vision_adapter|vision_projection)\."
+)
 OTHER_MODELS = re.compile(
     rf"{VISION.pattern}"
+    r"|^(model\.)?(audio_tower|embed_audio|audio)\."
     r"|^(model\.)?mtp\."  # heads that draft further tokens
 )
 _IS_VALID: dict[str, Callable[[float], bool]] = {
@@ -91,3 +95,9 @@ def sampling_defaults(settings: Mapping[str, Any], source: object) -> dict[str, 
     if settings.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def nearest_known(architecture: str, known: Iterable[str]) -> str:
+    """The end of the error for an architecture that stoker lacks."""
+    nearest = difflib.get_close_matches(architecture[:80], list(known), n=3, cutoff=0)
+    return f"the nearest names that stoker runs are {', '.join(nearest)}, and docs/models.md lists them all"

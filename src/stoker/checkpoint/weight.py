@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
-from stoker.checkpoint.formats import FORMATS, Format
+from stoker.checkpoint.formats import FLOAT_FORMATS, FORMATS, Format
 from stoker.checkpoint.grids import packed_grid
 
 Bytes = NDArray[np.uint8]
@@ -72,6 +72,11 @@ class Weight:
         scales = None if self.row_scales is None else self.row_scales[order]
         return replace(self, shape=(len(order), self.columns), read=read, row_scales=scales)
 
+    def read_rows(self, rows: NDArray[np.integer]) -> "Weight":
+        """As `take_rows`, for a few that lie far apart. They are read now, one by one."""
+        stored = np.concatenate([self.read(row, row + 1) for row in rows.tolist()])
+        return replace(self.take_rows(rows), read=lambda start, stop: stored[start:stop])
+
     def slice_columns(self, first: int, count: int) -> "Weight":
         """Those stored columns, which must be whole blocks. They keep the order that they have in the weight."""
         if first % self.format.block_size or count % self.format.block_size:
@@ -84,6 +89,17 @@ class Weight:
             read=lambda start, stop: np.ascontiguousarray(self.read(start, stop)[:, span]),
             column_order=None if order is None else order[first : first + count].argsort().argsort().astype(np.int32),
         )
+
+    def transposed(self) -> "Weight":
+        """Of a small matrix, which each read takes whole. Blocks cannot be turned, so quantised ones become floats."""
+        plain = self.format.name in FLOAT_FORMATS and self.row_scales is None and self.column_order is None
+        format = self.format if plain else FORMATS["F32"]
+
+        def read(start: int, stop: int) -> Bytes:
+            whole = self.read(0, self.rows).view(f"u{format.block_bytes}") if plain else self.floats()
+            return np.ascontiguousarray(whole.T[start:stop]).view(np.uint8)
+
+        return Weight(self.name, format, (self.columns, self.rows), read)
 
     def equals(self, other: "Weight") -> bool:
         runs = ((start, min(start + 256, self.rows)) for start in range(0, self.rows, 256))

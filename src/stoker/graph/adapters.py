@@ -52,7 +52,8 @@ def _pair(update: Update | None, base: Projection) -> tuple[Projection, Projecti
 
 
 def _check_updates(program: Program, adapter: Adapter) -> None:
-    linears = [each for op in program.ops if isinstance(op, Linear | GatedLinear) for each in op.projections]
+    products = (op for op in program.ops if isinstance(op, Linear | GatedLinear))
+    linears = dict.fromkeys(each for op in products for each in op.projections)  # a layer may run several times
     by_place = {place_of(each.name): each for each in linears}
     rows: Counter[str] = Counter()
     for each in linears:  # a fused module is split among several

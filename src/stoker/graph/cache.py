@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from stoker import _native
 from stoker._native import PAGE_TOKENS
 from stoker.errors import ConfigError
-from stoker.graph.ops.attention import Attention
-from stoker.graph.program import Op, Program, Reach, Recurrent
+from stoker.graph.program import Op, Paged, Program, Reach, Recurrent
 from stoker.system.memory import PAGE, SlotMemory, round_up
 
 _ALIGNMENT = 256
@@ -44,10 +43,13 @@ class CacheLayout:
 
 
 class CacheMap:
-    """The native back end's cache. `places` has each operation's pool, and its offset in a slot."""
+    """The native back end's cache. `places` has each operation's pool, and its offset in a slot.
+
+    `keepers` are those that store something there.
+    """
 
     def __init__(self, program: Program, dtype: str = "f16") -> None:
-        self.type = _native.CacheType[dtype]
+        self.type, self.keepers = _native.CacheType[dtype], set[Op](_keepers(program.body).values())
         reaches, self.places, sizes = _lay_out(program, self._bytes)
         *page_bytes, state_bytes = (round_up(size, PAGE) for size in sizes)
         self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(page_bytes), state_bytes)
@@ -56,10 +58,8 @@ class CacheMap:
         """Any one pool may come to take the whole budget. Address space costs nothing."""
         return [SlotMemory(max(1, budget // size), size) for size in self.layout.slot_bytes]
 
-    def _bytes(self, op: Attention | Recurrent) -> int:
-        if isinstance(op, Attention):
-            return op.heads.groups * _native.head_page_bytes(op.head_size, self.type)
-        return round_up(4 * op.state_floats, 64)
+    def _bytes(self, op: Paged | Recurrent) -> int:
+        return op.page_bytes(self.type) if isinstance(op, Paged) else round_up(4 * op.state_floats, 64)
 
 
 class DeviceCacheMap:
@@ -75,31 +75,37 @@ class DeviceCacheMap:
     def shares(self, ops: Iterable[Op]) -> tuple[int, ...]:
         """Their bytes in a slot of each pool."""
         sizes = [0] * len(self.layout.slot_bytes)
-        for op in ops:
-            if isinstance(op, Attention | Recurrent):
-                sizes[self.places[op][0]] += self._bytes(op)
+        for op in dict.fromkeys(_keepers(ops).values()):
+            sizes[self.places[op][0]] += self._bytes(op)
         return tuple(sizes)
 
-    def _bytes(self, op: Attention | Recurrent) -> int:
-        if isinstance(op, Attention):
-            return round_up(2 * PAGE_TOKENS * op.kv_width * (4 if self.fp32 else 2), _ALIGNMENT)
-        return round_up(4 * op.state_floats, _ALIGNMENT)
+    def _bytes(self, op: Paged | Recurrent) -> int:
+        size = op.device_page_bytes(4 if self.fp32 else 2) if isinstance(op, Paged) else 4 * op.state_floats
+        return round_up(size, _ALIGNMENT)
 
 
 def reaches_of(program: Program) -> tuple[Reach, ...]:
-    return tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Attention)))
+    return tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Paged)))
+
+
+def _keepers(ops: Iterable[Op]) -> dict[Op, Paged | Recurrent]:
+    """For each operation that uses the cache, the one that stores what it reads."""
+    first: dict[object, Paged | Recurrent] = {}
+    users = (op for op in ops if isinstance(op, Paged | Recurrent))
+    return {op: first.setdefault(op.keys if isinstance(op, Paged) else op, op) for op in users}
 
 
 def _lay_out(
-    program: Program, size_of: Callable[[Attention | Recurrent], int]
+    program: Program, size_of: Callable[[Paged | Recurrent], int]
 ) -> tuple[tuple[Reach, ...], dict[Op, tuple[int, int]], list[int]]:
     """A slot holds the share of every layer of its pool, so that it is copied or given back in one piece."""
     reaches = reaches_of(program)
     places: dict[Op, tuple[int, int]] = {}
     sizes = [0] * (len(reaches) + 1)
-    for op in program.body:
-        if isinstance(op, Attention | Recurrent):
-            pool = reaches.index(op.reach) if isinstance(op, Attention) else len(reaches)
+    for op, keeper in _keepers(program.body).items():
+        pool = reaches.index(keeper.reach) if isinstance(keeper, Paged) else len(reaches)
+        if op is keeper:
             places[op] = pool, sizes[pool]
-            sizes[pool] += size_of(op)
+            sizes[pool] += size_of(keeper)
+        places[op] = places[keeper]
     return reaches, places, sizes

@@ -55,6 +55,11 @@ class Convolutions(Recurrent):
         return np.concatenate([part.taps for part in self.parts], 1)
 
     @property
+    def bias(self) -> Floats | None:
+        biases = [part.bias for part in self.parts if part.bias is not None]
+        return np.concatenate(biases) if biases else None
+
+    @property
     def state_floats(self) -> int:
         return sum(part.state_floats for part in self.parts)
 
@@ -69,8 +74,8 @@ def fuse(ops: Sequence[Op], kept: Value) -> list[Op]:
     normed = {op.outputs[0]: op for op in ops if isinstance(op, RmsNorm) and uses[op.outputs[0]] == 1}
     fused: list[Op] = []
     absorbed: set[Op] = set()
-    for taps, run in groupby(ops, lambda op: len(op.taps) if isinstance(op, CausalConv) else 0):
-        if taps:
+    for kind, run in groupby(ops, _kind_of_convolution):
+        if kind:
             fused.append(joined := _convolutions([op for op in run if isinstance(op, CausalConv)], norms))
             absorbed.update(joined.norms)
             continue
@@ -91,8 +96,17 @@ def is_whole_norm(op: Op) -> bool:
     return isinstance(op, RmsNorm) and len(op.weight) == op.inputs[0].width
 
 
+def _kind_of_convolution(op: Op) -> object:
+    """Only those with SiLU are joined. Others may differ in precision, or read one another."""
+    if not isinstance(op, CausalConv):
+        return None
+    return (len(op.taps), op.bias is None) if op.silu else op
+
+
 def _convolutions(parts: Sequence[CausalConv], norms: dict[Value, RmsNorm]) -> Convolutions:
-    following = [norms[part.outputs[0]] for part in takewhile(lambda part: part.outputs[0] in norms, parts)]
+    following = [
+        norms[part.outputs[0]] for part in takewhile(lambda part: part.silu and part.outputs[0] in norms, parts)
+    ]
     kinds = {(len(norm.weight), norm.epsilon) for norm in following}
     if len(kinds) != 1 or len(following[0].weight) not in _CONVOLVED_HEADS:
         following = []

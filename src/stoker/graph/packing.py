@@ -79,14 +79,17 @@ class PackedExperts:
         self.count = len(projections) // 3
         self.parts: list[tuple[_native.Matrix, int]] = []
         size = 0
-        for matrix in map(matrix_of, projections[:3]):
+        self._gates_itself = projections[0].weight is projections[1].weight
+        for matrix in map(matrix_of, projections[self._gates_itself : 3]):
             self.parts.append((matrix, size))
             size += matrix.nbytes
+        self.parts[:0] = self.parts[: self._gates_itself]
         self.blob_bytes = round_up(size, PAGE)
 
     def jobs(self, expert: int, blob: Bytes) -> Iterator[Callable[[], int]]:
         """They fill `blob`, which may have held another expert, in any order."""
-        for projection, (matrix, at) in zip(self.projections[3 * expert : 3 * expert + 3], self.parts, strict=True):
+        for part in range(self._gates_itself, 3):
+            projection, (matrix, at) = self.projections[3 * expert + part], self.parts[part]
             memory = blob[at : at + matrix.nbytes]
             if projection.weight.rows % _native.PANEL_ROWS:  # packing leaves the rest of the last panel alone
                 memory[:] = 0

@@ -14,7 +14,7 @@ from stoker.checkpoint.weight import Floats, Weight
 
 TOKEN_TYPE_AXIS = 1  # of an encoder's positions
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "identity", "relu", "sigmoid", "signed_sqrt", "silu", "tanh"]
 Routing = Literal["softmax_of_chosen", "softmax_of_all", "sigmoid"]
 Precision = Literal["input", "activations", "fp32"]
 Columns = NDArray[np.intp]
@@ -57,16 +57,23 @@ class Projection:
 
 @dataclass(frozen=True)
 class Gating:
-    activation: Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"] = "silu"
+    """What a gate g does to a value u. With cap(x, limit) = limit * tanh(x / limit):
+
+    `tanh` is cap(g, limit) * u, and `capped_swiglu` is cap(g, limit) * sigmoid(g) * cap(u, up_limit).
+    `clamped_swiglu` is gpt-oss's. Any other is activation(g) * u.
+    """
+
+    activation: Activation | Literal["clamped_swiglu", "capped_swiglu"] = "silu"
     limit: float = 0.0
+    up_limit: float = 0.0
 
     @property
     def is_linear(self) -> bool:
         """In the values that it gates."""
-        return self.activation != "clamped_swiglu"
+        return not self.activation.endswith("_swiglu")
 
     def native(self) -> _native.Gating:
-        return _native.Gating(_native.Activation[self.activation], self.limit)
+        return _native.Gating(_native.Activation[self.activation], self.limit, self.up_limit)
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,26 @@ class Recurrent(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Paged(Op):
+    """An operation that keeps its second input, the keys, in the cache's pages, for as far back as its `reach`.
+
+    Those that are given the same keys share their pages, and only the first of them stores anything.
+    """
+
+    reach: Reach
+
+    @property
+    def keys(self) -> Value:
+        return self.inputs[1]
+
+    def page_bytes(self, cache: _native.CacheType) -> int:
+        raise NotImplementedError
+
+    def device_page_bytes(self, itemsize: int) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
 class Weighted(Op):
     """An operation with matrices. Passes that change weights need to know no more about it."""
 
@@ -212,7 +239,7 @@ class Weighted(Op):
         """Rows are taken to choose their matrices uniformly."""
         rows, used = load.rows(self.outputs[0]), self.used_share
         read, integer_macs, float_macs = 0, 0, 0
-        for weight in (each.weight for each in self.projections):
+        for weight in dict.fromkeys(each.weight for each in self.projections):
             read += weight.nbytes
             if weight.format.quantized and not weight.format.name.startswith("F8"):
                 integer_macs += weight.rows * weight.columns
@@ -237,7 +264,7 @@ class Input(Op):
 
 @dataclass(frozen=True, eq=False)
 class EndLayer(Op):
-    """A place where the model may be cut between devices. Its input, and rope angles, are all that crosses."""
+    """A place where the model may be cut between devices. Its input is the residual stream."""
 
 
 @dataclass(frozen=True)

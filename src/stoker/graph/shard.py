@@ -1,14 +1,14 @@
 """The pass behind `--tensor-parallel-size`: one rank's part of a program.
 
 Which columns a rank computes follows from the dataflow and from what each operation declares, so no family says.
-A rank gets whole heads of attention and DeltaNet, a run of each MLP's inner columns, and the matching part of each
-adapter. The embedding, norms and routers are copied. That leaves two all-reduces a layer: after attention, and after
-the MLP or the experts.
+A rank gets whole heads of attention and of recurrent layers, a run of each MLP's inner columns, and the matching part
+of each adapter. The embedding, norms and routers are copied. That leaves two all-reduces a layer: after attention, and
+after the MLP or the experts.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -47,34 +47,50 @@ def own_columns(ops: Sequence[Op], rank: int, size: int) -> dict[Value, Columns]
     """In ascending order, for each value that is cut.
 
     Operations with heads, and the activations of MLPs, choose their cuts. Those spread through the operations that
-    treat each head or column by itself, and end at matrices.
+    treat each head or column by itself, and end at matrices. A block that has any other runs whole on every rank.
     """
-    neighbours: defaultdict[Value, list[Value]] = defaultdict(list)
+    users: defaultdict[Value, list[Op]] = defaultdict(list)
     for op in ops:
-        for value in op.split_alike:
-            neighbours[value] += op.split_alike
+        for value in dict.fromkeys((*op.inputs, *op.outputs)):
+            users[value].append(op)
     readers = {op.inputs[0]: op.projections[0].weight for op in ops if isinstance(op, Linear)}
     products = {value for op in ops if isinstance(op, Linear | GatedLinear) for value in op.outputs}
     own: dict[Value, Columns] = {}
     turns: Counter[type] = Counter()
     # Heads come first, as a gate on their output must follow their cut.
     for op in sorted(ops, key=lambda op: op.heads is None):
-        # Layers take turns at the larger shares, which evens out weights and caches.
-        place = (rank + turns[type(op)]) % size
         activates = isinstance(op, GatedLinear | Gate) or (isinstance(op, Elementwise) and op.inputs[0] in products)
-        if op.heads:
-            pending = list(_head_cuts(op, op.heads, place, size))
-        elif activates and op.outputs[0] in readers and op.outputs[0] not in own:
-            pending = [(op.outputs[0], _inner_cut(readers[op.outputs[0]], place, size))]
-        else:
+        if not (op.heads or (activates and op.outputs[0] in readers)) or op.outputs[0] in own:
             continue
-        turns[type(op)] += 1
-        while pending:
-            value, columns = pending.pop()
-            if value not in own:
-                own[value] = columns
-                pending += ((each, columns) for each in neighbours[value])
+        # Layers that share keys share their cut.
+        sharing = [each for each in users[op.inputs[1]] if each.heads] if op.heads else []
+        cuts = []
+        for place in range(size):
+            chosen = [cut for each in sharing if each.heads for cut in _head_cuts(each, each.heads, place, size)]
+            cuts.append(_spread(chosen or [(op.outputs[0], _inner_cut(readers[op.outputs[0]], place, size))], users))
+        if all(_takes(user, ChainMap(cut, own), sharing) for cut in cuts for value in cut for user in users[value]):
+            own |= cuts[(rank + turns[type(op)]) % size]  # taking turns at the larger shares evens out the memory
+            turns[type(op)] += 1
     return own
+
+
+def _spread(pending: list[tuple[Value, Columns]], users: Mapping[Value, Sequence[Op]]) -> dict[Value, Columns]:
+    cut: dict[Value, Columns] = {}
+    while pending:
+        value, columns = pending.pop()
+        if value not in cut:
+            cut[value] = columns
+            pending += ((each, columns) for op in users[value] if value in op.split_alike for each in op.split_alike)
+    return cut
+
+
+def _takes(op: Op, own: Mapping[Value, Columns], with_heads: Sequence[Op]) -> bool:
+    """Whether it can run on those columns."""
+    if isinstance(op, Linear | GatedLinear | LowRank):
+        ends = not isinstance(op, GatedLinear) and not any(value in own for value in op.outputs)
+        return ends or op.inputs[0] not in own
+    follows = op in with_heads or all(value in op.split_alike for value in (*op.inputs, *op.outputs) if value in own)
+    return follows and op.on_rank(own) is not None
 
 
 def _head_cuts(op: Op, declared: Heads, place: int, size: int) -> Iterator[tuple[Value, Columns]]:
@@ -130,7 +146,8 @@ class _Sharder:
         self._own = own_columns(whole.body, rank, size)
         self._renamed = {value: replace(value, width=len(columns)) for value, columns in self._own.items()}
         self._partial: set[Value] = set()
-        self._mixtures = 0
+        self._mixtures: dict[Weight, int] = {}
+        self._slices: dict[Weight, Projection] = {}  # so that what the model holds once, a rank holds once
 
     def add(self, op: Op) -> None:
         if isinstance(op, LowRank):
@@ -200,18 +217,18 @@ class _Sharder:
     def _experts(self, op: Experts) -> Iterator[Op]:
         """A slice of each expert balances every token. Whole experts serve where blocks are too coarse for that."""
         size, count, down = self._size, op.count, op.projections[2].weight
-        place = (self._rank + self._mixtures) % size
-        self._mixtures += 1
+        place = (self._rank + self._mixtures.setdefault(op.first_weight, len(self._mixtures))) % size
         step = grain(down, size) if down.column_order is None else None
         even = step and -(-down.columns // (step * size)) * step * size <= _TOLERATED_EXCESS * down.columns
         if step and (even or count < size):
             run = share(down.columns // step, place, size)
             first, stop = run.start * step, run.stop * step
-            parts = (
-                self._slice_columns(each, first, stop) if index % 3 == 2 else _slice_rows(each, first, stop)
-                for index, each in enumerate(op.projections)
-            )
-            yield replace(op, projections=tuple(parts))
+            for index, each in enumerate(op.projections):
+                if each.weight not in self._slices:
+                    self._slices[each.weight] = (self._slice_columns if index % 3 == 2 else _slice_rows)(
+                        each, first, stop
+                    )
+            yield op.map(lambda each: self._slices[each.weight])
         elif count >= size:
             own, routes = share(count, place, size), replace(op.inputs[1])
             yield OwnRoutes(op.inputs[1:], (routes,), own)

@@ -92,6 +92,8 @@ def query_tile(most_tokens: int, heads_each: int, head_size: int, card: Card) ->
     width = max(power_of_two(head_size), 16)
     keys = 64 if width <= 128 else 32 if width <= 256 else 16
     decoding = most_tokens <= 8
+    if width > 512:  # latent attention's keys leave shared memory for one pass alone
+        return Tile(16, keys, width, 8, stages=1)
     if not card.tensor_cores:
         return Tile(min(power_of_two(heads_each), 16) if decoding else 16, max(keys // 2, 16), width, 8)
     if decoding or width > 256:

@@ -173,7 +173,7 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
         opener = open_headers if headers_only else open_checkpoint
         checkpoint = opener(config.model, revision=revision, token=token, offline=offline)
     checkpoint = with_settings(checkpoint, config)
-    stored = adapt_program(trace(checkpoint), list(adapters.values()))
+    stored = adapt_program(trace(checkpoint, config.max_model_len), list(adapters.values()))
     if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)
     sized = quantize_program(stored, target, 1, report=not quiet, sizes_only=True) if target else stored

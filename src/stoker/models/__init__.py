@@ -2,11 +2,30 @@
 
 from dataclasses import replace
 
-from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.checkpoint import Checkpoint, nearest_known
 from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.graph.program import Program
-from stoker.models import gemma3, gpt_oss, granite, llama, llama4, mistral, qwen, qwen3_5
+from stoker.models import (
+    deepseek,
+    gemma3,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    inkling,
+    lfm,
+    llama,
+    llama4,
+    minimax,
+    mistral,
+    muse_glimmer,
+    nemotron,
+    phi,
+    qwen,
+    qwen3_5,
+    qwen4,
+)
 from stoker.models.config_keys import refuse_unsupported, unknown_keys
 from stoker.models.encoder import ENCODERS, encoder_weights
 from stoker.models.heads import Classifier
@@ -17,27 +36,46 @@ from stoker.models.wrappers import (
     is_classifier,
     lacks_head,
     prefixed,
+    renamed,
     text_settings,
     text_weights,
     with_embeddings,
 )
 
 FAMILIES = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma3_text": gemma3.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified_text": gemma4.UNIFIED,
+    "glm4_moe": glm.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.DENSE,
     "granitemoe": granite.MOE,
+    "granitemoehybrid": granite.HYBRID,
+    "inkling2_loop_text": inkling.LOOP,
+    "inkling2_text": inkling.PLAIN,
+    "lfm2": lfm.LFM2,
+    "lfm2_moe": lfm.LFM2_MOE,
+    "lfm3": lfm.LFM3,
     "llama": llama.LLAMA,
     "llama4_text": llama4.LLAMA4,
+    "minimax_m2": minimax.MINIMAX_M2,
     "ministral": mistral.MISTRAL,
     "ministral3": mistral.MINISTRAL3,
     "mistral": mistral.MISTRAL,
     "mixtral": mistral.MIXTRAL,
+    "muse_glimmer_text": muse_glimmer.MUSE_GLIMMER,
+    "nemotron_h": nemotron.NEMOTRON_H,
+    "phi3": phi.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_5_moe_text": qwen3_5.MOE,
     "qwen3_5_text": qwen3_5.DENSE,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen3_5.NEXT,
+    "qwen4_exp_text": qwen4.FLASH_NEXT,
+    "qwen4_text": qwen4.DENSE,
 }
 _MODEL_TYPES = FAMILIES | ENCODERS | {wrapper: FAMILIES[held] for wrapper, (held, _) in WRAPPERS.items()}
 
@@ -45,6 +83,8 @@ _MODEL_TYPES = FAMILIES | ENCODERS | {wrapper: FAMILIES[held] for wrapper, (held
 def text_model(checkpoint: Checkpoint) -> Checkpoint:
     """As a text-only checkpoint has it, with the settings that its config leaves to its family's defaults."""
     config = text_settings(Settings(checkpoint.config))
+    if isinstance(name := config.values.get("model_type"), str) and name not in _MODEL_TYPES:
+        raise ModelError(f"the model_type {name!r:.80} is not supported; {nearest_known(name, _MODEL_TYPES)}")
     family = config.choice("model_type", _MODEL_TYPES)
     for each in (checkpoint.config, config.values):
         refuse_unsupported(each, family)
@@ -55,7 +95,7 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
     if config.values["model_type"] in ENCODERS:
         weights = encoder_weights(checkpoint.weights, config)
         return replace(checkpoint, config=config.values, weights=weights, generates=False)
-    weights = text_weights(checkpoint.weights)
+    weights = renamed(text_weights(checkpoint.weights), family.renames)
     if config.flag("tie_word_embeddings", False):
         weights = with_embeddings(weights)
     if lacks_head(checkpoint.config, weights, config.flag("tie_word_embeddings", False)):
@@ -64,11 +104,11 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, config=config.values, weights=weights)
 
 
-def trace(checkpoint: Checkpoint) -> Program:
-    """Checks every setting and every tensor's shape on the way."""
+def trace(checkpoint: Checkpoint, max_model_len: int | None = None) -> Program:
+    """Checks every setting and every tensor's shape on the way. Only LongRoPE depends on `max_model_len`."""
     try:
         text = text_model(checkpoint)
-        config, root = Settings(text.config), Module(text.weights)
+        config, root = Settings({**text.config, "max_model_len": max_model_len}), Module(text.weights)
         program = config.choice("model_type", FAMILIES | ENCODERS).build(Ops(), config, root)
         _classifier(checkpoint, text, root, program)
         root.refuse_unused()
@@ -95,8 +135,11 @@ def read_classifier(checkpoint: Checkpoint, program: Program) -> Classifier | No
 
 
 def state_scale(checkpoint: Checkpoint) -> float:
-    """What turns a program's hidden states into transformers'. Granite's final norm also divides its logits."""
-    return float(checkpoint.config.get("logits_scaling") or 1) if "granite" in checkpoint.config["model_type"] else 1.0
+    """What turns a program's hidden states into transformers'. In some families the final norm scales the logits."""
+    config = Settings(text_model(checkpoint).config)
+    if config.values["model_type"] == "muse_glimmer_text":
+        return 1 / config.number("output_multiplier")
+    return config.number("logits_scaling", 1.0) if "granite" in config.values["model_type"] else 1.0
 
 
 def _classifier(checkpoint: Checkpoint, text: Checkpoint, root: Module, program: Program) -> Classifier | None:

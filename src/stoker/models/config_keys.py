@@ -20,12 +20,12 @@ _DECODER = """
     rope_frequency_divisors
 """
 _WRAPPER = """
-    text_config vision_config scale_factor image_token_id vision_start_token_id vision_end_token_id
+    text_config vision_config audio_config scale_factor image_token_id vision_start_token_id vision_end_token_id
 """
 _ROPE = """
     type rope_type rope_theta partial_rotary_factor factor max_position_embeddings original_max_position_embeddings
     low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale mscale_all_dim
-    llama_4_scaling_beta mrope_section mrope_interleaved
+    llama_4_scaling_beta mrope_section mrope_interleaved long_factor short_factor
 """
 
 _BOOKKEEPING = """
@@ -36,18 +36,19 @@ _BOOKKEEPING = """
 """
 _TRAINING = """
     *dropout* initializer_* gradient_checkpointing pretraining_tp router_aux_loss_coef router_jitter_noise
-    neftune_noise_alpha
+    neftune_noise_alpha *_pdrop aux_loss_alpha seq_aux *_init_scale *_xavier_init rescale_prenorm_residual
+    time_step_min time_step_max time_step_floor
 """
 # The tensors say the same, and every one is checked.
 _TENSORS = """
     sinusoidal_pos_embds tie_weights_ tie_encoder_decoder pruned_heads cross_attention_hidden_size pooler_*
     directionality mtp_* rope_interleaved experts_per_token initial_context_length qk_layer_norms attn_output_gate
-    qkv_bias use_qk_norm shared_expert_intermediate_size
+    qkv_bias use_qk_norm shared_expert_intermediate_size num_mtp_* num_nextn_predict_layers
 """
 # For towers that are not run, or that their own section and the processor describe.
 _IMAGES = """
-    mm_tokens_per_image multimodal_projector_bias projector_hidden_act spatial_merge_size vision_feature_layer
-    perceiver_config pixel_shuffle_factor use_resampler use_mrope language_model_only
+    mm_tokens_per_image *projector_* spatial_merge_size vision_feature_layer
+    perceiver_config pixel_shuffle_factor use_resampler use_mrope language_model_only downsample_factor out_hidden_size
 """
 # Older releases of transformers saved these in every config. It takes them from generation_config.json.
 _GENERATION = """
@@ -87,7 +88,8 @@ def _refused(family: Family) -> dict[str, bool]:
     """With the value at which each changes nothing."""
     switches = dict.fromkeys(_SWITCHES.split(), False)
     if family.causal:
-        return switches | {"is_causal": True, "use_bidirectional_attention": False}
+        switches |= {"is_causal": True, "use_bidirectional_attention": False}
+        return {key: value for key, value in switches.items() if key not in (*family.keys, *family.defaults)}
     return switches | {"is_causal": False, "is_decoder": False, "use_bidirectional_attention": True}
 
 

@@ -15,7 +15,7 @@ class Family:
     """`defaults` are those of transformers' config class, which a saved config may leave out.
 
     `keys` are the other settings of its config class, beside those that every decoder has. `aliases` maps
-    the names that its configs may have for a setting to the usual one.
+    the names that its configs may have for a setting to the usual one. `renames` does so for tensors, by patterns.
     """
 
     build: Callable[[Ops, Settings, Module], Program]
@@ -23,10 +23,12 @@ class Family:
     keys: tuple[str, ...] = ()
     causal: bool = True
     aliases: Mapping[str, str] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)
 
 
-def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
-    return {
+def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int | None, context: int) -> dict[str, Any]:
+    """With no `kv_heads`, there are as many as `heads`."""
+    settings = {
         "vocab_size": vocabulary,
         "hidden_size": width,
         "num_hidden_layers": layers,
@@ -34,3 +36,4 @@ def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int, c
         "num_key_value_heads": kv_heads,
         "max_position_embeddings": context,
     }
+    return {name: value for name, value in settings.items() if value}

@@ -1,8 +1,8 @@
 """Gemma 3: five sliding layers, with a rope of their own, to each full one, and norms on both sides of each block."""
 
 from stoker.graph.ops import Ops
-from stoker.graph.program import Program
-from stoker.models.decoder import Decoder
+from stoker.graph.program import Program, Value
+from stoker.models.decoder import SANDWICH, Decoder
 from stoker.models.family import Family, shape
 from stoker.models.module import Module
 from stoker.models.settings import Settings
@@ -15,17 +15,13 @@ def _model(ops: Ops, config: Settings, root: Module) -> Program:
     local_angles = decoder.angles(local.with_defaults(rope_theta=config.number("rope_local_base_freq")))
     full_angles = decoder.angles()
     scale = config.number("query_pre_attn_scalar") ** -0.5
-    for index in range(decoder.layers):
-        layer = root / "model.layers" / index
+
+    def mix(x: Value, layer: Module, index: int) -> Value:
         reach = decoder.reach(index, bool((index + 1) % config.integer("sliding_window_pattern")))
         angles = local_angles if reach.window else full_angles
-        normed = decoder.norm(x, layer / "input_layernorm")
-        mixed = decoder.attention(normed, layer / "self_attn", angles, scale=scale, reach=reach, normed=True)
-        x = decoder.narrow(ops.add(x, decoder.norm(mixed, layer / "post_attention_layernorm")), index)
-        fed = decoder.mlp(decoder.norm(x, layer / "pre_feedforward_layernorm"), layer / "mlp")
-        x = ops.add(x, decoder.norm(fed, layer / "post_feedforward_layernorm"))
-        ops.end_layer(x)
-    return decoder.finish(x)
+        return decoder.attention(x, layer / "self_attn", angles, scale=scale, reach=reach, normed=True)
+
+    return decoder.finish(decoder.stack(x, mix, lambda x, layer, _: decoder.mlp(x, layer / "mlp"), norms=SANDWICH))
 
 
 GEMMA3 = Family(

@@ -1,12 +1,10 @@
 """gpt-oss: attention with sinks, sliding in every other layer, and experts with biases and a clamped gate."""
 
-import numpy as np
-
 from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.graph.program import Gating, Program, Value
 from stoker.models.decoder import Decoder
-from stoker.models.experts import Experts, route, separate_stacks
+from stoker.models.experts import Experts, alternating, route, separate_stacks
 from stoker.models.family import Family, shape
 from stoker.models.module import Module
 from stoker.models.settings import Settings
@@ -42,8 +40,7 @@ def _experts(module: Module, count: int, width: int, inner: int) -> Experts:
         module.stack(name + suffix, count, rows, columns, bias=f"{name}_bias", transposed=not suffix)
         for name, rows, columns in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner))
     )
-    even = np.arange(0, 2 * inner, 2)
-    return [(each.take(even), each.take(even + 1), down) for each, down in zip(fused, downs, strict=True)]
+    return alternating(fused, downs)
 
 
 GPT_OSS = Family(

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, by their place in the model. Every shape is checked here, before a kernel sees it."""
 
+import itertools
 import re
 import threading
 from collections.abc import Mapping
@@ -85,6 +86,23 @@ class Module:
 
     def floats(self, part: str, *shape: int) -> Floats:
         return self.weight(part, *shape).floats()
+
+    def integers(self, part: str, count: int) -> NDArray[np.int64]:
+        if (weight := self.weight(part, count)).format.name != "I64":
+            raise ModelError(f"the tensor {weight.name} must have type I64, not {weight.format.name}")
+        return weight.read(0, 1).view(np.int64)[0]
+
+    def shards(self, columns: int) -> list[Weight]:
+        """A table of any length, stored whole or as `shard_0`, `shard_1` and so on."""
+        parts = list(
+            itertools.takewhile(self.__contains__, (f"shard_{index}.weight" for index in itertools.count()))
+        ) or ["weight"]
+        lengths = (self._weights[self._path(part)].shape[0] if part in self else 0 for part in parts)
+        return [self.weight(part, length, columns) for part, length in zip(parts, lengths, strict=True)]
+
+    def ignore(self) -> None:
+        """Its tensors, if it has any, are known to play no part."""
+        self._shared.used.update(name for name in self._weights if name.startswith(f"{self.name}."))
 
     def projection(self, rows: int, columns: int, *, bias: bool = False, sensitive: bool = False) -> Projection:
         weight = self.weight("weight", rows, columns)

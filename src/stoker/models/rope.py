@@ -25,20 +25,26 @@ def rope_settings(config: Settings, layer_type: str = "full_attention") -> Setti
     if layer_type in section:
         section = section.section(layer_type)
     inherited = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "rope_frequency_divisors")
-    return section.with_defaults(
+    section = section.with_defaults(
         rope_type=section.values.get("type"), **{name: config.values.get(name) for name in inherited}
     )
+    if section.values["rope_type"] != "longrope":
+        return section
+    own = {
+        name: config.values[name] for name in ("original_max_position_embeddings", "max_model_len") if name in config
+    }
+    return Settings({**section.values, **own})
 
 
 def rotary(rope: Settings, head_size: int) -> Rotary:
-    size = int(head_size * rope.number("partial_rotary_factor", 1.0))
+    proportional = rope.values.get("rope_type") == "proportional"  # which pairs values across the whole head
+    size = head_size if proportional else int(head_size * rope.number("partial_rotary_factor", 1.0))
     if size % 2 or not 0 < size <= head_size <= _MAX_HEAD_SIZE:
         raise ModelError(f"rope cannot turn {size} values of a head of {head_size}; heads can be {_MAX_HEAD_SIZE} wide")
     powers = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     wavelengths = np.asarray(rope.number("rope_theta", 10000.0) ** powers.astype(np.float64), np.float32)
     frequencies: Floats = np.reciprocal(wavelengths)
-    divisors = rope.items("rope_frequency_divisors", size // 2, [1.0] * (size // 2))
-    frequencies /= np.array([each.number("rope_frequency_divisors") for each in divisors], np.float32)
+    frequencies /= np.array(rope.numbers("rope_frequency_divisors", size // 2, [1.0] * (size // 2)), np.float32)
     return rope.choice("rope_type", _SCALINGS, "default")(rope, frequencies)
 
 
@@ -47,6 +53,8 @@ def context_length(config: Settings) -> int:
     rope, length = rope_settings(config), config.integer("max_position_embeddings")
     if rope.values["rope_type"] == "yarn" and "factor" in rope:
         return max(length, int(rope.number("factor") * rope.integer("original_max_position_embeddings", length)))
+    if rope.values["rope_type"] == "longrope" and _is_short(rope):
+        return rope.integer("original_max_position_embeddings")
     return length
 
 
@@ -86,9 +94,31 @@ def _yarn(rope: Settings, frequencies: Floats) -> Rotary:
     return Rotary(_blend(frequencies, factor, (np.arange(pairs) - low) / (high - low or 0.001)), scale)
 
 
+def _proportional(rope: Settings, frequencies: Floats) -> Rotary:
+    """Only the fastest pairs turn."""
+    turning = np.arange(len(frequencies)) < int(rope.number("partial_rotary_factor", 1.0) * len(frequencies))
+    return Rotary(frequencies * turning / np.float32(rope.number("factor", 1.0)))
+
+
+def _is_short(rope: Settings) -> bool:
+    longest = rope.integer("max_model_len", rope.integer("max_position_embeddings"))
+    return longest <= rope.integer("original_max_position_embeddings")
+
+
+def _longrope(rope: Settings, frequencies: Floats) -> Rotary:
+    """transformers changes factors in mid-sequence, which would spoil the cache. One list serves, as in vLLM."""
+    original = rope.integer("original_max_position_embeddings", least=2)
+    factor = rope.number("factor", rope.integer("max_position_embeddings") / original)
+    divisors = rope.numbers("short_factor" if _is_short(rope) else "long_factor", len(frequencies))
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+    return Rotary(frequencies / np.array(divisors, np.float32), scale)
+
+
 _SCALINGS: dict[str, Callable[[Settings, Floats], Rotary]] = {
     "default": lambda _, frequencies: Rotary(frequencies),
     "linear": lambda rope, frequencies: Rotary(frequencies / np.float32(rope.number("factor"))),
     "llama3": _llama3,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -61,6 +61,15 @@ class Settings:
             raise _invalid(name, value, "a list of whole numbers")
         return value
 
+    def require(self, **only: object) -> None:
+        """Settings of which stoker runs one value."""
+        for name, value in only.items():
+            if name in self and self.values[name] != value:
+                raise ModelError(f"the config sets {name} to {self.values[name]!r:.80}; only {value!r} is supported")
+
+    def numbers(self, name: str, count: int, default: list[float] | None = None) -> list[float]:
+        return [each.number(name) for each in self.items(name, count, default)]
+
     def refuse(self, *names: str) -> None:
         for name in names:
             if self.values.get(name):

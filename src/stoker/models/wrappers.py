@@ -10,15 +10,24 @@ from stoker.models.settings import Settings
 # What each wrapper holds, and whether it ties the head to the embeddings, where its config does not say.
 WRAPPERS = {
     "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "idefics3": ("llama", False),
+    "inkling2": ("inkling2_text", False),
+    "inkling2_loop": ("inkling2_loop_text", False),
+    "lfm2_vl": ("lfm2", True),
+    "lfm3_vl": ("lfm3", True),
     "llama4": ("llama4_text", False),
     "mistral3": ("mistral", True),
+    "muse_glimmer": ("muse_glimmer_text", False),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "qwen4": ("qwen4_text", False),
+    "qwen4_exp": ("qwen4_exp_text", False),
     "smolvlm": ("llama", False),
 }
 # Each release of transformers has nested these in its own order.
-_TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.|text_model\.)+(model\.)?")
+_TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.|text_model\.|backbone\.|llm\.)+(model\.)?")
 
 
 def text_settings(config: Settings) -> Settings:
@@ -33,7 +42,7 @@ def text_settings(config: Settings) -> Settings:
         text["model_type"] = model_type
     if config.flag("tie_word_embeddings", tied):
         text["tie_word_embeddings"] = True
-    return Settings(text)
+    return Settings(text).with_defaults(image_token_id=config.values.get("image_token_id"))
 
 
 def text_weights(weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -47,6 +56,16 @@ def text_weights(weights: Mapping[str, Weight]) -> dict[str, Weight]:
                 name = plain
         renamed[name] = weight
     return renamed
+
+
+def renamed(weights: Mapping[str, Weight], renames: Mapping[str, str]) -> dict[str, Weight]:
+    """As in `text_weights`, a tensor whose new name is taken keeps its old one."""
+    result = dict(weights)
+    for pattern, replacement in renames.items():
+        for name in filter(re.compile(pattern).search, list(result)):
+            if (new := re.sub(pattern, replacement, name)) not in result:
+                result[new] = result.pop(name)
+    return result
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:

@@ -15,7 +15,8 @@ _WAVE_BYTES = 48 << 20
 
 
 def expert_ops(ops: Iterable[Op]) -> list[Experts]:
-    return [op for op in ops if isinstance(op, Experts)]
+    """One for each set of weights."""
+    return list({op.first_weight: op for op in ops if isinstance(op, Experts)}.values())
 
 
 @dataclass(frozen=True)

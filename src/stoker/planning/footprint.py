@@ -5,10 +5,11 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import NamedTuple
 
+from stoker.checkpoint.weight import Weight
 from stoker.graph import buffers
 from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.ops.experts import Experts
-from stoker.graph.ops.products import Embed
+from stoker.graph.ops.products import Embed, HeadLinear
 from stoker.graph.packing import matrix_of
 from stoker.graph.program import Op, Program, Weighted
 from stoker.planning import scratch as sizes
@@ -19,7 +20,7 @@ from stoker.planning.hardware import Gpu
 class _Layer(NamedTuple):
     weights: int
     experts: ExpertSizes
-    slot_bytes: tuple[int, ...]
+    cached: list[Op]
 
 
 class Footprint:
@@ -28,12 +29,15 @@ class Footprint:
     def __init__(self, program: Program, kv_cache_dtype: str) -> None:
         pools = DeviceCacheMap(program, kv_cache_dtype)
         self.layout, self._program, self._abridged = pools.layout, program, _without_repeats(program)
-        self._layers = [_Layer(_weight_bytes(ops), ExpertSizes.of(ops), pools.shares(ops)) for ops in program.layers()]
+        self._layers = [
+            _Layer(_weight_bytes(ops), ExpertSizes.of(ops), [op for op in ops if op in pools.places])
+            for ops in program.layers()
+        ]
         self.layers, self.context, self.width = range(len(self._layers)), program.context, program.hidden.width
         table = program.projections()[0]
         self.embedding, self._head = matrix_of(table).nbytes, _weight_bytes(program.head)
         self.tied = table.weight is program.projections()[-1].weight
-        self.activations = cache(self._activations)
+        self._pools, self.activations, self.slot_bytes = pools, cache(self._activations), cache(self._slot_bytes)
 
     def weights(self, layers: range, embed_on_host: bool = False) -> int:
         """Without routed experts."""
@@ -45,9 +49,9 @@ class Footprint:
         each = [self._layers[index].experts for index in layers]
         return ExpertSizes(tuple(n for e in each for n in e.counts), tuple(n for e in each for n in e.blob_bytes))
 
-    def slot_bytes(self, layers: range) -> list[int]:
+    def _slot_bytes(self, layers: range) -> tuple[int, ...]:
         """Those layers' part of a slot of each pool."""
-        return [sum(sizes) for sizes in zip(*(self._layers[index].slot_bytes for index in layers), strict=True)]
+        return self._pools.shares(op for index in layers for op in self._layers[index].cached)
 
     def _activations(
         self, gpu: Gpu | None, backend: str, tokens: int, sequences: int, dtype: str, resident: bool = True
@@ -82,9 +86,11 @@ def shape_of(op: Op) -> object:
 
 
 def _weight_bytes(ops: Iterable[Op]) -> int:
-    total = 0
+    held: dict[Weight, int] = {}
     for op in ops:
-        total += sum(each.weight.nbytes for each in op.adapter_matrices)
+        held |= {each.weight: each.weight.nbytes for each in op.adapter_matrices}
         if isinstance(op, Weighted) and not isinstance(op, Embed | Experts):
-            total += sum(matrix_of(each).nbytes for each in op.projections)
-    return total
+            for each in op.projections:
+                as_floats = 2 * each.weight.rows * each.weight.columns * isinstance(op, HeadLinear)
+                held[each.weight] = max(matrix_of(each).nbytes, as_floats)
+    return sum(held.values())

@@ -28,7 +28,8 @@ def test_graphs_in_half_precision(card, small, caplog, record_property, family, 
     error = float(np.median((mixed_traffic(runner) - expected).std(1) / expected.std(1)))
     record_property("error", error)
     assert error < 2**-bits * 16
-    assert runner.stages[0].graph_shapes and not caplog.messages
+    in_graphs = not family.startswith(("inkling", "qwen4"))  # their attention has no Triton kernel
+    assert bool(runner.stages[0].graph_shapes) == (not caplog.messages) == in_graphs
 
 
 @slow

@@ -7,6 +7,7 @@ import pytest
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES, architecture_for
 from stoker.checkpoint.open import open_checkpoint
 from stoker.errors import ModelError
+from tests.models.gguf_files import MODEL_TYPES
 from tests.tiny import random_tokens
 from tests.tools.quantize.samples import (
     FAMILIES,
@@ -32,7 +33,7 @@ ROPES = {
     "llama3": {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
     | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
 }
-CASES = {name: (name, {}) for name in FAMILIES if name != "ministral"} | {
+CASES = {name: (name, {}) for name in FAMILIES if name in MODEL_TYPES} | {
     name: ("llama", {"rope_parameters": rope | {"rope_theta": 5e4}}) for name, rope in ROPES.items()
 }
 

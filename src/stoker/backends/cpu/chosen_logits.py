@@ -1,6 +1,5 @@
 """The logits of a few tokens, from those rows of the output head alone. It runs on the host, whatever the back end."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -13,7 +12,7 @@ from stoker.checkpoint.weight import Bytes, Floats
 from stoker.graph.cache import CacheMap
 from stoker.graph.ops.products import Linear, LowRank
 from stoker.graph.packing import Packer
-from stoker.graph.program import Op, Program, Projection, Value
+from stoker.graph.program import Columns, Op, Program, Projection
 from stoker.system.memory import Arena, untouched
 
 _KEPT_HEADS = 32
@@ -39,16 +38,16 @@ class _SmallPages(Arena):
 
 
 def _small_head(program: Program, token_ids: tuple[int, ...]) -> tuple[Segment, Floats]:
-    logits = Value(len(token_ids), program.logits.wanted)
+    narrowed = {value: value.like(len(token_ids)) for op in program.head for value in op.outputs}
+    logits, rows = narrowed[program.logits], np.array(token_ids)
 
     def narrow(op: Op) -> Op:
-        if program.logits not in op.outputs:
-            return op
+        inputs, outputs = (tuple(narrowed.get(value, value) for value in side) for side in (op.inputs, op.outputs))
         if isinstance(op, LowRank):
-            pairs = tuple(pair and (pair[0], _rows(pair[1], token_ids)) for pair in op.adapters)
-            return LowRank((op.inputs[0], logits), (logits,), pairs)
-        assert isinstance(op, Linear)
-        return Linear(op.inputs, (logits,), (_rows(op.projections[0], token_ids),))
+            op = replace(op, adapters=tuple(pair and (pair[0], _rows(pair[1], rows)) for pair in op.adapters))
+        elif isinstance(op, Linear):
+            op = op.map(partial(_rows, rows=rows))
+        return replace(op, inputs=inputs, outputs=outputs)
 
     packer = Packer(_SmallPages())
     resources = Resources(shared_pool(1), _native.instruction_sets()[0], packer, CacheMap(program), (), NotImplemented)
@@ -57,8 +56,5 @@ def _small_head(program: Program, token_ids: tuple[int, ...]) -> tuple[Segment, 
     return head, head.arrays[logits][0]
 
 
-def _rows(projection: Projection, rows: Sequence[int]) -> Projection:
-    """One read each, since `take` would read all that lies between them."""
-    stored = np.concatenate([projection.weight.read(row, row + 1) for row in rows])
-    taken = projection.take(np.array(rows))
-    return replace(taken, weight=replace(taken.weight, read=lambda start, stop: stored[start:stop]))
+def _rows(projection: Projection, rows: Columns) -> Projection:
+    return replace(projection.take(rows), weight=projection.weight.read_rows(rows))

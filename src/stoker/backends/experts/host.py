@@ -88,7 +88,8 @@ class HostExperts:
     def __init__(self, ops: Iterable[Op], budget: int | None, threads: int) -> None:
         layers = expert_ops(ops)
         self.sizes = sizes = ExpertSizes.of(layers)
-        self._layers = {op.projections[0]: index for index, op in enumerate(layers)}
+        self._layers = {op.first_weight: index for index, op in enumerate(layers)}
+        self._stores: dict[int, ExpertStore] = {}
         self.disk: DiskCache | None = None
         if budget is None or budget >= sizes.total_bytes:
             return
@@ -96,6 +97,8 @@ class HostExperts:
         self.disk = DiskCache(sizes, budget, threads)
 
     def place(self, experts: PackedExperts, packer: Packer) -> ExpertStore:
-        if self.disk is None:
-            return ResidentExperts(experts, packer)
-        return PagedExperts(self.disk, self._layers[experts.projections[0]], experts)
+        if (layer := self._layers[experts.projections[0].weight]) not in self._stores:
+            self._stores[layer] = (
+                PagedExperts(self.disk, layer, experts) if self.disk else ResidentExperts(experts, packer)
+            )
+        return self._stores[layer]

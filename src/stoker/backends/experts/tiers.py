@@ -130,9 +130,11 @@ class ExpertTiers:
     def routed(self, op: Experts, device: str, kernels: Kernels) -> RoutedExperts:
         if device not in self._layers:
             self._layers[device] = self._open_link(device, kernels.capturable), []
-        experts, layers = PackedExperts(op.projections), self._layers[device][1]
-        layers.append(Layer(len(layers), op, experts, self.host.place(experts, self._packer), kernels, self._cpu))
-        return _Routed(self.devices, device, layers[-1])
+        layers = self._layers[device][1]
+        if not (layer := next((each for each in layers if each.op.first_weight is op.first_weight), None)):
+            store = self.host.place(experts := PackedExperts(op.projections), self._packer)
+            layers.append(layer := Layer(len(layers), op, experts, store, kernels, self._cpu))
+        return _Routed(self.devices, device, layer)
 
     @property
     def generation(self) -> int:

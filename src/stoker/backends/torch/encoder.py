@@ -1,30 +1,14 @@
 """The operations of encoders. PyTorch's own fused kernels serve on every device, so there are none in Triton."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch.kernels import DeviceBatch
-from stoker.graph.program import Activation
 
 _BAND_QUERIES = 256
-
-
-def _gelu(x: Tensor) -> Tensor:
-    """On some CPUs, PyTorch's fused kernel takes a coarser error function."""
-    return x * torch.special.ndtr(x) if x.is_cpu and x.dtype == torch.float32 else functional.gelu(x)
-
-
-ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": _gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

@@ -19,7 +19,7 @@ KERNELS = tuple(name for name, member in vars(Kernels).items() if callable(membe
 # Of a row's length. Rounding stays under a quarter of these, and a fault gives about 1.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # The argument that each changes.
-_WRITTEN = {"embed": 3, "attention": 4, "causal_conv": 3, "delta_rule": 5, "adjust": 0}
+_WRITTEN = {"embed": 3, "attention": 4, "causal_conv": 3, "delta_rule": 5, "selective_scan": 5, "adjust": 0}
 
 
 class GuardedKernels:

@@ -149,7 +149,15 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def causal_conv(
-        self, batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor, norm: Norm | None = None, head_size: int = 0
+        self,
+        batch: DeviceBatch,
+        x: Tensor,
+        taps: Tensor,
+        states: Tensor,
+        norm: Norm | None = None,
+        head_size: int = 0,
+        bias: Tensor | None = None,
+        silu: bool = True,
     ) -> Tensor:
         """A state is [tap - 1, channel], oldest first.
 
@@ -160,6 +168,11 @@ class Kernels(Protocol):
         self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
     ) -> Tensor:
         """`inputs` are q, k, v, a and b. A state is [value head, key dimension, value dimension]."""
+
+    def selective_scan(
+        self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
+    ) -> Tensor:
+        """As `delta_rule`, with no b. It leaves out the skip."""
 
     def adjust(self, logits: Tensor, edits: Edits) -> None: ...
 

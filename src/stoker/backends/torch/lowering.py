@@ -4,7 +4,7 @@ Plain PyTorch is enough for a kernel. Only those that are also written in Triton
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,19 +14,42 @@ from torch import Tensor
 from stoker.backends.torch import encoder
 from stoker.backends.torch.batches import StepInputs
 from stoker.backends.torch.device import Device
-from stoker.backends.torch.kernels import Handler, Kernels, Norm, Pages, RoutedExperts
+from stoker.backends.torch.kernels import DeviceBatch, Handler, Kernels, Norm, Pages, RoutedExperts
+from stoker.backends.torch.reference import attention as reference
+from stoker.backends.torch.reference import biases, rowwise
 from stoker.backends.torch.weights import DeviceExperts, Uploader
 from stoker.errors import ConfigError, ModelError
 from stoker.graph import fusion
 from stoker.graph.cache import DeviceCacheMap
 from stoker.graph.joining import joinable, joined
-from stoker.graph.ops.attention import Attention, EncoderAttention
+from stoker.graph.ops.attention import (
+    Attention,
+    BiasedAttention,
+    ChooseBlocks,
+    EncoderAttention,
+    RelativeAttention,
+    SparseAttention,
+)
 from stoker.graph.ops.experts import Experts, Route
+from stoker.graph.ops.lookup import Lookup, TokenIds
 from stoker.graph.ops.positions import AddPositions, Rope, RopeAngles, ScaleByPosition
-from stoker.graph.ops.products import Embed, GatedLinear, Linear, LowRank, Tally, is_dense
+from stoker.graph.ops.products import Embed, GatedLinear, HeadLinear, Linear, LowRank, Tally, is_dense
 from stoker.graph.ops.ranks import OwnRoutes, Spread
-from stoker.graph.ops.recurrent import CausalConv, DeltaRule
-from stoker.graph.ops.rowwise import Activate, Add, Gate, LayerNorm, RmsNorm, SelectWanted
+from stoker.graph.ops.recurrent import CausalConv, DeltaRule, LinearAttention, SelectiveScan
+from stoker.graph.ops.rowwise import (
+    Activate,
+    Add,
+    Arrange,
+    ClipLength,
+    Dot,
+    Gate,
+    LayerNorm,
+    RmsNorm,
+    Scale,
+    SelectWanted,
+    SoftmaxMix,
+    SumParts,
+)
 from stoker.graph.program import Op, Program, Projection, Recurrent, Value, Weighted
 from stoker.graph.schedule import KernelCall, schedule
 
@@ -64,9 +87,9 @@ class Instruction(NamedTuple):
 
 
 def outside_graphs(traced: Program) -> list[str]:
-    """The operations that keep a program out of CUDA graphs: in plain PyTorch, states are found by `host_runs`."""
-    recurrent = (op for op in traced.body if isinstance(op, Recurrent))
-    return sorted({type(op).__name__ for op in recurrent if not isinstance(op, CausalConv | DeltaRule)})
+    """The operations that keep a program out of CUDA graphs: plain PyTorch finds its cache by `host_runs`."""
+    caching = (op for op in traced.body if isinstance(op, Recurrent | BiasedAttention))
+    return sorted({type(op).__name__ for op in caching if not isinstance(op, CausalConv | LinearAttention)})
 
 
 def execute(instructions: Sequence[Instruction], step: StepInputs, values: dict[Value, Tensor]) -> None:
@@ -96,6 +119,9 @@ class Lowering:
         if isinstance(op, Experts) and op.tallies is None:
             experts = own.place_experts(op) if own.place_experts else DeviceExperts(op, own.uploader, own.kernels)
             return lambda _, *inputs: (experts(*inputs),), experts
+        if isinstance(op, Lookup):
+            on_host = Handler(lambda ids: torch.from_numpy(op.read(own.device.fetch(ids))).to(ids.device))
+            return lambda _, ids: (on_host.run(ids),), on_host
         return None
 
     def _compute(self, task: KernelCall) -> Compute:
@@ -103,15 +129,20 @@ class Lowering:
         match op:
             case Embed():
                 return self._embed(op)
+            case TokenIds(stand_in=stand_in):
+                return lambda step: (
+                    step.batch.tokens.masked_fill(step.batch.tokens < 0, stand_in).float().add_(1)[:, None],
+                )
+            case HeadLinear():
+                return self._head_linear(op)
             case Linear():
                 return self._linear(op)
             case GatedLinear():
                 return self._gated_linear(op)
             case LowRank():
                 return self._low_rank(op)
-            case Route(routing=routing):
-                count = task.outputs[0].width
-                return lambda step, logits: _without_padding(step, *kernels.route(logits, count, routing))
+            case Route():
+                return self._route(op, task.outputs[0].width)
             case OwnRoutes(experts=own):
                 return lambda _, chosen, shares: (_renumbered(chosen, own), shares)
             case Spread():
@@ -132,8 +163,25 @@ class Lowering:
             case LayerNorm(epsilon=epsilon):
                 weight, bias = constant(op.weight), constant(op.bias)
                 return lambda _, x: (encoder.layer_norm(x, weight, bias, epsilon),)
-            case Activate(activation=activation):
-                return lambda _, x: (encoder.ACTIVATIONS[activation](x),)
+            case Activate(activation=activation, limit=limit):
+                return lambda _, x: (rowwise.activate(x, activation, limit),)
+            case Scale():
+                factors = constant(op.factors)
+                return lambda _, x: ((x * factors).to(x.dtype),)
+            case ClipLength(size=size, limit=limit):
+                return lambda _, x: (rowwise.clip_length(x, size, limit),)
+            case Dot(outputs=[out]):
+                return lambda _, a, b: ((a.float() * b).view(len(a), out.width, -1).sum(2),)
+            case SumParts(outputs=[out]):
+                return lambda _, x: (x.unflatten(1, (-1, out.width)).sum(1),)
+            case SoftmaxMix():
+                query = constant(op.query)
+                return lambda _, *inputs: (rowwise.softmax_mix(inputs, query),)
+            case Arrange():
+                order = constant(op.order, torch.int32)
+                return lambda _, x, *more: (
+                    (torch.cat([x, *more], 1) if more else x).index_select(1, order).to(x.dtype),
+                )
             case AddPositions(axis=axis):
                 table = constant(op.table)
                 return lambda step, x: (encoder.add_positions(x, table, step.batch.rope_positions[axis]),)
@@ -152,15 +200,25 @@ class Lowering:
                 return lambda _, x, angles: (kernels.rope(x, angles, size, interleaved),)
             case ScaleByPosition():
                 return lambda step, x: (_scale_by_position(x, step.batch.positions, op),)
-            case Attention(scale=scale, reach=reach):
-                pages, sinks = self._pages(op), None if op.sinks is None else constant(op.sinks)
-                return lambda step, q, k, v: (kernels.attention(step.batch, q, k, v, pages, scale, reach, sinks),)
+            case BiasedAttention():
+                return self._biased_attention(op)
+            case Attention():
+                return self._attention(op)
+            case ChooseBlocks(outputs=[out]):
+                keys = self._cached(op, op.device_page_bytes(4) // 4, torch.float32).unflatten(1, (-1, op.keys.width))
+                group = self._resources.cache.places[op][0]
+                return lambda step, q, k: (biases.choose_blocks(step.batch, q, k, keys, group, out.width),)
             case fusion.Convolutions():
                 return self._convolutions(op)
-            case DeltaRule(key_size=size):
-                rates, biases = constant(op.decay_rates), constant(op.decay_biases)
-                states = self._states(op)
-                return lambda step, *inputs: (kernels.delta_rule(step.batch, inputs, size, rates, biases, states),)
+            case DeltaRule():
+                terms = op.key_size, constant(op.decay_rates), constant(op.decay_biases), self._states(op)
+                return lambda step, *inputs: (kernels.delta_rule(step.batch, inputs, *terms),)
+            case SelectiveScan():
+                terms = op.key_size, constant(op.decay_rates), constant(op.decay_biases), self._states(op)
+                skips = constant(op.skips.repeat(op.outputs[0].width // len(op.skips)))
+                return lambda step, *inputs: (
+                    kernels.selective_scan(step.batch, inputs, *terms).addcmul_(inputs[2], skips),
+                )
             case Tally() | Experts():
                 raise ConfigError("calibration runs only on the native back end; add --device cpu")
         raise ModelError(f"the torch back end has no kernel for {type(op).__name__}")
@@ -209,6 +267,62 @@ class Lowering:
         gate, up = map(own.uploader.place_packed, op.projections)
         return lambda _, x: (own.kernels.gated_linear(take(x), gate, up, gating),)
 
+    def _head_linear(self, op: HeadLinear) -> Compute:
+        dtype = self._resources.dtype
+        stack = self._resources.device.constant(np.stack([each.weight.floats().T for each in op.projections]), dtype)
+        return lambda _, x: (
+            (x.to(dtype).unflatten(1, (len(stack), -1)).transpose(0, 1) @ stack).transpose(0, 1).flatten(1),
+        )
+
+    def _route(self, op: Route, count: int) -> Compute:
+        kernels, constant, balance = self._resources.kernels, self._resources.device.constant, op.balance
+        terms, scales = balance and constant(balance.biases), None if op.scales is None else constant(op.scales)
+
+        def route(step: StepInputs, logits: Tensor) -> Sequence[Tensor]:
+            if balance:
+                scores = logits.float().sigmoid()
+                biased = _best_groups(scores + terms, balance.groups, balance.kept_groups)
+                chosen, _ = kernels.route(biased, count, op.routing)
+                shares = scores.gather(1, chosen.long())
+                if balance.epsilon is not None:
+                    shares /= shares.sum(1, keepdim=True) + balance.epsilon
+            else:
+                chosen, shares = kernels.route(logits, count, op.routing)
+            if scales is not None:
+                shares *= scales.index_select(0, chosen.flatten()).view_as(shares)
+            return chosen if step.padding is None else chosen | step.padding, shares
+
+        return route
+
+    def _attention(self, op: Attention) -> Compute:
+        """A layer that shares its keys stores them again, which changes nothing."""
+        kernels, pages = self._resources.kernels, self._pages(op)
+        terms = pages, op.scale, op.reach, None if op.sinks is None else self._resources.device.constant(op.sinks)
+
+        def attention(step: StepInputs, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+            if wanted := op.outputs[0].wanted:
+                q = q.new_zeros(len(k), q.shape[1]).index_copy_(0, step.wanted.long(), q)
+            out = kernels.attention(
+                _causal(step.batch) if op.causal else step.batch, q, k.to(q.dtype), v.to(q.dtype), *terms
+            )
+            return (out.index_select(0, step.wanted) if wanted else out,)
+
+        return attention
+
+    def _biased_attention(self, op: BiasedAttention) -> Compute:
+        terms = self._pages(op), op.scale, op.reach
+        table = self._resources.device.constant(op.table) if isinstance(op, RelativeAttention) else None
+
+        def attention(step: StepInputs, q: Tensor, k: Tensor, v: Tensor, *more: Tensor) -> Sequence[Tensor]:
+            if isinstance(op, SparseAttention):
+                sinks, bias = None, biases.only_blocks(step.batch, more[0], op.block)
+            else:
+                assert table is not None
+                sinks, bias = more[1], biases.by_distance(step.batch, more[0], table)
+            return (reference.attention(_causal(step.batch), q, k, v, *terms, sinks, bias),)
+
+        return attention
+
     def _input(self, op: Weighted) -> Callable[[Tensor], Tensor]:
         """Puts activations in the weights' type and order of columns."""
         dtype, order = self._resources.dtype, op.projections[0].weight.column_order
@@ -221,12 +335,13 @@ class Lowering:
         kernels, constant = self._resources.kernels, self._resources.device.constant
         taps, states = constant(op.taps), self._cached(op.parts[0], op.state_floats, torch.float32)
         widths, norm, head_size = [value.width for value in op.outputs], None, 0
+        bias, silu = None if op.bias is None else constant(op.bias), op.parts[0].silu
         if op.norms:
             weights = [np.resize(each.weight, each.inputs[0].width) for each in op.norms]
             norm, head_size = Norm(constant(np.concatenate(weights)), op.norms[0].epsilon), len(op.norms[0].weight)
 
         def convolutions(step: StepInputs, *parts: Tensor) -> Sequence[Tensor]:
-            out = kernels.causal_conv(step.batch, _side_by_side(parts), taps, states, norm, head_size)
+            out = kernels.causal_conv(step.batch, _side_by_side(parts), taps, states, norm, head_size, bias, silu)
             return out.split_with_sizes(widths, 1)
 
         return convolutions
@@ -274,8 +389,20 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return first.as_strided((len(first), width), first.stride())
 
 
-def _without_padding(step: StepInputs, chosen: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    return chosen if step.padding is None else chosen | step.padding, shares
+def _best_groups(scores: Tensor, groups: int, kept: int) -> Tensor:
+    if kept == groups:
+        return scores
+    grouped = scores.view(len(scores), groups, -1)
+    worst = grouped.topk(2).values.sum(2).topk(groups - kept, largest=False).indices
+    return grouped.scatter_(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+
+
+def _causal(batch: DeviceBatch) -> DeviceBatch:
+    if batch.host_runs and all(run.causal for run in batch.host_runs):
+        return batch
+    runs = batch.runs.clone()
+    runs[:, -1].fill_(1)
+    return replace(batch, runs=runs, host_runs=[run._replace(causal=True) for run in batch.host_runs])
 
 
 def _renumbered(chosen: Tensor, own: range) -> Tensor:
@@ -287,5 +414,7 @@ def _angles(turns: Tensor, scale: float) -> Tensor:
 
 
 def _scale_by_position(x: Tensor, positions: Tensor, op: ScaleByPosition) -> Tensor:
-    scales = 1 + op.strength * ((positions + op.shift) // op.period).float().log1p()
+    shifted = positions + op.shift
+    periods = (shifted / op.period - 1).clamp_(min=0) if op.smooth else (shifted // op.period).float()
+    scales = 1 + op.strength * periods.log1p()
     return (x * scales[:, None]).to(x.dtype)

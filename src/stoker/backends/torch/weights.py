@@ -33,6 +33,7 @@ class Uploader:
         self.nbytes = 0
         self._device, self._dtype = device, dtype
         self._placed: dict[tuple[Weight, int], Weights | Dense] = {}
+        self._experts: dict[Weight, ExpertWeights] = {}
         self._pieces: list[tuple[Tensor, int, int, Callable[[], Bytes]]] = []  # memory, start, size, contents
 
     def place(self, projection: Projection) -> Weights | Dense:
@@ -64,6 +65,11 @@ class Uploader:
         return Weights(packed, memory)
 
     def place_experts(self, op: Experts) -> ExpertWeights:
+        if op.first_weight not in self._experts:
+            self._experts[op.first_weight] = self._place_experts(op)
+        return self._experts[op.first_weight]
+
+    def _place_experts(self, op: Experts) -> ExpertWeights:
         experts = PackedExperts(op.projections)
         size = experts.blob_bytes
         memory = self._take(experts.count * size)
@@ -75,7 +81,7 @@ class Uploader:
         return ExpertWeights(gate, up, down, memory.view(experts.count, size))
 
     def fill(self, threads: int, advance: Advance = lambda _: None) -> None:
-        pieces, self._pieces, self._placed = deque(self._pieces), [], {}
+        pieces, self._pieces, self._placed, self._experts = deque(self._pieces), [], {}, {}
         packing: deque[tuple[Tensor, Future[Bytes]]] = deque()
         waiting = 0
         with ThreadPoolExecutor(threads) as pool:

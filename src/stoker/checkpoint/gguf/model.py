@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from stoker import _native
-from stoker.checkpoint.checkpoint import Checkpoint, sampling_defaults
+from stoker.checkpoint.checkpoint import Checkpoint, nearest_known, sampling_defaults
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.formats import COMPACT_FORMATS
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES
@@ -127,7 +127,7 @@ def open_gguf(
     file = metadata.file
     prefix = metadata.require("general.architecture", str)
     if prefix not in (supported := ARCHITECTURES | ENCODER_ARCHITECTURES):
-        raise file.error(f"has unsupported architecture {prefix}; supported: {', '.join(supported)}")
+        raise file.error(f"has unsupported architecture {prefix}; {nearest_known(prefix, supported)}")
     stored: dict[str, Weight] = {}
     for header in headers:
         add_shard(stored, checked_weights(header.metadata.file, header.tensors), header.metadata.file)

@@ -47,6 +47,7 @@ def _mxfp4(_: Options) -> Joiners:
     return {(f"{name}_blocks", "U8"): partial(stacked_mxfp4, name) for name in ("gate_up_proj", "down_proj")}
 
 
+_HASH_CONSTANTS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")  # integers, but no codes
 _METHODS: dict[str, Callable[[Options], Joiners]] = {
     "awq": int4.awq_joiners,
     "compressed-tensors": compressed_tensors.joiners,
@@ -87,7 +88,7 @@ def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weigh
             weights[joined.name] = joined
     for name in list(stored):
         weight = weights[name] = stored.pop(name)
-        if weight.format.name not in FLOAT_FORMATS:
+        if weight.format.name not in FLOAT_FORMATS and not name.endswith(_HASH_CONSTANTS):
             raise _stray(weight, joiners)
     if unused:
         log.info("Scales   the checkpoint's %d activation and KV-cache scales are not used", unused)

@@ -2,36 +2,54 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.checkpoint.weight import Floats, Weight
 from stoker.graph import tiles
 from stoker.graph.ops.products import gated_reference_scratch, reference_scratch
 from stoker.graph.program import DeviceStep, Gating, Op, Projection, Routing, Value, Weighted
 
 
+class Balance(NamedTuple):
+    """Experts are chosen by sigmoid + bias, within the `kept_groups` whose two best sum highest.
+
+    Their weights have no bias. Unless `epsilon` is None, they are divided by it plus their sum.
+    """
+
+    biases: Floats
+    groups: int = 1
+    kept_groups: int = 1
+    epsilon: float | None = 1e-20
+
+
 @dataclass(frozen=True, eq=False)
 class Route(Op):
-    """The experts with the highest logits, best first, and then their weights."""
+    """The experts with the highest logits, best first, and then their weights, each times its expert's scale."""
 
     routing: Routing
+    balance: Balance | None
+    scales: Floats | None
 
     precision = "fp32"
 
     @classmethod
-    def of(cls, logits: Value, count: int, routing: Routing) -> Self:
-        return cls((logits,), (logits.like(2 * count),), routing)
+    def of(cls, logits: Value, count: int, routing: Routing | Balance, scales: Floats | None = None) -> Self:
+        if isinstance(routing, Balance):
+            return cls((logits,), (logits.like(2 * count),), "sigmoid", routing, scales)
+        return cls((logits,), (logits.like(2 * count),), routing, None, scales)
 
     def device_scratch(self, step: DeviceStep) -> int:
-        return 0 if step.triton else 24 * step.rows * self.inputs[0].width
+        return (24 * (not step.triton) + 16 * bool(self.balance)) * step.rows * self.inputs[0].width
 
 
 @dataclass(frozen=True, eq=False)
 class Experts(Weighted):
     """The weighted sum of the routed gated MLPs, in router order. `projections` is each one's gate, up and down.
 
+    An expert may have its up as its gate, which is then held and multiplied once: under `relu`, that is relu².
     A row of `tallies` is an expert's `Tally.sums` for its inputs, then for its down projection's.
     """
 
@@ -51,6 +69,11 @@ class Experts(Weighted):
         weigh_inputs: bool = False,
     ) -> Self:
         return cls((x, routes), (x.like(),), tuple(each for expert in experts for each in expert), gating, weigh_inputs)
+
+    @property
+    def first_weight(self) -> Weight:
+        """It stands for them all. A layer that runs several times has the same one each time."""
+        return self.projections[0].weight
 
     @property
     def count(self) -> int:

@@ -64,17 +64,21 @@ class Rope(Op):
 
 @dataclass(frozen=True, eq=False)
 class ScaleByPosition(Elementwise):
-    """x * (1 + strength * log(1 + (position + shift) // period))"""
+    """x * (1 + strength * log(n)), where n is 1 + (position + shift) // period.
+
+    If it is `smooth`, n is max(1, (position + shift) / period).
+    """
 
     strength: float
     period: int
     shift: int
+    smooth: bool
 
     precision = "activations"
 
     @classmethod
-    def of(cls, x: Value, strength: float, period: int, shift: int) -> Self:
-        return cls((x,), (x.like(),), strength, period, shift)
+    def of(cls, x: Value, strength: float, period: int, shift: int, smooth: bool = False) -> Self:
+        return cls((x,), (x.like(),), strength, period, shift, smooth)
 
     def device_scratch(self, step: DeviceStep) -> int:
         return 4 * step.rows * self.outputs[0].width

@@ -1,5 +1,6 @@
 """Products with matrices of weights. `shard.py` cuts these by rows or by columns, as the values around them ask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -67,6 +68,18 @@ class GatedLinear(Weighted):
         if step.triton:
             return held + _triton_scratch(self, step, gated=True)
         return held + ((8 - step.itemsize) * values if dense else gated_reference_scratch(gate, step))
+
+
+@dataclass(frozen=True, eq=False)
+class HeadLinear(Weighted):
+    """Each head of the input, through a projection of its own. A device holds them as one stack of floats."""
+
+    @classmethod
+    def of(cls, x: Value, projections: Sequence[Projection]) -> Self:
+        return cls((x,), (x.like(sum(each.weight.rows for each in projections)),), tuple(projections))
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return step.rows * step.itemsize * (self.inputs[0].width + self.outputs[0].width)
 
 
 @dataclass(frozen=True, eq=False)

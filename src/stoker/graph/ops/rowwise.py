@@ -1,8 +1,10 @@
 """Operations that take each row by itself: norms, activations, sums and gates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
+
+import numpy as np
 
 from stoker.checkpoint.weight import Floats
 from stoker.graph.program import Activation, Columns, DeviceStep, Elementwise, Gating, Op, Value
@@ -50,13 +52,46 @@ class LayerNorm(Op):
 
 @dataclass(frozen=True, eq=False)
 class Activate(Elementwise):
-    """activation(x)"""
+    """activation(x). `tanh` is a soft cap: limit * tanh(x / limit)."""
 
     activation: Activation
+    limit: float
 
     @classmethod
-    def of(cls, x: Value, activation: Activation) -> Self:
-        return cls((x,), (x.like(),), activation)
+    def of(cls, x: Value, activation: Activation, limit: float = 0.0) -> Self:
+        return cls((x,), (x.like(),), activation, limit)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Elementwise):
+    """Each column times its factor."""
+
+    factors: Floats
+
+    @classmethod
+    def of(cls, x: Value, factors: Floats | float) -> Self:
+        return cls((x,), (x.like(),), np.full(x.width, factors, np.float32))
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 4 * step.rows * self.outputs[0].width
+
+    def on_rank(self, own: Mapping[Value, Columns]) -> Self:
+        return replace(self, factors=self.factors[own[self.outputs[0]]])
+
+
+@dataclass(frozen=True, eq=False)
+class ClipLength(Op):
+    """Shortens each run of `size` values that is longer than `limit`."""
+
+    size: int
+    limit: float
+
+    @classmethod
+    def of(cls, x: Value, size: int, limit: float) -> Self:
+        return cls((x,), (x.like(),), size, limit)
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 8 * step.rows * self.outputs[0].width
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +134,60 @@ class Gate(Op):
 
     def keeps_partial(self, partial: Sequence[bool]) -> bool:
         return list(partial) == [False, True] and self.gating.is_linear
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Op):
+    """The product of each of `count` runs of a with the same run of b."""
+
+    precision = "fp32"
+
+    @classmethod
+    def of(cls, a: Value, b: Value, count: int) -> Self:
+        return cls((a, b), (a.like(count),))
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 8 * step.rows * self.inputs[0].width
+
+
+@dataclass(frozen=True, eq=False)
+class SumParts(Op):
+    """The sum of the `count` equal parts of a row."""
+
+    @classmethod
+    def of(cls, x: Value, count: int) -> Self:
+        return cls((x,), (x.like(x.width // count),))
+
+
+@dataclass(frozen=True, eq=False)
+class SoftmaxMix(Op):
+    """The mean of its inputs, weighted by the softmax of their products with `query`."""
+
+    query: Floats
+
+    precision = "fp32"
+
+    @classmethod
+    def of(cls, inputs: Sequence[Value], query: Floats) -> Self:
+        return cls(tuple(inputs), (inputs[0].like(),), query)
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return (4 + step.itemsize) * step.rows * sum(value.width for value in self.inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Arrange(Op):
+    """Column i is column `order[i]` of the inputs, side by side. So it slices, joins and repeats."""
+
+    order: Columns
+
+    @classmethod
+    def of(cls, *inputs: Value, order: Columns | None = None) -> Self:
+        order = np.arange(sum(value.width for value in inputs)) if order is None else order.ravel()
+        return cls(inputs, (inputs[0].like(len(order)),), order)
+
+    def device_scratch(self, step: DeviceStep) -> int:
+        return 4 * step.rows * sum(value.width for value in self.inputs) * (len(self.inputs) > 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,8 @@ class ReferenceKernels:
     rope = staticmethod(rowwise.rope)
     attention = staticmethod(_attention.attention)
     causal_conv = staticmethod(recurrent.causal_conv)
-    delta_rule = staticmethod(recurrent.delta_rule)
+    delta_rule = staticmethod(recurrent.linear_attention)
+    selective_scan = staticmethod(recurrent.linear_attention)
     adjust = staticmethod(sampling.adjust)
     draw = staticmethod(sampling.draw)
 

@@ -1,6 +1,6 @@
 """Paged attention in fp32, a bounded span of keys at a time. Sequences that decode go through it together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,22 @@ from stoker.graph.program import Reach
 
 _HIDDEN = -1e30  # finite, so that a span in which a query sees nothing gives no NaN
 
+Bias = Callable[[Tensor, Tensor], Tensor]
+"""From rows [member, query] and keys' positions [member, 1, key], terms [member, query, head or 1, key] of scores."""
+
 
 def attention(
-    batch: DeviceBatch, q: Tensor, k: Tensor, v: Tensor, pages: Pages, scale: float, reach: Reach, sinks: Tensor | None
+    batch: DeviceBatch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pages: Pages,
+    scale: float,
+    reach: Reach,
+    sinks: Tensor | None,
+    bias: Bias | None = None,
 ) -> Tensor:
+    """`sinks` may differ from row to row."""
     out, runs = torch.zeros_like(q), batch.host_runs
     live = sum(run.tokens for run in runs)
     if not live:
@@ -24,7 +36,7 @@ def attention(
     def attend(members: Sequence[Run], rows: Tensor) -> None:
         """`rows` is [member, query]."""
         queries = q.index_select(0, rows.flatten()).float().mul_(scale).view(*rows.shape, -1)
-        mixed = _attend(batch, queries, rows, _pages_seen(members, reach, pages), pages, reach, sinks)
+        mixed = _attend(batch, queries, rows, _pages_seen(members, reach, pages), pages, reach, sinks, bias)
         out.index_copy_(0, rows.flatten(), mixed.flatten(0, 1).to(out.dtype))
 
     # Those of like length go together, since a group computes as many pages as its longest member.
@@ -68,12 +80,24 @@ def _key_ranges(batch: DeviceBatch, rows: Tensor, reach: Reach) -> tuple[Tensor,
 
 
 def _attend(
-    batch: DeviceBatch, queries: Tensor, rows: Tensor, count: int, pages: Pages, reach: Reach, sinks: Tensor | None
+    batch: DeviceBatch,
+    queries: Tensor,
+    rows: Tensor,
+    count: int,
+    pages: Pages,
+    reach: Reach,
+    sinks: Tensor | None,
+    bias: Bias | None,
 ) -> Tensor:
     """[member, query, width], over `count` pages from each member's first."""
     members, tokens, width = queries.shape
     _, kv_heads, page_tokens, size = pages.keys.shape
-    queries = queries.view(members, tokens, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
+
+    def by_kv_head(x: Tensor) -> Tensor:
+        """[member, query, head, any] -> [member, KV head, query and head, any]"""
+        return torch.unflatten(x, 2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+
+    queries = by_kv_head(queries.view(members, tokens, -1, size))
     firsts, stops = _key_ranges(batch, rows, reach)
     table = batch.tables[pages.group].index_select(0, batch.owners[rows[:, 0]])
     largest = queries.new_full((*queries.shape[:3], 1), _HIDDEN)
@@ -86,6 +110,8 @@ def _attend(
         unseen = (keys_at < firsts[..., None]) | (keys_at >= stops[..., None])  # [member, query, key]
 
         scores = queries @ _gather(pages.keys, numbers).transpose(2, 3)
+        if bias:
+            scores += by_kv_head(bias(rows, keys_at).expand(-1, -1, width // size, -1))
         scores.unflatten(2, (tokens, -1)).masked_fill_(unseen[:, None, :, None], -torch.inf)
         previous, largest = largest, torch.maximum(largest, scores.amax(-1, keepdim=True))
         scores.sub_(largest).exp_()
@@ -96,7 +122,8 @@ def _attend(
         mixed.mul_(fading).add_(scores @ values)
         del scores, values
     if sinks is not None:
-        total += (sinks.view(kv_heads, 1, -1).expand(-1, tokens, -1).flatten(1)[..., None] - largest).exp()
+        own = sinks.expand(members, tokens, -1) if sinks.ndim == 1 else sinks[rows].float()
+        total += (by_kv_head(own[..., None]) - largest).exp()
     return torch.unflatten(mixed.div_(total), 2, (tokens, -1)).transpose(1, 2).reshape(members, tokens, width)
 
 

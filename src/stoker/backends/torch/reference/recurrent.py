@@ -1,4 +1,4 @@
-"""The short convolution and the gated delta rule. Sequences that decode go together, and prompts go in chunks."""
+"""The short convolution and linear attention. Sequences that decode go together, and prompts go in chunks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -50,20 +50,32 @@ def resumed_runs(
 
 
 def causal_conv(
-    batch: DeviceBatch, x: Tensor, taps: Tensor, states: Tensor, norm: Norm | None = None, head_size: int = 0
+    batch: DeviceBatch,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    norm: Norm | None = None,
+    head_size: int = 0,
+    bias: Tensor | None = None,
+    silu: bool = True,
 ) -> Tensor:
     out, kept, width = torch.zeros_like(x), len(taps) - 1, x.shape[1]
+
+    def finish(total: Tensor) -> Tensor:
+        total = total if bias is None else total.add_(bias)
+        return functional.silu(total, inplace=True) if silu else total
+
     for group in _decoding(batch, states):
         earlier = group.load(states).view(len(group.rows), kept, width)
         window = torch.cat([earlier, x.index_select(0, group.rows).float()[:, None]], 1)
-        out.index_copy_(0, group.rows, functional.silu((window * taps).sum(1)).to(x.dtype))
+        out.index_copy_(0, group.rows, finish((window * taps).sum(1)).to(x.dtype))
         group.save(states, window[:, 1:].flatten(1))
     for run, state, saves in resumed_runs(batch, states, shortest=2):
         inputs = torch.cat([state.view(kept, width), x[run.row : run.row + run.tokens].float()])
         total = inputs[kept:] * taps[kept]
         for tap in range(kept):
             total.addcmul_(inputs[tap : tap + run.tokens], taps[tap])
-        out[run.row : run.row + run.tokens].copy_(functional.silu(total, inplace=True))
+        out[run.row : run.row + run.tokens].copy_(finish(total))
         for row, slot in saves:
             states[slot].copy_(inputs[row + 1 - run.row :][:kept].flatten())
         del inputs, total
@@ -73,12 +85,14 @@ def causal_conv(
     return out
 
 
-def delta_rule(
+def linear_attention(
     batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
 ) -> Tensor:
-    q, k, v, a, b = inputs
+    """The gated delta rule or, with no b, the selective scan, which writes without first recalling."""
+    q, k, v, a, *b = inputs
     out, heads = torch.zeros_like(v), len(rates)
-    decays, betas = rates * functional.softplus(a.float() + biases), b.float().sigmoid()
+    times, recalls = functional.softplus(a.float() + biases), bool(b)
+    decays, betas = rates * times, b[0].float().sigmoid() if recalls else times
 
     def by_head(rows: Tensor | slice) -> tuple[Tensor, ...]:
         """q, k and v as [row, value head, dimension], then the logs of the decays and the betas."""
@@ -88,35 +102,36 @@ def delta_rule(
 
     for group in _decoding(batch, states):
         state = group.load(states).unflatten(1, (heads, key_size, -1))
-        out.index_copy_(0, group.rows, _one_token(state, *by_head(group.rows)).flatten(1).to(out.dtype))
+        out.index_copy_(0, group.rows, _one_token(recalls, state, *by_head(group.rows)).flatten(1).to(out.dtype))
         group.save(states, state.flatten(1))
     for run, state, saves in resumed_runs(batch, states, shortest=2):
         state, start = state.view(heads, key_size, -1), run.row
         for row, slot in saves:
             for first in range(start, row + 1, DELTA_TOKENS):
                 rows = slice(first, min(first + DELTA_TOKENS, row + 1))
-                mixed = _chunk(state, *(each.transpose(0, 1) for each in by_head(rows)))
+                mixed = _chunk(recalls, state, *(each.transpose(0, 1) for each in by_head(rows)))
                 out[rows].copy_(mixed.transpose(0, 1).flatten(1))
             states[slot].copy_(state.flatten())
             start = row + 1
     return out
 
 
-def _one_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas: Tensor) -> Tensor:
+def _one_token(recalls: bool, state: Tensor, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas: Tensor) -> Tensor:
     state *= decays.exp()[..., None]
-    change = (v - (k[:, :, None] @ state)[:, :, 0]) * betas
+    change = (v - (k[:, :, None] @ state)[:, :, 0] if recalls else v) * betas
     state.addcmul_(k[..., None], change[:, :, None])
     return (q[:, :, None] @ state)[:, :, 0]
 
 
-def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas: Tensor) -> Tensor:
+def _chunk(recalls: bool, state: Tensor, q: Tensor, k: Tensor, v: Tensor, decays: Tensor, betas: Tensor) -> Tensor:
     """Inputs are [head, token, dimension]. Each token's change to the state is linear in the earlier tokens'."""
     # Summing each stretch by itself, as a difference of two long sums would lose a small one beside a large.
     between = decays.expand(-1, -1, decays.shape[1]).tril(-1).cumsum(1).exp().tril()
     since_start = decays.cumsum(1).exp()
-    overlaps = (k @ k.mT * between * betas).tril(-1)
-    fresh = (v - k @ state * since_start) * betas
-    changes: Tensor = torch.linalg.solve_triangular(overlaps, fresh, upper=False, unitriangular=True)
+    changes = (v - k @ state * since_start if recalls else v) * betas
+    if recalls:
+        overlaps = (k @ k.mT * between * betas).tril(-1)
+        changes = torch.linalg.solve_triangular(overlaps, changes, upper=False, unitriangular=True)
     mixed = q @ state * since_start + (q @ k.mT * between) @ changes
     state.mul_(since_start[:, -1:]).add_((k * between[:, -1, :, None]).mT @ changes)
     return mixed

@@ -1,11 +1,13 @@
 """Norms, activations and rope. Each computes in fp32 and rounds once."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch.kernels import Norm
-from stoker.graph.program import Gating
+from stoker.graph.program import Activation, Gating
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -15,23 +17,50 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (runs * scales).mul_(weight).flatten(1)
 
 
+def activate(x: Tensor, activation: Activation, limit: float = 0.0) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(x)
+        case "gelu":  # on some CPUs, PyTorch's fused kernel takes a coarser error function
+            return x * torch.special.ndtr(x) if x.is_cpu and x.dtype == torch.float32 else functional.gelu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "sigmoid":
+            return x.sigmoid()
+        case "relu":
+            return x.relu()
+        case "identity":
+            return x
+        case "tanh":
+            return (x / limit).tanh_().mul_(limit)
+        case "signed_sqrt":
+            return x.abs().clamp_(min=1e-6).sqrt_().mul_(x.sign())
+
+
 def gate(gates: Tensor, x: Tensor, gating: Gating) -> Tensor:
     active, up = gates.float(), x
-    match gating.activation:
-        case "silu":
-            active = functional.silu(active)
-        case "gelu":
-            active = active * torch.special.ndtr(active)
-        case "gelu_tanh":
-            active = functional.gelu(active, approximate="tanh")
-        case "sigmoid":
-            active = active.sigmoid()
-        case "clamped_swiglu":
-            active = active.clamp(max=gating.limit)
-            active *= (active * 1.702).sigmoid_()
-            up = x.float().clamp(-gating.limit, gating.limit).add_(1)
+    if gating.activation == "clamped_swiglu":
+        active = active.clamp(max=gating.limit)
+        active *= (active * 1.702).sigmoid_()
+        up = x.float().clamp(-gating.limit, gating.limit).add_(1)
+    elif gating.activation == "capped_swiglu":
+        active = activate(active, "tanh", gating.limit).mul_(active.sigmoid())
+        up = activate(x.float(), "tanh", gating.up_limit)
+    else:
+        active = activate(active, gating.activation, gating.limit)
     active = active * up
     return active.to(x.dtype)
+
+
+def clip_length(x: Tensor, size: int, limit: float) -> Tensor:
+    runs: Tensor = x.float().unflatten(1, (-1, size))
+    factors: Tensor = (limit / (runs.norm(dim=-1, keepdim=True) + 1e-6)).clamp_(max=1)
+    return (runs * factors).flatten(1).to(x.dtype)
+
+
+def softmax_mix(inputs: Sequence[Tensor], query: Tensor) -> Tensor:
+    stacked = torch.stack(list(inputs), 1).float()
+    return ((stacked @ query).softmax(-1)[:, None] @ stacked)[:, 0]
 
 
 def rope(x: Tensor, angles: Tensor, head_size: int, interleaved: bool, norm: Norm | None = None) -> Tensor:

@@ -78,6 +78,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
     for rows, gating in zip((2, 9, 70, 260, 9), _GATINGS, strict=True):
         yield f"gated_linear {gating.activation}, {rows} rows", partial(_gated_linear, rows, gating)
         yield f"gate {gating.activation} alone", partial(_gate, gating)
+    for gating in (Gating("identity"), Gating("relu"), Gating("tanh", 1.0), Gating("capped_swiglu", 4.0, 0.5)):
+        yield f"gate {gating.activation} alone", partial(_gate, gating)
     for routing in get_args(Routing):
         yield f"route {routing}", partial(_route, routing)
     for rows, weigh_inputs in [(1, False), (2, True), (67, True), (258, False)]:
@@ -89,6 +91,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
     for name, spans, heads, size, reach, sinks, causal in [
         ("decode, wide heads", _DECODING, 8, 256, Reach(), False, True),
         ("decode, window and sinks", _DECODING, 2, 80, Reach(150), True, True),
+        ("decode, latent", _DECODING[:2], 8, 576, Reach(), False, True),
         ("drafts, chunked", _DRAFTED, 14, 64, Reach(272, chunked=True), False, True),
         ("mixed, sinks", _MIXED, 6, 96, Reach(), True, True),
         ("mixed, window", _MIXED, 2, 256, Reach(7), False, True),
@@ -100,6 +103,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
         snapshots = [(row, len(spans) + index) for index, row in enumerate(saved)]
         yield f"causal_conv {name}", partial(_causal_conv, spans, snapshots)
         yield f"delta_rule {name}", partial(_delta_rule, spans, snapshots, (2, 4, 96, 24))
+        yield f"selective_scan {name}", partial(_delta_rule, spans, snapshots, (1, 2, 16, 16), recalls=False)
     spans, snapshots = [(7, 150), (3, 1), (0, 17)], [(69, 3), (70, 4), (167, 5)]
     yield "causal_conv prompts", partial(_causal_conv, spans, snapshots)
     yield "delta_rule prompts", partial(_delta_rule, spans, snapshots, (1, 2, 48, 40))
@@ -249,7 +253,8 @@ def _causal_conv(
         pool, states = _states(spans, (taps - 1) * width, draw)
         x = draw.activations(len(batch.owners), width).to(dtype)
         norm = Norm(draw.floats(width // 3 * 2 // head * head), 0.01) if head else None
-        out = kernels.causal_conv(batch, x, draw.floats(taps, width), states, norm, head)
+        bias = None if head else draw.floats(width)
+        out = kernels.causal_conv(batch, x, draw.floats(taps, width), states, norm, head, bias, bool(head))
         results += out[:-1], out[-1:].isfinite(), pool
     return results
 
@@ -261,11 +266,13 @@ def _delta_rule(
     kernels: Kernels,
     draw: Samples,
     dtype: torch.dtype,
+    recalls: bool = True,
 ) -> Sequence[Tensor]:
     batch, (key_heads, heads, key_size, value_size) = draw.batch(spans, 1, snapshots), shape
     pool, states = _states(spans, heads * key_size * value_size, draw)
     widths = key_heads * key_size, key_heads * key_size, heads * value_size, heads, heads
     q, k, v, a, b = (draw.activations(len(batch.owners), width).to(dtype) for width in widths)
     rates, biases = -draw.floats(heads).exp(), 2 * draw.floats(heads) - 3
-    out = kernels.delta_rule(batch, [q / 8, k / (8 if key_size < 64 else 16), v, a, b], key_size, rates, biases, states)
+    inputs = [q / 8, k / (8 if key_size < 64 else 16), v, a, *[b] * recalls]
+    out = (kernels.delta_rule if recalls else kernels.selective_scan)(batch, inputs, key_size, rates, biases, states)
     return [out[:-1], out[-1:].isfinite(), pool]

@@ -1,5 +1,6 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The gated delta rule: a token at a time for short runs, and in blocks on tensor cores for prompts.
+The selective scan, which is the same but for recalling nothing, always goes a token at a time.
 
 Within a block, each token's change to the state is linear in the earlier tokens' changes. One kernel solves for that
 in all blocks at once, and another then carries the state through them.
@@ -68,6 +69,7 @@ def _by_token(
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
+    RECALLS: tl.constexpr,
 ):
     """A few columns of one head's state stay in registers for a whole run. Each token is fetched a token ahead."""
     head = tl.program_id(1)
@@ -86,8 +88,12 @@ def _by_token(
         q, k, v, a, b, snapshot = ahead
         ahead = _read_token(inputs, snapshots, row + 1, token + 1 < tokens, head, key_start, keys, columns, KEY, VALUE)
         key = k.to(tl.float32)[:, None]
-        state *= tl.exp(rate * _softplus(a.to(tl.float32) + bias))
-        state += key * ((v.to(tl.float32) - tl.sum(state * key, 0)) * tl.sigmoid(b.to(tl.float32)))[None, :]
+        time = _softplus(a.to(tl.float32) + bias)
+        state *= tl.exp(rate * time)
+        if RECALLS:
+            state += key * ((v.to(tl.float32) - tl.sum(state * key, 0)) * tl.sigmoid(b.to(tl.float32)))[None, :]
+        else:
+            state += key * (v.to(tl.float32) * time)[None, :]
         result = tl.sum(state * q.to(tl.float32)[:, None], 0)
         tl.store(out + (row * HEADS + head) * VALUE + columns, result, columns < VALUE)
         if snapshot >= 0:
@@ -209,19 +215,20 @@ def delta_rule(
     states: Tensor,
     card: tiles.Card,
 ) -> Tensor:
-    _, k, v, _, _ = inputs
+    q, k, v, a, *b = inputs
     heads, rows, runs = len(rates), len(v), batch.runs.contiguous()
     padded = batch.most_tokens > 1 and sum(run.tokens for run in batch.host_runs) < rows
     out, value_size = v.new_zeros(v.shape) if padded else v.new_empty(v.shape), v.shape[1] // heads
-    given, shape = tuple(map(Rows.of, inputs)), (heads, k.shape[1] // key_size, key_size)
+    given, shape = tuple(map(Rows.of, (q, k, v, a, *(b or [a])))), (heads, k.shape[1] // key_size, key_size)
     saved = Rows(states, states.stride(0)), batch.snapshots, runs
-    in_blocks = tiles.delta_in_blocks(batch.most_tokens, key_size, card)
+    in_blocks = bool(b) and tiles.delta_in_blocks(batch.most_tokens, key_size, card)
 
     columns, warps = tiles.DELTA_TOKEN_TILE
     grid = ceil_div(value_size, columns), heads, len(runs)
     longest = SHORT_RUN if in_blocks else batch.most_tokens
     warps = max(warps * power_of_two(key_size) // 128, 1)
-    launch(_by_token, grid, out, given, rates, biases, *saved, longest, *shape, value_size, columns, num_warps=warps)
+    sizes = *shape, value_size, columns
+    launch(_by_token, grid, out, given, rates, biases, *saved, longest, *sizes, bool(b), num_warps=warps)
     if in_blocks:
         solved, decays = v.new_empty((rows, heads, 2 * DELTA_TOKENS)), v.new_empty((rows, heads), dtype=torch.float32)
         blocks = rows // DELTA_TOKENS + min(rows // SHORT_RUN, 16)  # its programs go round again if there are more

@@ -111,3 +111,5 @@ class TritonKernels:
         self, batch: DeviceBatch, inputs: Sequence[Tensor], key_size: int, rates: Tensor, biases: Tensor, states: Tensor
     ) -> Tensor:
         return delta_rule.delta_rule(batch, inputs, key_size, rates, biases, states, self.card)
+
+    selective_scan = delta_rule

@@ -15,6 +15,11 @@ _BLOCK = 1024
 
 
 @triton.jit
+def _soft_cap(x, limit):
+    return (2 * tl.sigmoid(x * (2 / limit)) - 1) * limit
+
+
+@triton.jit
 def activate(gates, x, GATING: tl.constexpr):
     if GATING.activation == "sigmoid":
         result = tl.sigmoid(gates) * x
@@ -24,6 +29,14 @@ def activate(gates, x, GATING: tl.constexpr):
         result = 0.5 * gates * (1 + tl.erf(gates * 0.70710678)) * x
     elif GATING.activation == "gelu_tanh":
         result = gates * tl.sigmoid((gates + 0.044715 * gates * gates * gates) * 1.59576912) * x
+    elif GATING.activation == "identity":
+        result = gates * x
+    elif GATING.activation == "relu":
+        result = tl.maximum(gates, 0.0) * x
+    elif GATING.activation == "tanh":
+        result = _soft_cap(gates, GATING.limit) * x
+    elif GATING.activation == "capped_swiglu":
+        result = _soft_cap(gates, GATING.limit) * tl.sigmoid(gates) * _soft_cap(x, GATING.up_limit)
     else:
         tl.static_assert(GATING.activation == "clamped_swiglu")
         capped = tl.minimum(gates, GATING.limit)
