@@ -90,7 +90,7 @@ class Module:
     def integers(self, part: str, count: int) -> NDArray[np.int64]:
         if (weight := self.weight(part, count)).format.name != "I64":
             raise ModelError(f"the tensor {weight.name} must have type I64, not {weight.format.name}")
-        return weight.read(0, 1).view(np.int64)[0]
+        return weight.read(0, 1).view(np.int64).ravel()
 
     def shards(self, columns: int) -> list[Weight]:
         """A table of any length, stored whole or as `shard_0`, `shard_1` and so on."""

@@ -97,7 +97,7 @@ def _yarn(rope: Settings, frequencies: Floats) -> Rotary:
 def _proportional(rope: Settings, frequencies: Floats) -> Rotary:
     """Only the fastest pairs turn."""
     turning = np.arange(len(frequencies)) < int(rope.number("partial_rotary_factor", 1.0) * len(frequencies))
-    return Rotary(frequencies * turning / np.float32(rope.number("factor", 1.0)))
+    return Rotary(np.asarray(frequencies * turning / np.float32(rope.number("factor", 1.0)), np.float32))
 
 
 def _is_short(rope: Settings) -> bool:

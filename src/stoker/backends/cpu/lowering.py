@@ -124,10 +124,7 @@ class Segment:
                 pairs = [pair and _native.LowRank(*map(self._weights, pair)) for pair in op.adapters]
                 plan.low_rank(x, pairs, out)
             case Route():
-                biases, *choice = op.balance or Balance(np.empty(0, np.float32))
-                plan.route(
-                    x, _native.Router(_native.Routing[op.routing], _listed(op.scales), _listed(biases), *choice), out
-                )
+                plan.route(x, _router(op), out)
             case Experts():
                 experts = PackedExperts(op.projections)
                 store = self._resources.place_experts(experts, self._resources.packer)
@@ -204,6 +201,11 @@ class Segment:
 
 def _listed(values: Floats | None) -> list[float]:
     return [] if values is None else list(values.tolist())
+
+
+def _router(op: Route) -> _native.Router:
+    biases, groups, kept, epsilon = op.balance or Balance(np.empty(0, np.float32))
+    return _native.Router(_native.Routing[op.routing], _listed(op.scales), _listed(biases), groups, kept, epsilon)
 
 
 def _decay(op: LinearAttention) -> _native.Decay:

@@ -279,7 +279,7 @@ class Lowering:
         terms, scales = balance and constant(balance.biases), None if op.scales is None else constant(op.scales)
 
         def route(step: StepInputs, logits: Tensor) -> Sequence[Tensor]:
-            if balance:
+            if balance and terms is not None:
                 scores = logits.float().sigmoid()
                 biased = _best_groups(scores + terms, balance.groups, balance.kept_groups)
                 chosen, _ = kernels.route(biased, count, op.routing)
