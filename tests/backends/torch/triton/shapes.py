@@ -68,6 +68,10 @@ class Step:
         inputs = [self.x(width) for width in (*widths, heads, heads)]
         self.kernels.delta_rule(self.batch, inputs, size, empty(heads), empty(heads), states[:, : heads * size * size])
 
+    def scan(self, groups, heads, size, state_size):
+        widths, states = (groups * state_size, groups * state_size, heads * size, heads), empty(300, 1 << 24)
+        self.kernels.selective_scan(self.batch, [*map(self.x, widths)], state_size, empty(heads), empty(heads), states)
+
     def rowwise(self, hidden, rotated, size=256):
         self.kernels.add_rms_norm(empty(self.rows, hidden), self.x(hidden), 1.0, empty(hidden), 1e-6)
         self.kernels.gate(self.x(hidden), self.x(hidden), Gating("sigmoid"))

@@ -90,3 +90,15 @@ def test_the_widest_types_fit_the_least_shared_memory(arch):
         Step(arch, 16).attention(16, 8, 256, Reach(1024), sinks=True, stored=torch.float32)
         Step(arch, 1).linear("BF16", 1, 2048)  # Triton makes a constant of a 1
     compile_all(launches, arch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [86, 90])
+def test_the_widest_heads_and_the_scan(arch):
+    """Gemma 4's full layers, GLM-4.7-Flash's latent, and Nemotron 3 Nano's Mamba2."""
+    with recorded_launches(arch) as launches:
+        step = Step(arch, 1)
+        step.attention(16, 2, 512)
+        step.attention(20, 1, 576)
+        step.scan(8, 64, 64, 128)
+    assert compile_all(launches, arch)
