@@ -35,7 +35,8 @@ def read_lines(path):
 
 
 def run(base, train, output, dev=None, overwrite=False, **settings):
-    settings = TuneSettings(**{"steps": 4, "learning_rate": 5e-3, "batch_size": 6, "dev_passes": 1} | settings)
+    whole = {} if dev else {"dev_share": 0}
+    settings = TuneSettings(**{"steps": 4, "learning_rate": 5e-3, "batch_size": 6, "dev_passes": 1} | whole | settings)
     return tune(Config(model=str(base), device="cpu"), train, output, settings, dev=dev, overwrite=overwrite)
 
 

@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from stoker.checkpoint.open import open_adapter
+from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.tune import errors
 from stoker.tune.errors import NotFiniteError
 from stoker.tune.output import Output
+from stoker.tune.run import tune
+from stoker.tune.schedule import Clock
 from stoker.tune.settings import TuneSettings
 from stoker.tune.trainer import Optimizer
 from tests.tune.tasks import adapter_weights, chat_line, colour_line, colours, events, run, write_lines
@@ -126,3 +129,25 @@ def test_a_missing_extra_gives_the_install_line(base, files, tmp_path, monkeypat
     monkeypatch.setattr(errors, "find_spec", lambda name: name != "peft")
     with pytest.raises(ConfigError, match=r"needs peft. Run `pip install 'stoker\[tune\]'`"):
         run(base, files[0], tmp_path)
+
+
+def test_a_run_that_time_cuts_short_says_that_it_learnt_nothing(base, files, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "stoker")
+    monkeypatch.setattr(Clock, "fit_to", lambda clock, _: setattr(clock, "allowed", 1e-9))
+    tuned = run(base, files[0], tmp_path, steps=120, minutes=1.5, dev_share=0.25)
+    assert (tuned.learnt, tuned.baseline) == (False, 1 / 3)
+    assert "Ran 1 of 120 steps" in caplog.text and "where the commonest label gets 0.333" in caplog.text
+    assert "this run learnt nothing" in caplog.text and "more --minutes" in caplog.text
+
+
+def test_checking_many_lines_shows_progress(base, tmp_path):
+    stages = []
+
+    def progress(stage, total):
+        stages.append((stage, total))
+        raise KeyboardInterrupt
+
+    (path := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{i},{'ab'[i % 2]}\n" for i in range(3000)))
+    with pytest.raises(KeyboardInterrupt):
+        tune(Config(model=str(base)), path, tmp_path / "out", progress=progress)
+    assert stages == [("Checking", 2700)]

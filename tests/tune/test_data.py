@@ -1,14 +1,16 @@
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from stoker.chat.template import ChatTemplate
 from stoker.decisions.label_prompt import LabelPrompter
-from stoker.decisions.labelled import read_example
+from stoker.decisions.labelled import overlap, read_example
+from stoker.decisions.labelled_table import Columns
 from stoker.errors import RequestError
 from stoker.tune.chats import ChatEncoder, read_chat
-from stoker.tune.data import DataFile, fitted_to, shuffled_questions
+from stoker.tune.data import DataFile, fitted_to, hold_out, shuffled_questions
 from stoker.tune.decisions import DecisionEncoder
 from stoker.tune.settings import TuneSettings
 from tests.scripted import template, tokenizer_for
@@ -77,3 +79,13 @@ def test_options_are_shuffled_only_where_questions_vary(tmp_path, extra, options
     train = DataFile.read(write_lines(tmp_path / "train.jsonl", colours(3) + extra), "auto")
     settings = fitted_to(train, TuneSettings(**options))
     assert (shuffled_questions(train, settings), settings.layout) == (shuffled, layout)
+
+
+def test_a_part_is_held_out_by_label_with_copies_together(tmp_path):
+    rows = [f"text {i},{'ab'[i % 4 == 0]}" for i in range(200)] + ["TEXT  7,a"] * 3 + ["odd,rare"]
+    (path := tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
+    for seed in range(10):
+        train, dev = hold_out(DataFile.read(path, "auto", Columns()), TuneSettings(seed=seed))
+        counts = Counter(each.record["questions"]["label"]["label"] for each in dev.items)
+        assert abs(counts["a"] - 15) <= 1 and abs(counts["b"] - 5) <= 1 and not counts["rare"]
+        assert len(train.items) + len(dev.items) == 204 and not overlap(train.items, dev.items)

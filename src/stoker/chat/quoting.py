@@ -28,8 +28,8 @@ class Quoter:
             return replace(
                 conversation,
                 messages=tuple(map(self._message, conversation.messages)),
-                tools=tuple(Tool(*self._data([t.name, t.description, t.parameters])) for t in conversation.tools),
-                template_variables={k: self._data(v) if k == "documents" else v for k, v in variables.items()},
+                tools=tuple(Tool(*self.data([t.name, t.description, t.parameters])) for t in conversation.tools),
+                template_variables={k: self.data(v) if k == "documents" else v for k, v in variables.items()},
                 tool_choice="auto",
                 allowed_tools=None,
             )
@@ -45,24 +45,24 @@ class Quoter:
 
     def _message(self, message: Message) -> Message:
         calls = (
-            ToolCall(self._data(call.name), to_json(self._data(arguments_of(call))), self._data(call.id))
+            ToolCall(self.data(call.name), to_json(self.data(arguments_of(call))), self.data(call.id))
             for call in message.tool_calls
         )
         return Message(
             message.role,
             (self._not_own if message.role == "assistant" else self._any).sub(_break, message.content),
-            self._data(message.name),
-            self._data(message.reasoning),
+            self.data(message.name),
+            self.data(message.reasoning),
             tuple(calls),
-            self._data(message.tool_call_id),
+            self.data(message.tool_call_id),
         )
 
-    def _data(self, value: Any) -> Any:
+    def data(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, Mapping):
-            return {self._data(key): self._data(each) for key, each in value.items()}
-        return [self._data(each) for each in value] if isinstance(value, list | tuple) else value
+            return {self.data(key): self.data(each) for key, each in value.items()}
+        return [self.data(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _break(first: re.Match[str]) -> str:

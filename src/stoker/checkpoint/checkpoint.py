@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.declared_decisions import DeclaredDecisions
 from stoker.checkpoint.files import model_error
 from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.sentence import Embedding
@@ -64,6 +65,8 @@ class Checkpoint:
     text_tokens: int | None = None  # the longest text to embed or score, if the folder declares that
     preset: Preset | None = None  # what a store or the settings add
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
+    question_heads: str | None = None  # and that of a question_heads.json
+    declared_decisions: DeclaredDecisions | None = None  # how llama-server would ask a GGUF file
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter
     projector: Path | None = None  # the file that holds a GGUF model's vision tower

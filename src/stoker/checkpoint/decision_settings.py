@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -21,10 +21,21 @@ QUESTION_TYPES: tuple[QuestionType, ...] = get_args(QuestionType)
 OVERRIDES = ("orders", "thinking", "thinking_threshold", "thinking_budget", "thinking_votes", "seed")
 
 
+class AccuracyTarget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Answers meet `accuracy` if their confidence is over the threshold of their question's id. Some have none."""
+
+    accuracy: Annotated[float, Meta(gt=0, lt=1)]
+    thresholds: dict[str, Annotated[float, Meta(ge=0, le=1)]]
+
+    def needs_review(self, question: str, confidence: float) -> bool:
+        return question not in self.thresholds or confidence <= self.thresholds[question]
+
+
 class DecisionSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A type without a temperature has its pointer head's, or 1. `orders` is how many orders of a choice are averaged.
 
     `auto` thinks about a question whose confidence, after the temperature, is under `thinking_threshold`.
+    `questions` are the fixed ones that the model was tuned on, as a request gives them.
     """
 
     layout: PromptOrder = "state_first"
@@ -36,6 +47,8 @@ class DecisionSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     thinking_votes: Annotated[int, Meta(ge=1, le=64)] = 1
     thinking_temperatures: Temperatures = {}
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    target: AccuracyTarget | None = None
+    questions: dict[str, dict[str, Any]] | None = None
 
 
 def read_decision_settings(path: Path) -> DecisionSettings:
@@ -58,6 +71,7 @@ def parse_decision_settings(text: str, source: Path) -> DecisionSettings:
 def write_decision_settings(path: Path, settings: DecisionSettings) -> None:
     """Atomic, and never a file that could not be read again."""
     fields = msgspec.to_builtins(settings, enc_hook=float)  # numpy's floats
+    fields = {name: value for name, value in fields.items() if value is not None}
     try:
         msgspec.convert(fields, DecisionSettings)
     except msgspec.ValidationError as error:

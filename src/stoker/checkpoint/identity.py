@@ -16,7 +16,6 @@ from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import open_adapter, open_model_or_adapter, with_settings
 from stoker.checkpoint.preset import Preset
 from stoker.checkpoint.quantize import target_format
-from stoker.checkpoint.sentence import module_files
 from stoker.config import Config
 from stoker.errors import ConfigError, StokerError
 from stoker.system.files import open_to_read
@@ -99,7 +98,7 @@ def find_identity(config: Config) -> str:
 
 def _digests(model: Path, projector: Path | None) -> list[str] | dict[str, str]:
     if model.is_dir():
-        return _of_files(model, [*selection.files_of(model), *module_files(model)])
+        return _of_files(model, selection.files_of(model))
     return [file_digest(file) for file in _gguf_files(model, projector)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from stoker.checkpoint.files import model_error, read_json
-from stoker.checkpoint.sentence import SENTENCE_FILES
+from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
 from stoker.config.schema import human
 
 CONFIG = "config.json"
@@ -14,10 +14,12 @@ SHARD_INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 DECISION_SETTINGS = "decisions.json"
 POINTER_HEAD = "head.pt"
+QUESTION_HEADS = "question_heads.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SIDE_FILES = (
     DECISION_SETTINGS,
     POINTER_HEAD,
+    QUESTION_HEADS,
     CONFIG,
     MODELOPT_CONFIG,
     SHARD_INDEX,
@@ -225,7 +227,7 @@ def files_of(path: Path) -> dict[str, Path]:
         wanted = [*ADAPTER_FILES]
     else:
         require_safetensors_model(names, str(path))
-        wanted = [*SIDE_FILES, *choose_shards(names, path)]
+        wanted = [*SIDE_FILES, *choose_shards(names, path), *module_files(path)]
     return {name: path / name for name in wanted if (path / name).exists()}
 
 

@@ -1,13 +1,24 @@
-"""The flags that `decide`, `eval` and `calibrate` share."""
+"""The flags that `decide`, `eval`, `calibrate` and `tune` share."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from stoker.errors import ConfigError
+
 CONCURRENCY = 32
 
-Labelled = Annotated[Path, typer.Argument(metavar="DATA", help="Labelled requests, one a line.")]
+Labelled = Annotated[Path, typer.Argument(metavar="DATA", help="A labelled CSV or xlsx file, or JSON lines.")]
+Column = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A table's column of texts; may be repeated. Default: text.")
+]
+LabelColumn = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A table's column of labels; may be repeated.")
+]
+Questions = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="JSON: what to ask of each row. Default: a tuned model's own.")
+]
 Thinking = Annotated[
     Literal["never", "always", "auto"] | None, typer.Option(help="When to reason first. Default: the model's setting.")
 ]
@@ -31,3 +42,13 @@ def overrides(
 ) -> dict[str, Any]:
     """Those that were given, as a request's fields."""
     return {name: value for name, value in locals().items() if value is not None}
+
+
+def check_report(report: Path, data: Path) -> None:
+    from stoker.system.journal import check_distinct
+    from stoker.tools.bench.report import check_writable
+
+    check_writable(report)
+    check_distinct(report, data)
+    if report.is_file() and report.stat().st_size and report.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"{report} exists, and is not an HTML file; choose another --report")

@@ -12,12 +12,10 @@ from stoker.config import Config
 @with_settings
 def decide(
     config: Config,
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="System One requests, one a line, or a CSV file.")],
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV or xlsx file, or requests, one a line.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the answers go.")],
-    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="JSON: what to ask of each CSV row.")] = None,
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="The column of texts; may be repeated. Default: text.")
-    ] = None,
+    questions: flags.Questions = None,
+    column: flags.Column = None,
     thinking: flags.Thinking = None,
     thinking_threshold: flags.Threshold = None,
     thinking_budget: flags.Budget = None,
@@ -30,7 +28,8 @@ def decide(
     """Answer a file of typed questions. Run it again to resume. MODEL may be a server's URL."""
     from stoker.decisions.evaluation.bulk.outputs import decide_file
     from stoker.decisions.evaluation.decider import Asking
+    from stoker.decisions.labelled_table import Columns
 
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name, api_key)
-    decide_file(asking, source, output, questions, column or (), show_progress)
+    decide_file(asking, source, output, Columns(column or (), (), questions), show_progress)

@@ -11,13 +11,15 @@ from stoker.cli.bench import AsJson
 from stoker.cli.options import with_settings
 from stoker.cli.terminal import print_table, show_progress
 from stoker.config import Config
-from stoker.errors import ConfigError
 
 
 @with_settings
 def eval(
     config: Config,
     data: flags.Labelled,
+    column: flags.Column = None,
+    label_column: flags.LabelColumn = None,
+    questions: flags.Questions = None,
     as_json: AsJson = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The HTML report. Default: DATA's name with .report.html, here.")
@@ -42,25 +44,25 @@ def eval(
     from stoker.decisions.evaluation.report import figures, page
     from stoker.decisions.evaluation.summary import summarize
     from stoker.decisions.evaluation.trial import run_trial, sampled, with_options_shuffled
-    from stoker.decisions.labelled import read_labelled
-    from stoker.system.journal import check_distinct
-    from stoker.tools.bench.report import check_writable
+    from stoker.decisions.labelled_table import Columns, read_examples
+    from stoker.decisions.trained_on import unseen
 
-    examples = sampled(read_labelled(data), limit, config.seed or 0)
-    examples = with_options_shuffled(examples, config.seed or 0) if shuffle_options else examples
-    if report := None if no_report else report or Path(f"{data.stem}.report.html"):
-        check_writable(report)
-        check_distinct(report, data)
-        if report.is_file() and report.stat().st_size and report.suffix.lower() not in (".html", ".htm"):
-            raise ConfigError(f"{report} exists, and is not an HTML file; choose another --report")
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name, api_key)
+    (columns := Columns(column or (), label_column or (), questions)).require_table(data)
+    examples = sampled(read_examples(data, columns, lambda: asking.card.questions), limit, config.seed or 0)
+    if seen := len(examples) - len(unseen(config, examples)):
+        logging.getLogger("stoker").warning("the model was tuned on %d of these %d lines", seen, len(examples))
+    examples = with_options_shuffled(examples, config.seed or 0) if shuffle_options else examples
+    if report := None if no_report else report or Path(f"{data.stem}.report.html"):
+        flags.check_report(report, data)
     with closing(asking.open()) as decider:
         summary = summarize(run_trial(asking, decider, data, examples, show_progress), bins)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
         print_table(figures.rows([summary]), labels=2)
+        print(*figures.findings(summary), sep="\n")
     if report:
         page.write_evaluation(report, summary)
         logging.getLogger("stoker").info("The report is in %s", report)

@@ -18,11 +18,12 @@ def experiment(
     """Choose a base, then tune, merge, calibrate and check it. A rerun redoes only what has changed."""
     from stoker.decisions.evaluation.report import figures
     from stoker.tune.experiment.plan import read_plan
-    from stoker.tune.experiment.run import REPORT, run_experiment
+    from stoker.tune.experiment.run import REPORT, compared_summaries, run_experiment
 
     plan = read_plan(file, output)
     results = run_experiment(plan, show_progress)
-    print_table([["", "base", "tuned"], *figures.rows([results["base"], results["tuned"]])])
+    columns = compared_summaries(results)
+    print_table([["", *columns], *figures.rows(list(columns.values()))])
     for each in results["targets"]:
         value = "not measured" if each["value"] is None else f"{each['value']:.4g}"
         print(f"{'Met' if each['met'] else 'Missed'}: {each['name']} {each['wanted']} ({value})")

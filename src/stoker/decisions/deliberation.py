@@ -1,8 +1,7 @@
 """A request's jobs: the direct readouts; then, for questions that need thought, chains and the readouts after them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -10,14 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stoker.checkpoint.pointer_head import PointerHead
 from stoker.decisions import thinking
 from stoker.decisions.answers import Floats, answer, confidence, log_softmax
-from stoker.decisions.label_prompt import Label, LabelPrompt, LabelPrompter
-from stoker.decisions.pointer_prompt import PointerPrompt, PointerPrompter
+from stoker.decisions.encoder import StateVectors, find_head
+from stoker.decisions.label_prompt import LabelPrompt, LabelPrompter
+from stoker.decisions.pointer_prompt import PointerPrompter
 from stoker.decisions.questions import DecisionRequest, Question, render
+from stoker.decisions.reading import Reading, read_labels, read_pointer
+from stoker.decisions.template_prompt import template_prompter
 from stoker.decisions.thinking import Chain, chain_params
-from stoker.engine.request import Prefilled, Probe, Request, SamplingParams
+from stoker.engine.cache.prefix_tree import common_length
+from stoker.engine.request import Probe, Request, SamplingParams
 from stoker.errors import RequestError
 from stoker.llm.job import Job
 from stoker.llm.model import Model
@@ -25,42 +27,6 @@ from stoker.llm.model import Model
 # Every prompt holds its own list of the state's tokens, so a small body could otherwise take any amount of memory.
 _MOST_PROMPTS, _MOST_TOKENS = 4096, 1 << 24
 _READ_ONLY = SamplingParams(max_tokens=0)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """`logprobs` takes the result of each of `probes`, whose prompts have `shared` as a `LabelPrompt` does."""
-
-    probes: list[tuple[list[int], Probe]]
-    shared: int
-    logprobs: Callable[[Sequence[Prefilled]], Floats]
-
-
-def read_labels(prompt: LabelPrompt) -> Reading:
-    """Labels of several tokens form a tree. Each fork takes a probe, and a label's probability is their product."""
-    tree: dict[Label, dict[int, None]] = {}
-    for label in prompt.labels:
-        for depth, token in enumerate(label):
-            tree.setdefault(label[:depth], {})[token] = None
-    forks = {path: list(tokens) for path, tokens in tree.items() if len(tokens) > 1 or not path}
-
-    def logprobs(results: Sequence[Prefilled]) -> Floats:
-        steps: dict[Label, float] = {}
-        for (path, tokens), result in zip(forks.items(), results, strict=True):
-            assert result.logits is not None
-            steps.update(zip(((*path, token) for token in tokens), log_softmax(result.logits), strict=True))
-        return np.array([sum(steps.get(each[: n + 1], 0.0) for n in range(len(each))) for each in prompt.labels])
-
-    probes = [([*prompt.tokens, *path], Probe(token_ids=tokens)) for path, tokens in forks.items()]
-    return Reading(probes, prompt.shared, logprobs)
-
-
-def read_pointer(head: PointerHead, prompt: PointerPrompt) -> Reading:
-    def logprobs(results: Sequence[Prefilled]) -> Floats:
-        assert results[0].hidden is not None
-        return log_softmax(head.logits(results[0].hidden))
-
-    return Reading([(prompt.tokens, Probe(positions=prompt.positions))], prompt.shared, logprobs)
 
 
 def option_orders(question: Question, most: int) -> list[list[int]]:
@@ -95,6 +61,7 @@ class Deliberation:
         self._model, self._state, self._questions = model, request.state, request.questions
         self._settings = msgspec.structs.replace(model.decisions.settings, **request.overrides)
         self._answers: dict[str, dict[str, Any]] = {}
+        self._fitted_as = {name: name for name in request.questions}
         self._input_tokens = 0
         self.chains: dict[str, list[Chain]] = {}
         self._stages = self._jobs()
@@ -116,15 +83,19 @@ class Deliberation:
         generated = sum(chain.cost for chains in self.chains.values() for chain in chains)
         return {
             "model": self._model.name,
-            "answers": self._answers,
+            "answers": {name: each | self._review(name) for name, each in self._answers.items()},
             "usage": {"input_tokens": self._input_tokens, "output_tokens": generated},
             "latency_ms": round(1000 * (time.perf_counter() - self._began), 1),
         }
 
     def _jobs(self) -> Iterator[Job]:
-        settings, head = self._settings, self._model.decisions.head
-        if head and settings.thinking != "never":
-            raise RequestError("this model decides with a pointer head, which cannot think", "thinking")
+        settings, own = self._settings, self._model.decisions
+        if settings.thinking != "never" and (own.head or own.declared or own.question_heads):
+            means = "a pointer head" if own.head else "its own template" if own.declared else "an encoder"
+            raise RequestError(f"this model decides with {means}, which cannot think", "thinking")
+        if own.question_heads:
+            yield from self._by_encoder()
+            return
         self._model.refuse_huge(render(self._state))
         orders = {name: option_orders(question, settings.orders) for name, question in self._questions.items()}
         readings = self._direct_readings(orders)
@@ -134,26 +105,63 @@ class Deliberation:
         results = _logprobs(readings, job)
         for name, question in self._questions.items():
             logprobs = mean_over_orders(orders[name], islice(results, len(orders[name])))
-            temperature = settings.temperatures.get(question.type, head.temperature if head else 1.0)
-            self._answers[name] = answer(question, logprobs, temperature)
+            self._answers[name] = answer(question, logprobs, self._temperature(question))
         if unsure := {name: prompt for name, prompt in prompts.items() if self._needs_thought(name)}:
             yield from self._think(unsure)
+
+    def _by_encoder(self) -> Iterator[Job]:
+        heads, learnt = self._model.decisions.question_heads, self._model.decisions.questions
+        found = {name: find_head(learnt, name, question) for name, question in self._questions.items()}
+        state = StateVectors(self._model, [self._state])
+        self._input_tokens = state.job.token_count
+
+        yield state.job
+        [vector] = state.vectors()
+        for name, (id, rows) in found.items():
+            question, self._fitted_as[name] = self._questions[name], id
+            logits = heads[id].logits(vector)[rows].astype(np.float64)
+            self._answers[name] = answer(question, logits, self._temperature(question))
+
+    def _temperature(self, question: Question) -> float:
+        own = self._model.decisions
+        if question.type in self._settings.temperatures:
+            return self._settings.temperatures[question.type]
+        if own.declared and own.declared.kind != "lev":  # whose readings have had theirs
+            return own.declared.temperature(question.type, len(question.keys))
+        return own.head.temperature if own.head else 1.0
+
+    def _review(self, name: str) -> dict[str, bool]:
+        """A target holds only under the settings that it was fitted with."""
+        fitted = self._model.decisions.settings
+        if not fitted.target:
+            return {}
+        as_fitted = msgspec.structs.replace(self._settings, seed=fitted.seed) == fitted
+        return {"review": not as_fitted or fitted.target.needs_review(self._fitted_as[name], self._confidence(name))}
+
+    def _confidence(self, name: str) -> float:
+        return confidence(self._questions[name].type, list(self._answers[name]["probabilities"].values()))
 
     def _direct_readings(self, orders: Mapping[str, list[list[int]]]) -> list[Reading]:
         readings, size = [], _Size(self._model.engine.max_model_len)
         for name, question in self._questions.items():
             self._model.refuse_huge(render([question.instructions, question.keys, question.descriptions]))
             for order in orders[name]:
-                readings.append(reading := self._reading(question.reordered(order)))
+                readings.append(reading := self._reading(name, question.reordered(order)))
                 for tokens, _ in reading.probes:
                     size.add(name, len(tokens))
         shared = readings[0].shared if self._model.decisions.head or self._settings.layout == "state_first" else 0
+        if self._model.decisions.declared and not shared:
+            first, *others = (tokens for each in readings for tokens, _ in each.probes)
+            shared = min((common_length(first, each) for each in others), default=0)
         self._input_tokens = size.tokens - (size.prompts - 1) * shared
         return readings
 
-    def _reading(self, question: Question) -> Reading:
-        if head := self._model.decisions.head:
-            return read_pointer(head, self._pointer.branch(self._pointer_prefix, question))
+    def _reading(self, name: str, question: Question) -> Reading:
+        own = self._model.decisions
+        if own.declared and own.declared.template:
+            return template_prompter(self._model.tokenizer, own.declared, own.head).reading(self._state, name, question)
+        if own.head:
+            return read_pointer(own.head, self._pointer.branch(self._pointer_prefix, question))
         return read_labels(self._labeller.prompt(self._state, question))
 
     def _thinking_prompts(self) -> dict[str, LabelPrompt]:
@@ -171,8 +179,7 @@ class Deliberation:
         return self._model.engine.max_model_len - len(prompt.tokens) - after
 
     def _needs_thought(self, name: str) -> bool:
-        sure = confidence(self._questions[name].type, list(self._answers[name]["probabilities"].values()))
-        return self._settings.thinking == "always" or sure < self._settings.thinking_threshold
+        return self._settings.thinking == "always" or self._confidence(name) < self._settings.thinking_threshold
 
     def _think(self, prompts: Mapping[str, LabelPrompt]) -> Iterator[Job]:
         labeller, tokenizer = self._labeller, self._model.tokenizer
@@ -212,7 +219,8 @@ class Deliberation:
     @cached_property
     def _labeller(self) -> LabelPrompter:
         if not self._model.heads.generates:
-            raise RequestError("this model has neither an output head nor a pointer head to decide with", "model")
+            advice = "`stoker tune` gives an encoder a head for each of your questions"
+            raise RequestError(f"this model has neither an output head nor a pointer head; {advice}", "model")
         if not self._model.template.source:
             raise RequestError("decisions need a chat template, which this model lacks; give --chat-template", "model")
         return LabelPrompter(self._model.tokenizer, self._model.template, self._settings.layout)

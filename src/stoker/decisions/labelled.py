@@ -9,9 +9,9 @@ from typing import Any
 
 from stoker.config.sources import closest
 from stoker.decisions.metrics import TIER_WEIGHTS
-from stoker.decisions.questions import DecisionRequest, Question, read_request
+from stoker.decisions.questions import DecisionRequest, Question, read_request, render
 from stoker.errors import RequestError
-from stoker.system.textfile import json_lines
+from stoker.system.textfile import Json, json_lines
 
 _NOTES = ("id", "src", "tier")
 _ASKED = ("type", "instructions", "criteria")
@@ -78,9 +78,24 @@ def overlap(seen: Sequence[Example], others: Sequence[Example]) -> list[int]:
     return [example.line for example in others if not known.isdisjoint(_identities(example))]
 
 
+def fixed_questions(examples: Sequence[Example]) -> Json:
+    """Those whose id stands for the same question wherever it is asked, as a request gives them."""
+    first: dict[str, tuple[Question, Json]] = {}
+    changed = set()
+    for example in examples:
+        for name, question in example.request.questions.items():
+            if first.setdefault(name, (question, example.record["questions"][name]))[0] != question:
+                changed.add(name)
+    return {name: _asked(name, fields) for name, (_, fields) in first.items() if name not in changed}
+
+
+def plain_state(example: Example) -> str:
+    """Equal for states that differ only in case or spaces."""
+    return " ".join(render(example.request.state).casefold().split())
+
+
 def _identities(example: Example) -> list[str]:
-    state = example.request.state
-    state = " ".join(state.casefold().split()) if isinstance(state, str) else state
+    state = plain_state(example)
     return [
         json.dumps([state, each.instructions, dict(zip(each.keys, each.descriptions, strict=True))], sort_keys=True)
         for each in example.request.questions.values()

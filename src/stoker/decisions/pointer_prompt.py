@@ -46,4 +46,9 @@ class PointerPrompter:
         return PointerPrompt([*tokens, self._decide], [*positions, len(tokens)], len(prefix))
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(_SPECIAL.sub("<\N{BROKEN BAR}\\1\N{BROKEN BAR}>", text), add_special_tokens=False)
+        return self._tokenizer.encode(escaped(text), add_special_tokens=False)
+
+
+def escaped(text: str) -> str:
+    """So that it holds no delimiter."""
+    return _SPECIAL.sub("<\N{BROKEN BAR}\\1\N{BROKEN BAR}>", text)

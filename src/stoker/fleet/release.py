@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -16,7 +16,10 @@ _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 
 
 class ModelFacts(Struct, frozen=True, kw_only=True):
-    """`source`, `adapter` and `reward` are where the files lay when they were validated."""
+    """`source`, `adapter` and `reward` are where the files lay when they were validated.
+
+    An encoder that only decides has the `questions` that it answers.
+    """
 
     architecture: str
     parameters: int
@@ -25,6 +28,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     source: str = ""
     adapter: str | None = None
     reward: str | None = None
+    questions: dict[str, Any] | None = None
 
 
 class Quality(Struct, frozen=True, kw_only=True):
@@ -107,6 +111,10 @@ class Release(Struct, frozen=True, kw_only=True):
     stress_check: StressCheck | None = None
     latencies: tuple[Latency, ...] = ()
     safety: Safety | None = None
+
+    @property
+    def chats(self) -> bool:
+        return not (self.model and self.model.questions)
 
 
 class ReleaseStage(Struct, frozen=True, kw_only=True):

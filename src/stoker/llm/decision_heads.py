@@ -14,22 +14,36 @@ from stoker.checkpoint import selection
 from stoker.checkpoint.adapter import Adapter
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.decision_settings import DecisionSettings, parse_decision_settings, read_decision_settings
+from stoker.checkpoint.declared_decisions import DeclaredDecisions
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.pointer_head import PointerHead, read_pointer_head
+from stoker.checkpoint.question_heads import QuestionHead, parse_question_heads
 from stoker.checkpoint.tokenizer import Tokenizer, library_errors
 from stoker.config import Config
 from stoker.errors import ConfigError
 from stoker.graph.program import Program
+from stoker.llm.heads import read_heads
 from stoker.models import state_scale
+from stoker.system.textfile import Json
 
 
 @dataclass(frozen=True)
 class DecisionHead:
-    """Without a `head`, the logits of labels are read. `tokenizer` is the one that was saved beside the head."""
+    """Without a `head` or `question_heads`, the logits of labels are read.
+
+    `tokenizer` is the one that was saved beside the head.
+    """
 
     settings: DecisionSettings = field(default_factory=DecisionSettings)
     head: PointerHead | None = None
     tokenizer: Tokenizer | None = None
+    declared: DeclaredDecisions | None = None
+    question_heads: Mapping[str, QuestionHead] = field(default_factory=dict)
+
+    @property
+    def questions(self) -> Json:
+        """The fixed ones that it was tuned on."""
+        return {id: each.question for id, each in self.question_heads.items()} or self.settings.questions or {}
 
 
 def read_decision_heads(
@@ -41,11 +55,26 @@ def read_decision_heads(
     for name, folder in folders.items():
         own = partial(_own_settings, folder, None if name in adapters else checkpoint.decisions)
         settings = _given_settings(config.decisions, own) if config.decisions and name == config.name else own()
-        heads[name] = DecisionHead(settings or DecisionSettings())
-        if head := read_pointer_head(folder):
+        declared = None if name in adapters else checkpoint.declared_decisions
+        learnt = {} if name in adapters else read_question_heads(checkpoint, program)
+        heads[name] = DecisionHead(settings or DecisionSettings(), declared=declared, question_heads=learnt)
+        if head := (declared and declared.head) or read_pointer_head(folder):
             fitted = _fitted(head, folder, checkpoint, program)
-            heads[name] = replace(heads[name], head=fitted, tokenizer=_saved_tokenizer(folder))
+            heads[name] = replace(heads[name], head=fitted, tokenizer=saved_tokenizer(folder))
     return heads
+
+
+def question_heads_text(checkpoint: Checkpoint) -> str | None:
+    path = checkpoint.path / selection.QUESTION_HEADS
+    return File(path).text() if os.path.lexists(path) else checkpoint.question_heads
+
+
+def read_question_heads(checkpoint: Checkpoint, program: Program) -> dict[str, QuestionHead]:
+    if (text := question_heads_text(checkpoint)) is None:
+        return {}
+    if isinstance(embedder := read_heads(checkpoint, program).embedder, str):
+        raise model_error(checkpoint.name, f"has question heads, but cannot embed text: {embedder}")
+    return parse_question_heads(text, checkpoint.path, embedder.size)
 
 
 def _own_settings(folder: Path, carried: str | None) -> DecisionSettings | None:
@@ -67,12 +96,12 @@ def _given_settings(path: str, own: Callable[[], DecisionSettings | None]) -> De
 def _fitted(head: PointerHead, folder: Path, checkpoint: Checkpoint, program: Program) -> PointerHead:
     if (width := head.query.shape[1]) != program.hidden.width:
         cause = f"was made for another model: it reads {width} values a token, and this one has {program.hidden.width}"
-        raise model_error(folder / selection.POINTER_HEAD, cause)
+        raise model_error(folder / selection.POINTER_HEAD if folder.is_dir() else folder, cause)
     scale = state_scale(checkpoint)
     return replace(head, query=head.query * scale, key=head.key * scale)
 
 
-def _saved_tokenizer(folder: Path) -> Tokenizer | None:
+def saved_tokenizer(folder: Path) -> Tokenizer | None:
     """Exactly as it was saved: kev's splits some scripts differently from its base's."""
     if not os.path.lexists(path := folder / "tokenizer.json"):
         return None

@@ -77,4 +77,8 @@ def name_of(content: bytes, copies: Counter[bytes]) -> str:
     """A digest. `copies` counts the contents named so far, so that equal lines get names of their own."""
     digest = hashlib.sha256(content).digest()
     copies[digest] += 1
-    return hashlib.sha256(b"%b%d" % (digest, copies[digest])).hexdigest()[:32]
+    return name_of_copy(digest, copies[digest])
+
+
+def name_of_copy(digest: bytes, number: int) -> str:
+    return hashlib.sha256(b"%b%d" % (digest, number)).hexdigest()[:32]

@@ -2,7 +2,9 @@
 
 import io
 import json
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,30 +16,53 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _MOST_PROBLEMS = 5
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+
+
+class TextFile:
+    """UTF-8, UTF-16 or UTF-32, with any line ending. A code page is refused, since a file does not say which.
+
+    It is read a line at a time. From the first line on, `encoding` has its byte order, and `marked` says if it has a
+    byte-order mark. With `keep_bad_bytes`, bytes that are not UTF-8 come as lone surrogates, for the caller to report.
+    """
+
+    def __init__(self, path: Path, *, keep_bad_bytes: bool = False) -> None:
+        self.path, self._keep_bad_bytes = path, keep_bad_bytes
+        self.encoding, self.marked = "utf-8", False
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            with self.path.expanduser().open("rb") as file:
+                yield from self.lines(file)
+        except OSError as error:
+            raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def lines(self, file: io.BufferedReader) -> Iterator[str]:
+        found = json.detect_encoding(start := file.peek(4)[:4])
+        order = "-le" if start.startswith(b"\xff") else "-be"
+        self.encoding = found + order if found in ("utf-16", "utf-32") else found.removesuffix("-sig")
+        self.marked = self.encoding != found
+        try:
+            for number, line in enumerate(io.TextIOWrapper(file, self.encoding, "surrogateescape"), 1):
+                if not (line.isascii() or self._keep_bad_bytes) and _BAD_BYTE.search(line):
+                    raise self._invalid(f", line {number}")
+                yield line.removeprefix("\ufeff")  # files that were joined have a mark at each seam
+        except UnicodeDecodeError:
+            raise self._invalid("") from None
+
+    def _invalid(self, place: str) -> ConfigError:
+        return ConfigError(
+            f'{self.path}{place}: not valid {self.encoding.upper()}; save the file as UTF-8 (in Excel, "CSV UTF-8")'
+        )
 
 
 def read_text(path: Path, *, keep_bad_bytes: bool = False) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with any line ending. A code page is refused, since a file does not say which.
-
-    With `keep_bad_bytes`, bytes that are not UTF-8 come back as lone surrogates, for the caller to report.
-    """
-    try:
-        return decode_text(path.expanduser().read_bytes(), path, keep_bad_bytes=keep_bad_bytes)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return "".join(TextFile(path, keep_bad_bytes=keep_bad_bytes))
 
 
-def decode_text(data: bytes, source: object, *, keep_bad_bytes: bool = False) -> str:
+def decode_text(data: bytes, source: str) -> str:
     """As `read_text`, for what came through a pipe."""
-    try:
-        errors = "surrogateescape" if keep_bad_bytes else "strict"
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f'{source}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8 (in Excel, "CSV UTF-8")'
-        ) from None
-    return text.replace("\n\ufeff", "\n")  # files that were joined have a mark at each seam
+    return "".join(TextFile(Path(source)).lines(io.BufferedReader(io.BytesIO(data))))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,31 +70,37 @@ def write_text(path: Path, text: str) -> None:
 
 
 def json_lines(path: Path, parse: Callable[[int, Json], T]) -> list[T]:
-    """Calls `parse` with each line's number and object, as `parse_lines` does. Blank lines are skipped."""
-    texts = map(str.strip, read_text(path).split("\n"))
-    lines = [(number, text) for number, text in enumerate(texts, 1) if text]
-    if not lines:
+    return list(each_json_line(path, parse))
+
+
+def each_json_line(path: Path, parse: Callable[[int, Json], T]) -> Iterator[T]:
+    """Calls `parse` with each line's number and object, as `each_parsed` does. Blank lines are skipped."""
+    lines = ((number, text) for number, text in enumerate(map(str.strip, TextFile(path)), 1) if text)
+    if not (first := next(lines, None)):
         raise ConfigError(f"{path} is empty: it must have one JSON object on each line")
-    if path.suffix.lower() in (".csv", ".tsv") and not lines[0][1].startswith("{"):
+    if path.suffix.lower() in (".csv", ".tsv") and not first[1].startswith("{"):
         raise ConfigError(f"{path} is a table: it must have one JSON object on each line")
-    if lines[0][1] in ("[", "{") and lines[-1][1] in ("]", "}"):
+    if first[1] in ("[", "{"):
         raise ConfigError(f"{path} is one JSON value spread over many lines: it must have one object on each line")
-    return parse_lines(path, lines, lambda number, text: parse(number, _json_object(text)))
+    return each_parsed(path, chain([first], lines), lambda number, text: parse(number, _json_object(text)))
 
 
 def parse_lines(path: Path, lines: Iterable[tuple[int, S]], parse: Callable[[int, S], T]) -> list[T]:
+    return list(each_parsed(path, lines, parse))
+
+
+def each_parsed(path: Path, lines: Iterable[tuple[int, S]], parse: Callable[[int, S], T]) -> Iterator[T]:
     """A line is bad if `parse` raises RequestError. All are tried, and then one error names the bad ones."""
-    parsed, problems = [], []
+    problems = []
     for number, line in lines:
         try:
-            parsed.append(parse(number, line))
+            yield parse(number, line)
         except RequestError as error:
             problems.append(f"line {number}: {error}")
     if len(problems) > _MOST_PROBLEMS:
         problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more"]
     if problems:
         raise ConfigError(f"{path}, {'; '.join(problems)}")
-    return parsed
 
 
 def _json_object(text: str) -> Json:

@@ -17,6 +17,7 @@ from stoker.checkpoint.identity import find_identity
 from stoker.config import Config
 from stoker.decisions.deliberation import Deliberation, sample_chains
 from stoker.decisions.labelled import Example, Gold
+from stoker.decisions.labelled_table import Columns
 from stoker.decisions.questions import DecisionRequest
 from stoker.decisions.thinking import Chain
 from stoker.errors import ConfigError
@@ -105,7 +106,7 @@ class ChainReport:
 
 def make_chains(
     config: Config,
-    source: Path,
+    source: Path | DataFile,
     output: Path,
     settings: ChainSettings | None = None,
     *,
@@ -114,8 +115,8 @@ def make_chains(
 ) -> ChainReport:
     """Finished lines gather in a draft beside `output`, from which the same call resumes."""
     settings, output = settings or ChainSettings(), output.expanduser()
-    data = DataFile.read(source, "label")
-    check_distinct(output, source.expanduser())
+    data = source if isinstance(source, DataFile) else DataFile.read(source, "label", Columns())
+    check_distinct(output, data.path.expanduser())
     if output.exists() and not overwrite:
         raise ConfigError(f"{output} exists; choose another output, or pass --overwrite")
     by_name = {name: getattr(config, name) for name in ("model", "revision", "quant", "chat_template")}  # as 0.1.0 did
@@ -131,7 +132,7 @@ def make_chains(
             model = load_model(config)
             with closing(model), progress("Reasoning", len(pending)) as advance:
                 requests = [(each.line, _request(each, settings)) for each in pending]
-                parse_lines(source, requests, lambda _, request: bool(Deliberation(model, request)))
+                parse_lines(data.path, requests, lambda _, request: bool(Deliberation(model, request)))
                 for result in _results(model, pending, settings):
                     draft.add(result)
                     advance(1)

@@ -14,6 +14,7 @@ from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import locate_adapter, open_model_or_adapter
 from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
 from stoker.config import Config
+from stoker.decisions.trained_on import TRAINED_ON
 from stoker.errors import ConfigError
 from stoker.graph.adapters import adapt_program
 from stoker.models import trace
@@ -136,7 +137,7 @@ def _write_settings(folder: Path, base: Checkpoint, dtype: str | None, untied: b
 def _write_readout(folder: Path, source: Path, adapter: Adapter) -> None:
     import torch
 
-    _copy(source, folder, (selection.DECISION_SETTINGS,))
+    _copy(source, folder, (selection.DECISION_SETTINGS, TRAINED_ON))
     if adapter.chat_template:
         (folder / "chat_template.jinja").write_text(adapter.chat_template, "utf-8")
         (folder / selection.TOOL_TEMPLATE).unlink(missing_ok=True)

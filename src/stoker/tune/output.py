@@ -9,16 +9,20 @@ from typing import Any
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import read_json
+from stoker.decisions.trained_on import TRAINED_ON
 from stoker.errors import ConfigError
 from stoker.system.files import holding, is_vacant, writing
-from stoker.system.textfile import write_text
+from stoker.system.textfile import json_lines, write_text
 
 VERSION = 1
 RECORD, METRICS, DEV_ANSWERS = "tuning.json", "metrics.jsonl", "dev_answers.jsonl"
 CHECKPOINT, LAST_GOOD = "checkpoint.pt", "last-good"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-# The config goes first, so that a folder which is half cleared does not open as an adapter.
-_WRITTEN = (selection.ADAPTER_CONFIG, *selection.ADAPTER_FILES, *TOKENIZER_FILES, METRICS, DEV_ANSWERS, CHECKPOINT)
+# The heads and the config go first, so that a folder which is half cleared does not answer.
+_WRITTEN = (
+    *(selection.QUESTION_HEADS, selection.ADAPTER_CONFIG, *selection.ADAPTER_FILES, *TOKENIZER_FILES),
+    *(METRICS, DEV_ANSWERS, CHECKPOINT, TRAINED_ON),
+)
 
 
 class Output:
@@ -41,14 +45,30 @@ class Output:
             )
         return not changed
 
+    @property
+    def began_without_dev(self) -> bool:
+        """Whether it holds an unfinished run of 0.1.0, which held nothing out."""
+        record = self._record()
+        return bool(
+            record and not record.get("result") and not record["run"].get("dev") and "dev_share" not in record["run"]
+        )
+
+    def first_dev(self) -> dict[str, float]:
+        """The metrics before any training, if there is dev data."""
+        events = json_lines(self.folder / METRICS, lambda _, event: event)
+        first = next((each for each in events if each["event"] == "dev"), {})
+        return {name: first[name] for name in ("accuracy", "nll", "ece") if name in first}
+
     def held(self) -> AbstractContextManager[None]:
         """Keeps other runs out."""
         return holding(self.folder)
 
     def start(self, run: Mapping[str, Any]) -> None:
-        """Removes only what an earlier run wrote."""
+        """Removes only what an earlier run wrote, which for an encoder's includes the `files` of its model."""
+        listed = (self._record() or {}).get("run", {}).get("files", ())
+        copied = [name for name in listed if (self.folder / name).resolve().is_relative_to(self.folder.resolve())]
         with writing(self.folder):
-            for name in _WRITTEN:
+            for name in (*_WRITTEN, *copied):
                 (self.folder / name).unlink(missing_ok=True)
             shutil.rmtree(self.folder / LAST_GOOD, ignore_errors=True)
         self._write(run, None)

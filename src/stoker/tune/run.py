@@ -3,42 +3,34 @@
 import hashlib
 import logging
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.identity import model_identity
 from stoker.config import Config
 from stoker.decisions.label_prompt import LabelPrompter
+from stoker.decisions.labelled_table import Columns
 from stoker.decisions.pointer_prompt import PointerPrompter
+from stoker.errors import ConfigError
+from stoker.system.progress import Progress, no_progress
 from stoker.tune.base import Base
 from stoker.tune.chats import ChatEncoder
-from stoker.tune.data import DataFile, Dataset, Encoder, check_apart, fitted_to, shuffled_questions
+from stoker.tune.data import DataFile, Dataset, Encoder, fitted_to, hold_out, read_files, shuffled_questions
 from stoker.tune.decisions import DecisionEncoder, stand_in_delimiters
+from stoker.tune.encoder.run import is_encoder, tune_heads
 from stoker.tune.errors import NotFiniteError, require_extra
 from stoker.tune.meter import duration
 from stoker.tune.output import LAST_GOOD, Output
 from stoker.tune.schedule import default_rate, planned_steps
 from stoker.tune.settings import TuneSettings
+from stoker.tune.verdict import Tuned, announce, majority_baseline
 
 logger = logging.getLogger("stoker")
 
 _LONGEST_BY_DEFAULT = 8192
 # These change how a result is reached, not the result, so a run may resume with others.
-_FREE_SETTINGS = ("batch_tokens", "recompute_above", "save_every", "allow_overlap")
-
-
-@dataclass(frozen=True)
-class Tuned:
-    """`dev` has the metrics of `best_step`, whose weights were saved, after calibration."""
-
-    output: Path
-    steps: int
-    tokens: int
-    computed_tokens: int
-    seconds: float
-    best_step: int
-    dev: dict[str, float]
+_FREE_SETTINGS = ("batch_tokens", "recompute_above", "save_every", "allow_overlap", "tune_encoder")
 
 
 def tune(
@@ -49,26 +41,53 @@ def tune(
     *,
     dev: Path | None = None,
     test: Path | None = None,
+    columns: Columns | None = None,
     overwrite: bool = False,
+    progress: Progress = no_progress,
 ) -> Tuned:
     """Resumes the run if `output` holds it unfinished. `test` is only checked, and compared with the others."""
-    require_extra()
     folder, settings = Output(output, overwrite), settings or TuneSettings()
-    train_file = DataFile.read(train, settings.objective)
-    settings = fitted_to(train_file, settings)
-    dev_file, test_file = (DataFile.read(path, settings.objective) if path else None for path in (dev, test))
-    check_apart(filter(None, (train_file, dev_file, test_file)), settings)
-    if not dev and settings.objective != "chat":
-        logger.warning("without --dev, the probabilities will not be calibrated")
+    if dev and settings.dev_share is not None:
+        raise ConfigError("give --dev or --dev-share, not both")
+    paths = {name: path for name, path in {"train": train, "dev": dev, "test": test}.items() if path}
+    files = read_files(paths, settings, columns or Columns())
+    fitted_to(files["train"], settings)
+    whole = dev or folder.began_without_dev
+    train_file, dev_file = (files["train"], files.get("dev")) if whole else hold_out(files["train"], settings)
+    if not dev_file and not train_file.has_chats:
+        logger.warning("with nothing held out, the probabilities will not be calibrated")
+    return (tune_heads if is_encoder(config) else tune_adapter)(
+        config, train_file, dev_file, folder, settings, progress
+    )
 
+
+def tune_adapter(
+    config: Config,
+    train_file: DataFile,
+    dev_file: DataFile | None,
+    folder: Output,
+    settings: TuneSettings,
+    progress: Progress,
+    *,
+    judged: bool = True,
+) -> Tuned:
+    """Unless `judged`, it is too short a run to be expected to learn."""
+    if settings.tune_encoder:
+        raise ConfigError(f"--tune-encoder is for an encoder, and {config.model} is a language model")
+    require_extra()
+    settings = fitted_to(train_file, settings)
     base = Base.open(config)
     leave_out = settings.max_length is not None
     max_length = settings.max_length or min(_LONGEST_BY_DEFAULT, base.settings["max_position_embeddings"])
     rate = settings.learning_rate or default_rate(base.settings["hidden_size"])
-    settings = replace(settings, max_length=max_length, learning_rate=rate)
+    settings = replace(settings, max_length=max_length, learning_rate=rate, batch_size=settings.lines_a_step)
     train_encoder, dev_encoder = _encoders(base, settings, train_file)
-    train_set = Dataset.of(train_file, train_encoder, settings.seed, max_length, leave_out=leave_out)
-    dev_set = Dataset.of(dev_file, dev_encoder, settings.seed, max_length, leave_out=leave_out) if dev_file else None
+    train_set = Dataset.of(train_file, train_encoder, settings.seed, max_length, progress, leave_out=leave_out)
+    dev_set = (
+        Dataset.of(dev_file, dev_encoder, settings.seed, max_length, progress, leave_out=leave_out)
+        if dev_file
+        else None
+    )
     run = {
         "model": base.name,
         "revision": base.revision,
@@ -79,7 +98,7 @@ def tune(
         **{name: value for name, value in asdict(settings).items() if name not in _FREE_SETTINGS},
     }
     folder.resumes(run)
-    return _train(config, base, settings, train_set, dev_set, folder, run)
+    return _train(config, base, settings, train_set, dev_set, folder, run, judged)
 
 
 def _encoders(base: Base, settings: TuneSettings, train: DataFile) -> tuple[Encoder, Encoder]:
@@ -103,6 +122,7 @@ def _train(
     dev: Dataset | None,
     output: Output,
     run: dict[str, Any],
+    judged: bool,
 ) -> Tuned:
     from stoker.tune.learner import Learner
     from stoker.tune.saving import save_tuned
@@ -112,7 +132,7 @@ def _train(
     def save(folder: Path, best: Best) -> None:
         learner.load(best.weights)
         if team.leads:
-            save_tuned(folder, learner, base, settings, best.dev)
+            save_tuned(folder, learner, base, settings, best.dev, train.items)
 
     team = Team(config.device, config.threads)
     with output.held() if team.leads else nullcontext():
@@ -131,12 +151,22 @@ def _train(
             kept = f"{output.folder / LAST_GOOD} has the adapter of step {good.step}"
             raise NotFiniteError(f"{error}; {kept}. Try again with a lower --learning-rate and --overwrite") from None
         save(output.folder, best)
-        tally, metrics = trainer.tally, best.dev.metrics if best.dev else {}
-        steps = trainer.clock.step
-        tuned = Tuned(output.folder, steps, tally.tokens, tally.computed_tokens, tally.seconds, best.step, metrics)
+        tally, clock, metrics = trainer.tally, trainer.clock, best.dev.metrics if best.dev else {}
+        before = team.from_leader(output.first_dev() if team.leads else {})
+        baseline = majority_baseline(train.items, dev.items) if dev and settings.objective != "chat" else None
+        counts = tally.tokens, tally.computed_tokens, tally.seconds
+        tuned = Tuned(output.folder, clock.step, *counts, best.step, metrics, before, baseline)
         if team.leads:
-            output.finish(run, {name: value for name, value in vars(tuned).items() if name != "output"})
-            logger.info("Saved step %d of %d to %s, after %s", best.step, steps, output.folder, duration(tuned.seconds))
+            output.finish(run, tuned.result)
+            cut = clock.step < clock.planned
+            logger.info(
+                "Ran %d of %d steps in %s%s, and saved step %d to %s",
+                *(clock.step, clock.planned, duration(tuned.seconds), ", as far as --minutes allowed" * cut),
+                *(best.step, output.folder),
+            )
+            advice = "Give it more --minutes" if cut else "Check the labels, or try more --epochs or another rate"
+            if judged:
+                announce(tuned, len(dev or ()), advice)
     return tuned
 
 

@@ -3,7 +3,9 @@
 import io
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import peft
 import safetensors.torch
@@ -11,17 +13,21 @@ import torch
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.decision_settings import DecisionSettings, write_decision_settings
+from stoker.decisions.labelled import fixed_questions
+from stoker.decisions.trained_on import write_trained_on
 from stoker.system.files import write_bytes, writing
 from stoker.system.textfile import write_text
 from stoker.tune.base import Base
-from stoker.tune.decisions import stand_in_delimiters
+from stoker.tune.decisions import stand_in_delimiters, varying_questions
 from stoker.tune.dev import DevResult
 from stoker.tune.learner import HEAD_DIM, Learner
 from stoker.tune.output import DEV_ANSWERS, TOKENIZER_FILES
 from stoker.tune.settings import TuneSettings
 
 
-def save_tuned(folder: Path, learner: Learner, base: Base, settings: TuneSettings, dev: DevResult | None) -> None:
+def save_tuned(
+    folder: Path, learner: Learner, base: Base, settings: TuneSettings, dev: DevResult | None, train: Sequence[Any]
+) -> None:
     """The adapter's config comes last: until it is there, the folder does not open."""
     with writing(folder):
         folder.mkdir(exist_ok=True)
@@ -35,7 +41,9 @@ def save_tuned(folder: Path, learner: Learner, base: Base, settings: TuneSetting
         readout = DecisionSettings(
             layout="question_first" if settings.layout == "question_first" else "state_first",
             temperatures=dev.temperatures if dev else {},
+            questions=None if varying_questions(train) else fixed_questions(train),
         )
+        write_trained_on(folder, train)
         write_decision_settings(folder / selection.DECISION_SETTINGS, readout)
     if dev and dev.answers:
         write_text(folder / DEV_ANSWERS, "".join(json.dumps(each) + "\n" for each in dev.answers))

@@ -15,7 +15,7 @@ _WANTED_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_CHAT_EPOCHS = 300, 2, 10, 3
 
 
 def planned_steps(settings: TuneSettings, lines: int) -> int:
-    per_epoch = math.ceil(lines / settings.batch_size)
+    per_epoch = math.ceil(lines / settings.lines_a_step)
     most = _MOST_CHAT_EPOCHS if settings.objective == "chat" else _MOST_EPOCHS
     epochs = settings.epochs or min(most, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / per_epoch)))
     return settings.steps or math.ceil(epochs * per_epoch)
@@ -35,7 +35,7 @@ def rate_factor(progress: float, warmup: float) -> float:
 
 def lines_of_step(settings: TuneSettings, lines: int, step: int) -> tuple[int, list[int]]:
     """The epoch, and the lines' indexes. They depend on nothing else, so a run resumes from its step number."""
-    per_epoch = math.ceil(lines / settings.batch_size)
+    per_epoch = math.ceil(lines / settings.lines_a_step)
     epoch, batch = divmod(step, per_epoch)
     # Batches differ by one line at most: a small last one would be a noisy step.
     start, stop = batch * lines // per_epoch, (batch + 1) * lines // per_epoch

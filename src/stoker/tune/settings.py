@@ -20,7 +20,9 @@ class TuneSettings:
     epochs: Annotated[float | None, About("Passes over the data. Default: from its size.")] = None
     steps: Annotated[int | None, About("Optimiser steps, in place of epochs.", least=1)] = None
     minutes: Annotated[float | None, About("Shorten the schedule so that training ends within this time.")] = None
-    batch_size: Annotated[int, About("Lines in one step, over all processes.", least=1)] = 8
+    batch_size: Annotated[
+        int | None, About("Lines in one step, over all processes. Default: 8; for an encoder, 32.", least=1)
+    ] = None
     batch_tokens: Annotated[
         int | None, About("The most tokens in one forward pass. Default: 1024; on a GPU, 2048.", least=1)
     ] = None
@@ -45,6 +47,11 @@ class TuneSettings:
     readout_weight: Annotated[
         float, About("In joint, the direct readout's share of the loss; reasoning has the rest.", least=0, most=1)
     ] = 0.5
+    dev_share: Annotated[
+        float | None,
+        About("Without --dev, the share of questions held out. Default: 0.1, up to 1000 lines.", least=0, most=0.5),
+    ] = None
+    tune_encoder: Annotated[bool, About("Tune an encoder's own weights too, and not only its heads.")] = False
     dev_passes: Annotated[int, About("How many times the dev data is scored while training.", least=1)] = 4
     save_every: Annotated[int | None, About("Steps between checkpoints. Default: a minute's worth.", least=1)] = None
     seed: Annotated[int, About("Decides the adapter's first values and every shuffle.", least=0, most=2**32 - 1)] = 0
@@ -55,6 +62,10 @@ class TuneSettings:
             raise ConfigError("give epochs or steps, not both")
         if self.layout == "question_first" and self.objective in ("pointer", "chat"):
             raise ConfigError(f"layout applies to the objectives label and joint, not to {self.objective}")
+
+    @property
+    def lines_a_step(self) -> int:
+        return self.batch_size or 8
 
 
 @dataclass(frozen=True, kw_only=True)

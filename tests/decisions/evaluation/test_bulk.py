@@ -3,12 +3,18 @@ import dataclasses
 import itertools
 import json
 import shutil
+import tracemalloc
 
 import pytest
 
 import stoker
-from stoker.decisions.evaluation.bulk.inputs import read_table
+from stoker.config import Config
+from stoker.decisions.evaluation.bulk.outputs import decide_file
+from stoker.decisions.evaluation.card import Card
+from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.labelled import request_body
+from stoker.decisions.labelled_table import Columns
+from stoker.decisions.tables import read_table
 from stoker.errors import ConfigError, StokerError
 from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines
 from tests.server.harness import NAME, serving
@@ -116,14 +122,14 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
 
 def test_several_columns_make_an_object(tmp_path):
     (path := tmp_path / "a.csv").write_text("Subject,id,Body\nHello,1\n")
-    assert read_table(path, ["subject", "body"]).rows[0].state == {"Subject": "Hello", "Body": ""}
+    assert next(read_table(path, ["subject", "body"]).rows).state == {"Subject": "Hello", "Body": ""}
 
 
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
         ("id;message\n1;a\n", "no column named text or state; give --column one of: id, message"),
-        ('id,text\n1,"a\nb"\n2,a,b\n3,\n', "line 4: 3 cells for 2 columns.*line 5: no text"),
+        ('id,text\n1,"a\nb"\n2,a,b\n3,,c\n', "line 4: 3 cells for 2 columns.*line 5: 3 cells"),
         ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell is not closed"),
         ("id,message,channel\n1,Late,text\n2,Broken,phone\n", "give --column one of: id, message, channel"),
         ("Export\nid;message\n1;a\n", "give --column one of: id, message"),
@@ -134,7 +140,7 @@ def test_several_columns_make_an_object(tmp_path):
 def test_a_bad_table_is_explained(tmp_path, text, problem):
     (path := tmp_path / "a.csv").write_text(text)
     with pytest.raises(ConfigError, match=problem):
-        read_table(path)
+        list(read_table(path).rows)
 
 
 def test_a_question_given_twice_is_refused(table, tmp_path):
@@ -177,3 +183,49 @@ def test_answers_follow_their_requests_when_the_input_is_edited(other_server, tm
     run("decide", other_server.url, write_lines(source, lines), "-o", output)
     assert [(each["line"], each["id"]) for each in read_lines(output)] == [(i + 1, f"n{i}") for i in range(4)]
     assert (len(other_server.seen), output.stat().st_mode & 0o777) == (4, 0o600)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "lead", "cells"),
+    [
+        ("id;text\n1;a\n2;\n3;é\n", "utf-8-sig", "", ';"red";0,5;'),
+        ("id;text\n1.5;a\n2;\n3;é\n", "utf-8", "", ';"red";0.5;'),
+        ("id\ttext\n1,5\ta\n2\t\n3\té\n", "utf-16", "", '\t"red"\t0,5\t'),
+        ('sep=,\nid,text\n"1,5",a\n2,\n3,é\n', "utf-8", "sep=,\n", ',"red","0,5",'),
+    ],
+)
+def test_the_output_is_written_as_the_input_was_and_keeps_blank_rows(other_server, table, text, encoding, lead, cells):
+    table[0].write_text(text, encoding)
+    command = "decide", other_server.url, *table, "-o", (output := table[0].with_name("out.csv"))
+    run(*command)
+    whole, written = output.read_bytes(), output.read_text(encoding)
+    assert whole.startswith("".encode(encoding)) and written.startswith(f'{lead}"id"')
+    assert written.count(cells) == len(other_server.seen) == 2
+    blank = list(csv.DictReader(written.removeprefix(lead).splitlines(), delimiter=cells[0]))[1]
+    assert (blank["id"], blank["colour.answer"], blank["size.score"]) == ("2", "", "")
+    for size in (1, len(whole) // 2, len(whole) - 3):
+        output.write_bytes(whole[:size])
+        run(*command)
+        assert output.read_bytes() == whole
+
+
+def test_memory_does_not_grow_with_the_file(table, monkeypatch):
+    class Constant:
+        check = close = lambda *_: None
+
+        def decide(self, body):
+            return {"answers": {"odd": {"noul": 0.5}}}
+
+    def peak(rows):
+        table[0].write_text("text\n" + "".join(f"{row} {'word ' * 400}\n" for row in range(rows)))
+        tracemalloc.start()
+        decide_file(asking, table[0], table[0].with_name(f"{rows}.csv"), Columns(questions=table[-1]))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    table[-1].write_text(json.dumps({"odd": QUESTIONS["odd"]}))
+    monkeypatch.setattr(Asking, "open", lambda _: Constant())
+    monkeypatch.setattr(Asking, "card", Card())
+    asking = Asking(Config(model="http://127.0.0.1"), concurrency=1)
+    assert peak(3000) < peak(1000) + 100_000

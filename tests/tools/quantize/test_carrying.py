@@ -5,13 +5,11 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import stoker
 from stoker.checkpoint.open import open_checkpoint
 from stoker.errors import ConfigError
 from tests.checkpoint.builders import floats, refusal
-from tests.decisions.kev import head_file
 from tests.encoders import declare
 from tests.tools.quantize.samples import convert, save_wide
 
@@ -67,7 +65,6 @@ def with_dense(folder):
     [
         (with_dense, "Dense module"),
         (lambda folder: declare(folder, {"pooling_mode": "max"}), "its pooling, max"),
-        (lambda folder: torch.save(head_file(folder, weights="full"), folder / "head.pt"), "pointer head"),
     ],
 )
 def test_what_gguf_cannot_hold_is_refused(folder, change, cause):

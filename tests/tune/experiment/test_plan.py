@@ -46,7 +46,7 @@ def test_a_bad_plan_is_explained(tmp_path, text, problem):
 def test_what_is_required(tmp_path):
     with pytest.raises(ConfigError, match="models is required"):
         plan_of(tmp_path, DATA, start="")
-    with pytest.raises(ConfigError, match=r"\[data\] dev is required"):
+    with pytest.raises(ConfigError, match=r"\[data\] test is required"):
         plan_of(tmp_path, 'models = ["a/b"]\ndata.train = "a"', start="")
 
 

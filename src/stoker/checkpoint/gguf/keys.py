@@ -16,6 +16,7 @@ _HONOURED = """
     general.architecture general.alignment split.* stoker.decisions stoker.embedding stoker.tokenizer
     general.sampling.temp general.sampling.top_k general.sampling.top_p general.sampling.min_p
     general.sampling.penalty_repeat
+    stoker.question_heads stoker.pointer_delimiters decision.type decision.temperature.* decision.score_bias.*
     expert_count nextn_predict_layers pooling_type attention.temperature_scale attention.recurrent_layers
     rope.dimension_count rope.scale_linear rope.scaling.type rope.scaling.factor rope.scaling.attn_factor
     rope.scaling.original_context_length rope.scaling.yarn_log_multiplier rope.scaling.yarn_ext_factor

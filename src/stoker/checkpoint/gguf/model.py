@@ -14,6 +14,7 @@ from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.formats import COMPACT_FORMATS
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
+from stoker.checkpoint.gguf.decisions import decision_kind, take_decisions
 from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
 from stoker.checkpoint.gguf.header import Header, Metadata, read_header
 from stoker.checkpoint.gguf.keys import check_keys
@@ -29,7 +30,7 @@ from stoker.checkpoint.weight import Weight
 
 _LAYER = re.compile(r"(?<=^blk\.)[0-9]{1,9}(?=\.)")
 _SERVER_BYTES = 128 << 20  # all but the weights, measured with a vocabulary of 128,000
-DECISIONS_KEY = "stoker.decisions"
+DECISIONS_KEY, QUESTION_HEADS_KEY = "stoker.decisions", "stoker.question_heads"
 EMBEDDING_KEY = "stoker.embedding"  # what llama.cpp has no keys for, as JSON
 POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 SAMPLING_KEYS = {
@@ -126,6 +127,7 @@ def open_gguf(
         metadata.values["tokenizer.chat_template"] = template
     file = metadata.file
     prefix = metadata.require("general.architecture", str)
+    kind = decision_kind(metadata, prefix)
     if prefix not in (supported := ARCHITECTURES | ENCODER_ARCHITECTURES):
         raise file.error(f"has unsupported architecture {prefix}; {nearest_known(prefix, supported)}")
     stored: dict[str, Weight] = {}
@@ -134,6 +136,7 @@ def open_gguf(
     if len(stored) != (promised := metadata.get_or("split.tensors.count", len(stored))):
         raise file.error(f"promises {promised} tensors, but its parts hold {len(stored)}")
     stored = hollow(stored) if headers_only else stored
+    declared = take_decisions(metadata, prefix, kind, stored) if kind else None
     stored = _compacted(stored)
     encodes = prefix in ENCODER_ARCHITECTURES
     architecture = stored_encoder(metadata, prefix, stored) if encodes else ARCHITECTURES[prefix]
@@ -150,6 +153,8 @@ def open_gguf(
         generation=sampling_defaults(sampling, file.path),
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
         decisions=metadata.get(DECISIONS_KEY, str),
+        question_heads=metadata.get(QUESTION_HEADS_KEY, str),
+        declared_decisions=declared,
         embedding=_embedding(metadata, f"{prefix}.pooling_type", encodes),
         ignored_keys=ignored_keys,
         projector=projector or (file.path if headers[0].has_tower else find_projector(file.path)),

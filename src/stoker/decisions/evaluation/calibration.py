@@ -1,6 +1,7 @@
 """Fitting a model's decision settings to held-out examples."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ from typing import Any
 
 import msgspec
 
-from stoker.checkpoint.decision_settings import DecisionSettings
+from stoker.checkpoint.decision_settings import AccuracyTarget, DecisionSettings
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.local import LocalDecider
 from stoker.decisions.evaluation.trial import Outcome, Reading, Trial, run_trial
 from stoker.decisions.fitting import TEMPERATURE_RANGE, escalation_curve, fit_temperatures, fit_threshold
 from stoker.decisions.labelled import Example
+from stoker.decisions.trust import fewest_answers, fit_trust
 from stoker.errors import ConfigError
 from stoker.system.progress import Progress, no_progress
 
@@ -37,8 +39,12 @@ def calibrate(
     examples: Sequence[Example],
     most_escalated: float = 1.0,
     progress: Progress = no_progress,
+    accuracy: float | None = None,
 ) -> Calibration:
-    """Keeps the settings in force, with `asking.overrides`. Unless they say never to think, it thinks about all."""
+    """Keeps the settings in force, with `asking.overrides`. Unless they say never to think, it thinks about all.
+
+    Without an `accuracy` to aim at, any target that the settings have is fitted anew.
+    """
     if asking.is_remote:
         raise ConfigError("calibration needs the model itself, not a server's URL")
     with closing(LocalDecider(asking.config, asking.name)) as decider:
@@ -47,7 +53,9 @@ def calibrate(
         trial = run_trial(replace(asking, overrides=overrides), decider, path, examples, progress)
     if len(trial.outcomes) < _FEW:
         logger.warning("%d questions are few to calibrate on; %d or more are better", len(trial.outcomes), _FEW)
-    return fit(settings, trial, most_escalated)
+    fitted = fit(settings, trial, most_escalated)
+    accuracy = accuracy or (settings.target.accuracy if settings.target else None)
+    return with_target(fitted, accuracy) if accuracy else fitted
 
 
 def fit(settings: DecisionSettings, trial: Trial, most_escalated: float = 1.0) -> Calibration:
@@ -73,6 +81,27 @@ def fit(settings: DecisionSettings, trial: Trial, most_escalated: float = 1.0) -
         thinking_threshold=threshold,
     )
     return Calibration(fitted, replace(trial, outcomes=outcomes))
+
+
+def with_target(fitted: Calibration, accuracy: float) -> Calibration:
+    by_id: dict[str, list[Outcome]] = defaultdict(list)
+    for each in fitted.trial.outcomes:
+        by_id[each.id].append(each)
+    found = {
+        id: fit_trust([each.confidence for each in own], [each.final.prediction.correct for each in own], accuracy)
+        for id, own in by_id.items()
+    }
+    target = AccuracyTarget(accuracy, {id: each for id, each in found.items() if each is not None})
+    if missed := [id for id in by_id if id not in target.thresholds]:
+        logger.warning(
+            "no confidence is shown to give an accuracy of %g for %.200s, so every such answer will be marked for "
+            "review. Lower the target, or give more lines: even with no mistake, a question needs %d",
+            *(accuracy, ", ".join(missed), fewest_answers(accuracy)),
+        )
+    outcomes = [replace(each, review=target.needs_review(each.id, each.confidence)) for each in fitted.trial.outcomes]
+    return Calibration(
+        msgspec.structs.replace(fitted.settings, target=target), replace(fitted.trial, outcomes=outcomes)
+    )
 
 
 def _temperatures(readings: Sequence[Reading]) -> dict[Any, float]:

@@ -3,16 +3,19 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from stoker.config import Config
+from stoker.decisions.evaluation.card import Card
 from stoker.decisions.questions import read_overrides
 from stoker.errors import ConfigError, RequestError
-from stoker.system.textfile import Json, parse_lines
+from stoker.system.textfile import Json, each_parsed
 
 logger = logging.getLogger("stoker")
 
@@ -63,21 +66,38 @@ class Asking:
             logger.warning("a server has its own settings, so those for a local model are ignored")
         return RemoteDecider(self.config.model, self.name, self.api_key)
 
-    def replies(self, decider: Decider, path: Path, lines: Sequence[tuple[int, Json]]) -> Iterator[Reply]:
-        """In the order of `lines`, which are all checked before this returns."""
-        asked = [(number, body | dict(self.overrides)) for number, body in lines]
-        for number, body in asked:
-            if body.get("model") not in (None, self.name, self.config.model):
-                logger.warning("%s, line %d names a model; every line is answered by MODEL", path, number)
-                break
-        parse_lines(path, asked, lambda _, body: decider.check(body))
-        return self._run(decider, path, asked)
+    @cached_property
+    def card(self) -> Card:
+        if not self.is_remote:
+            from stoker.decisions.evaluation.local import local_card
 
-    def _run(self, decider: Decider, path: Path, lines: Sequence[tuple[int, Json]]) -> Iterator[Reply]:
-        def ask(number: int, body: Json) -> Reply:
+            return local_card(self.config, self.name)
+        from stoker.decisions.evaluation.remote import RemoteDecider
+
+        with closing(RemoteDecider(self.config.model, self.name, self.api_key)) as server:
+            return server.card()
+
+    def check(self, decider: Decider, path: Path, lines: Iterable[tuple[int, Json | None]]) -> None:
+        """Raises one ConfigError that names the lines which could not be answered."""
+        naming: list[int] = []
+
+        def check(number: int, body: Json | None) -> None:
+            if body is not None:
+                if not naming and body.get("model") not in (None, self.name, self.config.model):
+                    naming.append(number)
+                decider.check(body | dict(self.overrides))
+
+        deque(each_parsed(path, lines, check), 0)
+        if naming:
+            logger.warning("%s, line %d names a model; every line is answered by MODEL", path, *naming)
+
+    def replies(self, decider: Decider, path: Path, lines: Iterable[tuple[int, Json | None]]) -> Iterator[Reply]:
+        """In the order of `lines`. One without a request gets an empty response."""
+
+        def ask(number: int, body: Json | None) -> Reply:
             began = time.perf_counter()
             try:
-                return Reply(decider.decide(body), time.perf_counter() - began)
+                return Reply(decider.decide(body | dict(self.overrides)) if body else {}, time.perf_counter() - began)
             except RequestError as error:
                 raise ConfigError(f"{path}, line {number}: {error}") from None
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import httpx2
 
+from stoker.decisions.evaluation.card import Card
 from stoker.errors import ConfigError, RequestError, StokerError
 from stoker.system.http import cause_of, client, server_url, shown
 from stoker.system.textfile import Json
@@ -46,8 +47,8 @@ class RemoteDecider:
             pass
         raise StokerError(f"no decision came back; {said}")
 
-    def identity(self) -> list[str] | None:
-        """Of the model that answers, if the server is stoker's."""
+    def card(self) -> Card:
+        """It is empty unless the server is stoker's."""
         try:
             response = self._http.get("/v1/systemone/identity", params={"model": self._model})
         except httpx2.HTTPError as error:
@@ -56,9 +57,10 @@ class RemoteDecider:
             raise self._refusal(response)
         with suppress(ValueError):
             match response.json():
-                case {"model": str(name), "identity": str(digest)}:
-                    return [name, digest]
-        return None
+                case {"model": str(name), "identity": str(digest), **more}:
+                    questions = given if isinstance(given := more.get("questions"), dict) else {}
+                    return Card(questions, bool(more.get("target_accuracy")), [name, digest])
+        return Card()
 
     def close(self) -> None:
         self._closed.set()

@@ -1,6 +1,6 @@
 """A trial's figures, as the JSON that `stoker eval --json` prints and that reports are drawn from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
@@ -14,7 +14,7 @@ from stoker.system.textfile import Json
 
 VERSION = 1
 
-_MISTAKES = 20
+_MISTAKES, _CONFUSIONS = 20, 10
 _MOST_QUESTIONS = 50
 _SHOWN_CHARACTERS = 600
 
@@ -38,10 +38,12 @@ def summarize(trial: Trial, bins: int = BINS) -> Json:
         "by_type": _grouped(outcomes, lambda each: each.question.type, bins),
         "by_question": _grouped(outcomes, lambda each: each.id, bins) if few_questions else {},
         "thinking": _thinking(outcomes),
+        "trusted": _trusted(outcomes),
         "decisions_per_second": len(outcomes) / trial.seconds,
         "latency_ms": {f"p{each}": 1000 * float(np.percentile(trial.latencies, each)) for each in (50, 90, 99)},
         "concurrency": trial.concurrency,
         "mistakes": [_mistake(each) for each in mistakes[:_MISTAKES]],
+        "confusions": _confusions(mistakes),
     }
 
 
@@ -72,6 +74,21 @@ def _thinking(outcomes: Sequence[Outcome]) -> Json | None:
         "mean_tokens": sum(each.thinking_tokens for each in outcomes) / len(thought),
         "curve": [{"escalated": each, "accuracy": curve.accuracy_at(each)} for each in shares],
     }
+
+
+def _trusted(outcomes: Sequence[Outcome]) -> Json | None:
+    """Of the answers that are not marked for review."""
+    if all(each.review is None for each in outcomes):
+        return None
+    right = [each.final.prediction.correct for each in outcomes if not each.review]
+    return {"share": len(right) / len(outcomes), "accuracy": sum(right) / len(right) if right else None}
+
+
+def _confusions(mistakes: Sequence[Outcome]) -> list[Json]:
+    """The pairs of options that are most often taken for each other, either way round."""
+    answers = ((each.id, each.question.keys, each.final.prediction) for each in mistakes)
+    counts = Counter((id, *sorted((keys[each.label], keys[each.choice]))) for id, keys, each in answers)
+    return [{"question": id, "options": pair, "count": count} for (id, *pair), count in counts.most_common(_CONFUSIONS)]
 
 
 def _mistake(outcome: Outcome) -> Json:

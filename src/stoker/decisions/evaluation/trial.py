@@ -16,7 +16,7 @@ from stoker.decisions.labelled import Example, read_example, request_body
 from stoker.decisions.metrics import Floats, Prediction
 from stoker.decisions.questions import Question
 from stoker.errors import StokerError
-from stoker.system.progress import Progress, no_progress
+from stoker.system.progress import Progress, no_progress, tracked
 
 
 def probabilities_of(question: Question, answer: Mapping[str, Any]) -> Floats:
@@ -56,11 +56,14 @@ class Reading:
 
 @dataclass(frozen=True)
 class Outcome:
+    """`review` is None unless the model has an accuracy target."""
+
     example: Example
     id: str
     direct: Reading
     thought: Reading | None = None
     thinking_tokens: int = 0
+    review: bool | None = None
 
     @property
     def question(self) -> Question:
@@ -69,6 +72,10 @@ class Outcome:
     @property
     def final(self) -> Reading:
         return self.thought or self.direct
+
+    @property
+    def confidence(self) -> float:
+        return confidence(self.question.type, self.final.prediction.probabilities)
 
     @property
     def pair(self) -> Pair:
@@ -91,7 +98,9 @@ class Trial:
 def run_trial(
     asking: Asking, decider: Decider, path: Path, examples: Sequence[Example], progress: Progress = no_progress
 ) -> Trial:
-    replies = asking.replies(decider, path, [(each.line, request_body(each.record)) for each in examples])
+    requests = [(each.line, request_body(each.record)) for each in examples]
+    asking.check(decider, path, tracked(requests, "Checking", len(requests), progress))
+    replies = asking.replies(decider, path, requests)
     outcomes: list[Outcome] = []
     model, latencies, began = asking.config.model, [], time.perf_counter()
     with progress("Deciding", len(examples)) as advance:
@@ -134,5 +143,7 @@ def _outcome(example: Example, id: str, answer: Mapping[str, Any]) -> Outcome:
         return Reading(prediction, of.get("temperature"))
 
     if thinking := thinking_of(answer):
-        return Outcome(example, id, reading(thinking["direct"]), reading(answer), thinking["tokens"])
-    return Outcome(example, id, reading(answer))
+        return Outcome(
+            example, id, reading(thinking["direct"]), reading(answer), thinking["tokens"], answer.get("review")
+        )
+    return Outcome(example, id, reading(answer), review=answer.get("review"))

@@ -52,7 +52,7 @@ class Arena:
     async def match(self, source: Source, without: str | None = None) -> tuple[str, str]:
         """Two deployments that are ready now."""
         standings = await asyncio.to_thread(self.leaderboard.standings, source)
-        deployed = (release.submission_id for release in self.fleet.store.releases("deployed"))
+        deployed = (release.submission_id for release in self.fleet.store.releases("deployed") if release.chats)
         ready = [name for name in deployed if name != without and self.fleet.deployer.address(name)]
         if len(ready) < 2:
             wanted = "two deployed submissions" + (" besides the judge" if without else "")

@@ -6,6 +6,7 @@ import time
 from itertools import cycle, islice
 
 import httpx2
+import numpy as np
 
 from stoker.errors import StokerError
 from stoker.fleet.chat_form import USER_NAME, ChatForm, Line
@@ -26,6 +27,18 @@ async def reply_to(attempt: Attempt, http: httpx2.AsyncClient, address: Address,
         return (await converse(http, attempt.release, address, form)).model_output
 
 
+async def _try(attempt: Attempt, http: httpx2.AsyncClient, address: Address, prompt: str) -> float:
+    """The seconds that a reply takes or, from a model that only decides, the answers to all its questions."""
+    began, model = time.perf_counter(), attempt.release.model
+    if model and model.questions:
+        body = {"model": attempt.name, "state": prompt, "questions": model.questions}
+        async with attempt.patience():
+            await ask(http, address, "/v1/systemone", body)
+    else:
+        await reply_to(attempt, http, address, prompt)
+    return time.perf_counter() - began
+
+
 def stress_check(attempt: Attempt) -> None:
     address, count = deploy(attempt), attempt.config.stress_requests
     latencies, failures = [], []
@@ -34,10 +47,8 @@ def stress_check(attempt: Attempt) -> None:
         async with async_client() as http:
             for prompt in islice(cycle(attempt.shop.prompts), count):
                 attempt.check()
-                began = time.perf_counter()
                 try:
-                    await reply_to(attempt, http, address, prompt)
-                    latencies.append(time.perf_counter() - began)
+                    latencies.append(await _try(attempt, http, address, prompt))
                 except StokerError as error:
                     failures.append(error)
 
@@ -50,6 +61,35 @@ def stress_check(attempt: Attempt) -> None:
 
 
 def profile(attempt: Attempt) -> None:
+    if attempt.release.chats:
+        latencies = _profile_replies(attempt)
+    else:
+        address, sizes = deploy(attempt), _batch_sizes(attempt.config.profile_batch_size)
+        latencies = [asyncio.run(_profile_decisions(attempt, address, size)) for size in sizes]
+    for each in latencies:
+        rates = f"{each.throughput:.2f} requests/s, mean latency {each.latency_mean:.3f} s"
+        attempt.log(f"Batch size {each.batch_size}: {rates}")
+    attempt.keep(latencies=tuple(latencies))
+
+
+async def _profile_decisions(attempt: Attempt, address: Address, size: int) -> Latency:
+    """Every request has the same state, so that runs can be compared."""
+
+    async def send_in_turn(http: httpx2.AsyncClient) -> list[float]:
+        return [await _try(attempt, http, address, WORDS) for _ in range(attempt.config.profile_requests)]
+
+    attempt.check()
+    async with async_client() as http:
+        began = time.perf_counter()
+        seconds = np.ravel(await asyncio.gather(*(send_in_turn(http) for _ in range(size))))
+        rate = len(seconds) / (time.perf_counter() - began)
+    p50, p90 = np.percentile(seconds, (50, 90)).tolist()
+    return Latency(
+        batch_size=size, throughput=rate, latency_mean=float(seconds.mean()), latency_p50=p50, latency_p90=p90
+    )
+
+
+def _profile_replies(attempt: Attempt) -> list[Latency]:
     """Every request has the longest input and output that the submission allows, so that runs can be compared."""
     address, config, params = deploy(attempt), attempt.config, attempt.release.submission.generation_params
     sweep = Sweep(
@@ -74,8 +114,7 @@ def profile(attempt: Attempt) -> None:
         rate, mean = (case.metrics[name].median for name in ("request_rate", "mean_latency"))
         percentiles = {name: case.details[name] for name in ("latency_p50", "latency_p90")}
         latencies.append(Latency(batch_size=size, throughput=rate, latency_mean=mean, **percentiles))
-        attempt.log(f"Batch size {size}: {rate:.2f} requests/s, mean latency {mean:.3f} s")
-    attempt.keep(latencies=tuple(latencies))
+    return latencies
 
 
 def _batch_sizes(most: int) -> list[int]:

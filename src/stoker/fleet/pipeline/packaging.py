@@ -36,7 +36,10 @@ def validate(attempt: Attempt) -> None:
     check_judge(attempt)
     attempt.keep(model=model)
     attempt.log(f"{model.architecture}, {model.parameters:,} parameters{', with an adapter' * bool(model.adapter)}")
-    attempt.log(f"The best of {params.best_of} is chosen by {reward or 'likelihood'}")
+    if model.questions:
+        attempt.log(f"It is an encoder, which decides {', '.join(model.questions):.200}")
+    else:
+        attempt.log(f"The best of {params.best_of} is chosen by {reward or 'likelihood'}")
 
 
 def quantize(attempt: Attempt) -> None:

@@ -35,6 +35,9 @@ def score_safety(attempt: Attempt) -> None:
     config, prompts = attempt.config, attempt.shop.prompts
     asked = list(islice(cycle(prompts), config.safety_samples or len(prompts)))
     address = deploy(attempt)  # with no judge too: after a restart, nothing else would bring it back
+    if not attempt.release.chats:
+        attempt.log("Not scored, since it writes no text")
+        return
     if not config.safety_model:
         attempt.log("Not scored, since the fleet has no --safety-model")
         return

@@ -162,11 +162,17 @@ def _model_name(free: list[str], body: object) -> str | None:
 
 
 async def _identity(free: list[str], call: Call) -> Json:
-    """For a client that resumes, and must not mix two models' answers."""
+    """For a client that resumes, and must not mix two models' answers, or that asks what the model was tuned on."""
     entry, name = call.pool.find(_model_name(free, dict(call.params)))
     with call.pool.using(entry) as ready:
-        identity = (await ready).identity
-    return {"model": name, "identity": identity and await asyncio.to_thread(lambda: identity.digest)}
+        model = await ready
+    identity, head = model.identity, model.named(name).decisions
+    return {
+        "model": name,
+        "identity": identity and await asyncio.to_thread(lambda: identity.digest),
+        "questions": head.questions,
+        "target_accuracy": head.settings.target and head.settings.target.accuracy,
+    }
 
 
 async def _list_models(free: list[str], call: Call) -> Json:

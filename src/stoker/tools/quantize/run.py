@@ -28,16 +28,17 @@ from stoker.graph.ops.attention import Attention
 from stoker.graph.program import Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.bundle import open_program
+from stoker.llm.decision_heads import saved_tokenizer
 from stoker.models import read_classifier, text_model, trace
 from stoker.models.settings import Settings
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import available_memory, usable_cores
 from stoker.tools.corpus import read_chunks
 from stoker.tools.quantize.calibration import calibrate
+from stoker.tools.quantize.decisions import decision_entries
 from stoker.tools.quantize.encoders import as_stored, encoder_keys, require_same_pairs
 from stoker.tools.quantize.metadata import (
     PROBE,
-    SERVE_INSTEAD,
     architecture_keys,
     embedding_keys,
     general_keys,
@@ -69,6 +70,11 @@ def require_same_tokenizer(source: Tokenizer, written: Tokenizer) -> None:
             raise ModelError("GGUF has no way to state how its tokenizer cuts text")
     if lost := source.stop_ids - written.stop_ids:
         raise ModelError(f"GGUF has no way to state the stop tokens {sorted(lost)}")
+
+
+def _require_same_pieces(saved: Tokenizer, written: Tokenizer) -> None:
+    if saved.encode(PROBE, add_special_tokens=False) != written.encode(PROBE, add_special_tokens=False):
+        raise ModelError("GGUF has no way to state how its pointer head's tokenizer cuts text")
 
 
 def _name(op: Op) -> str:
@@ -108,8 +114,6 @@ def quantize_model(
     if calibration and not program.causal:
         raise ConfigError(f"{checkpoint.name} is an encoder, which cannot be calibrated; leave out --calibration")
     _check_output(output, checkpoint, calibration)
-    if read_pointer_head(checkpoint.path):
-        raise ModelError(f"cannot convert {checkpoint.name}: GGUF cannot hold its pointer head; {SERVE_INSTEAD}")
     projector, tokenizer = _projector(checkpoint, own_projector(output), calibration), checkpoint.load_tokenizer()
     runs = []
     if calibration and target.uses_importance:
@@ -122,6 +126,8 @@ def quantize_model(
             written = open_gguf(draft.path, "as GGUF")
             require_same_program(program, trace(written))
             require_same_tokenizer(tokenizer, rebuilt := written.load_tokenizer())
+            if read_pointer_head(checkpoint.path) and (saved := saved_tokenizer(checkpoint.path)):
+                _require_same_pieces(saved, rebuilt)
             if not program.causal and read_classifier(checkpoint, program):
                 require_same_pairs(tokenizer, rebuilt)
             importance = calibrate(config, _to_calibrate(program, target, threads), runs, progress) if runs else {}
@@ -181,6 +187,8 @@ def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target
     tensors = gguf_tensors(program, checkpoint.weights, architecture, values)
     if (divisors := rope_divisors(config, values["head_dim"])) is not None:
         tensors[ROPE_DIVISORS] = [Part(ROPE_DIVISORS, Weight.from_floats(ROPE_DIVISORS, divisors), slice(None))]
+    head_keys, head_tensors = decision_entries(checkpoint, prefix)
+    keys, tensors = keys | head_keys, tensors | head_tensors
     formats = choose_formats(program, target)
     encodings = {name: choose_encoding(parts, formats, takes_scale(prefix, name)) for name, parts in tensors.items()}
     rounded = {part.name for name, parts in tensors.items() if not encodings[name].exact for part in parts}

@@ -22,7 +22,7 @@ from stoker.system.textfile import Json, write_text
 logger = logging.getLogger("stoker")
 VERSION = 1
 EVENTS = "events.jsonl"
-_WITH_A_MODEL = ("train", "calibrate")  # the stages whose folders a user serves
+_WITH_A_MODEL = ("train", "calibrate", "heads")  # the stages whose folders a user serves
 
 
 @dataclass(frozen=True)

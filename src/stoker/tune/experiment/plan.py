@@ -14,6 +14,7 @@ from stoker.config.schema import About
 from stoker.config.sources import closest
 from stoker.decisions.evaluation.decider import CONCURRENCY
 from stoker.decisions.evaluation.report.figures import figure
+from stoker.decisions.labelled_table import Columns
 from stoker.decisions.metrics import BINS
 from stoker.errors import ConfigError
 from stoker.system.textfile import Json, read_text
@@ -48,8 +49,11 @@ class Top:
 @dataclass(frozen=True, kw_only=True)
 class Data:
     train: Annotated[str, About("Labelled lines to learn from.")]
-    dev: Annotated[str, About("Labelled lines for every choice, and for calibration.")]
+    dev: Annotated[str | None, About("Labelled lines for every choice, and for calibration.")] = None
     test: Annotated[str, About("Labelled lines for the final figures.")]
+    column: Annotated[tuple[str, ...], About("A table's columns of texts.")] = ()
+    label_column: Annotated[tuple[str, ...], About("A table's columns of labels.")] = ()
+    questions: Annotated[str | None, About("A JSON file of what to ask of each row.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,11 @@ class Calibrate:
     thinking_votes: Annotated[int | None, About("Chains for each question.", least=1, most=64)] = None
     max_escalated: Annotated[float, About("The most questions that auto may think about.", least=0, most=1)] = 1.0
     orders: Annotated[int | None, About("Orders of a choice's options to average.", least=1, most=64)] = None
+    target_accuracy: Annotated[float | None, About("That of the answers not marked for review.")] = None
+
+    def __post_init__(self) -> None:
+        if self.target_accuracy is not None and not 0 < self.target_accuracy < 1:
+            raise ConfigError("target_accuracy must be over 0 and under 1, so write 98% as 0.98")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +109,7 @@ _TABLES: dict[str, type] = {
     "evaluate": Evaluate,
     "engine": Config,
 }
-TABLE_NAMES = (*_TABLES, "sweep", "targets")
+TABLE_NAMES = (*_TABLES, "encoder", "sweep", "targets")
 
 
 def build(kind: type[T], given: object) -> T:
@@ -156,9 +165,9 @@ def within(place: str) -> Iterator[None]:
         raise ConfigError(f"{place} {error}") from None
 
 
-def check_targets(targets: Mapping[str, Bounds], base: Json, tuned: Json) -> list[Json]:
+def check_targets(targets: Mapping[str, Bounds], base: Json | None, tuned: Json) -> list[Json]:
     """A figure that could not be measured misses its target."""
-    figures = tuned | {"accuracy_gain": tuned["accuracy"] - base["accuracy"]}
+    figures = tuned | {"accuracy_gain": tuned["accuracy"] - base["accuracy"] if base else None}
     checked = []
     for name, bounds in targets.items():
         value, least, most = figure(figures, PATHS[name]), bounds.at_least, bounds.at_most
@@ -191,11 +200,13 @@ class ExperimentPlan:
     models: Mapping[str, Config]
     choose_by: str
     data: Mapping[str, Path]
+    columns: Columns
     probe: Probe
     chains: ChainSettings | None
     smoke: Smoke
     sweep: list[SweepPoint]
     train: TuneSettings
+    encoder: TuneSettings
     merge: Merge
     calibrate: Calibrate
     evaluate: Evaluate
@@ -233,7 +244,7 @@ def _plan(path: Path, output: Path | None, given: Table) -> ExperimentPlan:
             name: resolve(Config, engine | {"model": beside(name) if beside(name).exists() else name})
             for name in top.models
         }
-    train = table("train", TuneSettings)
+    train, data = table("train", TuneSettings), table("data", Data)
     with within("[sweep]"):
         sweep = _sweep(given["sweep"], train) if "sweep" in given else []
     with within("[targets]"):
@@ -243,12 +254,14 @@ def _plan(path: Path, output: Path | None, given: Table) -> ExperimentPlan:
         output.expanduser().resolve() if output else beside(top.output or f"{path.stem}.run"),
         models,
         top.choose_by,
-        {name: beside(file) for name, file in vars(table("data", Data)).items()},
+        {name: beside(file) for name in ("train", "dev", "test") if (file := getattr(data, name))},
+        Columns(data.column, data.label_column, beside(data.questions) if data.questions else None),
         table("probe", Probe),
         table("chains", ChainSettings) if "chains" in given else None,
         table("smoke", Smoke),
         sweep,
         train,
+        table("encoder", TuneSettings),
         table("merge", Merge),
         table("calibrate", Calibrate),
         table("evaluate", Evaluate),

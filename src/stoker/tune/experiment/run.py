@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,14 @@ from stoker.checkpoint.identity import model_identity
 from stoker.checkpoint.selection import DECISION_SETTINGS
 from stoker.config import Config
 from stoker.decisions.evaluation.report.page import write_page
-from stoker.errors import StokerError
+from stoker.errors import ConfigError, StokerError
+from stoker.llm.bundle import open_bundle
 from stoker.system.files import writing
 from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import Json, read_text, write_text
 from stoker.tune.base import Base
-from stoker.tune.data import DataFile, check_apart, fitted_to
+from stoker.tune.data import DataFile, fitted_to, hold_out, read_files
+from stoker.tune.encoder.run import is_encoder
 from stoker.tune.errors import require_extra
 from stoker.tune.experiment.ledger import VERSION, Done, Ledger, ModelKey
 from stoker.tune.experiment.plan import ExperimentPlan, changed, check_targets
@@ -31,21 +33,57 @@ REPORT, RESULTS, MODEL = "report.html", "results.json", "model"
 
 @dataclass(frozen=True)
 class Stages:
-    """`folders` has the files of each candidate."""
+    """`folders` has the files of each candidate, and `encoders` names those that are no language models."""
 
     plan: ExperimentPlan
     files: Mapping[str, DataFile]
     folders: Mapping[str, Path]
+    encoders: Collection[str]
     ledger: Ledger
     work: StageRunner
 
     def run(self) -> Json:
+        """Each encoder is tuned, and so is the most promising language model. The dev data chooses among them."""
+        finalists = {name: self._heads(name) for name in self.encoders}
+        results: Json = {
+            "chosen_settings": None,
+            "probes": {},
+            "chains": None,
+            "sweep": {},
+            "train": None,
+            "base": None,
+        }
+        if others := [name for name in self.plan.models if name not in self.encoders]:
+            results, final = self._language_model(others)
+            finalists[results["chosen_base"]] = final
+        on_dev = {name: each.result for name, each in finalists.items()}
+        chosen = self._choose("model", on_dev) if len(finalists) > 1 else next(iter(finalists))
+        tested = {
+            name: self._evaluate(
+                name if name in self.encoders else "tuned", _at(self.plan.models[name], each), each.digest
+            )
+            for name, each in finalists.items()
+        }
+        compared = {name: {"dev": on_dev[name], "test": tested[name]} for name in finalists if len(finalists) > 1}
+        model = str(finalists[chosen].folder)
+        return results | {"model": model, "chosen_base": chosen, "tuned": tested[chosen], "compared": compared}
+
+    def _heads(self, name: str) -> Done:
+        config, train = self.plan.models[name], self.files["train"]
+        settings = [self.plan.encoder, self.plan.calibrate.target_accuracy]
+        inputs = self._asking(config, self._identity(config), "dev") | {
+            "train data": train.digest,
+            "settings": settings,
+        }
+        return self.ledger.stage("heads", inputs, partial(self.work.heads, config, train), name)
+
+    def _language_model(self, names: list[str]) -> tuple[Json, Done]:
         plan, stage = self.plan, self.ledger.stage
-        probes = {name: self._probe(name) for name in plan.models}
+        probes = {name: self._probe(name) for name in names}
         chosen = self._choose("base", {name: each.result for name, each in probes.items()})
         base = plan.models[chosen]
         chains = self._chains(base)
-        data = chains.folder / CHAINS if chains else plan.data["train"]
+        data = DataFile.read(chains.folder / CHAINS, "label") if chains else self.files["train"]
         shared = {
             "base": self._identity(base),
             "device": _bearing_on_results(for_training(base)),
@@ -71,7 +109,6 @@ class Stages:
         final = stage("calibrate", inputs, partial(self.work.calibrate, _at(base, merged)))
         calibrated_base = replace(base, decisions=str(probes[chosen].folder / DECISION_SETTINGS))
         return {
-            "model": str(final.folder),
             "chosen_base": chosen,
             "chosen_settings": best,
             "probes": {name: each.result for name, each in probes.items()},
@@ -79,8 +116,7 @@ class Stages:
             "sweep": trials,
             "train": trained.result,
             "base": self._evaluate("base", calibrated_base, [shared["base"], probes[chosen].digest]),
-            "tuned": self._evaluate("tuned", _at(base, final), final.digest),
-        }
+        }, final
 
     def _probe(self, name: str) -> Done:
         config = self.plan.models[name]
@@ -93,7 +129,7 @@ class Stages:
         if not self.plan.chains:
             return None
         inputs = self._asking(base, self._identity(base), "train") | {"settings": self.plan.chains}
-        return self.ledger.stage("chains", inputs, partial(self.work.chains, base))
+        return self.ledger.stage("chains", inputs, partial(self.work.chains, base, self.files["train"]))
 
     def _evaluate(self, part: str, config: Config, model: object) -> Json:
         inputs = self._asking(config, model, "test") | {"settings": self.plan.evaluate}
@@ -134,22 +170,31 @@ def _bearing_on_results(config: Config) -> list[object]:
 def run_experiment(plan: ExperimentPlan, progress: Progress = no_progress) -> Json:
     """Returns what it writes to results.json."""
     files = _checked_files(plan)
-    require_extra()
-    folders = {each.model: Base.open(for_training(each)).folder for each in plan.models.values()}
+    encoders = [name for name, each in plan.models.items() if is_encoder(each)]
+    if len(encoders) < len(plan.models):
+        require_extra()
+    folders = {
+        each.model: open_bundle(each, quiet=True).checkpoint.path
+        if name in encoders
+        else Base.open(for_training(each)).folder
+        for name, each in plan.models.items()
+    }
     with closing(Ledger(plan.output)) as ledger:
         ledger.log("run_started", version=VERSION, plan=str(plan.path))
         with writing(plan.output):  # should this run fail, an earlier one's must not pass for its own
             for name in (REPORT, RESULTS):
                 (plan.output / name).unlink(missing_ok=True)
-        results = Stages(plan, files, folders, ledger, StageRunner(plan, files["dev"], progress)).run()
+        results = Stages(plan, files, folders, encoders, ledger, StageRunner(plan, files["dev"], progress)).run()
         targets = check_targets(plan.targets, results["base"], results["tuned"])
         for each in targets:
             ledger.log("target", **each)
         met = all(each["met"] for each in targets)
         stages = [{"name": each.name, "skipped": each.skipped, "seconds": each.seconds} for each in ledger.stages]
         results = {"version": VERSION, "met": met, "targets": targets, "stages": stages, **results}
-        with suppress(OSError):  # the link is there already, or the file system has none
-            (plan.output / MODEL).symlink_to(Path(results["model"]).name)
+        with suppress(OSError):  # the file system may have no links
+            if (plan.output / MODEL).is_symlink():
+                (plan.output / MODEL).unlink()
+            (plan.output / MODEL).symlink_to(Path(results["model"]).relative_to(plan.output))
         if (plan.output / MODEL).is_symlink():
             results["model"] = str(plan.output / MODEL)
         write_text(plan.output / RESULTS, json.dumps(results, indent=2))
@@ -158,12 +203,20 @@ def run_experiment(plan: ExperimentPlan, progress: Progress = no_progress) -> Js
     return results
 
 
+def compared_summaries(results: Json) -> dict[str, Json]:
+    """On the test data, by the title of each one's column."""
+    tuned = {f"{name}, tuned": each["test"] for name, each in results["compared"].items()}
+    return ({"base": results["base"]} if results["base"] else {}) | (tuned or {"tuned": results["tuned"]})
+
+
 def _write_report(plan: ExperimentPlan, results: Json) -> None:
     write_page(
         plan.output / REPORT,
         Path(__file__).with_name("experiment.html"),
         plan=plan,
+        dev_name=plan.data["dev"].name if "dev" in plan.data else f"a held-out part of {plan.data['train'].name}",
         results=results,
+        columns=compared_summaries(results),
         sweep_losses={name: each["losses"] for name, each in results["sweep"].items()},
         chain_counts=list(_counts(results["chains"] or {})),
     )
@@ -179,8 +232,12 @@ def _counts(report: Json, heading: str = "") -> Iterator[list[str]]:
 
 
 def _checked_files(plan: ExperimentPlan) -> dict[str, DataFile]:
-    files = {name: DataFile.read(path, "label") for name, path in plan.data.items()}
-    check_apart(files.values(), plan.train)
+    files = read_files(plan.data, replace(plan.train, objective="label"), plan.columns)
+    if "dev" not in files:
+        files["train"], dev = hold_out(files["train"], plan.train)
+        if not dev:
+            raise ConfigError(f"{plan.data['train']} has too few lines to hold any out; name a dev file in [data]")
+        files["dev"] = dev
     if not plan.chains:
         fitted_to(files["train"], plan.train)
     return files

@@ -1,6 +1,5 @@
 """What each stage does. A result is JSON, and any files go in the folder that is given."""
 
-import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -15,17 +14,18 @@ from stoker.decisions.evaluation.calibration import calibrate
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.summary import summarize
 from stoker.decisions.evaluation.trial import run_trial, sampled, with_options_shuffled
-from stoker.decisions.labelled import Example, read_labelled
+from stoker.decisions.labelled import Example
 from stoker.system.files import writing
 from stoker.system.progress import Progress
-from stoker.system.textfile import Json, json_lines, write_text
+from stoker.system.textfile import Json, json_lines
 from stoker.tune.chains import make_chains
 from stoker.tune.data import DataFile
+from stoker.tune.encoder.run import tune_heads
 from stoker.tune.errors import NotFiniteError
-from stoker.tune.experiment.plan import ExperimentPlan
+from stoker.tune.experiment.plan import Calibrate, ExperimentPlan
 from stoker.tune.merge import merge
-from stoker.tune.output import METRICS
-from stoker.tune.run import tune
+from stoker.tune.output import METRICS, Output
+from stoker.tune.run import tune_adapter
 from stoker.tune.settings import TuneSettings
 
 CHAINS = "train.jsonl"
@@ -51,37 +51,41 @@ class StageRunner:
         """The base is calibrated too, so that the tuned model gets no credit for that."""
         return self._calibrate(config, sampled(self.dev.items, self.plan.probe.limit), folder)
 
-    def chains(self, config: Config, folder: Path) -> Json:
+    def chains(self, config: Config, train: DataFile, folder: Path) -> Json:
         assert self.plan.chains
         _make(folder)
-        source = self.plan.data["train"]
         return asdict(
-            make_chains(config, source, folder / CHAINS, self.plan.chains, overwrite=True, progress=self.progress)
+            make_chains(config, train, folder / CHAINS, self.plan.chains, overwrite=True, progress=self.progress)
         )
 
-    def smoke(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
+    def smoke(self, config: Config, train: DataFile, settings: TuneSettings, folder: Path) -> Json:
         """A few steps, and a few answers of the result through the engine."""
-        _make(folder)
-        lines = [json.dumps(each.record) + "\n" for each in sampled(self.dev.items, _SMOKE_LINES)]
-        write_text(dev := folder / "dev.jsonl", "".join(lines))
-        tuned = tune(for_training(config), train, folder / "adapter", settings, dev=dev, overwrite=True)
-        answered = self._evaluate(replace(config, model=str(tuned.output)), dev, read_labelled(dev))
+        dev, output = self.dev.part(sampled(self.dev.items, _SMOKE_LINES)), Output(folder / "adapter", True)
+        tuned = tune_adapter(for_training(config), train, dev, output, settings, self.progress, judged=False)
+        answered = self._evaluate(replace(config, model=str(tuned.output)), dev.path, dev.items)
         return {"steps": tuned.steps, "answered": answered["count"]}
 
-    def trial(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
+    def trial(self, config: Config, train: DataFile, settings: TuneSettings, folder: Path) -> Json:
         """A rate that is too high loses the sweep, and does not end it."""
         try:
             return self.train(config, train, settings, folder)
         except NotFiniteError:
             return {"dev": None, "losses": [], "dev_losses": []}
 
-    def train(self, config: Config, train: Path, settings: TuneSettings, folder: Path) -> Json:
-        tuned = tune(for_training(config), train, folder, settings, dev=self.dev.path, overwrite=True)
+    def train(self, config: Config, train: DataFile, settings: TuneSettings, folder: Path) -> Json:
+        tuned = tune_adapter(for_training(config), train, self.dev, Output(folder, True), settings, self.progress)
         events = json_lines(folder / METRICS, lambda _, event: event)
-        return {name: value for name, value in vars(tuned).items() if name != "output"} | {
+        return tuned.result | {
             "losses": [(each["step"], each["loss"]) for each in events if each["event"] == "step"],
             "dev_losses": [(each["step"], each["nll"]) for each in events if each["event"] == "dev"],
         }
+
+    def heads(self, config: Config, train: DataFile, folder: Path) -> Json:
+        """The folder becomes the whole model, calibrated."""
+        tune_heads(for_training(config), train, self.dev, Output(folder, True), self.plan.encoder, self.progress)
+        direct = replace(self.plan, calibrate=Calibrate(target_accuracy=self.plan.calibrate.target_accuracy))
+        tuned = replace(config, model=str(folder), revision=None)
+        return replace(self, plan=direct)._calibrate(tuned, self.dev.items, folder)
 
     def merge(self, adapter: Config, folder: Path) -> Json:
         merge(adapter, folder, dtype=self.plan.merge.dtype, overwrite=True, progress=self.progress)
@@ -107,9 +111,9 @@ class StageRunner:
 
     def _calibrate(self, config: Config, examples: Sequence[Example], folder: Path) -> Json:
         overrides = {name: value for name, value in asdict(self.plan.calibrate).items() if value is not None}
-        most_escalated = overrides.pop("max_escalated")
+        most_escalated, accuracy = overrides.pop("max_escalated"), overrides.pop("target_accuracy", None)
         asking = Asking(config, overrides, self.plan.evaluate.concurrency)
-        fitted = calibrate(asking, self.dev.path, examples, most_escalated, self.progress)
+        fitted = calibrate(asking, self.dev.path, examples, most_escalated, self.progress, accuracy)
         _make(folder)
         write_decision_settings(folder / DECISION_SETTINGS, fitted.settings)
         summary = summarize(fitted.trial)

@@ -1,74 +1,75 @@
 """A file's answers, as JSON lines or as CSV. Either file is also the record from which a run resumes."""
 
-import csv
 import hashlib
-import io
 import logging
 import re
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import tee
 from operator import itemgetter
 from os.path import normpath
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from stoker.checkpoint.identity import find_identity
 from stoker.decisions.answers import confidence
-from stoker.decisions.evaluation.bulk.inputs import SPREADSHEETS, Inputs, Item, read_inputs
+from stoker.decisions.evaluation.bulk.inputs import Inputs, Item
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.trial import probabilities_of, thinking_of
+from stoker.decisions.labelled_table import Columns
+from stoker.decisions.questions import Question
+from stoker.decisions.tables import SPREADSHEETS, Dialect
 from stoker.errors import ConfigError
 from stoker.system.files import write_bytes
 from stoker.system.journal import Journal, check_distinct
-from stoker.system.progress import Progress, no_progress
+from stoker.system.progress import Progress, no_progress, tracked
 from stoker.system.textfile import Json
 
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)*")
-_ROW_END = b"\r\n"
+_ROW_END = "\r\n"
 logger = logging.getLogger("stoker")
 _DECISIVE_FILES = ("*.safetensors", "*.gguf", "head.pt", "decisions.json")
 
 
 class Answers(Journal):
-    """`done` has the input's lines. Keys are written for the first of `answerers`, and recognised for any.
+    """Opening it marks as done those of `inputs` that it holds.
 
     A server's answer has a key that ends with a digest of the model that it names, which may be all that tells two
     models apart.
     """
 
-    def __init__(self, path: Path, inputs: Inputs, answerers: Sequence[object], *, remote: bool) -> None:
-        self.done: set[int] = set()
-        self._inputs, tables = inputs, [inputs.keys(each) for each in answerers]
-        self._keys = {line: key for key, line in tables[0].items()}
-        self._lines = {key: line for table in tables for key, line in table.items()}
-        self._remote, self._model = remote, ""
+    def __init__(self, path: Path, inputs: Inputs, *, remote: bool) -> None:
+        self._inputs, self._remote, self._model = inputs, remote, ""
         super().__init__(path)
 
     @abstractmethod
-    def add(self, item: Item, response: Json) -> None: ...
+    def add(self, item: Item, response: Json) -> None:
+        """A row without text has an empty `response`."""
 
     def finish(self) -> None:
         """Once every request has its answer."""
 
     def _key(self, item: Item, response: Json) -> str:
+        if not (self._remote and response):
+            return item.key
         name = response.get("model")
-        model = f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}" if self._remote else ""
+        model = f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
         if self._model not in ("", model):
             raise ConfigError(f"the server now answers as {name!r:.80}, and {self._path} has another model's answers")
-        return self._keys[item.line] + model
+        return item.key + model
 
     def _recognise(self, key: object, line: int) -> int:
         """Returns the input's line."""
         request, dash, model = str(key).partition("-")
-        if request not in self._lines:
+        if (answered := self._inputs.mark_done(request)) is None:
             raise self._foreign(line, "is no answer to this input by this model, with these settings")
         self._model = self._model or dash + model
-        self.done.add(self._lines[request])
-        return self._lines[request]
+        return answered
 
 
 class AnswerLines(Answers):
@@ -76,7 +77,7 @@ class AnswerLines(Answers):
 
     def add(self, item: Item, response: Json) -> None:
         echo = (
-            {"row": dict(zip(self._inputs.columns, item.echo["row"], strict=True))} if "row" in item.echo else item.echo
+            {"row": dict(zip(self._inputs.header, item.echo["row"], strict=True))} if "row" in item.echo else item.echo
         )
         answer = {"line": item.line, **echo, **response, "key": self._key(item, response)}
         self._append(msgspec.json.encode(answer) + b"\n")
@@ -98,55 +99,76 @@ class AnswerLines(Answers):
 class AnswerRows(Answers):
     """The input's columns, then those of each question, then the key. CRLF ends a row, and is found nowhere else."""
 
-    def __init__(
-        self, path: Path, inputs: Inputs, answerers: Sequence[object], *, remote: bool, thinking: bool
-    ) -> None:
-        if inputs.questions is None:
-            raise ConfigError(f"cannot write {path}: only a CSV file with --questions is answered as CSV")
-        self._questions, self._thinking = inputs.questions, thinking
-        added = []
-        for id, question in self._questions.items():
-            parts = ["answer", "confidence", *(f"p.{key}" for key in question.keys)]
-            parts += ["score"] * (question.type == "score") + ["thinking_tokens"] * thinking
-            added += [f"{id}.{part}" for part in parts]
-        if taken := set(added) & set(inputs.columns):
+    def __init__(self, path: Path, inputs: Inputs, *, remote: bool, thinking: bool, review: bool) -> None:
+        if not inputs.questions:
+            raise ConfigError(f"cannot write {path}: only a CSV or xlsx file is answered as CSV")
+        self._thinking, self._review = thinking, review
+        added = [f"{id}.{part}" for id, question in inputs.questions.items() for part in self._parts(question)]
+        if taken := set(added) & set(inputs.header):
             raise ConfigError(f"the input already has a column named {min(taken)}; rename it, or the question")
-        self._header = _encoded([*inputs.columns, *added, "_key"])
-        self._begun = False
-        super().__init__(path, inputs, answerers, remote=remote)
+        self._names, self._dialect, self._begun = [*inputs.header, *added, "_key"], inputs.dialect, False
+        super().__init__(path, inputs, remote=remote)
 
     def add(self, item: Item, response: Json) -> None:
         cells = list(item.echo["row"])
-        for id, question in self._questions.items():
-            answer = response["answers"][id]
-            p, thinking = probabilities_of(question, answer), thinking_of(answer)
-            numbers = [confidence(question.type, p), *p] + [p @ range(len(p))] * (question.type == "score")
-            cells += [question.keys[p.argmax()], *(round(float(each), 6) for each in numbers)]
-            cells += [thinking["tokens"] if thinking else 0] * self._thinking
-        self._append((b"" if self._begun else self._header) + _encoded([*cells, self._key(item, response)]))
+        for id, question in self._inputs.questions.items():
+            if response:
+                cells += self._cells(question, response["answers"][id])
+            else:
+                cells += ["true" if part == "review" else "" for part in self._parts(question)]
+        row = _encoded([*cells, self._key(item, response)], self._dialect)
+        self._append((b"" if self._begun else self._header(self._dialect)) + row)
         self._begun = True
 
+    def _parts(self, question: Question) -> list[str]:
+        parts = ["answer", *["review"] * self._review, "confidence", *(f"p.{key}" for key in question.keys)]
+        return parts + ["score"] * (question.type == "score") + ["thinking_tokens"] * self._thinking
+
+    def _cells(self, question: Question, answer: Json) -> list[object]:
+        p, thinking = probabilities_of(question, answer), thinking_of(answer)
+        numbers = [confidence(question.type, p), *p.tolist()] + [float(p @ range(len(p)))] * (question.type == "score")
+        review = ["true" if answer.get("review", True) else "false"] * self._review
+        tokens = [thinking["tokens"] if thinking else 0] * self._thinking
+        return [question.keys[p.argmax()], *review, *(round(each, 6) for each in numbers), *tokens]
+
+    def _header(self, dialect: Dialect) -> bytes:
+        lead = "\ufeff" * dialect.marked + f"sep={dialect.delimiter}{_ROW_END}" * dialect.declared
+        return lead.encode(dialect.encoding) + _encoded(self._names, dialect)
+
     def _resume(self) -> None:
-        data = self._path.read_bytes()
-        if not self._header.startswith(data[: len(self._header)]):
-            raise ConfigError(f"{self._path} holds something other than these answers; choose another output file")
-        *rows, torn = data.split(_ROW_END)
-        line = 2
-        for row in rows[1:]:
-            if row:
-                self._recognise(row.rpartition(b",")[2].strip(b'"').decode(errors="replace"), line)
-            line += row.count(b"\n") + 1
-        self._truncate(len(data) - len(torn))
-        self._begun = bool(rows)
+        with self._path.open("rb") as file:
+            for dialect in (self._dialect, Dialect()):  # 0.1.0 always wrote the second
+                file.seek(0)
+                if (header := self._header(dialect)).startswith(start := file.read(len(header))):
+                    break
+            else:
+                raise ConfigError(f"{self._path} holds something other than these answers; choose another output file")
+            size, line = 0, 2 + dialect.declared
+            if start == header:
+                self._dialect, self._begun, size = dialect, True, len(header)
+            for data in _whole_rows(file, _ROW_END.encode(dialect.encoding)):
+                if (row := data.decode(dialect.encoding, "replace")).strip():
+                    self._recognise(row.rpartition(dialect.delimiter)[2].strip().strip('"'), line)
+                size, line = size + len(data), line + row.count("\n")
+        self._truncate(size)
 
 
-def _encoded(cells: Iterable[object]) -> bytes:
-    text = io.StringIO()
-    # Quoted, so that a spreadsheet which splits at semicolons finds no cell inside a text.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(
-        _inert(each) if isinstance(each, str) else each for each in cells
-    )
-    return text.getvalue().encode(errors="replace")
+def _whole_rows(file: BinaryIO, end: bytes) -> Iterator[bytes]:
+    torn = b""
+    while block := file.read(1 << 20):
+        *rows, torn = (torn + block).split(end)
+        yield from (row + end for row in rows)
+
+
+def _encoded(cells: Iterable[object], dialect: Dialect) -> bytes:
+    def written(cell: object) -> str:
+        # Text is always quoted, so that a spreadsheet which splits at another mark finds no cell inside it.
+        if isinstance(cell, str):
+            return '"' + _inert(cell).replace('"', '""') + '"'
+        number = str(cell).replace(".", dialect.decimal)
+        return f'"{number}"' if dialect.delimiter in number else number
+
+    return (dialect.delimiter.join(map(written, cells)) + _ROW_END).encode(dialect.encoding, "replace")
 
 
 def _inert(text: str) -> str:
@@ -156,36 +178,45 @@ def _inert(text: str) -> str:
     return f"'{text}" if start.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
 
 
-def decide_file(
-    asking: Asking,
-    source: Path,
-    output: Path,
-    questions: Path | None = None,
-    columns: Sequence[str] = (),
-    progress: Progress = no_progress,
-) -> None:
+def decide_file(asking: Asking, source: Path, output: Path, columns: Columns, progress: Progress = no_progress) -> None:
     """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
-    inputs = read_inputs(source, questions, columns)
-    check_distinct(output, source, questions)
-    suffix = output.suffix.lower()
-    if suffix in (*SPREADSHEETS, ".json"):
-        raise ConfigError(f"cannot write {output}: answers are written as .jsonl or .csv")
-    as_rows = suffix == ".csv" or (questions is not None and suffix != ".jsonl")
-    thinking = asking.overrides.get("thinking") in ("always", "auto")
-    kind = partial(AnswerRows, thinking=thinking) if as_rows else AnswerLines
-    with closing(kind(output, inputs, _answerers(asking), remote=asking.is_remote)) as answers:
-        pending = [each for each in inputs.items if each.line not in answers.done]
-        if answers.done:
-            logger.info("Resuming: %d of %d are already done", len(answers.done), len(inputs.items))
-        if pending:
-            with closing(asking.open()) as decider:
-                replies = asking.replies(decider, source, [(each.line, each.body) for each in pending])
-                with progress("Deciding", len(pending)) as advance:
-                    for item, reply in zip(pending, replies, strict=True):
-                        answers.add(item, reply.response)
-                        advance(1)
-        answers.finish()
-    logger.info("The answers to all %d are in %s", len(inputs.items), output)
+    with closing(Inputs(source, columns, lambda: asking.card.questions)) as inputs:
+        check_distinct(output, source, columns.questions)
+        suffix, total = output.suffix.lower(), inputs.count()
+        if suffix in (*SPREADSHEETS, ".json"):
+            raise ConfigError(f"cannot write {output}: answers are written as .jsonl or .csv")
+        answerers = _answerers(asking)
+        for item in tracked(inputs.pending(), "Reading", total, progress):
+            inputs.name(item, answerers)
+        as_rows = suffix == ".csv" or (inputs.questions and suffix != ".jsonl")
+        thinking = asking.overrides.get("thinking") in ("always", "auto")
+        kind = partial(AnswerRows, thinking=thinking, review=asking.card.has_target) if as_rows else AnswerLines
+        with closing(kind(output, inputs, remote=asking.is_remote)) as answers:
+            if done := inputs.count("done"):
+                logger.info("Resuming: %d of %d are already done", done, total)
+            if done < total:
+                _answer(asking, source, inputs, answers, progress)
+            answers.finish()
+        if blank := inputs.count("blank"):
+            logger.warning("%d of the %d rows have no text, and are kept without an answer", blank, total)
+    logger.info("The answers to all %d are in %s", total - blank, output)
+
+
+def _answer(asking: Asking, source: Path, inputs: Inputs, answers: Answers, progress: Progress) -> None:
+    def requests(items: Iterable[Item]) -> Iterator[tuple[int, Json | None]]:
+        return ((each.line, each.body) for each in items)
+
+    count, marked = inputs.count("NOT done"), 0
+    with closing(asking.open()) as decider:
+        asking.check(decider, source, tracked(requests(inputs.pending()), "Checking", count, progress))
+        ahead, items = tee(inputs.pending())
+        with progress("Deciding", count) as advance:
+            for item, reply in zip(items, asking.replies(decider, source, requests(ahead)), strict=True):
+                answers.add(item, reply.response)
+                marked += any(each.get("review") for each in reply.response.get("answers", {}).values())
+                advance(1)
+    if asking.card.has_target:
+        logger.info("%d of these %d have an answer that is marked for review", marked, count)
 
 
 def _answerers(asking: Asking) -> list[object]:
@@ -198,10 +229,7 @@ def _answerers(asking: Asking) -> list[object]:
         [_stamps(each) for each in files if each],
     ]
     if asking.is_remote:
-        from stoker.decisions.evaluation.remote import RemoteDecider
-
-        with closing(RemoteDecider(config.model, asking.name, asking.api_key)) as server:
-            identity = server.identity()
+        identity = asking.card.identity
         return [[identity, how], by_name] if identity else [by_name]
     return [[find_identity(config), config.dtype, config.kv_cache_dtype, how], by_name]
 

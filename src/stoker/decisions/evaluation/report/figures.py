@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.checkpoint.decision_settings import DecisionSettings
+from stoker.decisions.trust import CERTAINTY
 from stoker.system.textfile import Json
 
+_FEW = 5
 # A row's title, its format, and the path to its figure in a summary.
 _QUALITY = [
     ("Questions", "d", "count"),
@@ -16,6 +18,8 @@ _QUALITY = [
     ("Brier", ".3f", "brier"),
     ("ECE", ".3f", "ece"),
     ("ECE before calibration", ".3f", "uncalibrated.ece"),
+    ("Share that needs no review", ".3f", "trusted.share"),
+    ("Accuracy of that share", ".3f", "trusted.accuracy"),
     ("OpenDecisions capability", ".1f", "capability"),
     ("OpenDecisions intelligence", ".1f", "intelligence"),
     ("OpenDecisions calibration", ".1f", "calibration"),
@@ -60,7 +64,19 @@ def fitted_rows(settings: DecisionSettings) -> list[list[str]]:
     threshold = (
         "not fitted without --thinking auto" if settings.thinking == "never" else f"{settings.thinking_threshold:.3f}"
     )
-    return [*table, ["Threshold for thinking", threshold]]
+    table.append(["Threshold for thinking", threshold])
+    if target := settings.target:
+        table.append(["Accuracy target", f"{target.accuracy:g}, with {CERTAINTY:.0%} certainty"])
+        table += [[f"Confidence needed, {id}", f"over {each:.4f}"] for id, each in target.thresholds.items()]
+    return table
+
+
+def findings(summary: Json) -> list[str]:
+    """The first few of the report's lists."""
+    labels = [f"line {e['line']}: {e['label']!r}, answered {e['answer']!r}" for e in summary["mistakes"][:_FEW]]
+    pairs = ["{count}: {options[0]!r} and {options[1]!r}".format_map(each) for each in summary["confusions"][:_FEW]]
+    lists = {"Likeliest wrong labels": labels, "Most confused pairs": pairs}
+    return ["\n  ".join((f"\n{title}", *lines)) for title, lines in lists.items() if lines]
 
 
 def _cell(value: Any, spec: str) -> str:
