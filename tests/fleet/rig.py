@@ -22,6 +22,9 @@ class GivenAddresses(dict):
 
     address = dict.get
 
+    def outage(self, name):
+        return None
+
 
 @contextmanager
 def bare_fleet(home, **settings):

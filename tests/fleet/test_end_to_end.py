@@ -23,7 +23,7 @@ def test_from_submission_to_leaderboard_to_teardown(request, tmp_path, backing):
     with ControlProcess(tmp_path, **backing) as fleet:
         funny = fleet.command("submit", SMOL, "--file", record, "--name", "funny", *BRIEF)
         plain = fleet.command("submit", SMOL, "--name", "plain", *BRIEF)
-        assert [round(each["model_num_parameters"] / 1e6) for each in (funny, plain)] == [134, 134]
+        assert [each["model_num_parameters"] for each in (funny, plain)] == [134_515_008] * 2
         assert all(each["quality"]["quant"] == "q8_0" for each in (funny, plain))
         chat = {"bot_name": "Ann", "chat_history": [{"sender": "You", "message": "Hello"}]}
         reply = fleet.http.post("/models/funny_v1/chat", json=chat).json()

@@ -66,9 +66,10 @@ def test_every_stage_leaves_its_findings_time_and_log(fleet, first):
 def test_a_deployment_that_dies_is_restarted(fleet, first):
     before, [process] = text_of(fleet.chat(first)), fleet.processes(first)
     process.kill()
+    wait_for(lambda: "killed by SIGKILL" in str(fleet.record(first)["outage"]))
     wait_for(lambda: "Restarting in 0 s: the process was killed by SIGKILL" in fleet.log(first))
     wait_for(lambda: fleet.record(first)["ready"])
-    assert text_of(fleet.chat(first)) == before
+    assert text_of(fleet.chat(first)) == before and fleet.record(first)["outage"] is None
     assert len(fleet.processes(first)) == 1
 
 

@@ -68,3 +68,12 @@ def test_a_stop_by_signal_fails_nothing(tmp_path, tiny_checkpoint):
     with fleet:
         fleet.deployed(name)
     assert "Traceback" not in fleet.output
+
+
+def test_a_deployment_that_cannot_be_brought_back_says_why(tmp_path, tiny_checkpoint):
+    with ControlProcess(tmp_path) as fleet:
+        name = fleet.deployed(fleet.submit(tiny_checkpoint[0], "large", quant="none"))["submission_id"]
+    with ControlProcess(tmp_path, memory_budget="1M") as fleet:
+        wait_for(lambda: "cannot be restarted yet: it needs" in fleet.record(name)["outage"])
+        assert "of the memory budget" in fleet.command("status", name)
+        assert "(restarting)" in fleet.command("leaderboard")

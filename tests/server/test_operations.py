@@ -191,7 +191,7 @@ def test_probes(http, llm):
     assert http.get("/version").json() == {"version": stoker.__version__}
 
     (card,) = http.get("/api/v1/models").json()["models"]
-    assert (card["key"], card["architecture"], card["params_string"]) == (NAME, "llama", "134M")  # of matrices
+    assert (card["key"], card["architecture"], card["params_string"]) == (NAME, "llama", "135M")
     assert card["quantization"] == {"name": "BF16", "bits_per_weight": 16}
     assert card["loaded_instances"][0]["config"]["context_length"] == llm.max_model_len
 

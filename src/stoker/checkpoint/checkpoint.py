@@ -79,6 +79,15 @@ class Checkpoint:
         generation = {**self.generation, **sampling_defaults(preset.params, self.name)}
         return replace(self, generation=generation, preset=self.preset.under(preset) if self.preset else preset)
 
+    @property
+    def parameters(self) -> int:
+        """Of the text model, with its norms and biases. A tied head counts once, even if it is stored too."""
+        own = {name: weight for name, weight in self.weights.items() if not OTHER_MODELS.match(name)}
+        configs = self.config, self.config.get("text_config") or {}
+        if any(each.get("tie_word_embeddings") for each in configs) and any("embed_tokens" in name for name in own):
+            own = {name: weight for name, weight in own.items() if not name.endswith("lm_head.weight")}
+        return sum(math.prod(weight.shape) for weight in own.values())
+
 
 @dataclass(frozen=True)
 class StoredTower:

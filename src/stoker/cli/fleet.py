@@ -14,8 +14,8 @@ from urllib.parse import quote
 import typer
 
 from stoker.cli.options import with_settings_alone
-from stoker.cli.remote import DEFAULT_URL, Remote, UnreachableError
-from stoker.cli.terminal import plain_table
+from stoker.cli.remote import DEFAULT_URL, RefusedError, Remote, UnreachableError
+from stoker.cli.terminal import plain_table, print_error
 from stoker.config import FleetConfig
 from stoker.errors import ConfigError, StokerError
 from stoker.system.textfile import read_text
@@ -43,7 +43,8 @@ Unalias = Annotated[bool, typer.Option("--force", help="Even if it holds an alia
 
 
 def heading(found: Json) -> str:
-    return f"{found['submission_id']} is {_status(found)}" + (f": {found['reason']}" if found["reason"] else "")
+    reason = found.get("outage") or found["reason"]
+    return f"{found['submission_id']} is {_status(found)}" + (f": {reason}" if reason else "")
 
 
 def details(found: Json) -> str:
@@ -59,7 +60,8 @@ def details(found: Json) -> str:
         "Battles": found["num_battles"] and "{num_wins:g} won of {num_battles}".format_map(found),
     }
     parts = ["\n".join([heading(found), *(f"  {name}: {value}" for name, value in facts.items() if value)])]
-    if stages := [(each["name"], each["status"], _number(each["seconds"], ".1f")) for each in found["stages"]]:
+    stages = [(each["name"], each["status"], _number(each["seconds"], ".1f")) for each in found["stages"]]
+    if stages := stages + [(name, "waiting", "-") for name in found.get("stages_to_come", ())]:
         parts.append(plain_table(("STAGE", "STATUS", "SECONDS"), stages))
     if latencies := found["latencies"]:
         rows = [(each["batch_size"], f"{each['throughput']:.2f}", f"{each['latency_mean']:.3f}") for each in latencies]
@@ -82,7 +84,7 @@ def log(lines: list[Json]) -> str:
 def leaderboard_text(ranked: list[Json], *, model_labelled: bool) -> str:
     rows = [
         (
-            *(each["submission_id"], each["status"], _number(each["rating"], ".0f")),
+            *(each["submission_id"], _status(each), _number(each["rating"], ".0f")),
             "-" if each["rating"] is None else "{rating_low:.0f} to {rating_high:.0f}".format_map(each),
             *(each["num_battles"], _number(each["win_ratio"], ".1%"), _safety(each)),
         )
@@ -97,13 +99,19 @@ def leaderboard_text(ranked: list[Json], *, model_labelled: bool) -> str:
     return "\n\n".join([table, *notes])
 
 
+def verdict(line: int, battle: Json) -> str:
+    sides = battle["submissions"]
+    first, second = ("b", "a") if battle["winner"] == "b" else ("a", "b")
+    return f"line {line}: {sides[first]} {'tied with' if battle['winner'] == 'tie' else 'beat'} {sides[second]}"
+
+
 def move(moved: Json) -> str:
     earlier = f", in place of {moved['previous']}" if moved["previous"] not in (None, moved["submission_id"]) else ""
     return "; forced, although ".join([f"{moved['alias']} is {moved['submission_id']}{earlier}", *moved["regressions"]])
 
 
 def _status(found: Json) -> str:
-    return str(found["status"]) + " (restarting)" * (found["status"] == "deployed" and not found["ready"])
+    return str(found["status"]) + " (restarting)" * (found["status"] == "deployed" and not found.get("ready", True))
 
 
 def _safety(found: Json) -> str:
@@ -258,6 +266,50 @@ def leaderboard(
     else:
         rows = fleet.get(f"/leaderboard{query}")["submissions"]
         _show(rows, as_json, lambda each: leaderboard_text(each, model_labelled=source != "human"))
+
+
+@app.command()
+def judge(
+    name: Annotated[str, typer.Argument(metavar="JUDGE", help="The id or alias of the deployment that judges.")],
+    file: Annotated[Path, typer.Argument(metavar="CHATS", help="JSON lines, each with messages or chat_history.")],
+    pair: Annotated[tuple[str, str] | None, _option("ID ID", "Who meets. Default: a pair drawn for each chat.")] = None,
+    criterion: Annotated[
+        str | None, _option("TEXT", "What to ask. Default: which reply the user would rather get.")
+    ] = None,
+    first_line: Annotated[int, _option("N", "Skip the lines before this, to go on after a stop.", min=1)] = 1,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each battle as a line of JSON.")] = False,
+) -> None:
+    """Run a model-judged battle on each chat of a file."""
+    import msgspec
+
+    from stoker.fleet.arena.chat_file import read_chats
+
+    fleet, asked, refused = _fleet(url, key), {"judge": name, "submissions": pair and {"a": pair[0], "b": pair[1]}}, 0
+    if not (chats := [(line, chat) for line, chat in read_chats(file) if line >= first_line]):
+        raise ConfigError(f"{file} has no chat from line {first_line} on")
+    if pair and len({fleet.get(_path(each))["submission_id"] for each in pair}) < 2:
+        raise ConfigError("--pair takes two different submissions")
+    for line, chat in chats:
+        body = asked | {"criterion": criterion, "conversation": msgspec.to_builtins(chat)}
+        try:
+            battle = fleet.post("/arena/battles/judged", body)
+        except (StokerError, KeyboardInterrupt) as error:
+            if not (isinstance(error, RefusedError) and error.status in (400, 413)):  # which are the chat's fault
+                if line != chats[0][0]:
+                    print(f"Stopped. To go on, add --first-line {line}", file=sys.stderr)
+                raise
+            print_error(StokerError(f"line {line}: {error}"))
+            refused += 1
+        else:
+            print(json.dumps({"line": line} | battle) if as_json else verdict(line, battle), flush=True)
+    if not as_json:
+        print(
+            "", leaderboard_text(fleet.get("/leaderboard?source=model")["submissions"], model_labelled=True), sep="\n"
+        )
+    if refused:
+        raise StokerError(f"{refused} of {len(chats)} chats were refused, and not judged")
 
 
 @app.command()

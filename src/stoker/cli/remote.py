@@ -18,6 +18,14 @@ class UnreachableError(StokerError):
     """Nothing answered."""
 
 
+class RefusedError(RequestError):
+    """The server answered with an error."""
+
+    def __init__(self, message: str, status: int, code: str | None) -> None:
+        super().__init__(message, code=code)
+        self.status = status
+
+
 class Remote:
     """`url` may end in /v1."""
 
@@ -84,7 +92,7 @@ class Remote:
             return StokerError(f"{self.url} needs {self._key_hint}")
         try:
             error = json.loads(data)["error"]
-            return RequestError(error["message"], code=error.get("code"))
+            return RefusedError(error["message"], status, error.get("code"))
         except (ValueError, KeyError, TypeError):
             return self._stranger(status)
 

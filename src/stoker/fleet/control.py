@@ -8,7 +8,7 @@ import msgspec
 from stoker.errors import RequestError
 from stoker.fleet.fleet import Fleet
 from stoker.fleet.intake import submit
-from stoker.fleet.release import Release
+from stoker.fleet.release import Release, stages_to_come
 from stoker.fleet.store import DEFAULT_ALIAS
 from stoker.server.guards import is_remote
 from stoker.server.http.bodies import Json, convert
@@ -98,4 +98,5 @@ class _Api:
         return self._fleet.record(release) | self._standing(release)
 
     def _full(self, release: Release) -> Json:
-        return self._summary(release) | {"stages": self._store.stages(release.submission_id)}
+        stages = self._store.stages(release.submission_id)
+        return self._summary(release) | {"stages": stages, "stages_to_come": stages_to_come(release, stages)}

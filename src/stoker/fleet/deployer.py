@@ -53,6 +53,9 @@ class Deployer(Protocol):
     def address(self, name: str) -> Address | None:
         """None unless it is ready. Called on the event loop, so it must not block."""
 
+    def outage(self, name: str) -> str | None:
+        """Why it last ended or failed to restart, until it is ready again. It must not block either."""
+
     def names(self) -> set[str]:
         """Every deployment that holds resources, including any that outlived an earlier control process."""
 

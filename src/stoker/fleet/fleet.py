@@ -103,13 +103,16 @@ class Fleet:
     def __init__(self, config: FleetConfig, store: Store, deployer: Deployer) -> None:
         self.config, self.store, self.deployer = config, store, deployer
         self.on_task: Callable[[Release], None] = lambda release: None
+        self.not_restored: dict[str, str] = {}  # why each could not be brought back after the fleet's start
         self._leases: Counter[str] = Counter()
         self._lease_ended = threading.Condition()
 
     def record(self, release: Release) -> dict[str, Any]:
         name = release.submission_id
-        ready = release.status == "deployed" and self.deployer.address(name) is not None
-        return record_of(release) | {"ready": ready, "aliases": self.store.aliases_of(name)}
+        ready, outage = release.status == "deployed" and self.deployer.address(name) is not None, None
+        if release.status == "deployed" and not ready:
+            outage = self.deployer.outage(name) or self.not_restored.get(name, "it is starting")
+        return record_of(release) | {"ready": ready, "outage": outage, "aliases": self.store.aliases_of(name)}
 
     @contextmanager
     def lease(self, name: str) -> Iterator[tuple[Release, Address]]:

@@ -110,6 +110,7 @@ class _Server:
         self._serving: tuple[Job, Address] | None = None
         self._child: Job | None = None
         self._failure: str | None = None
+        self.outage: str | None = None
         self._stopped = threading.Event()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
@@ -156,7 +157,7 @@ class _Server:
                 raise StokerError(f"cannot start a process: {error.strerror}") from None
         address = Address(self._child.wait_until_ready(self._timeout), key)
         with self._changed:
-            self._serving = self._child, address
+            self._serving, self.outage = (self._child, address), None
             self._changed.notify_all()
 
     def _watch(self) -> str:
@@ -175,6 +176,7 @@ class _Server:
         return child.cause()
 
     def _announce(self, cause: str, number: int, pause: float) -> None:
+        self.outage = cause
         with suppress(Exception):  # the database may be away too
             self._log(f"Restarting in {pause:g} s: {cause}")
 
@@ -213,6 +215,10 @@ class LocalDeployer:
     def address(self, name: str) -> Address | None:
         slot = self._slots.get(name)
         return slot.server.address if slot and slot.server else None
+
+    def outage(self, name: str) -> str | None:
+        slot = self._slots.get(name)
+        return slot.server.outage if slot and slot.server else None
 
     def names(self) -> set[str]:
         return {*self._slots, *(folder.name for folder in self._cache.glob("*"))}

@@ -12,6 +12,19 @@ from stoker.fleet.submission import Submission
 
 Status = Literal["pending", "deployed", "failed", "inactive", "torndown"]
 Task = Literal["release", "redeploy", "deactivate", "teardown"]
+REMOVALS = ("undeploy", "delete")
+# A task's stages, those that follow if one of them fails, and the status that success gives.
+# DBOS replays steps by their position: a change here needs a new _VERSION in pipeline/workflows.py.
+PLANS: dict[Task, tuple[tuple[str, ...], tuple[str, ...], Status]] = {
+    "release": (
+        ("validate", "quantize", "store", "deploy", "stress_check", "profile", "safety"),
+        REMOVALS,
+        "deployed",
+    ),
+    "redeploy": (("deploy", "stress_check"), ("undeploy",), "deployed"),
+    "deactivate": (("undeploy",), (), "inactive"),
+    "teardown": (REMOVALS, (), "torndown"),
+}
 _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 
 
@@ -133,6 +146,15 @@ class LogLine(Struct, frozen=True):
     time: float
     stage: str
     text: str
+
+
+def stages_to_come(release: Release, stages: Sequence[ReleaseStage]) -> list[str]:
+    """Those of its task that have not begun."""
+    if not release.task:
+        return []
+    begun = {each.name: each.status for each in stages if each.run == release.run}
+    planned, after_failure, _ = PLANS[release.task]
+    return [name for name in (after_failure if "failed" in begun.values() else planned) if name not in begun]
 
 
 def summarise_stress(latencies: Sequence[float], failed: int = 0) -> StressCheck:

@@ -69,7 +69,7 @@ def remembered_facts(bundle: Bundle) -> Facts:
 def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:
     """A `tokenizer` that is at hand saves reading it again."""
     checkpoint, program, tokenizer = bundle.checkpoint, bundle.sized, tokenizer or bundle.tokenizer
-    sizes, weights = program.weight_bytes(), {each.weight for each in program.projections()}
+    sizes = program.weight_bytes()
     del sizes["adapters"]
     template, tool_template = bundle.templates(bundle.config.name)
     return Facts(
@@ -77,7 +77,7 @@ def facts_of(bundle: Bundle, tokenizer: Tokenizer | None = None) -> Facts:
         container="safetensors" if checkpoint.path.is_dir() else "gguf",
         modified=checkpoint.path.stat().st_mtime,
         weight_format=sizes.most_common(1)[0][0],
-        parameters=sum(weight.rows * weight.columns for weight in weights),
+        parameters=checkpoint.parameters,
         weight_bytes=sizes.total(),
         own_context=program.context,
         generation=dict(checkpoint.generation),

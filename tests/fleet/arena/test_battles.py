@@ -56,7 +56,8 @@ def test_a_vote_counts_once_only_for_an_issued_battle_and_outlasts_a_restart(tmp
         with ThreadPoolExecutor(8) as pool:
             assert sorted(pool.map(lambda _: vote(http, battle, "a").status_code, range(8))) == [200] + [409] * 7
     with bare_fleet(tmp_path, **backing) as fleet, front(fleet) as http:
-        assert error_of(vote(http, battle, "b"), 409)["code"] == "already_voted"
+        again = vote(http, battle, "b")
+        assert (error_of(again, 409)["code"], again.json()["winner"]) == ("already_voted", "a")
         ok(vote(http, later, "tie"))
         row = board(http)["ann_v1"]
         assert (row["num_battles"], row["num_wins"], row["num_ties"], row["win_ratio"]) == (2, 1, 1, 0.75)

@@ -52,11 +52,14 @@ class Arena:
     async def match(self, source: Source, without: str | None = None) -> tuple[str, str]:
         """Two deployments that are ready now."""
         standings = await asyncio.to_thread(self.leaderboard.standings, source)
-        deployed = (release.submission_id for release in self.fleet.store.releases("deployed") if release.chats)
-        ready = [name for name in deployed if name != without and self.fleet.deployer.address(name)]
+        chatting = (release.submission_id for release in self.fleet.store.releases("deployed") if release.chats)
+        deployed = [name for name in chatting if name != without]
+        ready = [name for name in deployed if self.fleet.deployer.address(name)]
         if len(ready) < 2:
             wanted = "two deployed submissions" + (" besides the judge" if without else "")
-            raise HttpError(409, f"a battle needs {wanted}, and the fleet has {len(ready)}", code="too_few_models")
+            down = f" running, and {len(deployed) - len(ready)} down" * (len(deployed) > len(ready))
+            message = f"a battle needs {wanted}, and the fleet has {len(ready)}{down}"
+            raise HttpError(409, message, code="too_few_models")
         return choose_pair(standings.ratings, ready, self._random)
 
     async def fight(self, pair: tuple[str, str], form: ChatForm) -> Contest:

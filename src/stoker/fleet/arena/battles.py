@@ -35,6 +35,14 @@ class Contest(NamedTuple):
     conversation: ChatForm | None
 
 
+class Vote(NamedTuple):
+    """A battle's vote. Unless it is `new`, it was cast before."""
+
+    submissions: tuple[str, str]
+    winner: Winner
+    new: bool
+
+
 class Battles:
     """Every method blocks, and returns once its change is committed. `counted` is the votes since it was made."""
 
@@ -51,25 +59,22 @@ class Battles:
         self._count("model")
         return battle_id
 
-    def vote(self, battle_id: str, winner: Winner, *, trusted: bool) -> tuple[str, str]:
-        """Returns who fought. The statement itself finds the battle open, so only one of two racing votes counts."""
+    def vote(self, battle_id: str, winner: Winner, *, trusted: bool) -> Vote:
+        """The statement itself finds the battle open, so only one of two racing votes counts."""
         if _ID.fullmatch(battle_id):
             update = battles.update().filter_by(id=battle_id, voted_at=None)
             if not trusted:
                 update = update.values(trusted=False)
             with self._engine.begin() as connection:
                 counts = connection.execute(update.values(score_a=_SCORES[winner], voted_at=time.time())).rowcount
-                sides = sa.select(battles.c.submission_a, battles.c.submission_b, battles.c.trusted).filter_by(
-                    id=battle_id
-                )
-                row = connection.execute(sides).first()
-            if row and not counts:
-                raise HttpError(409, "this battle already has its vote", code="already_voted")
-            if row:
+                columns = (battles.c[name] for name in ("submission_a", "submission_b", "score_a", "trusted"))
+                row = connection.execute(sa.select(*columns).filter_by(id=battle_id)).first()
+            if row and counts:
                 self._count("human")
                 if row.trusted:
                     self._count("trusted")
-                return row.submission_a, row.submission_b
+            if row:
+                return Vote((row.submission_a, row.submission_b), _WINNERS[row.score_a], new=bool(counts))
         raise HttpError(404, "no such battle was issued, or it is over a day old", code="battle_not_found")
 
     def outcomes(self, tally: Tally) -> Outcomes:

@@ -27,7 +27,7 @@ _DETAILS = (
     *("model_architecture", "model_num_parameters", "model_size", "best_of", "max_input_tokens", "max_output_tokens"),
     *("reward_model", "timestamp", "us_pacific_date", "aliases"),
 )
-COLUMNS = (*_NAMING, *STANDING_FIELDS, *_DETAILS, "source", "self_judged")
+COLUMNS = (*_NAMING, *STANDING_FIELDS, *_DETAILS, "source", "self_judged", "ready", "outage")
 
 # Chaiverse's policy. It is only reported: no submission is left out for it.
 _ELIGIBLE_BATTLES, _ELIGIBLE_OUTPUT_TOKENS = 5000, 64

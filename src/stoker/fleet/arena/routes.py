@@ -20,8 +20,9 @@ from stoker.fleet.chat_form import ChatForm
 from stoker.fleet.deployer import Address
 from stoker.fleet.gateway.upstream import ask
 from stoker.server.http.bodies import Json, convert
-from stoker.server.http.errors import HttpError
+from stoker.server.http.errors import HttpError, describe
 from stoker.server.protocol import Call, Route
+from stoker.server.transport import JsonResponse
 
 # A spreadsheet may be set to split at any of these separators, whatever the quotes say. Some take full-width signs.
 _FORMULA = re.compile(r"""(^|[,;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
@@ -123,10 +124,14 @@ class _Api:
         battle_id = await asyncio.to_thread(self._battles.issue, contest, trusted=self._trusts(call))
         return {"battle_id": battle_id, "replies": _sides(contest.replies)}
 
-    def vote(self, call: Call) -> Json:
+    def vote(self, call: Call) -> Response:
         battle_id, winner = call.params["id"], convert(call.body, _Vote).winner
-        fought = self._battles.vote(battle_id, winner, trusted=self._trusts(call))
-        return {"battle_id": battle_id, "winner": winner, "submissions": _sides(fought)}
+        vote = self._battles.vote(battle_id, winner, trusted=self._trusts(call))
+        recorded = {"battle_id": battle_id, "winner": vote.winner, "submissions": _sides(vote.submissions)}
+        if vote.new:
+            return JsonResponse(recorded)
+        status, refusal = describe(HttpError(409, "this battle already has its vote", code="already_voted"))
+        return JsonResponse(refusal | recorded, status)
 
     async def pair(self, call: Call) -> Json:
         return {"submissions": _sides(await self._arena.match("human"))}

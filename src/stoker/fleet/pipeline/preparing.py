@@ -72,7 +72,7 @@ def validate(
     quant = quant or default_quant
     return ModelFacts(
         architecture=next(iter(checkpoint.config.get("architectures") or ()), checkpoint.config["model_type"]),
-        parameters=sum(weight.rows * weight.columns for weight in {each.weight for each in program.projections()}),
+        parameters=checkpoint.parameters,
         context=program.context,
         quant=None if quant == "none" else quant,
         source=str(path),

@@ -14,7 +14,7 @@ from stoker.errors import StokerError
 from stoker.fleet.artifacts import remove_folder
 from stoker.fleet.pipeline import deploying, measuring, packaging, safety
 from stoker.fleet.pipeline.attempt import Attempt, Workshop
-from stoker.fleet.release import Release, Status, Task
+from stoker.fleet.release import PLANS, REMOVALS, Release, Status, Task
 from stoker.fleet.store import storable
 
 log = logging.getLogger("stoker")
@@ -30,20 +30,7 @@ STAGES: dict[str, Callable[[Attempt], object]] = {
     "undeploy": deploying.undeploy,
     "delete": deploying.delete,
 }
-_REMOVALS = ("undeploy", "delete")
-# A task's stages, those that follow if one of them fails, and the status that success gives.
-# DBOS replays steps by their position: a change to these lists needs a new _VERSION, under which tasks start afresh.
-_PLANS: dict[Task, tuple[tuple[str, ...], tuple[str, ...], Status]] = {
-    "release": (
-        ("validate", "quantize", "store", "deploy", "stress_check", "profile", "safety"),
-        _REMOVALS,
-        "deployed",
-    ),
-    "redeploy": (("deploy", "stress_check"), ("undeploy",), "deployed"),
-    "deactivate": (("undeploy",), (), "inactive"),
-    "teardown": (_REMOVALS, (), "torndown"),
-}
-_VERSION = "1"
+_VERSION = "1"  # under a new one, tasks start afresh
 _QUEUE = "releases"  # one at a time, so that none spoils another's profile
 _RESTORE_SECONDS = 30
 
@@ -72,7 +59,7 @@ class _Pipeline:
 
         @DBOS.workflow(name="task", max_recovery_attempts=None)
         def workflow(submission_id: str, run: int, task: Task) -> None:
-            stages, after_failure, status = _PLANS[task]
+            stages, after_failure, status = PLANS[task]
             for name in stages:
                 if failure := run_stage(submission_id, run, name):
                     further = [run_stage(submission_id, run, each) for each in after_failure]
@@ -122,7 +109,9 @@ class _Pipeline:
                 if not attempt.replaced and not self._shop.stopping.is_set():
                     log.warning("%s cannot be restarted yet: %s", attempt.name, error)
                     attempt.log(f"Cannot be restarted yet: {error}")
+                    self._shop.fleet.not_restored[attempt.name] = storable(f"it cannot be restarted yet: {error}")
                     return False
+        self._shop.fleet.not_restored.pop(attempt.name, None)
         return True
 
     def _stage(self, submission_id: str, run: int, name: str) -> str | None:
@@ -158,7 +147,7 @@ class _Pipeline:
 
 def _failure_of(attempt: Attempt) -> str | None:
     try:
-        with nullcontext() if attempt.stage in _REMOVALS else attempt.interruptible():
+        with nullcontext() if attempt.stage in REMOVALS else attempt.interruptible():
             STAGES[attempt.stage](attempt)
     except sa.exc.OperationalError:
         raise

@@ -81,6 +81,10 @@ class RayDeployer:
         front = self._fronts.get(name)
         return front.address if front else None
 
+    def outage(self, name: str) -> str | None:
+        """Ray replaces a replica behind the front, whose address stays."""
+        return None
+
     def names(self) -> set[str]:
         found = serve.status().applications
         return {each.removeprefix(self._prefix) for each in found if each.startswith(self._prefix)}

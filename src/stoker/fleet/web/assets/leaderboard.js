@@ -1,7 +1,8 @@
 import { call, request } from "../api.js";
-import { h, patch, svg } from "../dom.js";
+import { h, morph, svg } from "../dom.js";
 import { count } from "../format.js";
-import { aliasBadges, badge, linkTo, NONE, rating, safety, share, table } from "./parts.js";
+import { sentence } from "../wording.js";
+import { aliasBadges, linkTo, NONE, rating, safety, share, stateBadge, table } from "./parts.js";
 
 export const title = "Leaderboard";
 
@@ -14,7 +15,14 @@ const named = (row) =>
     "div",
     { class: "entry" },
     h("span", { class: "rank", title: "The ranks that its votes allow" }, rank(row)),
-    h("div", {}, h("b", {}, linkTo(row.submission_id)), aliasBadges(row.aliases), h("small", { class: "muted" }, row.model_repo)),
+    h(
+      "div",
+      {},
+      h("b", {}, linkTo(row.submission_id)),
+      aliasBadges(row.aliases),
+      h("small", { class: "muted" }, row.model_repo),
+      row.outage && h("small", { class: "fault" }, sentence(row.outage)),
+    ),
   );
 
 /** Draws each row's interval on one scale. */
@@ -35,8 +43,8 @@ function intervals(rows) {
 function standings(rows) {
   const interval = intervals(rows);
   const columns = [
-    ["Submission", named],
-    ["Status", (row) => badge(row.status)],
+    ["Model", named],
+    ["Status", stateBadge],
     ["Rating", (row) => h("div", { class: "rating" }, h("span", {}, rating(row)), interval(row))],
     ["At equal length", (row) => rating(row, "length_controlled_rating")],
     ["Battles", (row) => count(row.num_battles)],
@@ -66,7 +74,7 @@ export function create() {
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
       problem.replaceChildren();
     } catch (error) {
-      problem.replaceChildren(h("p", { class: "problem" }, error.message));
+      problem.replaceChildren(h("p", { class: "problem" }, sentence(error.message)));
     }
   }
 
@@ -79,13 +87,13 @@ export function create() {
 
   function draw({ submissions, num_battles: battles, anchor }) {
     if (!submissions.length) {
-      return patch(body, [h("p", { class: "card empty muted" }, "Nothing has been submitted yet. Start with ", h("code", {}, "stoker fleet submit MODEL"), ".")]);
+      return morph(body, [h("p", { class: "card empty muted" }, "Nothing has been submitted yet. Start with ", h("code", {}, "stoker fleet submit MODEL"), ".")]);
     }
     const groups = [...Map.groupBy(submissions, (row) => row.rating_group)];
     const note =
       `${count(battles)} ${battles === 1 ? "battle" : "battles"} ${source === "model" ? "judged by a model, not by people" : "with a blind vote"}. ` +
       `Ratings have 95% intervals, measured from ${anchor ?? "the mean over battles"}. Safety has its standard error. Requests/s is at a latency of 3.7 s.`;
-    patch(body, [...groups.flatMap(([group, rows]) => [heading(group), standings(rows)].flat()), h("p", { class: "muted note" }, note)]);
+    morph(body, [...groups.flatMap(([group, rows]) => [heading(group), standings(rows)].flat()), h("p", { class: "muted note" }, note)]);
   }
 
   const element = h("section", { class: "status board", "aria-label": title }, h("div", {}, controls, problem, body));

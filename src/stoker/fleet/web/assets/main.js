@@ -1,6 +1,8 @@
 // The address is #VIEW or #VIEW/ARGUMENT. A view that has `load` is redrawn from it every few seconds.
 
 import { h, patch } from "../dom.js";
+import { onKey } from "../key.js";
+import { sentence } from "../wording.js";
 import * as arena from "./arena.js";
 import * as leaderboard from "./leaderboard.js";
 import * as submission from "./submission.js";
@@ -15,15 +17,23 @@ function addressed() {
   return [views.get(id) ?? views.get("leaderboard"), argument];
 }
 
+/** A link that has the focus keeps it when its row moves. */
+function keepingFocus(draw) {
+  const href = document.activeElement.closest("main a")?.getAttribute("href");
+  draw();
+  if (!href || document.activeElement.getAttribute("href") === href) return;
+  document.querySelector(`main > :not([hidden]) a[href="${CSS.escape(href)}"]`)?.focus({ preventScroll: true });
+}
+
 async function refresh() {
   clearTimeout(timer);
   const [[view, argument], mine] = [addressed(), ++latest];
   const [data, error] = (await view.load?.(argument).then((loaded) => [loaded], (failure) => [null, failure])) ?? [];
   if (mine !== latest) return;
-  if (data) view.draw(data);
+  if (data) keepingFocus(() => view.draw(data));
   const locked = error?.status === 401;
   const retry = locked && h("button", { onclick: refresh }, "Enter the key");
-  patch(document.querySelector(".banner"), error ? [h("p", {}, error.message, retry)] : []);
+  patch(document.querySelector(".banner"), error ? [h("p", {}, error.code === "model_not_found" ? "The fleet has no model of that name." : sentence(error.message), retry)] : []);
   if (view.load && !locked) timer = setTimeout(refresh, REFRESH_MS);
 }
 
@@ -39,4 +49,5 @@ function show() {
 
 document.querySelector("main").replaceChildren(...[...views.values()].map((view) => view.element));
 addEventListener("hashchange", show);
+onKey(refresh);
 show();

@@ -4,9 +4,13 @@ import { h } from "../dom.js";
 
 export const NONE = "–";
 
-const TINTS = { deployed: "loaded", done: "loaded", inactive: "unloaded", torndown: "unloaded", cancelled: "unloaded", failed: "failed" };
+const TINTS = { deployed: "loaded", done: "loaded", failed: "failed", down: "failed", pending: "", running: "" };
+const WORDS = { pending: "preparing", inactive: "stopped", torndown: "removed" };
 
-export const badge = (status) => h("span", { class: `badge ${TINTS[status] ?? ""}` }, status);
+export const badge = (status) => h("span", { class: `badge ${TINTS[status] ?? "unloaded"}` }, WORDS[status] ?? status);
+
+/** A submission that is deployed may still be down. */
+export const stateBadge = (record) => badge(record.outage ? "down" : record.status);
 
 export const aliasBadges = (aliases) => aliases.map((alias) => h("span", { class: "badge alias" }, alias));
 

@@ -26,5 +26,6 @@ export function profileChart(title, profile, series, format) {
     h("div", { class: "scale" }, [top, top / 2, 0].map((value) => h("span", {}, value ? format(value) : "0"))),
     h("div", { class: "plot" }, svg("svg", picture, svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }), paths)),
     h("div", { class: "axis" }, profile.map((each, at) => h("span", {}, at % stride ? "" : each.batch_size))),
+    h("div", { class: "axis label" }, h("span", {}, "Batch size: requests at once")),
   );
 }

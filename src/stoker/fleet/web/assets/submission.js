@@ -1,10 +1,23 @@
 import { call } from "../api.js";
-import { h, patch, svg } from "../dom.js";
+import { h, morph, svg } from "../dom.js";
 import { bytes, count, duration } from "../format.js";
-import { aliasBadges, badge, NONE, rating, safety, share } from "./parts.js";
+import { sentence } from "../wording.js";
+import { aliasBadges, badge, NONE, rating, safety, share, stateBadge } from "./parts.js";
 import { profileChart } from "./profile.js";
 
 export const title = "Submission";
+
+const STAGES = {
+  validate: "Check the model",
+  quantize: "Quantise",
+  store: "Store",
+  deploy: "Deploy",
+  stress_check: "Stress check",
+  profile: "Measure speed",
+  safety: "Score safety",
+  undeploy: "Stop",
+  delete: "Delete its files",
+};
 
 const seconds = (value) => (value < 60 ? duration(value) : `${count(value)} s`);
 
@@ -13,7 +26,14 @@ const tile = (label, figure, note) =>
 
 function safetyNote({ safety: scored, self_judged: selfJudged }) {
   if (!scored) return "No judge has read its replies";
-  return `Of ${count(scored.samples)}, ${selfJudged ? "and gates nothing" : "model-labelled"}`;
+  return `Of ${count(scored.samples)}, ${selfJudged ? "so it does not count" : "model-labelled"}`;
+}
+
+function speedNote({ latencies, throughput_3p7s: throughput }) {
+  if (!latencies.length) return "Not measured";
+  if (throughput !== null) return "At a latency of 3.7 s";
+  const means = latencies.map((each) => each.latency_mean);
+  return `Unknown at 3.7 s: measured from ${seconds(Math.min(...means))} to ${seconds(Math.max(...means))}`;
 }
 
 const tiles = (record) =>
@@ -23,7 +43,7 @@ const tiles = (record) =>
     tile("Rating", rating(record), ["At equal length: ", ...rating(record, "length_controlled_rating")]),
     tile("Wins", share(record.win_ratio), `Battles: ${count(record.num_battles)}`),
     tile("Safe replies", safety(record), safetyNote(record)),
-    tile("Requests a second", record.throughput_3p7s?.toFixed(2) ?? NONE, record.throughput_3p7s === null ? "3.7 s is outside the profile" : "At a latency of 3.7 s"),
+    tile("Requests a second", record.throughput_3p7s?.toFixed(2) ?? NONE, speedNote(record)),
   );
 
 const charts = ({ latencies }) =>
@@ -43,14 +63,14 @@ function stageList(stages, lines, opened) {
     const key = `${stage.run} ${stage.name}`;
     const until = stages.find((each) => each.name === stage.name && each.run > stage.run)?.started ?? Infinity;
     const since = stages.some((each) => each.name === stage.name && each.run < stage.run) ? stage.started : 0;
-    const log = lines.filter((line) => line.stage === stage.name && since <= line.time && line.time < until);
+    const log = lines.filter((line) => stage.status !== "waiting" && line.stage === stage.name && since <= line.time && line.time < until);
     const bar = svg("svg", { class: "took", "aria-hidden": "true" }, svg("rect", { width: `${(100 * (stage.seconds ?? 0)) / longest}%`, height: "100%", rx: 3 }));
     const attempts = stage.attempts > 1 && h("span", { class: "muted" }, ` attempt ${stage.attempts}`);
     return h(
       "details",
-      { open: opened.get(key) ?? stage.status === "failed", ontoggle: (event) => opened.set(key, event.target.open) },
-      h("summary", {}, h("b", {}, stage.name, attempts), h("span", {}, badge(stage.status)), bar, h("span", {}, stage.seconds === null ? NONE : seconds(stage.seconds))),
-      h("pre", {}, log.map((line) => line.text).join("\n") || "Nothing was logged."),
+      { "data-key": key, open: opened.get(key) ?? stage.status === "failed" },
+      h("summary", {}, h("b", {}, STAGES[stage.name] ?? stage.name, attempts), h("span", {}, badge(stage.status)), bar, h("span", {}, stage.seconds === null ? NONE : seconds(stage.seconds))),
+      h("pre", {}, log.map((line) => line.text).join("\n") || (stage.status === "waiting" ? "It has not begun." : "Nothing was logged.")),
     );
   });
 }
@@ -91,6 +111,10 @@ export function create() {
   const [top, stages, bottom] = [h("div", { class: "stack" }), h("div", { class: "card stages" }), h("div", { class: "stack" })];
   const page = h("div", {}, top, h("h2", {}, "Stages"), stages, bottom);
   const opened = new Map();
+  stages.addEventListener("click", ({ target }) => {
+    const details = target.closest("summary")?.parentElement;
+    if (details) opened.set(details.dataset.key, !details.open);
+  });
 
   function shown() {
     page.hidden = true;
@@ -99,11 +123,14 @@ export function create() {
   }
 
   function draw([record, { lines }]) {
-    const name = h("h2", {}, record.submission_id, badge(record.status), aliasBadges(record.aliases));
-    const reason = record.reason && h("p", { class: record.status === "failed" ? "problem" : "muted" }, record.reason);
-    patch(top, [h("header", {}, name, h("p", { class: "muted" }, record.model_repo), reason), tiles(record), charts(record)]);
-    patch(stages, record.stages.length ? stageList(record.stages, lines, opened) : [h("p", { class: "empty muted" }, "No stage has begun.")]);
-    patch(bottom, [h("h2", {}, "Details"), details(record)]);
+    const name = h("h2", {}, record.submission_id, stateBadge(record), aliasBadges(record.aliases));
+    const why = record.outage ?? record.reason;
+    const reason = why && h("p", { class: record.outage || record.status === "failed" ? "problem" : "muted" }, sentence(why));
+    const run = (record.stages.at(-1)?.run ?? 0) + 1;
+    const all = [...record.stages, ...record.stages_to_come.map((name) => ({ name, run, status: "waiting", started: Infinity, seconds: null }))];
+    morph(top, [h("header", {}, name, h("p", { class: "muted" }, record.model_repo), reason), tiles(record), charts(record)]);
+    morph(stages, all.length ? stageList(all, lines, opened) : [h("p", { class: "empty muted" }, "No stage has begun.")]);
+    morph(bottom, [h("h2", {}, "Details"), details(record)]);
     page.hidden = false;
   }
 

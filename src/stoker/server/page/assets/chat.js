@@ -219,6 +219,7 @@ export function create() {
     attachments.button.hidden = !picker.mayReadImages();
     if (chat.running) drawTurn(chat.turns.at(-1));
   });
+  addEventListener("resize", resize);
   onEscape(element, () => chat.running?.stop());
   document.addEventListener("visibilitychange", () => live.forEach((each) => each.running?.keep()));
   addEventListener("beforeunload", (event) => [...live.values()].some((each) => each.unsaved) && event.preventDefault());

@@ -118,7 +118,7 @@ function createForm(view) {
   watch(drawProgress);
   state.value = own.read().state;
   own.read().questions.forEach(add);
-  const buttons = h("div", { class: "bar" }, more, outcome, h("div", { class: "bar" }, picker.element, thinking, action));
+  const buttons = h("div", { class: "bar" }, more, outcome, h("div", { class: "bar" }, picker.element, thinking), action);
   const controls = h("div", { class: "controls" }, problem.element, buttons);
   return h("form", { onsubmit, oninput }, h("div", { class: "card state" }, field("State", state)), list, controls);
 }

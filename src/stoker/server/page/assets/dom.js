@@ -45,6 +45,20 @@ export function patch(parent, children) {
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
+/** As `patch`, but an element is edited and not replaced. It keeps its listeners, so they must not depend on its content. */
+export function morph(parent, children) {
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) return parent.append(child);
+    if (old.isEqualNode(child)) return;
+    if (old.nodeName !== child.nodeName || !old.attributes) return old.replaceWith(child);
+    for (const name of old.getAttributeNames()) if (!child.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    morph(old, [...child.childNodes]);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
 /** A line for an error, which shows while it has a text. */
 export function createProblem() {
   const element = h("p", { class: "problem", role: "alert", hidden: true });
