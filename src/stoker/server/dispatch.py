@@ -125,7 +125,8 @@ class ModelDispatcher(Dispatcher):
             if other.access == "control":
                 check_control(self._config, request.headers)
             route = other
-        if route.access != "public":
+        # A scan takes a millisecond a model, which the page's polls would take from the kernels every second.
+        if route.access != "public" and request.query_params.get("rescan") != "false":
             await self._library.refresh()
         return await _view(route, Call(request, {**request.query_params, **destination.params}, body, self._library))
 

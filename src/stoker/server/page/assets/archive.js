@@ -65,12 +65,11 @@ export const saveReply = (chat, turn, reply) => write((stores) => putReply(store
 
 export const deleteChat = (id) => write((stores) => STORES.forEach((name) => stores[name].delete(partsOf(id))));
 
-/** The chat that release 0.1.0 kept in this tab, if any, under the given id. It leaves there only once it is saved here. */
-export async function migrated(id) {
+/** Moves here, under `id`, any chat that release 0.1.0 kept in this tab. One that cannot be saved stays, and is returned. */
+export async function migrate(id) {
   const old = stored("sessionStorage", "chat", []);
   const turns = old.read().map((turn, index) => ({ images: [], ...turn, id: String(index).padStart(9, "0") }));
   if (!turns.length) return null;
   const chat = { ...newChat(id), turns };
-  await saveChat(chat, { added: turns }).then(() => old.write([]), () => null);
-  return chat;
+  return saveChat(chat, { added: turns }).then(() => void old.write([]), () => chat);
 }

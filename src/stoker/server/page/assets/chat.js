@@ -1,6 +1,6 @@
 // The chat that is open: its transcript and its message box. A reply goes on while another chat is open.
 
-import { deleteChat, loadChat, migrated, newChat, newId, saveChat, saveReply } from "./archive.js";
+import { deleteChat, loadChat, migrate, newChat, newId, saveChat, saveReply } from "./archive.js";
 import { createAttachments, thumbnail } from "./attachments.js";
 import { createChatList } from "./chats.js";
 import { messagesOf } from "./conversation.js";
@@ -40,11 +40,13 @@ export function create() {
   let chat = newChat(lastOpen.read() ?? newId());
 
   const log = h("div", { class: "transcript", role: "log", "aria-live": "off", "aria-label": "Conversation" });
+  const none = h("p", { class: "muted", hidden: true }, "The server has no model yet. ", h("a", { href: "#models" }, "Pull one"), " to begin.");
   const welcome = h(
     "div",
     { class: "welcome" },
     h("img", { src: "assets/icon.svg", alt: "", width: 52, height: 52 }),
     h("h2", {}, "What shall we work on?"),
+    none,
     h("div", { class: "starters" }, STARTERS.map((text) => h("button", { onclick: () => chat.running || (settings.check() && ask(text, [])) }, text))),
   );
   const scroller = h("div", { class: "scroller" }, log, welcome);
@@ -185,7 +187,7 @@ export function create() {
     const reading = turn.images.length ? `Reading the image${turn.images.length > 1 ? "s" : ""}…` : "Reading…";
     const waiting = () => (picker.isLoaded(model) ? reading : "Loading the model…");
     const keep = () => owner.deleted || saveReply(owner, turn, better(turn.attempt ?? turn.reply, turn.reply)).catch(() => couldNotSave(owner));
-    const [redraw, keepSoon] = [throttled(() => drawTurn(turn), REDRAW_MS), throttled(keep, SAVE_MS)];
+    const [redraw, keepSoon] = [throttled(() => drawTurn(turn), REDRAW_MS), throttled(() => turn.attempt && keep(), SAVE_MS)];
     const mayOmitImages = !turn.images.length && owner.turns.some((each) => each.images.length);
 
     function attempt(withoutImages) {
@@ -215,7 +217,8 @@ export function create() {
     if (!owner.running && !owner.unsaved) live.delete(owner.id);
   }
 
-  watch(() => {
+  watch(({ stats }) => {
+    none.hidden = stats?.models.length !== 0;
     attachments.button.hidden = !picker.mayReadImages();
     if (chat.running) drawTurn(chat.turns.at(-1));
   });
@@ -225,7 +228,10 @@ export function create() {
   addEventListener("beforeunload", (event) => [...live.values()].some((each) => each.unsaved) && event.preventDefault());
   lastOpen.write(chat.id);
   drawAction();
-  migrated(chat.id).then(async (old) => show(old ?? (await loadChat(chat.id).catch(() => chat))));
+  migrate(chat.id).then(async (unmoved) => {
+    if (unmoved) couldNotSave(unmoved);
+    show(unmoved ?? (await loadChat(chat.id).catch(() => chat)));
+  });
 
   function begin() {
     show(newChat());

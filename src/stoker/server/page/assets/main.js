@@ -3,10 +3,11 @@
 import * as chat from "./chat.js";
 import * as decide from "./decide.js";
 import { h, patch } from "./dom.js";
+import * as models from "./models.js";
 import { poll, watch } from "./monitor.js";
 import * as status from "./status.js";
 
-const views = Object.entries({ chat, decide, status }).map(([id, { title, create }]) => ({
+const views = Object.entries({ chat, decide, models, status }).map(([id, { title, create }]) => ({
   title,
   link: h("a", { href: `#${id}` }, title),
   ...create(),

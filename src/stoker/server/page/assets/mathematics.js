@@ -17,7 +17,7 @@ function element([tag, { style, ...attributes }, children]) {
 async function ask() {
   while (wanted.size) {
     const batch = [...wanted].slice(0, AT_ONCE);
-    const answer = await call("page/formulas", { formulas: batch.map(([, each]) => each) }).catch(() => null);
+    const answer = await call("page/formulas?rescan=false", { formulas: batch.map(([, each]) => each) }).catch(() => null);
     if (!answer) break; // they are asked for again with the next formula
     batch.forEach(([key], index) => {
       trees.set(key, answer.formulas[index]);

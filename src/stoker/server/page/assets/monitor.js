@@ -4,10 +4,11 @@ import { call } from "./api.js";
 import { onKey } from "./key.js";
 
 const [PERIOD_MS, PATIENCE_SECONDS] = [1000, 15];
+const RESCAN_POLLS = 10; // how often the server looks for models that other programs have added
 export const HISTORY_SECONDS = 300;
 
 const listeners = [];
-let [history, latest, timer, polling] = [[], null, 0, false];
+let [history, latest, timer, polling, polls] = [[], null, 0, false, 0];
 
 /** `listener({ stats, history })` is called at each poll, or `listener({ error })`. */
 export function watch(listener) {
@@ -19,7 +20,8 @@ export async function poll() {
   if (polling) return;
   clearTimeout(timer);
   polling = true;
-  const news = document.hidden ? null : await call("v1/stats", undefined, { seconds: PATIENCE_SECONDS }).then(remember, (error) => ({ error }));
+  const path = polls++ % RESCAN_POLLS ? "v1/stats?rescan=false" : "v1/stats";
+  const news = document.hidden ? null : await call(path, undefined, { seconds: PATIENCE_SECONDS }).then(remember, (error) => ({ error }));
   polling = false;
   if (news) for (const listener of listeners) listener((latest = news));
   if (news?.error?.status !== 401) timer = setTimeout(poll, PERIOD_MS);

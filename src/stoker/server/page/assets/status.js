@@ -42,7 +42,7 @@ const CHARTS = [
 export function create() {
   const [tiles, problem] = [h("dl", { class: "tiles" }), h("div", { role: "alert" })];
   const charts = CHARTS.map((chart) => ({ ...createChart(chart), values: chart.values }));
-  const models = createTable("Models", ["Model", "State", "Context", "KV cache", "Generated", "Actions"], "None.");
+  const models = createTable("Models", ["Model", "State", "Context", "KV cache", "Generated", "Actions"], "None has been used yet.");
   const requests = createTable(
     "Recent requests",
     ["Model", "Status", "Time", "Prompt", "Cached", "Prefill", "Generated", "Tokens/s"],
@@ -82,7 +82,8 @@ export function create() {
       tile("Uptime", duration(Math.max(1, stats.time - stats.started)), `stoker ${stats.version}`),
     ]);
     for (const chart of charts) chart.draw(history.map((each, index) => ({ time: each.time, values: chart.values(each, index, history) })));
-    models.draw(stats.models.map(modelRow));
+    // Of a library, only those that have been asked for. The Models view has them all.
+    models.draw(stats.models.filter((each) => !stats.library || each.loads || each.state !== "unloaded").map(modelRow));
     const recent = [...stats.recent, ...stats.recent_without_model].sort((a, b) => b.time - a.time);
     requests.draw(recent.slice(0, MOST_REQUESTS).map(requestRow));
   }
