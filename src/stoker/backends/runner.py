@@ -1,8 +1,8 @@
 """What the engine asks of a back end: run a ragged batch, and keep the cache's bytes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec import Struct
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.weight import Floats
 from stoker.graph.cache import CacheLayout
+from stoker.graph.program import Program
 from stoker.system.memory import Bytes
 
 NO_PAGE = -1
@@ -131,6 +132,29 @@ class Runner(CacheMemory, Protocol):
 
     def step(self, batch: Batch) -> list[Reading]:
         """One reading for each readout."""
+
+
+class Lender(NamedTuple):
+    """A program whose cache another one reads, and the pools of its runner, on the same back end and device."""
+
+    program: Program
+    pools: Sequence[Any]
+
+    def before(self, borrower: Program) -> Program:
+        """A program with the lender's cache, in which the borrower's operations have their places too."""
+        return replace(self.program, body=self.program.body + borrower.body)
+
+
+class DraftingRunner(Runner, Protocol):
+    """A runner with the model's own drafter, which reads its hidden states and has the first `draft_vocab_size` ids."""
+
+    draft_vocab_size: int
+
+    def first_state(self, chunk: Chunk) -> Floats | None:
+        """The model's hidden state at the token before the chunk's, if that is still known."""
+
+    def guess(self, batch: Batch, states: Floats, depth: int) -> list[Reading]:
+        """As `step`, for the drafter. Each chunk is a token, with its row of `states`, after `depth` other guesses."""
 
 
 Wait = Callable[[], list[Reading]]

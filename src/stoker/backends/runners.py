@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stoker.backends.cpu.loading import load_native
 from stoker.backends.pipeline import LogitsRunner
-from stoker.backends.runner import Batch, Chunk, Readout, Runner
+from stoker.backends.runner import Batch, Chunk, Lender, Readout, Runner
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.program import Program
@@ -31,16 +31,21 @@ def load_runner(
 
 
 def build_runner(
-    config: Config, program: Program, placement: Placement, progress: Progress = no_progress, isa: str | None = None
+    config: Config,
+    program: Program,
+    placement: Placement,
+    progress: Progress = no_progress,
+    isa: str | None = None,
+    lender: Lender | None = None,
 ) -> LogitsRunner:
     runner: LogitsRunner
     if placement.native:
-        runner = load_native(config, program, placement, progress, isa)
+        runner = load_native(config, program, placement, progress, isa, lender=lender)
     else:
         require_torch("the torch back end")
         from stoker.backends.staged import load_staged
 
-        runner = load_staged(config, program, placement, progress)
+        runner = load_staged(config, program, placement, progress, lender=lender)
     check_first_pass(config, runner)
     return runner
 

@@ -11,9 +11,9 @@ from stoker.backends.cpu.loading import compute_pool, report_experts
 from stoker.backends.cpu.lowering import Resources
 from stoker.backends.cpu.runner import NativeRunner
 from stoker.backends.experts.tiers import ExpertTiers
-from stoker.backends.pipeline import LogitsRunner, Pipeline, joined_layout, pools_of
+from stoker.backends.pipeline import LogitsRunner, Pipeline, pools_of
 from stoker.backends.readying import capture_graphs, make_ready
-from stoker.backends.runner import Batch, Chunk, Reading, Wait
+from stoker.backends.runner import Batch, Chunk, Lender, Reading, Wait
 from stoker.backends.torch.batches import Bounds
 from stoker.backends.torch.device import Device
 from stoker.backends.torch.graphs import CudaRecorder, Recorder
@@ -28,7 +28,7 @@ from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.cache import CacheMap, DeviceCacheMap
+from stoker.graph.cache import CacheMap, DeviceCacheMap, joined_layout
 from stoker.graph.ops.experts import Experts
 from stoker.graph.packing import Packer
 from stoker.graph.pipeline import split
@@ -126,10 +126,11 @@ def load_staged(
     progress: Progress = no_progress,
     *,
     handlers: Mapping[type[Op], Handler] | None = None,
+    lender: Lender | None = None,
 ) -> StagedRunner:
     """Returns once every kernel is compiled and the graphs are captured."""
     try:
-        builder = _Builder(config, program, placement, handlers or {})
+        builder = _Builder(config, program, placement, handlers or {}, lender)
         runner = builder.build()
         builder.fill(progress)
         builder.warm_up()
@@ -156,9 +157,14 @@ def recorders_for(device: Device, kernels: Kernels) -> Callable[[], Recorder] | 
 
 class _Builder:
     def __init__(
-        self, config: Config, program: Program, placement: Placement, handlers: Mapping[type[Op], Handler]
+        self,
+        config: Config,
+        program: Program,
+        placement: Placement,
+        handlers: Mapping[type[Op], Handler],
+        lender: Lender | None,
     ) -> None:
-        self._config, self._placement, self._handlers = config, placement, handlers
+        self._config, self._placement, self._handlers, self._lender = config, placement, handlers, lender
         self._processed = config.logprobs_mode == "processed_logprobs"
         self._guesses = config.guesses(native=placement.native)
         self._pool, self._isa = compute_pool(config.threads), _native.instruction_sets()[0]
@@ -172,9 +178,9 @@ class _Builder:
         self._on_torch: list[tuple[TorchRunner, DeviceResources, Program]] = []
 
     def build(self) -> StagedRunner:
-        kind = self._config.kv_cache_dtype
+        kind, lender = self._config.kv_cache_dtype, self._lender
         caches: list[CacheMap | DeviceCacheMap] = [
-            CacheMap(part, kind) if stage.backend == "native" else DeviceCacheMap(part, kind)
+            (CacheMap if stage.backend == "native" else DeviceCacheMap)(lender.before(part) if lender else part, kind)
             for stage, part in self._parts
         ]
         layout, memory = joined_layout([cache.layout for cache in caches]), self._placement.memory
@@ -231,7 +237,8 @@ class _Builder:
             kernels = kernels_for(device, dtype) if self._config.triton else ReferenceKernels(dtype)
             if kernels.capturable:
                 kernels = GuardedKernels(kernels, dtype).kernels
-            pools = [device.reserve(shape) for shape in zip(slots, cache.layout.slot_bytes, strict=True)]
+            shapes = zip(slots, cache.layout.slot_bytes, strict=True)
+            pools = self._lender.pools if self._lender else [device.reserve(shape) for shape in shapes]
             routed = partial(self._tiers.routed, device=stage.device, kernels=kernels)
             tiered = routed if self._has_tiers(stage) else None
             uploader = Uploader(device, dtype)

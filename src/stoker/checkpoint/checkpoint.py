@@ -70,6 +70,13 @@ class Checkpoint:
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter
     projector: Path | None = None  # the file that holds a GGUF model's vision tower
+    drafter: "Checkpoint | str | None" = None  # the side file beside a GGUF model, or why it cannot be opened
+
+    @property
+    def only_drafts(self) -> bool:
+        """Whether it holds a drafter for another model, and no model of its own."""
+        first = {name for name in self.weights if ".layers.0." in name}
+        return "pre_projection.weight" in self.weights or (bool(first) and all(map(OTHER_MODELS.match, first)))
 
     @property
     def has_tower(self) -> bool:

@@ -83,11 +83,12 @@ class Repository:
             return self._download(wanted, commit)
         if gguf := selection.choose_gguf(names, quant, self.id, partial(_best, self.id, partial(self._sizes, commit))):
             folder = self._download(selection.gguf_parts(gguf), commit)
-            if projector := selection.projector_for(names, gguf):
+            sides = {"images need": selection.projector_for, "speeds replies up": selection.drafter_for}
+            for use, side in ((use, side) for use, find in sides.items() if (side := find(names, gguf))):
                 try:
-                    self._download([projector], commit)
+                    self._download([side], commit)
                 except ModelError as error:  # the cache may be read-only, and the model is whole without it
-                    logger.warning("%s; going on without %s, which images need", error, projector)
+                    logger.warning("%s; going on without %s, which %s", error, side, use)
             return folder / gguf
         selection.require_safetensors_model(names, self.id)
         folder = self._download([name for name in selection.SIDE_FILES if name in names], commit)

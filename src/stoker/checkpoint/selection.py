@@ -49,6 +49,8 @@ _TAG = re.compile(
 )
 _FILLER = {"mmproj", "model", "ggml", "gguf", "imat"}
 _PROJECTOR_TYPES = ("F16", "BF16", "F32", "Q8_0")
+_DRAFTER_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "")  # each guess reads all of it, and a poor one costs only time
+_SIDE_DRAFTER = re.compile(r"mtp[-_.].*\.gguf", re.IGNORECASE)
 _NEVER_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)[-_.]")
 # A whole model that has its MTP head often says so in capitals, before its tag.
 _MAYBE_A_DRAFTER = re.compile(r"(?i:\b(dflash|dspark|eagle3|draft|assistant)\b|(^|/)mtp/)|\bmtp\b|\bMTP$")
@@ -155,6 +157,22 @@ def projector_for(names: Collection[str], chosen: str) -> str | None:
     return min((name for name in names if _is_projector(name) and belongs(name)), key=preference, default=None)
 
 
+def drafter_for(names: Collection[str], chosen: str) -> str | None:
+    """The side file with the drafter of the GGUF model `chosen`: the smallest usual one that is named after it."""
+    words, above = _words(chosen), PurePosixPath(chosen).parents
+
+    def belongs(name: str) -> bool:
+        path = PurePosixPath(name)
+        folder = path.parent.parent if path.parent.name.lower() == "mtp" else path.parent
+        return folder in above and bool(own := _words(name) - {"mtp"}) and own <= words
+
+    def preference(name: str) -> tuple[object, ...]:
+        return -len(_words(name)), (*_DRAFTER_TYPES, _type(name)).index(_type(name)), name
+
+    sides = (name for name in names if _SIDE_DRAFTER.fullmatch(PurePosixPath(name).name) and name != chosen)
+    return min(filter(belongs, sides), key=preference, default=None) if _is_gguf_model(chosen) else None
+
+
 def is_adapter(names: Collection[str]) -> bool:
     """A merged model may have been saved beside its adapter, and then it is the one meant."""
     return ADAPTER_CONFIG in names and not (CONFIG in names and (_safetensors(names) or SHARD_INDEX in names))
@@ -213,6 +231,17 @@ def find_projector(model: Path) -> Path | None:
     if not any(_is_projector(path.name) for each in {root, folder} for path in each.glob("*")):
         return None  # without a look into every folder below
     name = projector_for(list_folder(root), model.absolute().relative_to(root).as_posix())
+    return root / name if name else None
+
+
+def find_drafter(model: Path) -> Path | None:
+    """That of a GGUF file on disk, from where its projector would be, or from a folder `MTP` there."""
+    folder = model.absolute().parent
+    root = folder.parent if _type(folder.name) else folder
+    found = (path for each in {root, folder, root / "MTP"} for path in each.glob("[mM][tT][pP]*"))
+    name = drafter_for(
+        [path.relative_to(root).as_posix() for path in found], model.absolute().relative_to(root).as_posix()
+    )
     return root / name if name else None
 
 

@@ -277,7 +277,7 @@ def experts(
 @app.command()
 @with_settings
 def draft(config: Config, tokens: _Tokens = 200, rounds: _Rounds = 5) -> None:
-    """Compare decode speed with and without --draft (default: ngram), on a copy-and-edit task and on free prose."""
+    """Compare decode speed with and without --draft (default: auto), on a copy-and-edit task and on free prose."""
     from stoker.tools.bench.decoding import measure_speculation
 
     for result in measure_speculation(config, tokens, rounds):

@@ -19,7 +19,7 @@ MODEL = About(
 SAMPLING = {"top_k": int, "max_tokens": int} | dict.fromkeys(
     ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"), float
 )
-_DRAFT_METHODS = ("none", "ngram")
+_DRAFT_METHODS = ("auto", "ngram", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,7 +226,8 @@ class Config:
     draft: Annotated[
         str | None,
         About(
-            "Speculate with a smaller model, with `ngram` lookup, or `none`. Default: ngram on the native back end.",
+            "Speculate with `auto` (lookup, and the model's own drafter), `ngram` (lookup alone), a drafter's file, "
+            "a smaller model, or `none`. Default: auto on the native back end, and otherwise none.",
             Group.SAMPLING,
         ),
     ] = None

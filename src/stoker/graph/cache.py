@@ -1,6 +1,6 @@
 """Where each layer's keys, values and recurrent state lie."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from stoker import _native
@@ -42,6 +42,16 @@ class CacheLayout:
         return 2 * self.state_bytes + sum((self.peak_pages(r, tokens, step_tokens) + 1) * size for r, size in groups)
 
 
+def joined_layout(layouts: Sequence[CacheLayout]) -> CacheLayout:
+    """A slot has a share on each stage, under the same number."""
+    sizes = {reach: 0 for layout in layouts for reach in layout.reaches}
+    for layout in layouts:
+        for reach, size in zip(layout.reaches, layout.page_bytes, strict=True):
+            sizes[reach] += size
+    state_bytes = sum(layout.state_bytes for layout in layouts)
+    return CacheLayout(layouts[0].page_tokens, tuple(sizes), tuple(sizes.values()), state_bytes)
+
+
 class CacheMap:
     """The native back end's cache. `places` has each operation's pool, and its offset in a slot.
 
@@ -54,9 +64,10 @@ class CacheMap:
         *page_bytes, state_bytes = (round_up(size, PAGE) for size in sizes)
         self.layout = CacheLayout(PAGE_TOKENS, reaches, tuple(page_bytes), state_bytes)
 
-    def allocate(self, budget: int) -> list[SlotMemory]:
-        """Any one pool may come to take the whole budget. Address space costs nothing."""
-        return [SlotMemory(max(1, budget // size), size) for size in self.layout.slot_bytes]
+    def allocate(self, budget: int, slots: Sequence[int] | None = None) -> list[SlotMemory]:
+        """Unless it has so many `slots`, any one pool may take the whole budget. Address space costs nothing."""
+        sizes = self.layout.slot_bytes
+        return list(map(SlotMemory, slots or [max(1, budget // size) for size in sizes], sizes))
 
     def _bytes(self, op: Paged | Recurrent) -> int:
         return op.page_bytes(self.type) if isinstance(op, Paged) else round_up(4 * op.state_floats, 64)
@@ -85,7 +96,7 @@ class DeviceCacheMap:
 
 
 def reaches_of(program: Program) -> tuple[Reach, ...]:
-    return tuple(dict.fromkeys(op.reach for op in program.body if isinstance(op, Paged)))
+    return tuple(dict.fromkeys(op.reach for op in _keepers(program.body).values() if isinstance(op, Paged)))
 
 
 def _keepers(ops: Iterable[Op]) -> dict[Op, Paged | Recurrent]:

@@ -30,7 +30,7 @@ def split(program: Program, layers: Sequence[range], embed_alone: bool = False) 
     crossing: list[Value] = []
     for index, ops in enumerate(parts):
         read = {value for op in ops for value in op.inputs}
-        body = [*_entrance(crossing), *ops]
+        body = [*entrance(crossing), *ops]
         body[1:1] = (op for op in angles if op.outputs[0] in read)
         if ops is parts[-1]:
             return [*programs, replace(program, body=tuple(body))]
@@ -54,13 +54,14 @@ def _exit(values: Sequence[Value]) -> list[Op]:
     return [*selections.values(), Arrange.of(*alike)]
 
 
-def _entrance(values: Sequence[Value]) -> list[Op]:
+def entrance(values: Sequence[Value]) -> list[Op]:
+    """Operations that give the values from a chunk's embeddings, where they lie side by side."""
     if not values:
         return []
     alone = len(values) == 1 and not values[0].wanted
     joined = values[0] if alone else Value(sum(value.width for value in values))
     nothing = Weight.from_floats("entrance", np.zeros((1, joined.width), np.float32))
-    ops: list[Op] = [Embed((), (joined,), (Projection(nothing.name, nothing),), 1.0)]
+    ops: list[Op] = [Embed((), (joined,), (Projection(nothing.name, nothing, sensitive=True),), 1.0)]
     first = 0
     for value in () if alone else values:
         every_row = Value(value.width) if value.wanted else value

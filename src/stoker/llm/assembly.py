@@ -3,11 +3,13 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from operator import mul
 from typing import NamedTuple, cast
 
 from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
-from stoker.backends.runner import AsyncRunner, Runner, SlotBytes
+from stoker.backends.drafting import DrafterParts, MtpRunner, with_drafter
+from stoker.backends.runner import AsyncRunner, DraftingRunner, Runner, SlotBytes
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.identity import Identity
 from stoker.checkpoint.open import Pins
@@ -23,10 +25,12 @@ from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
+from stoker.engine.speculation.own_drafter import OwnDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.graph.adapters import adapter_indexes
+from stoker.graph.drafter import DrafterProgram
 from stoker.graph.program import Program
 from stoker.llm.bundle import Bundle, open_bundle
 from stoker.llm.disk_cache import open_store
@@ -52,7 +56,9 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
     config, program, placement = bundle.config, bundle.program, plan.placement
     with ThreadPoolExecutor(1) as background:
         loading_tokenizer = background.submit(lambda: bundle.tokenizer)
-        if bundle.draft and (difference := _first_difference(bundle.draft.tokenizer, loading_tokenizer.result())):
+        draft = bundle.draft if plan.draft else None
+        apart = draft if draft and not isinstance(draft.sized, DrafterProgram) else None
+        if apart and (difference := _first_difference(apart.tokenizer, loading_tokenizer.result())):
             raise ConfigError(
                 f"the draft model {config.draft} has another vocabulary than {config.model}: {difference}"
             )
@@ -63,15 +69,27 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
             runner, placement = load_ranks(config, program, placement, progress)
         else:
             runner = build_runner(config, program, placement, progress)
-        speculator = _speculator(bundle, plan, progress)
+        if draft and plan.draft and isinstance(own := draft.program, DrafterProgram):
+            try:
+                runner = with_drafter(runner, program, placement, DrafterParts(draft.config, own, plan.draft, progress))
+            except ModelError as error:
+                if config.draft_model:
+                    raise
+                log.warning("The model's own drafter is not used: %s", error)
+                draft, plan = None, replace(plan, draft=None)
+        model = _draft_model(apart, plan.draft, progress) if apart and plan.draft else None
         store, disk = open_store(bundle, plan, runner.layout)
         tokenizer = loading_tokenizer.result()
     limits = _limits(bundle, placement, runner)
     if _native.instruction_sets()[0] == "portable" and any(stage.backend == "native" for stage in placement.stages):
         log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
     may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
+    cache, speculator = new_cache(runner, placement, program, store), None
+    if program.head and (guesses := config.guesses(native=placement.native)):
+        drafters = [model or OwnDrafter(cast(DraftingRunner, runner), cache)] if draft else []
+        speculator = Speculator([Lookup(), *drafters], guesses)
     core = new_core(
-        runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program, store=store
+        runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program, cache=cache
     )
     reserve = min(_MOST_LEFT_FREE, plan.hardware.ram // 16)
     shortage = (lambda: reserve - available_memory()) if placement.native else None
@@ -92,6 +110,21 @@ def assemble_in_child(
     return assembled
 
 
+def new_cache(
+    runner: Runner, placement: Placement, program: Program | None = None, store: Store | None = None
+) -> Cache:
+    budget = CacheBudget.of(placement.memory)
+    if budget.slots and isinstance(runner, MtpRunner):  # the drafter's share of each slot was planned apart
+        total = sum(map(mul, budget.slots, runner.layout.slot_bytes))
+        budget = CacheBudget(
+            total, *(-(-size * total // budget.total) for size in (budget.idle, budget.snapshots)), budget.slots
+        )
+    disk = DiskCache(runner.layout, cast(SlotBytes, runner), store) if store else None
+    return Cache(
+        runner.layout, runner, replace(budget, idle=0, snapshots=0) if program and not program.causal else budget, disk
+    )
+
+
 def new_core(
     runner: Runner,
     placement: Placement,
@@ -100,12 +133,10 @@ def new_core(
     overlap: bool = True,
     watch_paging: bool = False,
     program: Program | None = None,
-    store: Store | None = None,
+    cache: Cache | None = None,
 ) -> Core:
     """Without the `program`, it is causal and cannot be probed for logits."""
-    budget, causal = CacheBudget.of(placement.memory), program is None or program.causal
-    disk = DiskCache(runner.layout, cast(SlotBytes, runner), store) if store else None
-    cache = Cache(runner.layout, runner, budget if causal else replace(budget, idle=0, snapshots=0), disk)
+    cache, causal = cache or new_cache(runner, placement, program), program is None or program.causal
     head = ChosenLogits(program) if program and program.head else None
     scheduler = Scheduler(cache, placement.sequences, placement.step_tokens, causal)
     overlaps = overlap and not speculator and isinstance(runner, AsyncRunner) and runner.overlaps
@@ -135,16 +166,10 @@ def _limits(bundle: Bundle, placement: Placement, runner: Runner) -> Limits:
     return limits
 
 
-def _speculator(bundle: Bundle, plan: Plan, progress: Progress) -> Speculator | None:
-    config, draft, placement = bundle.config, bundle.draft, plan.draft
-    if not config.guesses(native=plan.placement.native) or not bundle.sized.head:
-        return None
-    if not draft or not placement:
-        return Speculator([Lookup()], config.draft_tokens)
+def _draft_model(draft: Bundle, placement: Placement, progress: Progress) -> DraftModel:
     runner, memory = build_runner(draft.config, draft.program, placement, progress), placement.memory
     cache, context = Cache(runner.layout, runner, CacheBudget.of(memory)), min(memory.context, draft.program.context)
-    model = DraftModel(runner, cache, context, min(_DRAFT_STEP_TOKENS, placement.step_tokens))
-    return Speculator([Lookup(), model], config.draft_tokens)
+    return DraftModel(runner, cache, context, min(_DRAFT_STEP_TOKENS, placement.step_tokens))
 
 
 def _first_difference(draft: Tokenizer, main: Tokenizer) -> str | None:

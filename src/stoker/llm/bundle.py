@@ -30,7 +30,9 @@ from stoker.graph.quantize import quantize_program
 from stoker.llm.decision_heads import DecisionHead, read_decision_heads
 from stoker.llm.heads import read_heads
 from stoker.models import ignored_keys, trace
+from stoker.models.gemma4_assistant import trace_assistant
 from stoker.models.heads import Heads
+from stoker.models.mtp import trace_mtp
 from stoker.planning.plan import ModelOutline
 from stoker.system.interpreter import lazy, starting_up
 from stoker.system.resources import usable_cores
@@ -114,7 +116,7 @@ def open_bundle(config: Config, pins: Pins | None = None, *, headers_only: bool 
     with pinned(pins := {} if pins is None else pins):
         reward = open_reward(config, headers_only=headers_only, quiet=quiet) if config.reward_model else None
         bundle = _open(config, headers_only=headers_only, quiet=quiet)
-        draft = _open_draft(config, headers_only, quiet) if config.draft_model else None
+        draft = _open_draft(bundle, headers_only, quiet) if config.draft_model else _find_drafter(bundle, quiet)
     reward = replace(reward, pins=pins) if reward else None
     return replace(bundle, pins=pins, template=template, draft=draft, reward=reward)
 
@@ -146,15 +148,50 @@ def require_head(checkpoint: Checkpoint, program: Program) -> None:
         raise model_error(checkpoint.name, "only embeds or scores text, and this needs a model that generates it")
 
 
-def _open_draft(config: Config, headers_only: bool, quiet: bool) -> Bundle:
+def _open_draft(target: Bundle, headers_only: bool, quiet: bool) -> Bundle:
     """It computes as the main model does, but whole and on one device."""
-    own = replace(_companion(config, config.draft), quant=config.quant)
+    config = target.config
+    own, opener = _draft_config(config, config.draft), open_headers if headers_only else open_checkpoint
     try:
-        draft = _open(own, headers_only=headers_only, quiet=quiet, may_adapt=False)
+        checkpoint = opener(own.model, token=own.hf_token, offline=own.offline)
+        if checkpoint.only_drafts:
+            if not (draft := _own_drafter(target, checkpoint)):
+                raise model_error(checkpoint.name, f"is no drafter for {config.model}")
+            return draft
+        draft = _traced(own, checkpoint, {}, headers_only=headers_only, quiet=quiet)
         require_head(draft.checkpoint, draft.sized)
     except ModelError as error:
-        raise ModelError(f"--draft takes `none`, `ngram` or a model: {error}") from None
+        raise ModelError(f"--draft takes `auto`, `ngram`, `none` or a model: {error}") from None
     return draft
+
+
+def _find_drafter(target: Bundle, quiet: bool) -> Bundle | None:
+    """The one in its own files, or else in its side file. The model is whole without."""
+    if target.config.draft not in (None, "auto") or not target.sized.head:
+        return None
+    try:
+        if (inner := _own_drafter(target, None)) or not (side := target.checkpoint.drafter):
+            return inner
+        if isinstance(side, str):
+            raise ModelError(side)
+        return _own_drafter(target, side)
+    except ModelError as error:
+        log.log(logging.DEBUG if quiet else logging.WARNING, "The model's own drafter is not used: %s", error)
+        return None
+
+
+def _own_drafter(target: Bundle, side: Checkpoint | None) -> Bundle | None:
+    assistant = side and trace_assistant(side, target.checkpoint, target.stored)
+    if not (stored := assistant or trace_mtp(target.checkpoint, target.stored, side)):
+        return None
+    config, quant = _draft_config(target.config, side.name if side else target.config.model), target.config.quant
+    sized = quantize_program(stored, target_format(quant), 1, report=False, sizes_only=True) if quant else stored
+    identity = Identity(config, side.path, {}) if side else target.identity
+    return Bundle(config, side or target.checkpoint, {}, stored, sized, identity)
+
+
+def _draft_config(config: Config, model: str | None) -> Config:
+    return replace(_companion(config, model), quant=config.quant)
 
 
 def _companion(config: Config, model: str | None) -> Config:
@@ -163,7 +200,8 @@ def _companion(config: Config, model: str | None) -> Config:
 
 
 def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, may_adapt: bool = True) -> Bundle:
-    target = target_format(config.quant) if config.quant else None  # a typing error must not wait for a download
+    if config.quant:
+        target_format(config.quant)  # a typing error must not wait for a download
     revision, token, offline = config.revision, config.hf_token, config.offline
     adapters = {name: open_adapter(source, token=token, offline=offline) for name, source in config.adapters.items()}
     if may_adapt and not headers_only:
@@ -172,7 +210,13 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
     else:
         opener = open_headers if headers_only else open_checkpoint
         checkpoint = opener(config.model, revision=revision, token=token, offline=offline)
-    checkpoint = with_settings(checkpoint, config)
+    return _traced(config, checkpoint, adapters, headers_only=headers_only, quiet=quiet)
+
+
+def _traced(
+    config: Config, checkpoint: Checkpoint, adapters: Mapping[str, Adapter], *, headers_only: bool, quiet: bool
+) -> Bundle:
+    checkpoint, target = with_settings(checkpoint, config), target_format(config.quant) if config.quant else None
     stored = adapt_program(trace(checkpoint, config.max_model_len), list(adapters.values()))
     if not (quiet or headers_only) and (ignored := ignored_keys(checkpoint)):
         log.warning("%s: stoker does not apply these settings: %.500r", checkpoint.name, ignored)

@@ -13,6 +13,7 @@ from stoker.config.schema import human
 from stoker.engine.cache.store import Store, cache_folder, make_private, size_bound
 from stoker.graph.adapters import adapter_indexes
 from stoker.graph.cache import CacheLayout
+from stoker.graph.drafter import DrafterProgram
 from stoker.llm.bundle import Bundle
 from stoker.planning.plan import Plan
 
@@ -31,9 +32,14 @@ def open_store(bundle: Bundle, plan: Plan, layout: CacheLayout) -> tuple[Store |
         size = size_bound(folder, config.disk_cache)
     except OSError as error:
         return None, f"no cache on disk, since {folder} cannot be used: {error.strerror}"
-    identity, terms = bundle.identity, repr((_terms(bundle, plan), layout))
+    terms, draft = repr((_terms(bundle, plan), layout)), bundle.draft if plan.draft else None
+    identities = [bundle.identity, *([draft.identity] if draft and isinstance(draft.sized, DrafterProgram) else [])]
+
+    def key() -> str:
+        return hashlib.sha256("".join([*(each.digest for each in identities), terms]).encode()).hexdigest()[:32]
+
     line = f"up to {human(size)} of long prompts in {folder}; `stoker ctl flush` erases them"
-    return Store(folder, size, lambda: hashlib.sha256((identity.digest + terms).encode()).hexdigest()[:32]), line
+    return Store(folder, size, key), line
 
 
 def _terms(bundle: Bundle, plan: Plan) -> list[object]:

@@ -22,7 +22,7 @@ def describe_loaded(bundle: Bundle, plan: Plan, tower: TowerOutline | str, disk:
     if checkpoint.has_tower:
         yield "Images", tower if isinstance(tower, str) else tower.describe()
     if config.guesses(native=plan.placement.native) and bundle.sized.head:
-        yield "Draft", _describe_draft(bundle, plan.placement.memory.context)
+        yield "Draft", _describe_draft(bundle, plan)
     if defaults := ", ".join(f"{name} {value:g}" for name, value in checkpoint.generation.items()):
         yield "Defaults", defaults + ", from the model" * (not config.sampling)
     if preset := checkpoint.preset:
@@ -74,11 +74,14 @@ def describe_plan(bundle: Bundle, plan: Plan) -> Lines:
         yield "Steps", f"up to {placement.step_tokens} tokens and {placement.sequences} sequences"
 
 
-def _describe_draft(bundle: Bundle, context: int) -> str:
+def _describe_draft(bundle: Bundle, plan: Plan) -> str:
     text = f"up to {bundle.config.draft_tokens} tokens, by n-gram lookup"
-    if draft := bundle.draft:
-        text += f" or from {draft.config.model} ({human(draft.sized.weight_bytes().total())})"
-        if draft.sized.context < context:
+    if (draft := bundle.draft) and not plan.draft:
+        text += "; the model's own drafter is not used"
+    elif draft:
+        source = "the model's own drafter" if draft.checkpoint is bundle.checkpoint else draft.checkpoint.name
+        text += f" or from {source} ({human(draft.sized.weight_bytes().total())})"
+        if draft.sized.context < plan.placement.memory.context:
             text += f", which guesses only within its own context of {draft.sized.context}"
     return text
 

@@ -26,8 +26,13 @@ from stoker.models.settings import Settings
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
     config.require(use_bidirectional_attention="vision")
     decoder = Decoder(ops, config, root, activation="hidden_activation")
-    x = decoder.embed(decoder.width**0.5)
-    layer_inputs, attention = _layer_inputs(decoder, x), _Attention(decoder)
+    return layers(decoder, decoder.embed(decoder.width**0.5), {})
+
+
+def layers(decoder: Decoder, x: Value, shared: dict[Reach, tuple[Value, Value]]) -> Program:
+    """`shared` has the keys and values that are there before the first layer."""
+    ops, config, root = decoder.ops, decoder.config, decoder.root
+    layer_inputs, attention = _layer_inputs(decoder, x), _Attention(decoder, shared)
     for index in range(decoder.layers):
         layer = root / "model.layers" / index
         if index == attention.first_sharing:  # from here on, no token leaves anything for a later one
@@ -74,10 +79,10 @@ def _from_layer_input(decoder: Decoder, x: Value, inputs: Value, layer: Module, 
 class _Attention:
     """A layer from `first_sharing` on reads the keys and values of the last earlier one of its type."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, shared: dict[Reach, tuple[Value, Value]]) -> None:
         self.first_sharing = decoder.layers - decoder.config.integer("num_kv_shared_layers", 0, least=0)
         self._decoder = decoder
-        self._keys_and_values: dict[Reach, tuple[Value, Value]] = {}
+        self._keys_and_values = shared
         self._angles = cache(self._make_angles)
 
     def __call__(self, x: Value, module: Module, index: int) -> Value:

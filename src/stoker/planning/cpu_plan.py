@@ -6,6 +6,7 @@ from stoker.config import Config
 from stoker.config.schema import human
 from stoker.graph.buffers import activation_bytes
 from stoker.graph.cache import CacheLayout, CacheMap
+from stoker.graph.drafter import DrafterProgram
 from stoker.graph.program import Program
 from stoker.planning.experts import ExpertSizes, expert_ops
 from stoker.planning.hardware import Hardware
@@ -26,7 +27,10 @@ def plan_cpu(config: Config, program: Program, hardware: Hardware, draft: Progra
     if draft:
         draft_layout, *draft_sizes = _sizes(config, draft)
         items["draft model"] = sum(draft_sizes)
-        draft_share = draft_layout.peak_bytes(_USABLE_CONTEXT, 1) / layout.peak_bytes(_USABLE_CONTEXT, 1)
+        if isinstance(draft, DrafterProgram):
+            layout = draft.beside(layout, draft_layout)
+        else:
+            draft_share = draft_layout.peak_bytes(_USABLE_CONTEXT, 1) / layout.peak_bytes(_USABLE_CONTEXT, 1)
 
     tokens = max(config.max_model_len or min(program.context, _USABLE_CONTEXT), config.kv_reserve_tokens or 0)
     cache = config.kv_cache_memory or layout.peak_bytes(tokens, config.step_tokens) / SHARE_OF_FREE
@@ -47,7 +51,7 @@ def plan_cpu(config: Config, program: Program, hardware: Hardware, draft: Progra
     placement = Placement((stage,), memory, config.step_tokens, _dtype(config), tiers, sequences=config.sequences)
     items["cache, at most"], drafting = memory.cache_bytes, None
     if draft:
-        least = draft_layout.peak_bytes(memory.context, config.step_tokens)
+        least = draft_layout.peak_bytes(memory.context, config.step_tokens) if draft_share else 0
         own = replace(memory, cache_bytes=max(least, int(memory.cache_bytes * draft_share)), pool_slots=None)
         stages = (replace(stage, layers=range(len(draft.layers()))),)
         drafting = replace(placement, stages=stages, memory=own, experts=ExpertPlan())

@@ -4,6 +4,7 @@ To weigh an alternative, it plans for a copy of the settings. What it chooses le
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +26,18 @@ _UNLIMITED = Allowance()
 
 def plan_model(model: ModelOutline, hardware: Hardware, allowance: Allowance = _UNLIMITED) -> Plan:
     """`hardware` has only the GPUs that may be used, as `devices.py` picks them. Raises ConfigError."""
+    if not model.draft or model.config.draft_model:
+        return _plan(model, hardware, allowance)
+    # Its own drafter was not asked for by name, so nothing may be given up for it.
+    alone = _plan(replace(model, draft=None), hardware, allowance)
+    if model.config.guesses(native=alone.placement.native):
+        with suppress(ConfigError):
+            if not (plan := _plan(model, hardware, allowance)).notices:
+                return plan
+    return alone
+
+
+def _plan(model: ModelOutline, hardware: Hardware, allowance: Allowance) -> Plan:
     config = _settings(model, allowance)
     reward = _plan_reward(model.reward, config, hardware) if model.reward else None
     left = _without(hardware, reward.taken_apart) if reward else hardware

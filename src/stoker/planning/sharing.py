@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.cache import CacheMap
+from stoker.graph.drafter import DrafterProgram
 from stoker.planning.hardware import Hardware
 from stoker.planning.plan import Allowance, ModelOutline, Plan
 from stoker.planning.planner import plan_model, step_tokens_of, suited
@@ -64,12 +65,14 @@ def cache_for(model: ModelOutline, context: int) -> int:
     config = model.config
     tokens = max(config.max_model_len or min(model.program.context, context), config.kv_reserve_tokens or 0)
     layout = CacheMap(model.program, config.kv_cache_dtype).layout
+    if isinstance(model.draft, DrafterProgram):
+        layout = model.draft.beside(layout, CacheMap(model.draft, config.kv_cache_dtype).layout)
     return layout.peak_bytes(tokens, step_tokens_of(model) or config.step_tokens)
 
 
 def _in_company(model: ModelOutline, hardware: Hardware, budget: int, spare: int = 0) -> Share | None:
     """None if the budget cannot hold all of the model and the context that it is promised."""
-    if model.draft:  # its cache grows in step with the model's
+    if model.draft and not isinstance(model.draft, DrafterProgram):  # its cache grows in step with the model's
         layouts = (CacheMap(each, model.config.kv_cache_dtype).layout for each in (model.program, model.draft))
         own, drafts = (each.peak_bytes(_PROMISED_CONTEXT, 1) for each in layouts)
         spare = spare * own // (own + drafts)

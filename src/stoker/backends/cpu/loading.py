@@ -6,6 +6,7 @@ from stoker import _native
 from stoker.backends.cpu.lowering import Resources
 from stoker.backends.cpu.runner import NativeRunner, shared_pool
 from stoker.backends.experts.host import HostExperts
+from stoker.backends.runner import Lender
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ModelError
@@ -33,11 +34,14 @@ def load_native(
     progress: Progress = no_progress,
     isa: str | None = None,
     experts: HostExperts | None = None,
+    lender: Lender | None = None,
 ) -> NativeRunner:
-    cache, pool, packer = CacheMap(program, config.kv_cache_dtype), compute_pool(config.threads), Packer()
+    cache = CacheMap(lender.before(program) if lender else program, config.kv_cache_dtype)
+    pool, packer = compute_pool(config.threads), Packer()
     experts = experts or HostExperts(program.body, placement.experts.host_bytes, pool.threads)
     isa = isa or _native.instruction_sets()[0]
-    resources = Resources(pool, isa, packer, cache, cache.allocate(placement.memory.cache_bytes), experts.place)
+    pools = lender.pools if lender else cache.allocate(placement.memory.cache_bytes, placement.memory.pool_slots)
+    resources = Resources(pool, isa, packer, cache, pools, experts.place)
     try:
         runner = NativeRunner(program, resources, placement.step_tokens, config.logprobs_mode == "processed_logprobs")
     except (ValueError, ModelError) as error:

@@ -100,7 +100,7 @@ class NativeRunner:
         program = program.rewrite(unfuse_mixed_orders)
         embedded, hidden, logits = program.body[0].outputs[0], program.hidden, program.logits
         self.layout, self.vocab_size = resources.cache.layout, logits.width
-        self._pools, self._selects = resources.pools, hidden.wanted
+        self.pools, self._selects = resources.pools, hidden.wanted
         self._body = Segment(program.body, [embedded, hidden], max_tokens, resources)
         self._head = Segment(program.head, [hidden, logits], head_rows(program), resources)
         self._embedded, self._hidden = self._body.arrays[embedded], self._body.arrays[hidden]
@@ -122,16 +122,16 @@ class NativeRunner:
         yield from self._blocks(chunks, rows, self._forward(chunks, rows))
 
     def copy_slot(self, pool: int, source: int, target: int) -> None:
-        self._pools[pool].slots[target] = self._pools[pool].slots[source]
+        self.pools[pool].slots[target] = self.pools[pool].slots[source]
 
     def discard_slot(self, pool: int, slot: int) -> None:
-        self._pools[pool].discard(slot)
+        self.pools[pool].discard(slot)
 
     def read_slot(self, pool: int, slot: int) -> Bytes:
-        return np.array(self._pools[pool].slots[slot])
+        return np.array(self.pools[pool].slots[slot])
 
     def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
-        self._pools[pool].slots[slot] = data
+        self.pools[pool].slots[slot] = data
 
     def take_profile(self) -> list[tuple[str, float]]:
         """Seconds in each operation since the last call."""

@@ -27,6 +27,7 @@ from stoker.graph.ops.attention import (
     BiasedAttention,
     ChooseBlocks,
     EncoderAttention,
+    Recall,
     RelativeAttention,
     SparseAttention,
 )
@@ -127,6 +128,8 @@ class Lowering:
     def _compute(self, task: KernelCall) -> Compute:
         op, kernels, constant = task.op, self._resources.kernels, self._resources.device.constant
         match op:
+            case Recall():
+                return self._recall(op)
             case Embed():
                 return self._embed(op)
             case TokenIds(stand_in=stand_in):
@@ -308,6 +311,17 @@ class Lowering:
             return (out.index_select(0, step.wanted) if wanted else out,)
 
         return attention
+
+    def _recall(self, op: Recall) -> Compute:
+        """Those at each row's own position, which attention then stores again."""
+        pages, size = self._pages(op.keeper), self._resources.cache.layout.page_tokens
+
+        def recall(step: StepInputs) -> Sequence[Tensor]:
+            positions = step.batch.positions.long()
+            own = step.batch.tables[pages.group][step.batch.owners.long(), positions // size].long()
+            return [each[own, :, positions % size].flatten(1) for each in (pages.keys, pages.values)]
+
+        return recall
 
     def _biased_attention(self, op: BiasedAttention) -> Compute:
         terms = self._pages(op), op.scale, op.reach

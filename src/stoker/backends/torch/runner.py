@@ -53,7 +53,7 @@ class TorchRunner:
         self.layout, self.vocab_size, self.bounds = bounds.layout, program.logits.width, bounds
         self.device, self.has_head, self.captures, self.may_capture = resources.device, bool(program.head), 0, True
         self.head_rows = head_rows(self.vocab_size, bounds.sequences) if program.head else bounds.rows
-        self._pools, self._hidden, self._logits = resources.pools, program.hidden, program.logits
+        self.pools, self._hidden, self._logits = resources.pools, program.hidden, program.logits
         lowering = Lowering(resources, wide_values(program, str(resources.dtype).removeprefix("torch.")))
         self._body, self._head = lowering.lower(program.body, self._hidden), lowering.lower(program.head, self._logits)
         self._adapts_head = any(isinstance(op, LowRank) for op in program.head)
@@ -132,18 +132,18 @@ class TorchRunner:
 
     def copy_slot(self, pool: int, source: int, target: int) -> None:
         with self.device.at_work():
-            self._pools[pool][target].copy_(self._pools[pool][source])
+            self.pools[pool][target].copy_(self.pools[pool][source])
 
     def discard_slot(self, pool: int, slot: int) -> None:
         """A device's pools are of a fixed size."""
 
     def read_slot(self, pool: int, slot: int) -> Bytes:
         with self.device.at_work():
-            return np.array(self.device.fetch(self._pools[pool][slot]))
+            return np.array(self.device.fetch(self.pools[pool][slot]))
 
     def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
         with self.device.at_work():
-            self._pools[pool][slot].copy_(torch.from_numpy(data))
+            self.pools[pool][slot].copy_(torch.from_numpy(data))
 
     def _forward(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> _Forward:
         shape = self.graph_shape(chunks)

@@ -241,6 +241,14 @@ ARCHITECTURES = {
 }
 
 
+def mtp_tensors(architecture: Architecture) -> Tensors:
+    """Those of an MTP layer, which is one more block. Nemotron's alone has a second norm that its others lack."""
+    stored = next((each.transforms for each in architecture.tensors if each.gguf_name == "output_norm"), ())
+    norms = {"enorm": "enorm", "hnorm": "hnorm", "shared_head.norm": "shared_head_norm"}
+    own = (layer(name, f"nextn.{gguf_name}", *stored) for name, gguf_name in norms.items())
+    return layer("second_norm", "post_attention_norm"), layer("eh_proj", "nextn.eh_proj"), *own, *architecture.tensors
+
+
 def architecture_for(model_type: str) -> tuple[str, Architecture] | None:
     """The GGUF architecture that stores a text model of this type, and its name."""
     for name, plain in ARCHITECTURES.items():

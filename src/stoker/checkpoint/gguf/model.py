@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from stoker import _native
 from stoker.checkpoint.checkpoint import Checkpoint, nearest_known, sampling_defaults
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.formats import COMPACT_FORMATS
-from stoker.checkpoint.gguf.architectures import ARCHITECTURES
+from stoker.checkpoint.gguf.architectures import ARCHITECTURES, mtp_tensors
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
 from stoker.checkpoint.gguf.decisions import decision_kind, take_decisions
 from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
@@ -23,10 +24,11 @@ from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.transforms import Config
 from stoker.checkpoint.hollow import hollow
-from stoker.checkpoint.selection import find_projector, gguf_parts
+from stoker.checkpoint.selection import find_drafter, find_projector, gguf_parts
 from stoker.checkpoint.sentence import Embedding, Pooling
 from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
+from stoker.errors import ModelError
 
 _LAYER = re.compile(r"(?<=^blk\.)[0-9]{1,9}(?=\.)")
 _SERVER_BYTES = 128 << 20  # all but the weights, measured with a vocabulary of 128,000
@@ -46,13 +48,21 @@ def translate_weights(
     file: File, architecture: Architecture, config: Config, stored: Mapping[str, Weight]
 ) -> dict[str, Weight]:
     """A tensor that the table lacks keeps its name, for the model to refuse."""
-    table = {theirs: (ours, tensor) for tensor in architecture.tensors for ours, theirs in tensor.names()}
+    table, drafting = (
+        {theirs: (ours, tensor) for tensor in tensors for ours, theirs in tensor.names()}
+        for tensors in (architecture.tensors, mtp_tensors(architecture))
+    )
     weights = {}
     stored = _with_scales(file, stored)
     for name, weight in (_unfused(file, config, stored) if "blk.{}.attn_q.weight" in table else stored).items():
         layer = _LAYER.search(name)
-        drafts = layer and 0 <= int(layer[0]) - config["num_hidden_layers"] < config.get(DRAFT_LAYERS, 0)
-        if name == ROPE_DIVISORS or drafts:
+        if layer and 0 <= (place := int(layer[0]) - config["num_hidden_layers"]) < config.get(DRAFT_LAYERS, 0):
+            if not place and (known := drafting.get(_LAYER.sub("{}", name))):
+                with suppress(ValueError):  # the model is whole without it
+                    name = known[0].format(0).replace("model.", "mtp.", 1)
+                    weights[name] = replace(known[1].from_gguf(weight, config), name=name)
+            continue
+        if name == ROPE_DIVISORS:
             continue
         if known := table.get(_LAYER.sub("{}", name)):
             pattern, tensor = known
@@ -158,8 +168,16 @@ def open_gguf(
         embedding=_embedding(metadata, f"{prefix}.pooling_type", encodes),
         ignored_keys=ignored_keys,
         projector=projector or (file.path if headers[0].has_tower else find_projector(file.path)),
+        drafter=_side_drafter(file.path, headers_only),
     )
     return as_encoder(checkpoint, metadata, prefix, stored) if encodes else checkpoint
+
+
+def _side_drafter(model: Path, headers_only: bool) -> Checkpoint | str | None:
+    try:
+        return open_gguf(side, side.name, headers_only) if (side := find_drafter(model)) else None
+    except ModelError as error:
+        return str(error)
 
 
 def _embedding(metadata: Metadata, key: str, may_rank: bool) -> Embedding | None:

@@ -1,16 +1,27 @@
 """What speculation asks of a source of guesses, and what checking them costs."""
 
-from collections import deque
-from collections.abc import Mapping
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
+import numpy as np
+from msgspec.structs import replace
+
+from stoker.backends.runner import Readout
 from stoker.engine.task import ChoiceState
+from stoker.errors import EngineError
+
+log = logging.getLogger("stoker")
 
 # A first estimate of one more token for each sequence, as a share of a plain step. It is low, so that it gets tried.
 _PRIOR = 0.15
 _PLAIN_SAMPLES = 3
 _STALE_STEPS = 64
 _FORGETTING_STEPS = 256
+_PRIOR_HITS = 0.8
+# Only drafting shows whether it pays. A trial is of about so many guesses, and gets this share of the time.
+_TRIAL_ROUNDS, _TRIAL_SHARE = 8, 0.01
 
 
 class Drafter(Protocol):
@@ -59,6 +70,62 @@ class Median:
     def add(self, sample: float) -> None:
         self.samples.append(sample)
         self.value = sorted(self.samples)[(len(self.samples) - 1) // 2]
+
+
+class TrackRecord:
+    """How often a drafting model has been right, and how long its rounds take. A bad one is in the end forgotten."""
+
+    def __init__(self) -> None:
+        self._rate = Rate()
+        self._rates: defaultdict[ChoiceState, Rate] = defaultdict(Rate)
+        self._rounds: defaultdict[int, Median] = defaultdict(Median)
+        self._credit = 0.0
+        self._failed = False
+
+    def chance(self, choice: ChoiceState) -> float:
+        return self._rates[choice].given(self._rate.given(_PRIOR_HITS))
+
+    def round_of(self, sequences: int) -> Median:
+        return self._rounds[sequences.bit_length()]
+
+    def learn(self, choice: ChoiceState, hits: Iterable[bool]) -> None:
+        for hit in hits:
+            self._rates[choice].record(hit)
+            self._rate.record(hit)
+
+    def forget(self, choice: ChoiceState) -> None:
+        self._rates.pop(choice, None)
+
+    def passed_over(self, sequences: int, seconds: float, catching_up: Callable[[], float] = float) -> None:
+        self._credit += _TRIAL_SHARE * seconds
+        trial = _TRIAL_ROUNDS * (self.round_of(sequences).value + seconds / 4)
+        if self._credit >= trial and self._credit >= trial + catching_up():
+            self._credit, self._rate = 0.0, Rate()
+            self._rates.clear()
+            self._rounds.clear()
+
+    def attempt(self, guess: Callable[[], None]) -> bool:
+        """Guesses are never needed, so only a failed device stops the engine."""
+        try:
+            guess()
+        except EngineError:
+            raise
+        except Exception as error:
+            log.log(logging.DEBUG if self._failed else logging.WARNING, "The draft model failed to run: %r", error)
+            self._failed = True
+            return False
+        return True
+
+
+def fitted(readout: Readout, size: int) -> Readout:
+    """The same draw, over a drafter's vocabulary."""
+    allowed, bias = (
+        readout.allowed,
+        readout.bias and {token: term for token, term in readout.bias.items() if token < size},
+    )
+    if allowed is not None and len(allowed) != (words := -(-size // 32)):
+        allowed = np.pad(allowed[:words], (0, max(0, words - len(allowed))))
+    return replace(readout, top=None, bias=bias, allowed=allowed)
 
 
 class StepCosts:

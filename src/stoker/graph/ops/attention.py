@@ -8,7 +8,7 @@ from stoker import _native
 from stoker._native import PAGE_TOKENS
 from stoker.checkpoint.weight import Floats
 from stoker.graph import limits, tiles
-from stoker.graph.program import Columns, Cost, DeviceStep, Heads, Op, Paged, Reach, StepLoad, Value
+from stoker.graph.program import Columns, Cost, DeviceStep, Heads, Input, Op, Paged, Reach, StepLoad, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,13 @@ class Attention(Paged):
             return 16 * members * tokens * width + keys * (tokens * (4 * heads + 3) + 6 * kv_width)
 
         return max(attending(step.sequences, 1), attending(1, min(longest, kv_width // heads)), attending(1, longest))
+
+
+@dataclass(frozen=True, eq=False)
+class Recall(Input):
+    """The keys and values that another program's `keeper` has in the cache, so that attention here can share them."""
+
+    keeper: Attention
 
 
 @dataclass(frozen=True, eq=False)

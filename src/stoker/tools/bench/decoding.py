@@ -126,7 +126,7 @@ def measure_speculation(config: Config, tokens: int, rounds: int) -> list[Speedu
     config = small_cache(config)
     plain = load_model(replace(config, draft="none"))
     with closing(plain.engine):
-        drafting = load_model(replace(config, draft=config.draft or "ngram"))
+        drafting = load_model(replace(config, draft=config.draft or "auto"))
         with closing(drafting.engine):
             return [_measure(task, plain, drafting, tokens, rounds) for task in _TASKS]
 

@@ -1,0 +1,62 @@
+"""The time to a long prompt's first token, on a new server and after a restart with the cache on disk.
+
+python benchmarks/restart.py MODEL [FLAGS OF stoker serve]
+"""
+
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from stoker.system.files import drop_from_cache
+
+TOKENS, ROUNDS = 12_000, 3
+
+
+def first_token(cache: str, prompt: list[int]) -> tuple[float, int, object]:
+    """Its seconds, the tokens that were cached, and its logprobs."""
+    for path in Path(cache).glob("stoker/prefixes/*"):  # so that it is read from the disk itself
+        with path.open("rb") as file:
+            drop_from_cache(file.fileno(), 0, 0)
+    command = [sys.executable, "-m", "stoker", "serve", *sys.argv[1:], "--port=0"]
+    with subprocess.Popen(
+        command, env=os.environ | {"XDG_CACHE_HOME": cache}, stderr=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            assert run.stderr
+            url = next(found[0] for line in run.stderr if (found := re.search(r"http://[\d.:]+", line)))
+            body = {"prompt": prompt, "max_tokens": 1, "logprobs": 5, "seed": 0}
+            with httpx.Client(timeout=None, trust_env=False) as client:
+                began = time.perf_counter()
+                reply = client.post(f"{url}/v1/completions", json=body).raise_for_status().json()
+                seconds = time.perf_counter() - began
+        finally:
+            run.terminate()
+            run.communicate()
+    return seconds, reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]["logprobs"]
+
+
+def main() -> None:
+    rounds = []
+    with tempfile.TemporaryDirectory() as cache:
+        for seed in range(ROUNDS):
+            prompt = random.Random(seed).choices(range(20, 256), k=TOKENS)
+            (cold, _, expected), (warm, cached, logprobs) = (first_token(cache, prompt) for _ in range(2))
+            print(f"{cold:.2f} s, then {warm:.3f} s with {cached} cached; the same logprobs: {logprobs == expected}")
+            rounds.append((cold, warm, cold / warm))
+    print(
+        "Medians: {:.2f} s, then {:.3f} s, which is {:.0f} times sooner".format(
+            *map(statistics.median, zip(*rounds, strict=True))
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""Runners for a model with its own drafter, which reads the hidden states of that model, its target."""
+
+import logging
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from stoker.backends.pipeline import JoinedSlots, LogitsRunner, Pipeline, pools_of
+from stoker.backends.runner import NO_PAGE, Batch, Chunk, DraftingRunner, Lender, Reading, Runner
+from stoker.backends.runners import build_runner
+from stoker.checkpoint.files import ChangedFileError
+from stoker.checkpoint.weight import Floats
+from stoker.config import Config
+from stoker.errors import ModelError
+from stoker.graph.cache import CacheLayout
+from stoker.graph.drafter import DrafterProgram, carry_layout, hiding_keys_before
+from stoker.graph.program import Program, Reach
+from stoker.planning.memory_plan import MemoryPlan
+from stoker.planning.plan import Placement
+from stoker.system.memory import Bytes, SlotMemory, round_up
+from stoker.system.progress import Progress
+
+log = logging.getLogger("stoker")
+
+
+class DrafterParts(NamedTuple):
+    config: Config
+    program: DrafterProgram
+    placement: Placement
+    progress: Progress
+
+
+class _Embeddings:
+    """The target's table, read from its file a few rows at a time, so that memory holds no second copy."""
+
+    def __init__(self, program: DrafterProgram) -> None:
+        self._table, self._scale, self._lost = program.table, program.table_scale, False
+
+    def beside(self, chunks: Sequence[Chunk], states: Floats) -> Floats:
+        """A drafter's input, for each token of the chunks."""
+        tokens, width = np.concatenate([chunk.tokens for chunk in chunks]), self._table.columns
+        rows = np.zeros((len(tokens), 2 * width), np.float32)
+        distinct, places = np.unique(tokens.clip(0), return_inverse=True)
+        try:
+            rows[:, :width] = 0 if self._lost else self._table.read_rows(distinct).floats()[places] * self._scale
+        except ChangedFileError as error:
+            self._lost = True
+            log.warning("%s, so the model's drafter will guess badly.", error)
+        if media := [chunk.embeddings for chunk in chunks if chunk.embeddings is not None]:
+            rows[tokens < 0, :width] = np.concatenate(media)
+        rows[:, width:] = states
+        return rows
+
+
+class _Carry:
+    """The target's hidden state at each place from which it can resume, in the host's memory."""
+
+    def __init__(self, target: CacheLayout, width: int, slots: Sequence[int]) -> None:
+        self.layout = carry_layout(target, width)
+        [self.pool], [size] = pools_of(self.layout, target), self.layout.slot_bytes
+        self._memory, self._width = SlotMemory(slots[self.pool], size), width
+        self._slots = self._memory.slots
+
+    def before(self, chunk: Chunk) -> Floats:
+        return self._row(chunk.state, 0) if self.layout.state_bytes else self._paged(chunk, chunk.position - 1)
+
+    def keep(self, chunk: Chunk, states: Floats) -> None:
+        if self.layout.state_bytes:
+            for position, slot in (*chunk.snapshots, (chunk.position + len(states), chunk.state)):
+                self._row(slot, 0)[:] = states[position - chunk.position - 1]
+        else:
+            for position, state in enumerate(states, chunk.position):
+                self._paged(chunk, position)[:] = state
+
+    def copy_slot(self, pool: int, source: int, target: int) -> None:
+        self._slots[target] = self._slots[source]
+
+    def discard_slot(self, pool: int, slot: int) -> None:
+        self._memory.discard(slot)
+
+    def read_slot(self, pool: int, slot: int) -> Bytes:
+        return np.array(self._slots[slot])
+
+    def write_slot(self, pool: int, slot: int, data: Bytes) -> None:
+        self._slots[slot] = data
+
+    def _paged(self, chunk: Chunk, position: int) -> Floats:
+        page, row = divmod(position, self.layout.page_tokens)
+        return self._row(chunk.tables[self.pool][page], row)
+
+    def _row(self, slot: int, row: int) -> Floats:
+        return np.frombuffer(self._slots[slot], np.float32, self._width, 4 * self._width * row)
+
+
+class MtpRunner(JoinedSlots):
+    """The drafter's keys and values lie in the target's pages, and each of the target's steps writes them.
+
+    Its entry for a token pairs that with the hidden state before it. So a page depends on no token beyond it, and is
+    forked, evicted and saved like any other. The first token has no entry.
+    """
+
+    def __init__(self, target: Runner, memory: MemoryPlan, parts: DrafterParts) -> None:
+        (config, program, placement, progress), whole = parts, target.layout
+        slots = memory.pool_slots or tuple(max(1, memory.cache_bytes // size) for size in whole.slot_bytes)
+        # Its positions start whole pages on, where a chunked reach hides the place of the first token.
+        self._group, self._shift = whole.reaches.index(Reach()), round_up(memory.context, whole.page_tokens)
+        self._no_pages = np.full(self._shift // whole.page_tokens, NO_PAGE, np.int32)
+        own = replace(placement.memory, context=2 * self._shift, pool_slots=(slots[self._group],))
+        shifted = hiding_keys_before(program, self._shift + 1)
+        self._drafter = build_runner(config, shifted, replace(placement, memory=own), progress)
+        self._target, self._embeddings = target, _Embeddings(program)
+        self._carry = _Carry(whole, program.table.columns, slots)
+        self.vocab_size, self.draft_vocab_size = target.vocab_size, self._drafter.vocab_size
+        shares = (cast(LogitsRunner, target), self._drafter, self._carry)
+        pools = range(len(slots)), [self._group], [self._carry.pool]
+        super().__init__(program.beside(whole, self._drafter.layout), shares, pools)
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else the target can do, such as give memory back."""
+        return getattr(self._target, name)
+
+    def step(self, batch: Batch) -> list[Reading]:
+        ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
+        readings = self._target.step(whole := replace(batch, probed=list(range(ends[-1]))))
+        states = cast(Floats, whole.states)
+        batch.states = states[list(batch.probed)] if batch.probed else None
+        earlier = np.roll(states, 1, axis=0)
+        for chunk, start, end in zip(batch.chunks, [0, *ends], ends, strict=False):
+            earlier[start] = self._carry.before(chunk) if chunk.position else 0
+            self._carry.keep(chunk, states[start:end])
+        if chunks := self._own_chunks(batch.chunks, earlier):
+            self._drafter.step(Batch(chunks, []))
+        return readings
+
+    def first_state(self, chunk: Chunk) -> Floats | None:
+        return self._carry.before(chunk)
+
+    def guess(self, batch: Batch, states: Floats, depth: int) -> list[Reading]:
+        """Its entries lie past what the target has computed, where the step that checks them will write over them."""
+        readings = self._drafter.step(own := replace(batch, chunks=self._own_chunks(batch.chunks, states)))
+        batch.states = own.states
+        return readings
+
+    def _own_chunks(self, chunks: Sequence[Chunk], earlier: Floats) -> list[Chunk]:
+        rows, own, end = self._embeddings.beside(chunks, earlier), [], 0
+        for chunk in chunks:
+            first, stop = max(1, chunk.position), chunk.position + len(chunk.tokens)
+            end, count = end + len(chunk.tokens), stop - first
+            if count:
+                turns = np.arange(first, stop, dtype=np.int32) if chunk.rope_positions is None else chunk.rope_positions
+                table = cast(Sequence[int], np.concatenate([self._no_pages, chunk.tables[self._group]]))
+                own.append(Chunk([-1] * count, self._shift + first, [table], embeddings=rows[end - count : end]))
+                own[-1].rope_positions = np.broadcast_to(turns[..., -count:] - 1, (3, count))
+        return own
+
+
+class AssistantRunner:
+    """The drafter has no cache. It attends to the target's, from one position for all of its guesses."""
+
+    def __init__(self, target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> None:
+        if placement.ranks > 1 or len(placement.stages) > 1:
+            raise ModelError(f"{parts.config.model} reads the model's cache, which must then be on one device")
+        lender = Lender(program, (target.stages[-1] if isinstance(target, Pipeline) else cast(Any, target)).pools)
+        own = replace(parts.placement, memory=placement.memory)
+        self._drafter = build_runner(parts.config, parts.program, own, parts.progress, lender=lender)
+        self._target, self._embeddings, self._width = target, _Embeddings(parts.program), program.hidden.width
+        self.draft_vocab_size = self._drafter.vocab_size
+        self._latest: dict[tuple[int, int], tuple[Chunk, Floats]] = {}  # by block table and next position
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+    def step(self, batch: Batch) -> list[Reading]:
+        drawn = [readout.row for readout in batch.readouts if not isinstance(readout.choice, int)]
+        readings = self._target.step(whole := replace(batch, probed=[*batch.probed, *drawn]))
+        self._latest, states = {}, cast(Floats, whole.states)
+        batch.states = states[: len(batch.probed)] if batch.probed else None
+        ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
+        for place, row in enumerate(drawn, len(batch.probed)):
+            chunk = batch.chunks[index := bisect_right(ends, row)]  # it is kept, so that no other list gets that id
+            position = chunk.position + len(chunk.tokens) - ends[index] + row + 1
+            self._latest[id(chunk.tables), position] = chunk, states[place]
+        return readings
+
+    def first_state(self, chunk: Chunk) -> Floats | None:
+        return self._latest.get((id(chunk.tables), chunk.position), (None, None))[1]
+
+    def guess(self, batch: Batch, states: Floats, depth: int) -> list[Reading]:
+        rows, chunks = self._embeddings.beside(batch.chunks, states), []
+        for index, chunk in enumerate(batch.chunks):
+            newest = chunk.position - depth
+            tables = [*map(_with_stand_in, chunk.tables)]
+            chunks.append(Chunk([-1], newest - 1, tables, embeddings=rows[index : index + 1]))
+            chunks[-1].rope_positions = np.full((3, 1), newest, np.int32)
+        readings = self._drafter.step(own := replace(batch, chunks=chunks))
+        batch.states = cast(Floats, own.states)[:, -self._width :]
+        return readings
+
+
+def _with_stand_in(table: Sequence[int]) -> Sequence[int]:
+    """One position back, a window may start on a page that has gone. It is not read, but a back end may look for it."""
+    gone = bisect_left(table, True, key=lambda page: page != NO_PAGE)
+    return [*table[: gone - 1], table[gone], *table[gone:]] if gone else table
+
+
+def with_drafter(target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> DraftingRunner:
+    """`program` and `placement` are the target's."""
+    if parts.program.has_cache:
+        return MtpRunner(target, placement.memory, parts)
+    return cast(DraftingRunner, AssistantRunner(target, program, placement, parts))

@@ -1,0 +1,90 @@
+"""Tiny models with drafters of their own, and references for those made of transformers' blocks."""
+
+import copy
+import re
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.models.families import SMALL
+from tests.tiny import SHAPE, randomize, save_tiny
+
+ONE_LAYER = {
+    "qwen": {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
+    "glm4": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "deep": {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "nemo": {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"},
+}
+# The published names of the layers, the final norm, the norms of the embedding and of the state, and the projection.
+_QWEN = "mtp.layers.{}", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc"
+_GLM = "model.layers.2", *(f"model.layers.2.{each}" for each in ("shared_head.norm", "enorm", "hnorm", "eh_proj"))
+_NEMOTRON = (
+    "mtp.layers.{}",
+    *(f"mtp.layers.{each}" for each in ("1.final_layernorm", "0.enorm", "0.hnorm", "0.eh_proj")),
+)
+NAMES = {"qwen": _QWEN, "glm4": _GLM, "deep": _GLM, "nemo": _NEMOTRON}
+
+
+class Mtp:
+    """As vLLM runs it: entry t pairs the state at t with token t + 1, and a further guess takes its own last state."""
+
+    def __init__(self, folder, model_type, model=None):
+        """Adds its tensors to those of `model` in `folder`, or saves a new one there."""
+        self.model = model or save_tiny(folder, model_type, **SMALL[model_type])
+        own = ONE_LAYER[model_type[:4]] | ({"mlp_layer_types": ["sparse"]} if model_type == "glm4_moe_lite" else {})
+        self.layer = randomize(save_tiny(folder / "layer", model_type, **SMALL[model_type] | own), seed=1)
+        self.layer.save_pretrained(folder / "layer")
+        final = next(each for name, each in self.layer.base_model.named_children() if name.startswith("norm"))
+        self.norms = [randomize(copy.deepcopy(final), seed) for seed in (2, 3)]
+        self.fc = randomize(torch.nn.Linear(2 * SHAPE["hidden_size"], SHAPE["hidden_size"], bias=False))
+        layers, *others = NAMES[model_type[:4]]
+        parts = zip(others, (final, *self.norms, self.fc), strict=True)
+        self.tensors = {f"{name}.weight": part.weight.data for name, part in parts}
+        for name, tensor in load_file(folder / "layer/model.safetensors").items():
+            if found := re.fullmatch(r"\w+\.layers\.(\d)(.*)", name):
+                self.tensors[layers.format(found[1]) + found[2]] = tensor
+        save_file(load_file(folder / "model.safetensors") | self.tensors, folder / "model.safetensors")
+
+    @torch.no_grad()
+    def logprobs(self, tokens, guesses):
+        """Of the token after `tokens`, and after each of `guesses`."""
+        states, results = self.model.base_model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state, []
+        for count in range(len(guesses) + 1):
+            embedded = self.model.get_input_embeddings()(torch.tensor([tokens[1:] + guesses[:count]]))
+            mixed = self.fc(torch.cat([self.norms[0](embedded), self.norms[1](states)], -1))
+            last = self.layer.base_model(inputs_embeds=mixed, use_cache=False).last_hidden_state[:, -1:]
+            states = torch.cat([states, last], 1)
+            results.append(self.model.lm_head(last)[0, 0].log_softmax(-1).numpy())
+        return results
+
+
+class Assistant:
+    """Saves a Gemma 4 in `folder`, and its assistant in `folder / "assistant"`."""
+
+    def __init__(self, folder, model_type):
+        self.model = save_tiny(folder, model_type, **SMALL[model_type])
+        own = {"hidden_size": 64, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        own |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": False, "final_logit_softcapping": None}
+        own |= (
+            {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0} if model_type == "gemma4_text" else {}
+        )
+        text = transformers.AutoConfig.for_model(model_type, **SHAPE | SMALL[model_type] | own)
+        kind = model_type.replace("text", "assistant")
+        config = transformers.AutoConfig.for_model(kind, text_config=text, backbone_hidden_size=SHAPE["hidden_size"])
+        self.assistant = randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+        self.assistant.save_pretrained(folder / "assistant")
+
+    @torch.no_grad()
+    def logprobs(self, tokens, guesses):
+        output = self.model.base_model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+        state, shared, results = output.last_hidden_state[:, -1:], dict(output.shared_kv_states), []
+        seen = self.model.config.sliding_window - 1  # what a token at the newest position sees of the others
+        shared["sliding_attention"] = tuple(each[:, :, -seen:] for each in shared["sliding_attention"])
+        for token in [tokens[-1], *guesses]:
+            joined = torch.cat([self.model.get_input_embeddings()(torch.tensor([[token]])), state], -1)
+            position = torch.tensor([[len(tokens) - 1]])
+            output = self.assistant(inputs_embeds=joined, position_ids=position, shared_kv_states=shared)
+            state = output.last_hidden_state
+            results.append(output.logits[0, 0].log_softmax(-1).numpy())
+        return results
