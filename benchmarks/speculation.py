@@ -9,7 +9,6 @@ The second makes up a head from the model's last layer, so it says nothing of ho
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -43,7 +42,7 @@ def decode(model: Model, clients: int, tokens: int, seed: int) -> Run:
     events: SimpleQueue[Event] = SimpleQueue()
     params = SamplingParams(max_tokens=tokens, temperature=0.8, seed=seed, ignore_eos=True)
     for client in range(clients):
-        prompt = model.tokenizer.encode(OPENINGS[(seed + client) % len(OPENINGS)])
+        prompt = model.tokenizer.encode(OPENINGS[(seed + client) % len(OPENINGS)], add_special_tokens=True)
         model.engine.submit(Request(str(client), prompt, params), events.put)
     drawn: list[tuple[int, float]] = []
     while len(drawn) < clients * tokens:
@@ -53,9 +52,9 @@ def decode(model: Model, clients: int, tokens: int, seed: int) -> Run:
 
 
 def race(plain: Model, drafting: Model, clients: int, tokens: int, rounds: int) -> None:
-    runs: list[Callable[[int], Run]] = [partial(decode, model, clients, tokens) for model in (plain, drafting)]
-    by_turns(*runs, 1)
-    before, result = drafting.engine.stats(), compare(by_turns(*runs, rounds))
+    one, other = (partial(decode, model, clients, tokens) for model in (plain, drafting))
+    by_turns(one, other, 1)
+    before, result = drafting.engine.stats(), compare(by_turns(one, other, rounds))
     after, (low, high) = drafting.engine.stats(), result.spread
     print(
         f"{clients} at once: {result.changed:.1f} tokens/s against {result.plain:.1f}, {result.ratio:.3f} times "
@@ -77,11 +76,7 @@ def write_head(model: str, path: Path) -> None:
     keys = {name: field for name, field in source.fields.items() if name.startswith("qwen35.")}
     layers, width = (keys[f"qwen35.{name}"].contents() for name in ("block_count", "embedding_length"))
     for name, field in keys.items():
-        out.add_key_value(
-            name,
-            field.contents() + name.endswith("block_count") if len(field.types) == 1 else field.contents(),
-            *field.types,
-        )
+        out.add_key_value(name, layers + 1 if name.endswith("block_count") else field.contents(), *field.types)
     out.add_uint32("qwen35.nextn_predict_layers", 1)
     for tensor in source.tensors:
         if tensor.name.startswith((f"blk.{layers - 1}.", "token_embd")):
@@ -107,8 +102,9 @@ def main(task: str, model: str) -> None:
             return
         write_head(model, head := Path(folder, "mtp.gguf"))
         with patch("stoker.llm.assembly.Speculator", AlwaysThree):
-            with closing(load_model(Config(model=model, draft=str(head)))) as drafting:
-                race(plain, drafting, 1, 64, 5)
+            drafting = load_model(Config(model=model, draft=str(head)))
+        with closing(drafting):
+            race(plain, drafting, 1, 64, 5)
 
 
 if __name__ == "__main__":

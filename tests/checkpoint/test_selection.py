@@ -6,7 +6,7 @@ import pytest
 
 from stoker.checkpoint.hub_name import HubName, parse_hub_name
 from stoker.checkpoint.open import locate, open_checkpoint, open_headers, pinned
-from stoker.checkpoint.selection import best_fitting, choose_gguf, projector_for
+from stoker.checkpoint.selection import best_fitting, choose_gguf, drafter_for, projector_for
 from tests.checkpoint.builders import refusal, write_folder, write_gguf
 from tests.checkpoint.test_hub import hub  # noqa: F401
 
@@ -98,6 +98,21 @@ def test_other_addresses_are_no_names(name):
     assert parse_hub_name(name) is None
 
 
+@pytest.mark.parametrize(
+    ("model", "others", "drafter"),
+    [
+        ("Qwen3.6-27B-Q4_K_M", ["mtp-Qwen3.6-27B-BF16", "mtp-Qwen3.6-27B-Q8_0", "mtp-Qwen3.6-27B-Q4_0"], 2),
+        ("gemma-4-12b-it-UD-Q4_K_XL", ["MTP/mtp-gemma-4-12b-it-F16", "mtp-gemma-4-12B-it"], 1),
+        ("Q8_0/m-Q8_0-00001-of-00002", ["MTP/mtp-m-F16"], 0),
+        ("Qwen3.6-27B-Q8_0", ["mtp-Qwen3.5-27B-Q8_0", "other/mtp-Qwen3.6-27B-Q8_0", "mtp-Q8_0"], None),
+        ("mtp-m-Q8_0", ["mtp-m-Q4_0"], None),
+    ],
+)
+def test_a_side_file_with_a_drafter_is_named_after_its_model(model, others, drafter):
+    found = drafter_for(files(model, *others), f"{model}.gguf")
+    assert found == (None if drafter is None else f"{others[drafter]}.gguf")
+
+
 @pytest.fixture
 def memory(hub, tmp_path, monkeypatch):  # noqa: F811
     """Publishes a repository, and sets the machine's memory as a multiple of a file's size."""
@@ -107,12 +122,13 @@ def memory(hub, tmp_path, monkeypatch):  # noqa: F811
     return lambda times: monkeypatch.setattr("stoker.checkpoint.hub.memory_limit", lambda: times * size)
 
 
-def test_the_choice_is_told_brings_its_projector_and_holds_offline(hub, memory, caplog):  # noqa: F811
+def test_the_choice_is_told_brings_its_side_files_and_holds_offline(hub, memory, caplog):  # noqa: F811
     memory(2)
     with caplog.at_level(logging.INFO, "stoker"):
         assert open_checkpoint("acme/gguf").path.name == "m-Q4_K_M.gguf"
     assert "chose m-Q4_K_M.gguf" in caplog.text
-    assert hub.downloads == files("m-Q4_K_M", "mmproj-F16")
+    assert hub.downloads == files("m-Q4_K_M", "mmproj-F16", "MTP/mtp-m-Q4_K_M")
+    assert open_checkpoint("acme/gguf").drafter.name == open_headers("acme/gguf").drafter.name == "mtp-m-Q4_K_M.gguf"
     assert open_checkpoint("https://huggingface.co/acme/gguf/blob/main/m-Q8_0.gguf").path.name == "m-Q8_0.gguf"
     assert open_checkpoint("hf.co/acme/gguf", offline=True).path.name == "m-Q4_K_M.gguf"
 

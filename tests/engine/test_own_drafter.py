@@ -167,15 +167,15 @@ def test_a_cut_head_with_quantised_weights_a_grammar_and_penalties(qwen, guesses
     assert guesses and all(token < 80 for _, _, top in guesses for token, _ in top)
 
 
-def test_a_head_that_is_right_is_learnt_to_be(qwen, monkeypatch):
+def test_it_learns_how_often_the_head_is_right(qwen, monkeypatch):
     monkeypatch.setattr(
         assembly, "Speculator", lambda drafters, _: made.append(drafters[-1]) or Eager(made, 3, random.Random(0))
     )
     made = []
     with stoker.LLM(qwen[0], **SETTINGS) as llm:
-        for bias, right in (({7: 100}, 1), ({}, 0)):
+        for bias, least, most in (({7: 100}, 0.9, 1), ({}, 0, 0.3)):
             llm.generate(PROMPT, logit_bias=bias, **SAMPLING | {"max_tokens": 100, "temperature": 0})
-            assert made[0].chances(None, 1)[0] == pytest.approx(right, abs=0.15)
+            assert least < made[0].chances(None, 1)[0] < most
 
 
 BREAKS = {

@@ -181,7 +181,7 @@ def test_the_benchmarks(folders):
 
 
 def test_a_draft_that_is_no_model_is_refused(folders, tmp_path):
-    with pytest.raises(ModelError, match="--draft takes `none`, `ngram` or a model"):
+    with pytest.raises(ModelError, match="--draft takes `auto`, `ngram`, `none` or a model"):
         stoker.LLM(folders["dense"], draft=str(tmp_path))
 
 

@@ -164,7 +164,7 @@ class AssistantRunner:
     def __init__(self, target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> None:
         if placement.ranks > 1 or len(placement.stages) > 1:
             raise ModelError(f"{parts.config.model} reads the model's cache, which must then be on one device")
-        lender = Lender(program, (target.stages[-1] if isinstance(target, Pipeline) else cast(Any, target)).pools)
+        lender = Lender(program, cast(Any, target.stages[-1] if isinstance(target, Pipeline) else target).pools)
         own = replace(parts.placement, memory=placement.memory)
         self._drafter = build_runner(parts.config, parts.program, own, parts.progress, lender=lender)
         self._target, self._embeddings, self._width = target, _Embeddings(parts.program), program.hidden.width

@@ -116,9 +116,8 @@ def new_cache(
     budget = CacheBudget.of(placement.memory)
     if budget.slots and isinstance(runner, MtpRunner):  # the drafter's share of each slot was planned apart
         total = sum(map(mul, budget.slots, runner.layout.slot_bytes))
-        budget = CacheBudget(
-            total, *(-(-size * total // budget.total) for size in (budget.idle, budget.snapshots)), budget.slots
-        )
+        idle, snapshots = (-(-size * total // budget.total) for size in (budget.idle, budget.snapshots))
+        budget = CacheBudget(total, idle, snapshots, budget.slots)
     disk = DiskCache(runner.layout, cast(SlotBytes, runner), store) if store else None
     return Cache(
         runner.layout, runner, replace(budget, idle=0, snapshots=0) if program and not program.causal else budget, disk

@@ -12,7 +12,14 @@ from stoker.checkpoint.weight import Floats
 from stoker.errors import ModelError
 from stoker.graph.buffers import assign_buffers
 from stoker.graph.cache import CacheMap
-from stoker.graph.ops.attention import Attention, ChooseBlocks, EncoderAttention, RelativeAttention, SparseAttention
+from stoker.graph.ops.attention import (
+    Attention,
+    ChooseBlocks,
+    EncoderAttention,
+    Recall,
+    RelativeAttention,
+    SparseAttention,
+)
 from stoker.graph.ops.experts import Balance, Experts, Route
 from stoker.graph.ops.lookup import Lookup, TokenIds
 from stoker.graph.ops.positions import AddPositions, Rope, RopeAngles, ScaleByPosition
@@ -182,7 +189,7 @@ class Segment:
             case SelectiveScan():
                 inputs = _native.DeltaInputs(*buffers[:4])
                 plan.selective_scan(inputs, _decay(op), op.skips.tolist(), self._slots(op), out)
-            case EndLayer() | Input():
+            case EndLayer() | Input() | Recall():
                 pass
             case _:
                 raise ModelError(f"the native back end has no kernel for {type(op).__name__}; add --backend torch")

@@ -8,7 +8,7 @@ from stoker import _native
 from stoker._native import PAGE_TOKENS
 from stoker.checkpoint.weight import Floats
 from stoker.graph import limits, tiles
-from stoker.graph.program import Columns, Cost, DeviceStep, Heads, Input, Op, Paged, Reach, StepLoad, Value
+from stoker.graph.program import Columns, Cost, DeviceStep, Heads, Op, Paged, Reach, StepLoad, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +90,12 @@ class Attention(Paged):
 
 
 @dataclass(frozen=True, eq=False)
-class Recall(Input):
+class Recall(Op):
     """The keys and values that another program's `keeper` has in the cache, so that attention here can share them."""
 
     keeper: Attention
+
+    precision = "activations"
 
 
 @dataclass(frozen=True, eq=False)
