@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import openai
@@ -117,3 +118,14 @@ def test_a_killed_batch_resumes(model, tmp_path):
     assert "30 succeeded and 0 failed" in run(*command).stderr
     assert output.read_bytes().startswith(before[: before.rindex(b"\n")])
     assert sorted(result["custom_id"] for result in read_results(output)) == names
+
+
+def test_a_server_imports_only_what_it_needs(published):
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", "serve", published / "acme/chat", "--port=0"]
+    with subprocess.Popen([*command, "--threads=1"], stderr=subprocess.PIPE, text=True) as process:
+        lines = list(takewhile(lambda line: not line.startswith("Ready"), process.stderr))
+        process.kill()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "uvicorn" in imported
+    heavy = "matplotlib", "pydantic", "torch", "huggingface_hub", "httpx2", "rich", "stoker.cli.ctl", "stoker.tools"
+    assert imported.intersection(heavy) == set()

@@ -70,6 +70,8 @@ class Pull(_Online):
 
     def _download(self, names: list[str], commit: str | None) -> Path:
         revision = commit or self.revision
+        snapshot = self.root / "snapshots" / revision
+        names = [name for name in names if not (snapshot / name).is_file()]
         try:
             blobs = [self._describe(name, revision) for name in names]
             self._check_room(blobs)
@@ -82,7 +84,7 @@ class Pull(_Online):
             raise
         except Exception as error:
             raise PullError(str(self._failure(error))) from error
-        return self.root / "snapshots" / revision
+        return snapshot
 
     def _describe(self, name: str, revision: str) -> Blob:
         found = get_hf_file_metadata(hf_hub_url(self.id, name, revision=revision), token=self.token)

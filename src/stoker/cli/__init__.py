@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 import stoker
+from stoker.cli.options import GroupedCommand, take_as_typed
 from stoker.cli.terminal import print_error, show_logs
 from stoker.errors import StokerError
 
@@ -31,9 +32,6 @@ _PASS_FLAGS_ON = ("launch", "service")
 
 @cache
 def _command(name: str) -> Any:
-    """Typer builds a validator for every flag, so building every command would delay a server's start."""
-    from stoker.cli.options import GroupedCommand
-
     file, _, function = (_COMMANDS[name] or f"{name}.{name}").partition(".")
     module = importlib.import_module(f"stoker.cli.{file}")
     holder = typer.Typer(rich_markup_mode=None)
@@ -62,6 +60,10 @@ class _Root(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self.commands = _Commands()  # type: ignore[assignment]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_as_typed(self.get_params(ctx))
+        return super().parse_args(ctx, args)
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_COMMANDS)

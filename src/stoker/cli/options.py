@@ -1,7 +1,8 @@
 """Gives a command a flag for each setting, and lists those flags under headings in its help."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -28,6 +29,7 @@ class GroupedCommand(TyperCommand):
         own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
         if {"--port", "--max-model-len"} <= own.keys() and not ctx.resilient_parsing:
             args = without_their_flags(args, own, ctx.fail)
+            take_as_typed(parameters)  # all of a server's are text, which the config parses
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -46,6 +48,18 @@ class GroupedCommand(TyperCommand):
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows)
+
+
+def take_as_typed(parameters: Iterable[Any]) -> None:
+    """Typer would check each value with pydantic, which took 0.14 s of a server's start."""
+
+    def process(parameter: Any, ctx: Any, value: Any) -> Any:
+        if not isinstance(value, str | bool | list | tuple):  # it was not given
+            value = () if parameter.multiple or parameter.nargs == -1 else None
+        return parameter.callback(ctx, parameter, value) if parameter.callback else value
+
+    for each in parameters:
+        each.process_value = partial(process, each)
 
 
 def library_names(incomplete: str) -> list[str]:
@@ -67,12 +81,12 @@ def with_settings(command: Command, only: Collection[str] = ()) -> Command:
     settings = [each for each in settings_of(config_class) if each.name in (only or [each.name])]
     settings = [each for each in settings if each.name not in hidden]
 
-    def run(model_argument: list[str] | str | None, config_file: Path | None, **values: Any) -> None:
+    def run(model_argument: list[str] | str | None, config_file: str | None, **values: Any) -> None:
         given = {setting.name: values.pop(setting.name) for setting in settings}
         models = [model_argument] if isinstance(model_argument, str) else list(model_argument or [given["model"]])
         if given["model"] not in (None, *models):
             raise ConfigError(f"two models given: {models[0]} and {given['model']}")
-        configs = [resolve(config_class, given | {"model": model}, config_file) for model in models]
+        configs = [resolve(config_class, given | {"model": model}, _path(config_file)) for model in models]
         command(configs if several else configs[0], **values)
 
     # An optional MODEL would swallow the argument that follows it.
@@ -91,17 +105,21 @@ def with_settings_alone(command: Command) -> Command:
     """The same, for a command whose only parameter is a config that names no model."""
     [only] = inspect.signature(command).parameters.values()
 
-    def run(config_file: Path | None, **given: Any) -> None:
-        command(resolve(only.annotation, given, config_file))
+    def run(config_file: str | None, **given: Any) -> None:
+        command(resolve(only.annotation, given, _path(config_file)))
 
     return _taking(run, command, [], settings_of(only.annotation))
+
+
+def _path(file: str | None) -> Path | None:
+    return None if file is None else Path(file)
 
 
 def _taking(run: Command, command: Command, own: list[inspect.Parameter], settings: Collection[Setting]) -> Command:
     file = typer.Option(
         "--config", metavar="FILE", help="A TOML file of settings. STOKER_* variables override it, and flags both."
     )
-    parameters = [*own, _parameter("config_file", Annotated[Path | None, file]), *map(_flag, settings)]
+    parameters = [*own, _parameter("config_file", Annotated[str | None, file]), *map(_flag, settings)]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
