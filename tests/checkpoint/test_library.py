@@ -16,8 +16,10 @@ from stoker.checkpoint.pull import PullError
 from stoker.checkpoint.recipes import Recipe, recipe_path
 from stoker.errors import ModelError, StokerError
 from tests.checkpoint.stores.builders import manifest_of, publish, state_of
-from tests.library import CHAT, EMBED, GGUF, pull
+from tests.library import CHAT, EMBED, GGUF, pull, served_library
+from tests.lora import edit_config, save_adapter
 from tests.support import ROOT
+from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.usefixtures("library_hub")
 WEIGHTS = "model.safetensors"
@@ -179,3 +181,13 @@ def test_a_made_model_of_version_1_opens_and_a_later_one_is_named():
     problems = []
     assert [each.name for each in list_library(problems)] == [CHAT]
     assert "has version 2" in problems[0]
+
+
+def test_an_adapter_is_pulled_with_its_base(library_hub, tmp_path):
+    save_adapter(tmp_path / "lora", save_tiny(tmp_path / "base"))
+    edit_config(tmp_path / "lora", base_model_name_or_path=CHAT)
+    library_hub.publish("acme/lora", tmp_path / "lora")
+    pull("acme/lora")
+    with served_library() as served:
+        assert served.http.post("/v1/completions", json={"model": "acme/lora", "prompt": "a"}).is_success
+        assert served.http.request("DELETE", "/api/delete", json={"model": CHAT}).status_code == 409

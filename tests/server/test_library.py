@@ -291,3 +291,14 @@ def test_on_a_gpu_a_model_leaves_room_for_those_that_come_later(published):
     machine = Hardware(32 << 30, 32 << 30, 8, (Gpu("cuda:0", 24 << 30, 24 << 30),))
     outlines = (open_bundle(ServerConfig(model=str(published / each))).outline for each in (CHAT, EMBED, RANK))
     assert sum(share_on_demand(each, machine, None).total for each in outlines) <= budget_of(None, machine)
+
+
+def test_memory_that_other_programs_have_taken_since_the_start_counts(served, client, monkeypatch):
+    pull(CHAT, GGUF)
+    client.generate(GGUF)
+    chat, gguf = served.pool.entries
+    monkeypatch.setattr("stoker.server.pool.available_memory", lambda: 0 if gguf.model else 1 << 30)
+    client.generate(CHAT)
+    assert (chat.state, gguf.state) == ("loaded", "unloaded")
+    monkeypatch.setattr("stoker.server.pool.available_memory", lambda: 0)
+    assert "more memory than is free now" in refusal(client.generate, GGUF)

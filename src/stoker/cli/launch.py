@@ -144,10 +144,10 @@ def launch(
 
 
 def _target(server: Remote, model: str | None) -> Target:
+    if not model and (stats := server.library_stats()):
+        names = ", ".join(each["name"] for each in stats["models"] if each["generates"])
+        raise ConfigError(f"the server has no first model, so choose one with --model: {names or 'it has none'}")
     try:
-        if not model and (stats := server.get("/v1/stats")).get("library"):
-            names = ", ".join(each["name"] for each in stats["models"] if each["generates"])
-            raise ConfigError(f"the server has no first model, so choose one with --model: {names or 'it has none'}")
         card = server.get(f"/v1/models/{quote(model)}") if model else server.get("/v1/models")["data"][0]
         return Target(server.url, card["id"], int(card["max_model_len"]))
     except (LookupError, TypeError):

@@ -52,8 +52,8 @@ def list_(
     ]
     print(plain_table(("NAME", "SIZE", "FORMAT", "ABILITIES", "FITS", "STORE"), rows))
     if others and everything:
-        rows = [(each["name"], human(each["size"]), each["problem"]) for each in others]
-        print("", plain_table(("CANNOT RUN", "SIZE", "BECAUSE"), rows), sep="\n")
+        causes = [(each["name"], human(each["size"]), each["problem"]) for each in others]
+        print("", plain_table(("CANNOT RUN", "SIZE", "BECAUSE"), causes), sep="\n")
     elif others:
         logger.info("stoker cannot run %d more, which --all shows", len(others))
     elif not usable:
@@ -71,8 +71,8 @@ def show(model: Annotated[str, _NAME], as_json: AsJson = False, file: File = Non
     if as_json:
         print(json.dumps(described, indent=2))
         return
-    worded = {"size": human(described["size"]), "fits": _fit(described), "misfit": None}
-    worded["fits"] += f": {described['misfit']}" if described["misfit"] else ""
+    fits = "yes" if described["fits"] else f"no: {described['misfit']}"
+    worded = {"size": human(described["size"]), "fits": fits, "misfit": None}
     for label, value in (described | worded).items():
         if value:
             print(f"{label.capitalize():<14}{printable(', '.join(value) if isinstance(value, list) else str(value))}")
@@ -208,9 +208,9 @@ def _confirm(question: str, yes: bool) -> None:
 
 def _unload(name: str, server: Remote) -> None:
     """If it is a server of the library that has it. One that was given the model would miss it."""
-    with suppress(StokerError, LookupError, TypeError):
-        if server.get("/v1/stats")["library"]:
-            logger.info("Waiting for the server at %s to unload %s", server.url, name)
+    if server.library_stats():
+        logger.info("Waiting for the server at %s to unload %s", server.url, name)
+        with suppress(StokerError):  # the removal says what is wrong
             server.post("/v1/models/unload", {"model": name})
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import ConfigError, RequestError, StokerError
@@ -42,6 +42,13 @@ class Remote:
     def post(self, path: str, body: dict[str, Any]) -> Any:
         """Waits as long as it takes, since a load may."""
         return self._call(path, body, None)
+
+    def library_stats(self) -> Any:
+        """None unless it serves the library. A fleet's gateway has no such figures."""
+        with suppress(StokerError):
+            if isinstance(stats := self.get("/v1/stats"), dict) and stats.get("library"):
+                return stats
+        return None
 
     def events(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         """Those of a streamed answer. Closing it stops the request."""

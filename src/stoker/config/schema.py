@@ -8,7 +8,6 @@ import types
 import typing
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
 from typing import Annotated, Any, Literal
 
 from stoker.errors import ConfigError
@@ -169,7 +168,6 @@ class Setting:
         return ConfigError(f"{self.name} must be {expected or _KINDS[self.kind]}{given}")
 
 
-@cache
 def settings_of(config_class: type) -> tuple[Setting, ...]:
     fields = dataclasses.fields(config_class)
     return tuple(_setting(field) for field in fields if typing.get_origin(field.type) is Annotated)

@@ -10,7 +10,9 @@ from stoker.checkpoint import library
 from stoker.checkpoint.hub_name import HubName, parse_hub_name
 from stoker.checkpoint.leases import InUseError
 from stoker.checkpoint.library import Listed, choose, list_library
+from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.recipes import find_recipe
+from stoker.checkpoint.selection import is_adapter, list_folder
 from stoker.config import Config, ServerConfig
 from stoker.config.server import ServedConfig, name_key, split_name, table_of
 from stoker.errors import ConfigError, ModelError, RequestError, StokerError
@@ -72,7 +74,10 @@ def pull(hub: HubName, config: Config, report: "Report") -> Path:
     def check(path: Path) -> None:
         open_bundle(Config(model=str(path)), headers_only=True)
 
-    return Pull(hub.id, hub.revision, config.hf_token, report).run(hub.quant, config.offline, check)
+    path = Pull(hub.id, hub.revision, config.hf_token, report).run(hub.quant, config.offline, check)
+    if is_adapter(list_folder(path)):
+        open_model_or_adapter(str(path), token=config.hf_token)  # which downloads its base
+    return path
 
 
 class Library:

@@ -29,6 +29,7 @@ from stoker.server.http.bodies import unknown_model
 from stoker.server.http.errors import HttpError
 from stoker.system.interpreter import lazy
 from stoker.system.memory import return_free_heap
+from stoker.system.resources import available_memory
 
 State = Literal["unloaded", "waiting", "loading", "loaded", "draining", "failed"]
 _LEVELS = ("running", "waiting", "cache_used_bytes", "cache_idle_bytes", "cache_total_bytes")  # the rest only grow
@@ -97,6 +98,15 @@ class Entry:
         running, idle = stats.cache_used_bytes - stats.cache_idle_bytes, stats.cache_idle_bytes
         return Holder(self.reserved - elastic, running, idle, since, self.last_used, self.paused)
 
+    @property
+    def shortfall(self) -> int:
+        """The RAM that it lacks now, whatever the budget says, since other programs may have grown after the start."""
+        return (
+            max(0, self.holding.fixed - available_memory())
+            if self.hardware and self.share and self.share.elastic
+            else 0
+        )
+
     @lazy
     def facts(self) -> Facts:
         """May read files, so not for the event loop. They were downloaded at the start."""
@@ -111,6 +121,8 @@ class Entry:
         """Blocks. The caller passes the result to `adopt`. A `machine` that has just been looked at saves a look."""
         if self.misfit:
             raise ConfigError(self.misfit)
+        if lacking := self.shortfall:
+            raise ConfigError(f"it needs {human(lacking)} more memory than is free now")
         allowance, hardware = self.share.allowance if self.share else None, self.hardware or machine
         model = load_model(self.config, progress=progress, allowance=allowance, hardware=hardware, pins=self.pins)
         before, self.stamp = self.stamp, model.identity.stamp if model.identity else None
@@ -364,7 +376,7 @@ class Pool:
         leaving = []
         while loaded and self.budget and overdraft([each.holding for each in (entry, *loaded)], self.budget) > 0:
             leaving.append(loaded.pop(0))
-        return leaving
+        return leaving or (loaded[:1] if entry.shortfall else [])
 
     async def _keep_budget(self, budget: int) -> None:
         """While there are requests, for models whose caches could together outgrow the budget."""
