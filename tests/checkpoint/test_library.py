@@ -191,3 +191,17 @@ def test_an_adapter_is_pulled_with_its_base(library_hub, tmp_path):
     with served_library() as served:
         assert served.http.post("/v1/completions", json={"model": "acme/lora", "prompt": "a"}).is_success
         assert served.http.request("DELETE", "/api/delete", json={"model": CHAT}).status_code == 409
+
+
+def test_side_files_go_with_the_last_model_that_needs_them(library_hub, tmp_path):
+    sides, parts = ["mmproj-m-F16.gguf", "mtp-m-Q8_0.gguf"], [f"m-Q8_0-0000{each}-of-00002.gguf" for each in (1, 2)]
+    (tmp_path / "files").mkdir()
+    for name in ("m-Q4_0.gguf", *parts, *sides):
+        (tmp_path / "files" / name).write_text(name)
+    library_hub.publish("acme/m", tmp_path / "files")
+    folder = Path(snapshot_download("acme/m"))
+    assert names() == ["acme/m:Q4_0", "acme/m:Q8_0"]
+    rm("acme/m:Q8_0")
+    assert sorted(os.listdir(folder)) == ["m-Q4_0.gguf", *sides]
+    rm("acme/m")
+    assert not folder.exists()

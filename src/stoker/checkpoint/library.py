@@ -145,7 +145,7 @@ def _files_of(models: Sequence[Path]) -> set[Path]:
         if model.is_dir():
             files += (each for each in model.rglob("*") if not each.is_dir() and each.suffix.lower() != ".gguf")
         else:
-            files += selection.files_of(model).values()
+            files += filter(None, (*selection.files_of(model).values(), selection.find_drafter(model)))
     return set(map(_located, files))
 
 
@@ -197,5 +197,5 @@ def _in_folder(whole: Listed) -> Iterator[Listed]:
             yield sized(whole, list(selection.choose_shards(names, folder)))
     for tag, file in selection.gguf_tags(names).items():
         model = replace(whole, name=f"{whole.name}:{tag}", source=str(folder / file), repository=whole.name, file=file)
-        projector = selection.projector_for(names, file)
-        yield sized(model, [*selection.gguf_parts(file), *filter(None, [projector])])
+        sides = selection.projector_for(names, file), selection.drafter_for(names, file)
+        yield sized(model, [*selection.gguf_parts(file), *filter(None, sides)])
