@@ -17,7 +17,7 @@ import httpx
 
 from stoker.system.files import drop_from_cache
 
-TOKENS, ROUNDS = 12_000, 3
+TOKENS, RESTARTS = 12_000, 3
 
 
 def first_token(cache: str, prompt: list[int]) -> tuple[float, int, object]:
@@ -44,18 +44,13 @@ def first_token(cache: str, prompt: list[int]) -> tuple[float, int, object]:
 
 
 def main() -> None:
-    rounds = []
+    prompt = random.Random(0).choices(range(20, 256), k=TOKENS)
     with tempfile.TemporaryDirectory() as cache:
-        for seed in range(ROUNDS):
-            prompt = random.Random(seed).choices(range(20, 256), k=TOKENS)
-            (cold, _, expected), (warm, cached, logprobs) = (first_token(cache, prompt) for _ in range(2))
-            print(f"{cold:.2f} s, then {warm:.3f} s with {cached} cached; the same logprobs: {logprobs == expected}")
-            rounds.append((cold, warm, cold / warm))
-    print(
-        "Medians: {:.2f} s, then {:.3f} s, which is {:.0f} times sooner".format(
-            *map(statistics.median, zip(*rounds, strict=True))
-        )
-    )
+        cold, _, expected = first_token(cache, prompt)
+        times, cached, logprobs = zip(*(first_token(cache, prompt) for _ in range(RESTARTS)), strict=True)
+    warm, same = statistics.median(times), all(each == expected for each in logprobs)
+    print(f"{cold:.1f} s, then {warm:.2f} s ({min(times):.2f} to {max(times):.2f}), or {cold / warm:.0f} times sooner")
+    print(f"{min(cached)} tokens were cached, and the logprobs were {'the same' if same else 'OTHERS'}")
 
 
 if __name__ == "__main__":

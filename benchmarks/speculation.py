@@ -1,13 +1,11 @@
 """What speculation costs, against plain decoding by turns.
 
-python benchmarks/speculation.py prose MODEL    sampled prose, alone and with 8 clients, with the default drafters
-python benchmarks/speculation.py mtp MODEL      a step that drafts 3 tokens and checks 4, for a Qwen3.5 GGUF file
-
-The second makes up a head from the model's last layer, so it says nothing of how often a real one is right.
+python benchmarks/speculation.py prose MODEL CLIENTS    sampled prose, with the default drafters
+python benchmarks/speculation.py head MODEL FILE        makes up an MTP head from a Qwen3.5 GGUF file's last layer
+python benchmarks/speculation.py mtp MODEL FILE         a step that drafts 3 tokens with that head, and checks 4
 """
 
 import sys
-import tempfile
 import time
 from contextlib import closing
 from functools import partial
@@ -51,10 +49,11 @@ def decode(model: Model, clients: int, tokens: int, seed: int) -> Run:
     return Run([token for token, _ in drawn], drawn[-1][1] - drawn[0][1])
 
 
-def race(plain: Model, drafting: Model, clients: int, tokens: int, rounds: int) -> None:
+def race(plain: Model, drafting: Model, clients: int, tokens: int) -> None:
     one, other = (partial(decode, model, clients, tokens) for model in (plain, drafting))
-    by_turns(one, other, 1)
-    before, result = drafting.engine.stats(), compare(by_turns(one, other, rounds))
+    for model in (plain, drafting):
+        decode(model, clients, 8, 0)
+    before, result = drafting.engine.stats(), compare(by_turns(one, other, 3))
     after, (low, high) = drafting.engine.stats(), result.spread
     print(
         f"{clients} at once: {result.changed:.1f} tokens/s against {result.plain:.1f}, {result.ratio:.3f} times "
@@ -93,18 +92,14 @@ def write_head(model: str, path: Path) -> None:
     out.close()
 
 
-def main(task: str, model: str) -> None:
-    with closing(load_model(Config(model=model, draft="none"))) as plain, tempfile.TemporaryDirectory() as folder:
-        if task == "prose":
-            with closing(load_model(Config(model=model))) as drafting:
-                race(plain, drafting, 1, 150, 7)
-                race(plain, drafting, 8, 100, 5)
-            return
-        write_head(model, head := Path(folder, "mtp.gguf"))
-        with patch("stoker.llm.assembly.Speculator", AlwaysThree):
-            drafting = load_model(Config(model=model, draft=str(head)))
-        with closing(drafting):
-            race(plain, drafting, 1, 64, 5)
+def main(task: str, model: str, more: str) -> None:
+    if task == "head":
+        write_head(model, Path(more))
+        return
+    with patch("stoker.llm.assembly.Speculator", AlwaysThree if task == "mtp" else Speculator):
+        drafting = load_model(Config(model=model, draft=more if task == "mtp" else None))
+    with closing(drafting), closing(load_model(Config(model=model, draft="none"))) as plain:
+        race(plain, drafting, *((1, 48) if task == "mtp" else (int(more), 64)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import stoker
 from stoker.config import Config
 from stoker.engine.speculation import own_drafter
-from stoker.engine.speculation.own_drafter import OwnDrafter
+from stoker.engine.speculation.own_drafter import BlockDrafter, OwnDrafter
 from stoker.errors import ModelError
 from stoker.graph.cache import CacheMap
 from stoker.llm import assembly
@@ -21,7 +21,7 @@ from stoker.models import mtp
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.planner import plan_model
 from tests.engine.fake import Eager
-from tests.models.drafters import Assistant, Mtp
+from tests.models.drafters import Assistant, DFlash, Mtp
 from tests.models.gguf_files import save_gguf
 from tests.tiny import random_tokens
 
@@ -101,6 +101,33 @@ def test_an_assistant(tmp_path, guesses, model_type, backend):
     assert replies == plain or (
         backend == "torch" and [each[0][0] for each in replies] == [each[0][0] for each in plain]
     )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "backend"),
+    [("qwen3_5_text", "native"), slow("muse_glimmer_text", "native"), slow("qwen3_5_text", "torch")],
+)
+def test_a_dflash_drafter(tmp_path, guesses, monkeypatch, model_type, backend):
+    def watched(runner, cache):
+        def guess_blocks(batch, guess_blocks=runner.guess_blocks):
+            readings = guess_blocks(batch)
+            for readout, reading in zip(batch.readouts, readings, strict=True):
+                index, row = divmod(readout.row, 5)
+                guesses.append((list(drafting[index].tokens), row - 1, reading.top))
+            return readings
+
+        drafter, drafting, runner.guess_blocks = BlockDrafter(runner, cache), [], guess_blocks
+        drafter.draft = lambda counts, draft=drafter.draft: drafting.__setitem__(slice(None), counts) or draft(counts)
+        return drafter
+
+    monkeypatch.setattr(assembly, "BlockDrafter", watched)
+    reference = DFlash(tmp_path, model_type, makers=model_type != "muse_glimmer_text")
+    replies = converse(tmp_path, backend=backend, draft=str(tmp_path / "dflash"))
+    assert len(guesses) > 60 and max(place for _, place, _ in guesses) == 2
+    for tokens, place, top in guesses[::7]:
+        ids, logprobs = zip(*top, strict=True)
+        np.testing.assert_allclose(logprobs, reference.logprobs(tokens)[place, list(ids)], atol=2e-4, rtol=0)
+    assert backend == "torch" or replies == converse(tmp_path, draft="none")
 
 
 @pytest.fixture(scope="module")

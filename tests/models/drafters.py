@@ -1,6 +1,7 @@
 """Tiny models with drafters of their own, and references for those made of transformers' blocks."""
 
 import copy
+import json
 import re
 
 import torch
@@ -88,3 +89,35 @@ class Assistant:
             state = output.last_hidden_state
             results.append(output.logits[0, 0].log_softmax(-1).numpy())
         return results
+
+
+class DFlash:
+    """Saves a model in `folder`, and its drafter in `folder / "dflash"`, in Muse Glimmer's form or its makers'."""
+
+    def __init__(self, folder, model_type, *, makers):
+        self.model, self.makers = save_tiny(folder, model_type, **SMALL[model_type]), makers
+        own = {"block_size": 5, "mask_token_id": 290, "target_layer_ids": [0, 2]}
+        layers = {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
+        config = transformers.AutoConfig.for_model("muse_glimmer_assistant", **SHAPE | own | layers)
+        self.drafter = randomize(transformers.AutoModel.from_config(config, attn_implementation="eager"))
+        self.drafter.save_pretrained(saved := folder / "dflash")
+        if makers:
+            tensors, stored = load_file(saved / "model.safetensors"), json.loads((saved / "config.json").read_text())
+            tensors["fc.weight"] = tensors.pop("encoder.fc.weight")
+            tensors["hidden_norm.weight"] = tensors.pop("encoder.output_norm_enc.weight")
+            save_file(tensors, saved / "model.safetensors")
+            stored |= {"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}
+            stored["dflash_config"] = {name: stored.pop(name) for name in ("mask_token_id", "target_layer_ids")}
+            (saved / "config.json").write_text(json.dumps(stored))
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        """Of each of the four tokens after them."""
+        states = self.model(torch.tensor([tokens[:-1]]), use_cache=False, output_hidden_states=True).hidden_states
+        block = self.model.get_input_embeddings().weight[None, [tokens[-1], *[290] * 4]]
+        behind = torch.arange(len(tokens) - 1, len(tokens) + 4)[:, None] - torch.arange(len(tokens) + 4)
+        hidden = (behind >= 40) | ((behind < 0) & self.makers)
+        masks = {"full_attention": None, "sliding_attention": torch.where(hidden, -torch.inf, 0)[None, None]}
+        last = self.drafter(block, torch.cat([states[1], states[3]], -1), masks).last_hidden_state[0, 1:]
+        scale = getattr(self.model.config.get_text_config(), "output_multiplier", 1)
+        return (self.model.lm_head(last) * scale).log_softmax(-1).numpy()

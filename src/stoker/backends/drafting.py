@@ -4,20 +4,22 @@ import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.backends.pipeline import JoinedSlots, LogitsRunner, Pipeline, pools_of
-from stoker.backends.runner import NO_PAGE, Batch, Chunk, DraftingRunner, Lender, Reading, Runner
+from stoker.backends.runner import NO_PAGE, Batch, Chunk, Lender, Reading, Runner
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.files import ChangedFileError
 from stoker.checkpoint.weight import Floats
 from stoker.config import Config
 from stoker.errors import ModelError
-from stoker.graph.cache import CacheLayout
-from stoker.graph.drafter import DrafterProgram, carry_layout, hiding_keys_before
+from stoker.graph.cache import CacheLayout, reaches_of
+from stoker.graph.drafter import BlockProgram, DrafterProgram, carry_layout, hiding_keys_before, within
 from stoker.graph.program import Program, Reach
 from stoker.planning.memory_plan import MemoryPlan
 from stoker.planning.plan import Placement
@@ -39,20 +41,24 @@ class _Embeddings:
 
     def __init__(self, program: DrafterProgram) -> None:
         self._table, self._scale, self._lost = program.table, program.table_scale, False
+        self.width = program.table.columns
 
-    def beside(self, chunks: Sequence[Chunk], states: Floats) -> Floats:
-        """A drafter's input, for each token of the chunks."""
-        tokens, width = np.concatenate([chunk.tokens for chunk in chunks]), self._table.columns
-        rows = np.zeros((len(tokens), 2 * width), np.float32)
-        distinct, places = np.unique(tokens.clip(0), return_inverse=True)
+    def of(self, tokens: Sequence[int] | NDArray[np.integer]) -> Floats:
+        distinct, places = np.unique(np.clip(tokens, 0, None), return_inverse=True)
         try:
-            rows[:, :width] = 0 if self._lost else self._table.read_rows(distinct).floats()[places] * self._scale
+            if not self._lost:
+                return (self._table.read_rows(distinct).floats() * np.float32(self._scale))[places]
         except ChangedFileError as error:
             self._lost = True
             log.warning("%s, so the model's drafter will guess badly.", error)
+        return np.zeros((len(tokens), self.width), np.float32)
+
+    def beside(self, chunks: Sequence[Chunk], states: Floats) -> Floats:
+        """A drafter's input, for each token of the chunks."""
+        tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        rows = np.concatenate([self.of(tokens), states], axis=1)
         if media := [chunk.embeddings for chunk in chunks if chunk.embeddings is not None]:
-            rows[tokens < 0, :width] = np.concatenate(media)
-        rows[:, width:] = states
+            rows[tokens < 0, : self.width] = np.concatenate(media)
         return rows
 
 
@@ -96,16 +102,36 @@ class _Carry:
         return np.frombuffer(self._slots[slot], np.float32, self._width, 4 * self._width * row)
 
 
-class MtpRunner(JoinedSlots):
-    """The drafter's keys and values lie in the target's pages, and each of the target's steps writes them.
+class SharingRunner(JoinedSlots):
+    """The drafter's keys and values lie in the target's pages, and each of the target's steps writes them."""
 
-    Its entry for a token pairs that with the hidden state before it. So a page depends on no token beyond it, and is
-    forked, evicted and saved like any other. The first token has no entry.
+    _target: Runner
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else the target can do, such as give memory back."""
+        return getattr(self._target, name)
+
+    def _step_target(self, batch: Batch, width: int) -> tuple[list[Reading], Floats]:
+        """Also gives every row's hidden state, of which the batch gets the last `width` columns."""
+        whole = replace(batch, probed=list(range(sum(len(chunk.tokens) for chunk in batch.chunks))))
+        readings, states = self._target.step(whole), cast(Floats, whole.states)
+        batch.states = states[list(batch.probed), -width:] if batch.probed else None
+        return readings, states
+
+
+def _slots(layout: CacheLayout, memory: MemoryPlan) -> tuple[int, ...]:
+    return memory.pool_slots or tuple(max(1, memory.cache_bytes // size) for size in layout.slot_bytes)
+
+
+class MtpRunner(SharingRunner):
+    """The drafter's entry for a token pairs that with the hidden state before it. The first token has none.
+
+    So a page depends on no token beyond it, and is forked, evicted and saved like any other.
     """
 
     def __init__(self, target: Runner, memory: MemoryPlan, parts: DrafterParts) -> None:
         (config, program, placement, progress), whole = parts, target.layout
-        slots = memory.pool_slots or tuple(max(1, memory.cache_bytes // size) for size in whole.slot_bytes)
+        slots = _slots(whole, memory)
         # Its positions start whole pages on, where a chunked reach hides the place of the first token.
         self._group, self._shift = whole.reaches.index(Reach()), round_up(memory.context, whole.page_tokens)
         self._no_pages = np.full(self._shift // whole.page_tokens, NO_PAGE, np.int32)
@@ -119,15 +145,9 @@ class MtpRunner(JoinedSlots):
         pools = range(len(slots)), [self._group], [self._carry.pool]
         super().__init__(program.beside(whole, self._drafter.layout), shares, pools)
 
-    def __getattr__(self, name: str) -> Any:
-        """Whatever else the target can do, such as give memory back."""
-        return getattr(self._target, name)
-
     def step(self, batch: Batch) -> list[Reading]:
         ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
-        readings = self._target.step(whole := replace(batch, probed=list(range(ends[-1]))))
-        states = cast(Floats, whole.states)
-        batch.states = states[list(batch.probed)] if batch.probed else None
+        readings, states = self._step_target(batch, self._embeddings.width)
         earlier = np.roll(states, 1, axis=0)
         for chunk, start, end in zip(batch.chunks, [0, *ends], ends, strict=False):
             earlier[start] = self._carry.before(chunk) if chunk.position else 0
@@ -158,13 +178,62 @@ class MtpRunner(JoinedSlots):
         return own
 
 
+class BlockRunner(SharingRunner):
+    """The target must be that of `BlockProgram.exposing`."""
+
+    def __init__(self, target: Runner, memory: MemoryPlan, parts: DrafterParts) -> None:
+        (config, program, placement, progress), whole = parts, target.layout
+        assert isinstance(program, BlockProgram)
+        reaches = within(whole, CacheLayout(whole.page_tokens, reaches_of(program), ())).reaches
+        self._groups, slots = [*map(whole.reaches.index, reaches)], _slots(whole, memory)
+        own = replace(
+            placement.memory,
+            context=memory.context + program.block,
+            pool_slots=tuple(slots[each] for each in self._groups),
+        )
+        placement = replace(placement, memory=own)
+        self._guesser = build_runner(config, program, placement, progress)
+        placement = replace(placement, stages=(replace(placement.stages[0], layers=range(1)),))
+        self._reader = build_runner(
+            config, program.reader, placement, progress, lender=Lender(None, _pools(self._guesser))
+        )
+        self._target, self._embeddings, self._mask = target, _Embeddings(program), program.mask
+        self.vocab_size, self.draft_vocab_size = target.vocab_size, self._guesser.vocab_size
+        self.block, self.most_blocks = program.block, placement.step_tokens // program.block
+        shares, pools = (cast(LogitsRunner, target), self._guesser), (range(len(slots)), self._groups)
+        super().__init__(program.beside(whole, self._guesser.layout), shares, pools)
+
+    def step(self, batch: Batch) -> list[Reading]:
+        readings, states = self._step_target(batch, width := self._embeddings.width)
+        ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
+        self._reader.step(Batch([*map(self._own_chunk, batch.chunks, np.split(states[:, :-width], ends[:-1]))], []))
+        return readings
+
+    def guess_blocks(self, batch: Batch) -> list[Reading]:
+        """A block's entries lie past what the target has computed, where its steps will write over them."""
+        blocks = (self._embeddings.of([*chunk.tokens, *[self._mask] * (self.block - 1)]) for chunk in batch.chunks)
+        return self._guesser.step(
+            replace(batch, chunks=[*map(partial(self._own_chunk, causal=False), batch.chunks, blocks)])
+        )
+
+    def _own_chunk(self, chunk: Chunk, rows: Floats, causal: bool = True) -> Chunk:
+        tables = [chunk.tables[group] for group in self._groups]
+        return Chunk([-1] * len(rows), chunk.position, tables, causal=causal, embeddings=rows)
+
+
+def _pools(runner: Runner) -> Sequence[Any]:
+    """Those of its last stage."""
+    pools: Sequence[Any] = cast(Any, runner.stages[-1] if isinstance(runner, Pipeline) else runner).pools
+    return pools
+
+
 class AssistantRunner:
     """The drafter has no cache. It attends to the target's, from one position for all of its guesses."""
 
     def __init__(self, target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> None:
         if placement.ranks > 1 or len(placement.stages) > 1:
             raise ModelError(f"{parts.config.model} reads the model's cache, which must then be on one device")
-        lender = Lender(program, cast(Any, target.stages[-1] if isinstance(target, Pipeline) else target).pools)
+        lender = Lender(program, _pools(target))
         own = replace(parts.placement, memory=placement.memory)
         self._drafter = build_runner(parts.config, parts.program, own, parts.progress, lender=lender)
         self._target, self._embeddings, self._width = target, _Embeddings(parts.program), program.hidden.width
@@ -197,7 +266,7 @@ class AssistantRunner:
             chunks.append(Chunk([-1], newest - 1, tables, embeddings=rows[index : index + 1]))
             chunks[-1].rope_positions = np.full((3, 1), newest, np.int32)
         readings = self._drafter.step(own := replace(batch, chunks=chunks))
-        batch.states = cast(Floats, own.states)[:, -self._width :]
+        batch.states = cast(Floats, own.states)[:, : self._width]
         return readings
 
 
@@ -207,8 +276,8 @@ def _with_stand_in(table: Sequence[int]) -> Sequence[int]:
     return [*table[: gone - 1], table[gone], *table[gone:]] if gone else table
 
 
-def with_drafter(target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> DraftingRunner:
+def with_drafter(target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> Runner:
     """`program` and `placement` are the target's."""
     if parts.program.has_cache:
-        return MtpRunner(target, placement.memory, parts)
-    return cast(DraftingRunner, AssistantRunner(target, program, placement, parts))
+        return (BlockRunner if isinstance(parts.program, BlockProgram) else MtpRunner)(target, placement.memory, parts)
+    return cast(Runner, AssistantRunner(target, program, placement, parts))

@@ -52,7 +52,7 @@ class JoinedSlots:
 
     def _shares(self, pool: int) -> list[tuple[SlotShare, int]]:
         pairs = zip(self._holders, self._pools, strict=True)
-        return [(holder, pools.index(pool)) for holder, pools in pairs if pool in pools]
+        return [(holder, own) for holder, pools in pairs for own, whole in enumerate(pools) if whole == pool]
 
 
 class Pipeline(JoinedSlots):

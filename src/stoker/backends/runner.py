@@ -135,14 +135,14 @@ class Runner(CacheMemory, Protocol):
 
 
 class Lender(NamedTuple):
-    """A program whose cache another one reads, and the pools of its runner, on the same back end and device."""
+    """The pools of a runner on the same back end and device, and its program, unless the borrower's cache is alike."""
 
-    program: Program
+    program: Program | None
     pools: Sequence[Any]
 
     def before(self, borrower: Program) -> Program:
         """A program with the lender's cache, in which the borrower's operations have their places too."""
-        return replace(self.program, body=self.program.body + borrower.body)
+        return replace(self.program, body=self.program.body + borrower.body) if self.program else borrower
 
 
 class DraftingRunner(Runner, Protocol):
@@ -155,6 +155,17 @@ class DraftingRunner(Runner, Protocol):
 
     def guess(self, batch: Batch, states: Floats, depth: int) -> list[Reading]:
         """As `step`, for the drafter. Each chunk is a token, with its row of `states`, after `depth` other guesses."""
+
+
+class BlockDraftingRunner(Runner, Protocol):
+    """A runner with a drafter that guesses `block - 1` tokens in one pass, for up to `most_blocks` sequences."""
+
+    draft_vocab_size: int
+    block: int
+    most_blocks: int
+
+    def guess_blocks(self, batch: Batch) -> list[Reading]:
+        """Each chunk is a token, and has `block` rows, of which row i is for the token i places after it."""
 
 
 Wait = Callable[[], list[Reading]]

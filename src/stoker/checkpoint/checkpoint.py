@@ -23,6 +23,7 @@ OTHER_MODELS = re.compile(
     r"|^(model\.)?(audio_tower|embed_audio|audio)\."
     r"|^(model\.)?mtp\."  # heads that draft further tokens
 )
+_OF_DRAFTERS = ("pre_projection.weight", "hidden_norm.weight", "encoder.output_norm_enc.weight")
 _IS_VALID: dict[str, Callable[[float], bool]] = {
     "temperature": lambda value: 0 <= value < math.inf,
     "top_k": lambda value: isinstance(value, int) and value >= -1,
@@ -76,7 +77,9 @@ class Checkpoint:
     def only_drafts(self) -> bool:
         """Whether it holds a drafter for another model, and no model of its own."""
         first = {name for name in self.weights if ".layers.0." in name}
-        return "pre_projection.weight" in self.weights or (bool(first) and all(map(OTHER_MODELS.match, first)))
+        return any(name in self.weights for name in _OF_DRAFTERS) or (
+            bool(first) and all(map(OTHER_MODELS.match, first))
+        )
 
     @property
     def has_tower(self) -> bool:

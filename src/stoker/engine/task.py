@@ -97,19 +97,22 @@ class ChoiceState(Sequence):
         block_table = self.block_table
         return self.task.prefilled and block_table is not None and self.pending == 1 and not block_table.snapshots
 
+    def sampling(self, ahead: int) -> Sampling:
+        """For the token `ahead` places after the next. Batching, preemption and speculation cannot change it."""
+        place = len(self.tokens) - len(self.task.prompt) + ahead
+        digest = hashlib.blake2b(b"%b%d" % (self._seed, place), digest_size=8).digest()
+        return tuple.__new__(Sampling, (*self.task.filters, (int.from_bytes(digest) >> 11) * 2**-53))  # skips a call
+
     def readout(self, row: int, vocab_size: int) -> Readout:
         """How to draw the token that follows `tokens` and `guesses`."""
         task, guesses, bias, penalties = self.task, self.guesses, self.task.bias, self._penalties
         generated = len(self.tokens) - len(task.prompt) + len(guesses)
-        # The draw depends on nothing but these, so batching, preemption and speculation cannot change it.
-        digest = hashlib.blake2b(b"%b%d" % (self._seed, generated), digest_size=8).digest()
-        sampling = tuple.__new__(Sampling, (*task.filters, (int.from_bytes(digest) >> 11) * 2**-53))  # skips a call
         if generated < task.params.min_tokens:
             bias = bias | {token: -math.inf for token in task.ending_ids if token < vocab_size}
         if penalties and guesses:
             penalties = penalties._replace(guesses=tuple(guesses))
         allowed = self.guide.allowed() if self.guide else None
-        return Readout(row, sampling, task.params.logprobs, bias, penalties, allowed)
+        return Readout(row, self.sampling(len(guesses)), task.params.logprobs, bias, penalties, allowed)
 
     def suppose(self, token: int, readout: Readout) -> bool:
         """Adds a guess at what `readout` will draw, unless it cannot be drawn or the reply would end with it.

@@ -1,14 +1,16 @@
 """A model's own drafter as a program, and the passes that fit it to the cache of that model, its target."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from stoker.checkpoint.weight import Weight
 from stoker.graph.cache import CacheLayout, joined_layout
 from stoker.graph.ops.attention import Recall
 from stoker.graph.ops.products import Linear
-from stoker.graph.ops.rowwise import SelectWanted
-from stoker.graph.program import Op, Paged, Program, Reach, Value
+from stoker.graph.ops.rowwise import Arrange, SelectWanted
+from stoker.graph.program import EndLayer, Op, Paged, Program, Reach, Value
 from stoker.system.memory import PAGE, round_up
 
 
@@ -16,7 +18,7 @@ from stoker.system.memory import PAGE, round_up
 class DrafterProgram(Program):
     """A row's embedding is a token's row of `table`, beside the target's hidden state at the token before it.
 
-    Its logits are for the next token, and the end of its hidden state stands for the target's in the next guess.
+    Its logits are for the next token, and the start of its hidden state stands for the target's in the next guess.
     """
 
     table: Weight
@@ -31,7 +33,54 @@ class DrafterProgram(Program):
         """The target's cache with its share, where `own` is the cache that it would have alone."""
         if not self.has_cache:
             return target
-        return joined_layout([target, replace(own, reaches=(Reach(),)), carry_layout(target, self.table.columns)])
+        return joined_layout([target, within(target, own), carry_layout(target, self.table.columns)])
+
+    def exposing(self, target: Program) -> Program:
+        """The target, with all that the drafter reads in its hidden state."""
+        return target
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockProgram(DrafterProgram):
+    """It takes a token and masks, `block` rows in all that see one another, and gives a guess for each mask.
+
+    `reader` has a cache of the same shape, which it fills from the outputs of the target's layers `taps`.
+    """
+
+    reader: Program
+    taps: tuple[int, ...]
+    block: int
+    mask: int
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.body + self.reader.body + self.head
+
+    def rewrite(self, change: Callable[[Op], Sequence[Op]]) -> Program:
+        return Program.rewrite(replace(self, reader=self.reader.rewrite(change)), change)
+
+    def beside(self, target: CacheLayout, own: CacheLayout) -> CacheLayout:
+        return joined_layout([target, within(target, own)])
+
+    def exposing(self, target: Program) -> Program:
+        streams = [op.inputs[0] for op in target.body if isinstance(op, EndLayer)]
+        selections = {streams[tap]: SelectWanted.of(streams[tap]) for tap in self.taps if not streams[tap].wanted}
+        tapped = (
+            selections[each].outputs[0] if each in selections else each for each in map(streams.__getitem__, self.taps)
+        )
+        return with_more_state(target, tuple(selections.values()), *tapped)
+
+
+def with_more_state(program: Program, ops: Sequence[Op], *values: Value) -> Program:
+    """Its hidden state starts with `values`, which `ops` make. Its logits are as they were."""
+    joined, first = Arrange.of(*values, program.hidden), sum(value.width for value in values)
+    own = Arrange(joined.outputs, (program.hidden,), first + np.arange(program.hidden.width))
+    return replace(program, body=(*program.body, *ops, joined), hidden=joined.outputs[0], head=(own, *program.head))
+
+
+def within(target: CacheLayout, own: CacheLayout) -> CacheLayout:
+    """Each of a drafter's groups lies in the target's of the same reach, or else in the one that keeps everything."""
+    return replace(own, reaches=tuple(reach if reach in target.reaches else Reach() for reach in own.reaches))
 
 
 def carry_layout(target: CacheLayout, width: int) -> CacheLayout:

@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
-from stoker.backends.drafting import DrafterParts, MtpRunner, with_drafter
-from stoker.backends.runner import AsyncRunner, DraftingRunner, Runner, SlotBytes
+from stoker.backends.drafting import DrafterParts, SharingRunner, with_drafter
+from stoker.backends.runner import AsyncRunner, Runner, SlotBytes
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.identity import Identity
 from stoker.checkpoint.open import Pins
@@ -25,12 +25,12 @@ from stoker.engine.request import SamplingParams
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation.draft_model import DraftModel
 from stoker.engine.speculation.lookup import Lookup
-from stoker.engine.speculation.own_drafter import OwnDrafter
+from stoker.engine.speculation.own_drafter import BlockDrafter, OwnDrafter
 from stoker.engine.speculation.speculator import Speculator
 from stoker.engine.validation import Limits, check_params
 from stoker.errors import ConfigError, ModelError, RequestError
 from stoker.graph.adapters import adapter_indexes
-from stoker.graph.drafter import DrafterProgram
+from stoker.graph.drafter import BlockProgram, DrafterProgram
 from stoker.graph.program import Program
 from stoker.llm.bundle import Bundle, open_bundle
 from stoker.llm.disk_cache import open_store
@@ -63,13 +63,16 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
                 f"the draft model {config.draft} has another vocabulary than {config.model}: {difference}"
             )
         runner: Runner
+        own = draft.program if draft and isinstance(draft.program, DrafterProgram) else None
         if placement.ranks > 1:
+            if isinstance(own, BlockProgram):
+                raise ConfigError("a DFlash drafter cannot be combined with tensor_parallel_size")
             from stoker.backends.parallel.leader import load_ranks
 
             runner, placement = load_ranks(config, program, placement, progress)
         else:
-            runner = build_runner(config, program, placement, progress)
-        if draft and plan.draft and isinstance(own := draft.program, DrafterProgram):
+            runner = build_runner(config, own.exposing(program) if own else program, placement, progress)
+        if draft and plan.draft and own:
             try:
                 runner = with_drafter(runner, program, placement, DrafterParts(draft.config, own, plan.draft, progress))
             except ModelError as error:
@@ -86,7 +89,8 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
     may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
     cache, speculator = new_cache(runner, placement, program, store), None
     if program.head and (guesses := config.guesses(native=placement.native)):
-        drafters = [model or OwnDrafter(cast(DraftingRunner, runner), cache)] if draft else []
+        kind = BlockDrafter if isinstance(own, BlockProgram) else OwnDrafter
+        drafters = [model or kind(runner, cache)] if draft else []
         speculator = Speculator([Lookup(), *drafters], guesses)
     core = new_core(
         runner, placement, speculator, overlap=config.overlap, watch_paging=may_page, program=program, cache=cache
@@ -114,7 +118,7 @@ def new_cache(
     runner: Runner, placement: Placement, program: Program | None = None, store: Store | None = None
 ) -> Cache:
     budget = CacheBudget.of(placement.memory)
-    if budget.slots and isinstance(runner, MtpRunner):  # the drafter's share of each slot was planned apart
+    if budget.slots and isinstance(runner, SharingRunner):  # the drafter's share of each slot was planned apart
         total = sum(map(mul, budget.slots, runner.layout.slot_bytes))
         idle, snapshots = (-(-size * total // budget.total) for size in (budget.idle, budget.snapshots))
         budget = CacheBudget(total, idle, snapshots, budget.slots)

@@ -25,11 +25,13 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.adapters import adapt_program
+from stoker.graph.drafter import DrafterProgram
 from stoker.graph.program import Program
 from stoker.graph.quantize import quantize_program
 from stoker.llm.decision_heads import DecisionHead, read_decision_heads
 from stoker.llm.heads import read_heads
 from stoker.models import ignored_keys, trace
+from stoker.models.dflash import trace_dflash
 from stoker.models.gemma4_assistant import trace_assistant
 from stoker.models.heads import Heads
 from stoker.models.mtp import trace_mtp
@@ -64,7 +66,8 @@ class Bundle:
     @property
     def outline(self) -> ModelOutline:
         draft, reward = self.draft.sized if self.draft else None, self.reward.outline if self.reward else None
-        return ModelOutline(self.config, self.sized, draft, reserved_for(self.tower), reward)
+        program = draft.exposing(self.sized) if isinstance(draft, DrafterProgram) else self.sized
+        return ModelOutline(self.config, program, draft, reserved_for(self.tower), reward)
 
     @property
     def paths(self) -> list[Path]:
@@ -181,8 +184,9 @@ def _find_drafter(target: Bundle, quiet: bool) -> Bundle | None:
 
 
 def _own_drafter(target: Bundle, side: Checkpoint | None) -> Bundle | None:
-    assistant = side and trace_assistant(side, target.checkpoint, target.stored)
-    if not (stored := assistant or trace_mtp(target.checkpoint, target.stored, side)):
+    model = target.checkpoint, target.stored
+    apart = side and (trace_assistant(side, *model) or trace_dflash(side, *model))
+    if not (stored := apart or trace_mtp(*model, side)):
         return None
     config, quant = _draft_config(target.config, side.name if side else target.config.model), target.config.quant
     sized = quantize_program(stored, target_format(quant), 1, report=False, sizes_only=True) if quant else stored

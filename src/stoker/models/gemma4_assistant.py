@@ -2,16 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.files import model_error
 from stoker.errors import ModelError
-from stoker.graph.drafter import DrafterProgram
+from stoker.graph.drafter import DrafterProgram, with_more_state
 from stoker.graph.ops import Ops
 from stoker.graph.ops.attention import Attention, Recall
 from stoker.graph.ops.products import Linear
-from stoker.graph.ops.rowwise import Arrange
 from stoker.graph.pipeline import entrance
 from stoker.graph.program import Op, Program, Reach, Value
 from stoker.models import gemma4, text_model
@@ -56,7 +53,5 @@ def _assistant(assistant: Checkpoint, target: Program) -> DrafterProgram:
         return [replace(op, reach=Reach(max(1, op.reach.window - 1))) if op.reach.window else op]
 
     onward = Linear.of(program.hidden, (root / "post_projection").projection(width, decoder.width))
-    both = Arrange.of(program.hidden, *onward.outputs)
-    own = Arrange(both.outputs, (program.hidden,), np.arange(decoder.width))
-    whole = replace(program, body=(*program.body, onward, both), hidden=both.outputs[0], head=(own, *program.head))
+    whole = with_more_state(program, [onward], *onward.outputs)
     return replace(as_drafter(whole.rewrite(from_the_token_before), target), table_scale=width**0.5)

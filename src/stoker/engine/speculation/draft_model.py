@@ -112,6 +112,8 @@ class DraftCache:
 
 
 class DraftModel:
+    one_pass = False
+
     def __init__(
         self,
         runner: Runner,

@@ -25,6 +25,8 @@ _TRIAL_ROUNDS, _TRIAL_SHARE = 8, 0.01
 
 
 class Drafter(Protocol):
+    one_pass: bool  # whether a single round makes all of a draft
+
     def chances(self, choice: ChoiceState, most: int) -> list[float]:
         """For each guess that it could make, the chance that it is right if those before it are."""
 

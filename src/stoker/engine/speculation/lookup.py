@@ -38,6 +38,8 @@ class _Trail:
 class Lookup:
     """Its guesses are scored whether or not they are used, so it learns for nothing when they would pay."""
 
+    one_pass = True
+
     def __init__(self) -> None:
         self._trails: dict[ChoiceState, _Trail] = {}
         self._rates = [Rate() for _ in _PRIORS]

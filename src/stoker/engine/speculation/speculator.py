@@ -76,7 +76,7 @@ class Speculator:
         round_seconds = drafter.round_seconds([choice for _, depth, choice in guesses if depth == 1])
         best, taken, tokens, rounds = 1.0, 0, float(len(choices)), 0
         for count, (chance, depth, _) in enumerate(guesses[:room], 1):
-            tokens, rounds = tokens + chance, max(rounds, depth)
+            tokens, rounds = tokens + chance, 1 if drafter.one_pass else max(rounds, depth)
             gain = tokens / len(choices) * costs.plain.value / (costs.seconds(count) + rounds * round_seconds)
             if gain > best:
                 best, taken = gain, count
