@@ -44,6 +44,10 @@ def test_from_submission_to_leaderboard_to_teardown(request, tmp_path, backing):
         assert [(row["submission_id"], row["num_wins"]) for row in rows] == list(zip(ranked, (1, 0), strict=True))
         assert [line.split()[0] for line in fleet.command("leaderboard").splitlines()[1:]] == ranked
 
+        (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": question}))
+        assert fleet.command("judge", "production", chats, "--pair", *ranked).startswith("line 1: ")
+        assert [row["num_battles"] for row in fleet.command("leaderboard", "--source=model", "--json")] == [1, 1]
+
         for name in ranked:
             assert fleet.command("teardown", name, "--force") == f"{name} is torndown\n"
             assert fleet.stored(name) == []

@@ -5,7 +5,7 @@ import { shortName } from "./format.js";
 import { watch } from "./monitor.js";
 import { stored } from "./storage.js";
 
-/** The choice is remembered as `name`. Until there is one, a model that is loaded is preferred. */
+/** The choice is remembered as `name`. Until there is one, a model that is loaded is preferred, and then one that writes. */
 export function createPicker(name, suits) {
   const saved = stored("localStorage", name, "");
   const element = h("select", { class: "picker", "aria-label": "Model", onchange: () => saved.write(element.value) });
@@ -18,7 +18,8 @@ export function createPicker(name, suits) {
     const offered = suited.length ? suited : stats.models;
     models = new Map(offered.flatMap((each) => [each.name, ...each.adapters].map((name) => [name, each])));
     const names = [...models.keys()];
-    const chosen = [element.value, saved.read(), offered.find((each) => each.loaded)?.name].find((each) => models.has(each));
+    const usual = offered.find((each) => each.loaded) ?? offered.find((each) => each.generates);
+    const chosen = [element.value, saved.read(), usual?.name].find((each) => models.has(each));
     const label = new Set(names.map(shortName)).size === names.length ? shortName : String;
     patch(element, names.map((name) => h("option", { value: name }, label(name))));
     if (chosen && element.value !== chosen) element.value = chosen;
