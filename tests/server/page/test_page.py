@@ -195,15 +195,17 @@ def test_status_on_a_phone(browser, tiny):
         expect(page.locator(".tiles .figure").nth(2)).to_have_text("14")
         expect(page.get_by_role("img", name="Cache hits: now 50%")).to_be_visible()
         expect(page.locator(".chart .line")).to_have_count(5)
-        assert page.locator(".status").evaluate("each => each.scrollWidth") == page.evaluate("innerWidth") == 360
+        assert (
+            page.locator(".status:visible").evaluate("each => each.scrollWidth") == page.evaluate("innerWidth") == 360
+        )
         assert page.locator("body > header").evaluate("each => each.scrollWidth") == 360
-        assert page.locator(".status .scrolls").evaluate_all("all => all.every(e => e.scrollWidth == e.clientWidth)")
+        assert page.locator(".scrolls").evaluate_all("all => all.every(e => e.scrollWidth == e.clientWidth)")
         button(page, f"Unload: {NAME}").tap()
         expect(page.locator(".badge").first).to_have_text("unloaded")
         page.context.set_offline(True)
         expect(page.locator(".banner")).to_have_text("The server cannot be reached.")
         expect(page.locator(".tiles")).to_be_hidden()
-        expect(page.locator(".status")).to_contain_text("no figures")
+        expect(page.locator(".status:visible")).to_contain_text("no figures")
         page.context.set_offline(False)
         expect(page.locator(".tiles")).to_be_visible()
 
