@@ -1,4 +1,5 @@
 import math
+import re
 import struct
 
 import gguf
@@ -10,6 +11,7 @@ from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.checkpoint.gguf.header import TENSOR_TYPES
 from stoker.checkpoint.open import open_checkpoint
 from tests.checkpoint.builders import floats, refusal, write_gguf
+from tests.models.gguf_files import NEWER
 
 Type = gguf.GGMLQuantizationType
 
@@ -24,8 +26,11 @@ def test_the_tables_agree_with_the_gguf_library():
     assert TENSOR_TYPES.items() <= ({each.value: each.name for each in Type} | newer).items()
     codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
     for name, architecture in ARCHITECTURES.items():
+        if name in NEWER.values():
+            continue
         known = {gguf.TENSOR_NAMES[each].format(bid="{}") for each in gguf.MODEL_TENSORS[codes[name]]}
-        assert {each.gguf_name.removesuffix(".weight").removesuffix(".bias") for each in architecture.tensors} <= known
+        known |= {"output", "blk.{}.ffn_gate_up_exps"}  # which llama.cpp loads for more than the library lists
+        assert {re.sub(r"\.(weight|bias|scale)$", "", each.gguf_name) for each in architecture.tensors} <= known
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() & Type.__members__.keys()))
@@ -143,7 +148,7 @@ def test_a_split_file_opens_from_any_part_or_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"architecture": "mamba"}, "unsupported architecture mamba; supported: llama, mistral3, granite"),
+        ({"architecture": "mamba"}, "unsupported architecture mamba; the nearest names that stoker runs are llama"),
         ({"keys": {"prism.hadamard.block_size": 128}}, "sets prism.hadamard.block_size, which is not supported"),
         ({"tensors": {"x": (np.zeros((1, 292), np.uint8), Type.Q8_K)}}, "unsupported type Q8_K; supported: F32"),
         ({"tensors": {"token_embd.weight": None}}, "lacks tensor token_embd.weight"),

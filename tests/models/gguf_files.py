@@ -1,18 +1,17 @@
-"""A saved model as an F32 GGUF file: our table of names and transforms, forwards, and the gguf library's writer."""
-
-import re
+"""A saved model as an F32 GGUF file: our keys and tensors, which a test may edit, and the gguf library's writer."""
 
 import gguf
 import numpy as np
+import pytest
 import tokenizers
 
 from stoker.checkpoint.gguf.architectures import architecture_for
+from stoker.checkpoint.gguf.families.delta_net import NGRAM_HASH
 from stoker.checkpoint.open import open_checkpoint
-from stoker.graph.ops.experts import Experts
 from stoker.models import text_model, trace
-from stoker.models.rope import rope_settings
-from stoker.models.settings import Settings
-from tests.models.families import EXPERTS, MULTIPLIERS, SMALL
+from stoker.tools.quantize.architecture import cut_as_stored, describe
+from stoker.tools.quantize.tensors import is_stack
+from tests.models.families import EXPERTS, GEMMA4_MOE, MULTIPLIERS, SMALL
 from tests.tiny import VOCAB, save_tiny
 
 # What llama.cpp builds in, where the small configurations differ.
@@ -20,31 +19,60 @@ AS_IN_GGUF = {
     "mistral": {"sliding_window": None},
     "gemma3_text": {"query_pre_attn_scalar": 32},
     "llama4_text": {"attention_chunk_size": 8192, "floor_scale": 8192, "max_position_embeddings": 16384},
+    "nemotron_h": {"hybrid_override_pattern": "ME*EME"},
 }
 _CONFIGS = SMALL | {"llama": {}, "granite": MULTIPLIERS, "granitemoe": MULTIPLIERS | EXPERTS}
 MODEL_TYPES = [model_type for model_type in _CONFIGS if model_type != "ministral" and architecture_for(model_type)]
-ROPE_KEYS = {
-    "rope_type": "rope.scaling.type",
-    "factor": "rope.scaling.factor",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
-    "llama_4_scaling_beta": "attention.temperature_scale",
+_DENSE_GRANITE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+# Other shapes of a family, which GGUF stores in other ways.
+VARIANTS = {
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
+    "granite4_hybrid_dense": ("granitemoehybrid", _DENSE_GRANITE),
+    "granite4_dense": (
+        "granitemoehybrid",
+        _DENSE_GRANITE | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
+    "nemotron_dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-M-"}),
+    "nemotron_latent": ("nemotron_h", {"moe_latent_size": 64}),
+    "latent_with_whole_queries": ("glm4_moe_lite", {"q_lora_rank": None}),
 }
+# llama.cpp's build b9222, and the gguf package, are older than these.
+NEWER = {"lfm3": "lfm3", "qwen4_exp_text": "qwen4exp", "muse_glimmer_text": "muse-glimmer"}
+
+
+def llama_cpp_cases(cases):
+    return [case for case, (model_type, _) in cases.items() if model_type not in NEWER]
+
+
+def slow_if(cases, slow):
+    return [pytest.param(case, marks=[pytest.mark.slow] * (case in slow)) for case in cases]
+
+
+def with_usual_attention(model):
+    """Gemma 4 keeps attention's scale in its key norms. Without it, attention amplifies every rounding."""
+    for name, weight in model.named_parameters():
+        if model.config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+            weight.data *= len(weight) ** -0.5
+    return model
 
 
 def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=None, **changes):
     """The file, and the model as transformers holds it. `edit` may change the keys and tensors first."""
     model = save_tiny(folder, model_type, **_CONFIGS[model_type] | AS_IN_GGUF.get(model_type, {}) | changes)
-    checkpoint = text_model(open_checkpoint(str(folder)))
-    name, architecture = architecture_for(model_type)
+    with_usual_attention(model).save_pretrained(folder)
+    checkpoint = open_checkpoint(str(folder))
+    name, keys, parts = describe(*cut_as_stored(text_model(checkpoint), trace(checkpoint)))
+    keys = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in keys.items()}
+    tensors = {tensor: np.stack([part.weight.floats() for part in each]) for tensor, each in parts.items()}
+    tensors = {tensor: values if is_stack(tensor) else values[0] for tensor, values in tensors.items()}
     name = stored_as or name
-    keys, tensors = _keys(checkpoint.config, architecture), _tensors(checkpoint, architecture)
     edit(keys, tensors)
 
     writer = gguf.GGUFWriter(folder / "model.gguf", name)
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{name}.{key}", value, kind)
+        items = gguf.GGUFValueType.UINT64 if key in NGRAM_HASH.values() else None
+        writer.add_key_value(f"{name}.{key}", value, kind, items)
     _add_tokenizer(writer)
     for tensor, values in tensors.items():
         writer.add_tensor(tensor, np.ascontiguousarray(values))
@@ -53,45 +81,6 @@ def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=
     writer.write_tensors_to_file()
     writer.close()
     return folder / "model.gguf", model
-
-
-def _keys(config, architecture):
-    rope = rope_settings(Settings(config)).values
-    config = _with_head_size(config) | {"rope_theta": rope["rope_theta"]}
-    keys = {
-        each.key: each.kind(config[each.name] * (config[each.times] if each.times else 1))
-        for each in architecture.settings
-    }
-    keys["attention.value_length"] = config["head_dim"]
-    keys["rope.dimension_count"] = int(config["head_dim"] * (rope["partial_rotary_factor"] or 1))
-    if rope["rope_type"] != "default":
-        keys |= {key: rope[name] for name, key in ROPE_KEYS.items() if name in rope}
-    return keys | architecture.fixed_keys
-
-
-def _with_head_size(config):
-    return {**config, "head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
-
-
-def _tensors(checkpoint, architecture):
-    table = {ours: (theirs, tensor) for tensor in architecture.tensors for ours, theirs in tensor.names()}
-    tensors = {}
-    for name, weight in checkpoint.weights.items():
-        if not re.search(r"\.(experts|input_linear|output_linear)\.", name):
-            theirs, tensor = table[re.sub(r"(?<=layers\.)\d+", "{}", name)]
-            tensors[theirs.format(_layer(name))] = tensor.to_gguf(weight, _with_head_size(checkpoint.config)).floats()
-    for op in trace(checkpoint).ops:
-        for index, part in enumerate(("gate", "up", "down") if isinstance(op, Experts) else ()):
-            stack = op.projections[index::3]
-            name = f"blk.{_layer(stack[0].name)}.ffn_{part}_exps"
-            tensors[f"{name}.weight"] = np.stack([each.weight.floats() for each in stack])
-            if stack[0].bias is not None:
-                tensors[f"{name}.bias"] = np.stack([each.bias for each in stack])
-    return tensors
-
-
-def _layer(name):
-    return "".join(re.findall(r"layers\.(\d+)", name))
 
 
 def _add_tokenizer(writer):

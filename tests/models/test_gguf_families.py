@@ -6,9 +6,9 @@ import torch
 
 from stoker.checkpoint.open import open_checkpoint
 from tests.checkpoint.builders import refusal
-from tests.models.gguf_files import MODEL_TYPES, save_gguf
+from tests.models.gguf_files import MODEL_TYPES, VARIANTS, llama_cpp_cases, save_gguf, slow_if
 from tests.support import llama_cpp
-from tests.tiny import assert_matches_transformers, open_runner, run_alone
+from tests.tiny import assert_matches_transformers, open_runner, oracle_logprobs, run_alone
 
 
 def with_scales(keys, tensors):
@@ -55,12 +55,23 @@ def with_layer_flags(keys, tensors):
     keys[key] = [bool((layer + 1) % period) for layer in range(keys["block_count"])]
 
 
+def with_half_precision_gelu(model):
+    """llama.cpp looks GELU up in a table of halves."""
+    for module in model.modules():
+        if hasattr(module, "act_fn"):
+            module.act_fn.forward = lambda x: (
+                torch.nn.functional.gelu(x.half().float(), approximate="tanh").half().float()
+            )
+    return model
+
+
 CASES = {model_type: (model_type, {}) for model_type in MODEL_TYPES} | {
     edit.__name__: ("qwen3_5_moe_text", {"edit": edit}) for edit in (with_scales, with_fused_experts, with_draft_layer)
 }
+CASES |= VARIANTS
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_if(CASES, VARIANTS))
 def test_matches_the_model_that_was_converted(tmp_path, case):
     model_type, options = CASES[case]
     assert_matches_transformers(*save_gguf(tmp_path, model_type, **options))
@@ -80,12 +91,12 @@ def test_other_ways_to_store_a_model(tmp_path, model_type, edit):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", llama_cpp_cases(CASES))
 def test_llama_cpp_reads_the_file_as_we_do(tmp_path, case):
     program, (model_type, options) = llama_cpp("llama-debug"), CASES[case]
     if model_type == "gpt_oss":  # llama.cpp rounds the ends of YaRN's ramp, which this model was not trained with
         options = {"rope_parameters": {"rope_type": "default", "rope_theta": 150000.0}}
-    path, _ = save_gguf(tmp_path, model_type, **options)
+    path, model = save_gguf(tmp_path, model_type, **options)
     length = 8300 if model_type == "llama4_text" else 200
     prompt = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz .,"), length))
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "8448", "-b", "8448", "--no-warmup"]
@@ -96,6 +107,9 @@ def test_llama_cpp_reads_the_file_as_we_do(tmp_path, case):
     assert len(tokens) == length
 
     ours = run_alone(open_runner(path, kv_cache_dtype="f32", threads=1)[1], tokens)[-1]
+    if model_type.startswith("gemma4"):  # that rounding alone moves these by up to 2e-3, so transformers stands between
+        np.testing.assert_allclose(torch.tensor(ours).log_softmax(-1), oracle_logprobs(model, tokens)[-1], atol=1e-4)
+        ours = oracle_logprobs(with_half_precision_gelu(model), tokens)[-1]
     ours, theirs = (torch.tensor(logits).log_softmax(-1).numpy() for logits in (ours, theirs))
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 from stoker.checkpoint.formats import FORMATS, Format
 from stoker.checkpoint.quantize import Target, nvfp4_scale, quantized
 from stoker.checkpoint.weight import Weight
-from stoker.graph.mixes import FOR_NARROW_ROWS, mixed_types
+from stoker.graph.mixes import FOR_NARROW_ROWS, mixed_types, role
 from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.lookup import Lookup
 from stoker.graph.ops.products import Embed
 from stoker.graph.program import Program, Projection, Weighted
 
@@ -20,11 +21,16 @@ _FOR_NARROW_ROWS = {"Q4_K": "Q4_0", "Q5_K": "Q5_0", "Q6_K": "Q8_0", "NVFP4": "Q4
 
 
 def choose_formats(program: Program, target: Target) -> dict[str, Format]:
-    """By projection name. Routers are left out, and in stoker's own mixes so are rows that no block divides."""
+    """By projection name. Routers are left out, and in stoker's own mixes so are rows that no block divides.
+
+    A table that stays on disk goes by its first shard's name, and is treated as the embeddings are.
+    """
     formats = {}
     narrower = FOR_NARROW_ROWS if target.follows_llama_cpp else _FOR_NARROW_ROWS
     last_resort = ["F16"] if target.follows_llama_cpp else []
-    for projection, wanted in _wanted(program, target):
+    chosen = list(_wanted(program, target))
+    tables = [Projection(op.shards[0].name, op.shards[0]) for op in program.body if isinstance(op, Lookup)]
+    for projection, wanted in chosen + [(table, chosen[0][1]) for table in tables]:
         candidates = (FORMATS[name] for name in (wanted, narrower.get(wanted, wanted), *last_resort))
         fitting = [format for format in candidates if projection.weight.columns % format.block_size == 0]
         if fitting:
@@ -85,7 +91,7 @@ def _own_mix(program: Program, target: str) -> Iterator[tuple[Projection, str]]:
             elif mixtures:  # every token passes through these few weights
                 yield projection, "Q6_K" if target in _K_QUANTS else target
             else:
-                yield projection, finer if projection.name.endswith(("v_proj", "down_proj")) else target
+                yield projection, finer if role(projection) in ("values", "down") else target
 
 
 def quantize_program(

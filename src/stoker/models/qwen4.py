@@ -77,9 +77,13 @@ def _sparse_attention(decoder: Decoder, x: Value, module: Module, angles: Value)
         raise ModelError(f"the config's indexer_compress_ratio must divide {PAGE_TOKENS}, and its indexer_budget")
     if size < angles.width:
         raise ModelError(f"the config's indexer_head_dim must be at least the {angles.width} values that rope turns")
-    q, k = ops.linears(
-        x, *split((indexer / "index_qk_proj").projection((heads + 1) * size, decoder.width), heads * size, size)
-    )
+    if "q_proj.weight" in indexer:  # as in GGUF
+        parts = [
+            (indexer / name).projection(rows, x.width) for name, rows in (("q_proj", heads * size), ("k_proj", size))
+        ]
+    else:
+        parts = split((indexer / "index_qk_proj").projection((heads + 1) * size, x.width), heads * size, size)
+    q, k = ops.linears(x, *parts)
     q = ops.rope(decoder.norm(q, indexer / "q_layernorm", size), angles, size)
     k = decoder.norm(ops.causal_conv(k, np.full((block, size), 1 / block, np.float32)), indexer / "k_layernorm", size)
     chosen = ops.choose_blocks(q, ops.rope(k, ops.delayed(angles, [block - 1]), size), block, budget // block)

@@ -8,7 +8,7 @@ import torch
 from stoker.config import Config
 from stoker.tools.quantize.run import quantize_model
 from tests.models.families import EXPERTS, MULTIPLIERS, SMALL
-from tests.models.gguf_files import AS_IN_GGUF
+from tests.models.gguf_files import AS_IN_GGUF, with_usual_attention
 from tests.support import llama_cpp
 from tests.tiny import open_runner, run_alone, save_tiny
 
@@ -20,6 +20,7 @@ _WIDTHS = {
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 256),
     "num_attention_heads": 8,
     "linear_num_value_heads": 8,
+    "mamba_n_heads": 8,
 }
 
 
@@ -29,13 +30,19 @@ def save_wide(folder, model_type="llama", **changes):
     settings = FAMILIES[model_type] | AS_IN_GGUF.get(model_type, {})
     used = {*settings, "hidden_size", "intermediate_size", "num_attention_heads"}
     settings |= {name: width for name, width in _WIDTHS.items() if name in used}
-    if counts := {"num_local_experts", "num_experts"} & settings.keys():
+    if counts := {"num_local_experts", "num_experts", "n_routed_experts"} & settings.keys():
         settings |= dict.fromkeys((*counts, "num_experts_per_tok"), 4)
+    if "n_group" in settings:
+        settings |= {"n_group": 1, "topk_group": 1}
+    if "kv_lora_rank" in settings:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if model_type == "phi3":
+        settings["partial_rotary_factor"] = 0.375
     model = save_tiny(folder, model_type, **settings | changes)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= 0.4 if parameter.ndim > 1 else 1
-    model.save_pretrained(folder)
+    with_usual_attention(model).save_pretrained(folder)
     return model
 
 

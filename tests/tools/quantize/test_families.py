@@ -7,7 +7,7 @@ import pytest
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES, architecture_for
 from stoker.checkpoint.open import open_checkpoint
 from stoker.errors import ModelError
-from tests.models.gguf_files import MODEL_TYPES
+from tests.models.gguf_files import MODEL_TYPES, VARIANTS, llama_cpp_cases, slow_if
 from tests.tiny import random_tokens
 from tests.tools.quantize.samples import (
     FAMILIES,
@@ -36,13 +36,18 @@ ROPES = {
 CASES = {name: (name, {}) for name in FAMILIES if name in MODEL_TYPES} | {
     name: ("llama", {"rope_parameters": rope | {"rope_theta": 5e4}}) for name, rope in ROPES.items()
 }
+CASES |= VARIANTS
+# Their keys and tensors have a quick test beside the models.
+LATER = {name for name in CASES if name.startswith(("gemma4", "lfm", "nemotron", "granite4", "glm", "latent"))}
+LATER |= {"granitemoehybrid", "qwen3_next", "qwen4_exp_text", "minimax_m2", "deepseek_v3", "phi3", "muse_glimmer_text"}
 
 
 def test_every_architecture_has_a_case():
-    assert {architecture_for(model_type)[0] for model_type, _ in CASES.values()} == ARCHITECTURES.keys()
+    found = {architecture_for(kind, has_experts=each)[0] for kind, _ in CASES.values() for each in (False, True)}
+    assert found == ARCHITECTURES.keys()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_if(CASES, LATER))
 def test_round_trip_from_safetensors_and_from_gguf(tmp_path, case):
     model_type, changes = CASES[case]
     save_wide(tmp_path, model_type, **changes)
@@ -54,16 +59,18 @@ def test_round_trip_from_safetensors_and_from_gguf(tmp_path, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", llama_cpp_cases(CASES))
 def test_llama_cpp_runs_each_target(tmp_path, case):
     """It rounds activations in its own way. A scale that it ignored would give an error over 1."""
     model_type, changes = CASES[case]
     save_wide(tmp_path, model_type, **changes)
-    for to in TARGETS if case in FAMILIES else ["q8_0"]:
+    for to in ["q4_k"] if case in LATER else TARGETS if case in FAMILIES else ["q8_0"]:
         path = convert(tmp_path, to, tmp_path / "out.gguf")
         tokens, theirs = llama_cpp_logits(path, TEXT[:100])
         assert tokens == open_checkpoint(str(tmp_path)).load_tokenizer().encode(TEXT[:100], add_special_tokens=True)
-        assert relative_error(our_logits(path, tokens)[-1], theirs) < (0.12 if "qwen3_5" in case else 0.05), to
+        assert relative_error(our_logits(path, tokens)[-1], theirs) < (
+            0.12 if case.startswith(("qwen3_5", "qwen3_next")) else 0.05
+        ), to
 
 
 @pytest.mark.parametrize(

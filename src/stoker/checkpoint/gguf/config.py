@@ -1,14 +1,14 @@
 """GGUF metadata as a config.json."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from stoker.checkpoint.gguf.header import Array, Metadata
-from stoker.checkpoint.gguf.schema import Architecture
+from stoker.checkpoint.gguf.schema import Architecture, ModelFile, Setting
 from stoker.checkpoint.weight import Weight
 
 ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE_DIVISORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 DRAFT_LAYERS = "mtp_num_hidden_layers"
 _SECTIONS = "rope.dimension_sections"  # how many frequencies turn with an image's time, rows and columns
 
@@ -27,18 +27,18 @@ _LAYER_TYPES = {
 
 
 def translate_config(
-    metadata: Metadata, prefix: str, architecture: Architecture, stored: Mapping[str, Weight]
+    metadata: Metadata, prefix: str, architecture: Architecture, stored: dict[str, Weight]
 ) -> dict[str, Any]:
-    """`stored` holds the tensors under their GGUF names."""
-    config = _settings(metadata, prefix, architecture)
+    """`stored` holds the tensors under their GGUF names. It loses those that become settings."""
+    config, file = _settings(metadata, prefix, architecture), ModelFile(metadata, prefix, stored)
     if "token_embd.weight" not in stored:
         raise metadata.file.error("lacks tensor token_embd.weight")
     config["vocab_size"] = stored["token_embd.weight"].rows
     config["tie_word_embeddings"] = "output.weight" not in stored
     for tensor in architecture.tensors:
         if tensor.bias_flag:
-            config[tensor.bias_flag] = f"{tensor.gguf_name.format(0)}.bias" in stored
-    config["attention_bias"] = config.get("attention_bias", False) or "blk.0.attn_qkv.bias" in stored
+            config[tensor.bias_flag] = file.has(tensor.names()[-1][1])
+    config["attention_bias"] = config.get("attention_bias", False) or file.has("blk.{}.attn_qkv.bias")
     for name in ("bos_token_id", "eos_token_id"):
         config[name] = metadata.get(f"tokenizer.ggml.{name}", int)
     rotated = _positive(metadata, f"{prefix}.rope.dimension_count", int) or config["head_dim"]
@@ -46,7 +46,10 @@ def translate_config(
         raise metadata.file.error(f"{prefix}.rope.dimension_count is {rotated}, but a head has {config['head_dim']}")
     config["partial_rotary_factor"] = rotated / config["head_dim"]
     config["rope_parameters"] = {}  # or the family's usual scaling would stand in for none
-    config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
+    if any(name in stored for name in LONGROPE_DIVISORS.values()):
+        config |= _longrope(file, int(rotated) // 2)
+    else:
+        config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
     if config["model_type"] == "gpt_oss" and config["rope_scaling"]:
         config["rope_scaling"].setdefault("truncate", False)  # as it was trained, which few files say
     if strength := _positive(metadata, f"{prefix}.attention.temperature_scale"):
@@ -59,7 +62,8 @@ def translate_config(
         sections = metadata.numbers(f"{prefix}.{_SECTIONS}", array.count).tolist()
         (config["rope_scaling"] or config["rope_parameters"])["mrope_section"] = sections
     if ROPE_DIVISORS in stored:
-        config["rope_frequency_divisors"] = _divisors(metadata, stored[ROPE_DIVISORS], int(rotated) // 2)
+        config["rope_frequency_divisors"] = _take_divisors(file, ROPE_DIVISORS, int(rotated) // 2)
+    architecture.complete(file, config)
     return config
 
 
@@ -71,9 +75,11 @@ def _settings(metadata: Metadata, prefix: str, architecture: Architecture) -> di
         if isinstance(metadata.values.get(key), Array) and "num_hidden_layers" in config:
             if setting.key in _LAYER_TYPES:
                 continue
-            given = Metadata(metadata.file, {key: _same_in_every_layer(metadata, key, config["num_hidden_layers"])})
-        value = _positive(given, key, setting.kind) or (setting.default and setting.default(config))
-        if not value:
+            given = Metadata(metadata.file, {key: _same_in_every_layer(metadata, key, setting, config)})
+        value = _positive(given, key, setting.kind)
+        if not value and setting.default:
+            value = setting.kind() if setting.may_be_zero and key in given.values else setting.default(config)
+        if value is None or not (value or setting.may_be_zero):
             raise metadata.file.error(f"lacks a value for {key}")
         if setting.times and value % config[setting.times]:
             raise metadata.file.error(f"{key} is {value}, not a multiple of {config[setting.times]}")
@@ -88,14 +94,15 @@ def _settings(metadata: Metadata, prefix: str, architecture: Architecture) -> di
     return config | dict(architecture.implied(config))
 
 
-def _same_in_every_layer(metadata: Metadata, key: str, layers: int) -> object:
-    first, *others = metadata.numbers(key, layers).tolist()
+def _same_in_every_layer(metadata: Metadata, key: str, setting: Setting, config: dict[str, Any]) -> object:
+    listed = metadata.numbers(key, config["num_hidden_layers"]).tolist()
+    first, *others = [value for value in listed if value or not setting.in_some_layers] or [0]
     if any(value != first for value in others):
         raise metadata.file.error(f"{key} differs from layer to layer, which is not supported")
     return first
 
 
-def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] = float) -> float | None:
+def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] | type[bool] = float) -> float | None:
     """None for zero too, which llama.cpp takes as unset."""
     value: float | None = metadata.get(key, kind)
     if value and not 0 < value < (2**31 if kind is int else math.inf):
@@ -133,8 +140,18 @@ def _yarn(metadata: Metadata, prefix: str, factor: float, context: int) -> dict[
     return yarn
 
 
-def _divisors(metadata: Metadata, weight: Weight, count: int) -> list[float]:
-    divisors: list[float] = weight.floats().tolist() if weight.shape == (count,) else []
+def _longrope(file: ModelFile, pairs: int) -> dict[str, Any]:
+    scaling = {name: _take_divisors(file, tensor, pairs) for name, tensor in LONGROPE_DIVISORS.items()}
+    scale = _positive(file.metadata, f"{file.prefix}.rope.scaling.attn_factor") or 1.0
+    return {
+        "original_max_position_embeddings": file.size("rope.scaling.original_context_length"),
+        "rope_scaling": {"rope_type": "longrope", "attention_factor": scale, **scaling},
+    }
+
+
+def _take_divisors(file: ModelFile, name: str, count: int) -> list[float]:
+    weight = file.tensors.pop(name, None)
+    divisors: list[float] = weight.floats().tolist() if weight and weight.shape == (count,) else []
     if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
-        raise metadata.file.error(f"tensor {ROPE_DIVISORS} must hold {count} positive numbers")
+        raise file.metadata.file.error(f"tensor {name} must hold {count} positive numbers")
     return divisors

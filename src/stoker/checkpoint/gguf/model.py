@@ -1,7 +1,6 @@
 """A GGUF file, or the parts of a split one, as a checkpoint."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,13 +13,13 @@ from stoker.checkpoint.checkpoint import Checkpoint, nearest_known, sampling_def
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.formats import COMPACT_FORMATS
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES, mtp_tensors
-from stoker.checkpoint.gguf.config import DRAFT_LAYERS, ROPE_DIVISORS, translate_config
+from stoker.checkpoint.gguf.config import DRAFT_LAYERS, translate_config
 from stoker.checkpoint.gguf.decisions import decision_kind, take_decisions
 from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
 from stoker.checkpoint.gguf.header import Header, Metadata, read_header
 from stoker.checkpoint.gguf.keys import check_keys
 from stoker.checkpoint.gguf.ollama import standardised
-from stoker.checkpoint.gguf.schema import Architecture
+from stoker.checkpoint.gguf.schema import LAYER, Architecture
 from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.gguf.transforms import Config
 from stoker.checkpoint.hollow import hollow
@@ -30,7 +29,6 @@ from stoker.checkpoint.tensors import add_shard, checked_weights
 from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
 
-_LAYER = re.compile(r"(?<=^blk\.)[0-9]{1,9}(?=\.)")
 _SERVER_BYTES = 128 << 20  # all but the weights, measured with a vocabulary of 128,000
 DECISIONS_KEY, QUESTION_HEADS_KEY = "stoker.decisions", "stoker.question_heads"
 EMBEDDING_KEY = "stoker.embedding"  # what llama.cpp has no keys for, as JSON
@@ -53,18 +51,16 @@ def translate_weights(
         for tensors in (architecture.tensors, mtp_tensors(architecture))
     )
     weights = {}
-    stored = _with_scales(file, stored)
+    stored = _with_scales(file, stored, table)
     for name, weight in (_unfused(file, config, stored) if "blk.{}.attn_q.weight" in table else stored).items():
-        layer = _LAYER.search(name)
+        layer = LAYER.search(name)
         if layer and 0 <= (place := int(layer[0]) - config["num_hidden_layers"]) < config.get(DRAFT_LAYERS, 0):
-            if not place and (known := drafting.get(_LAYER.sub("{}", name))):
+            if not place and (known := drafting.get(LAYER.sub("{}", name))):
                 with suppress(ValueError):  # the model is whole without it
                     name = known[0].format(0).replace("model.", "mtp.", 1)
                     weights[name] = replace(known[1].from_gguf(weight, config), name=name)
             continue
-        if name == ROPE_DIVISORS:
-            continue
-        if known := table.get(_LAYER.sub("{}", name)):
+        if known := table.get(LAYER.sub("{}", name)):
             pattern, tensor = known
             try:
                 weight = tensor.from_gguf(weight, config)
@@ -110,13 +106,16 @@ def _compacted(stored: dict[str, Weight]) -> dict[str, Weight]:
     }
 
 
-def _with_scales(file: File, stored: Mapping[str, Weight]) -> dict[str, Weight]:
-    """`X.scale` multiplies `X.weight`, or each expert in it. `X.input_scale` is for 4-bit activations."""
+def _with_scales(file: File, stored: Mapping[str, Weight], own: Container[str]) -> dict[str, Weight]:
+    """`X.scale` multiplies `X.weight`, or each expert in it, unless the architecture has its `own` use for it.
+
+    `X.input_scale` is for 4-bit activations.
+    """
     weights = dict(stored)
     for name, scale in stored.items():
         module, _, role = name.rpartition(".")
         weight = stored.get(f"{module}.weight")
-        if weight is None or role not in ("scale", "input_scale"):
+        if weight is None or role not in ("scale", "input_scale") or LAYER.sub("{}", name) in own:
             continue
         del weights[name]
         if role == "scale":

@@ -4,11 +4,18 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from stoker.checkpoint.gguf.families.blocks import SIGMOID_GATING
 from stoker.checkpoint.gguf.header import Array, Header, Metadata
 from stoker.checkpoint.tensors import TensorEntry
 
 Tensors = list[TensorEntry]
-_OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")  # towers and draft heads, which share the model's file
+_OTHER_MODELS = (
+    "v.",
+    "mm.",
+    "a.",
+    "model.vision_tower.",
+    "mtp.",
+)  # towers and draft heads, which share the model's file
 _UNUSED_KEYS = re.compile(
     r"(vision|audio|mm)\..*|(image|vision_start|vision_end)_token_(id|index)|spatial_merge_size|attention\.head_dim"
     r"|multimodal_projector_bias|projector_hidden_act|mrope_sections|rope\.mrope_(section|interleaved)"
@@ -89,7 +96,7 @@ def _gemma3(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
 
 
 def _qwen35(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
-    _require(metadata, f"{prefix}.ssm.v_head_reordered", True)
+    _require(metadata, f"{prefix}.ssm.v_head_reordered", prefix != "qwen3next")
     key = f"{prefix}.attention.head_count_kv"
     if isinstance(listed := metadata.values.get(key), Array):  # with 0 for each DeltaNet layer
         heads = metadata.numbers(key, listed.count).tolist()
@@ -103,9 +110,8 @@ def _gpt_oss(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
     values = metadata.values
     if any(".ffn_gate_up_exps." in tensor.name for tensor in tensors):
         raise metadata.file.error("has the experts of Ollama's first gpt-oss files; pull the model again")
-    for key in [key for key in values if key.startswith("gptoss.")]:
-        values[key.replace("gptoss", "gpt-oss", 1)] = values.pop(key)
-    values.update({"general.architecture": "gpt-oss", _PRE: "gpt-4o"})
+    _rename_architecture(metadata, prefix, "gpt-oss")
+    values[_PRE] = "gpt-4o"
     values.setdefault("gpt-oss.rope.scaling.type", "yarn")
     for tensor in tensors:
         if tensor.name == "blk.0.ffn_gate_exps.weight" and len(tensor.shape) == 3:
@@ -116,6 +122,48 @@ def _gpt_oss(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
         r"\.attn_sinks$": ".attn_sinks.weight",
     }
     return _renamed(tensors, names)
+
+
+def _gemma4(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
+    if metadata.values.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in metadata.values:
+        metadata.values["tokenizer.ggml.model"] = "gemma4"
+    return _renamed(tensors, {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"})
+
+
+def _lfm2(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    if "output_norm.weight" not in shapes:
+        return tensors
+    metadata.values[_PRE] = "lfm2"
+    if gate := shapes.get("blk.0.ffn_gate.weight"):  # the key has the config's width, before its adjustment
+        metadata.values[f"{prefix}.feed_forward_length"] = gate[0]
+    return _renamed(tensors, {r"^output_norm\.": "token_embd_norm."})
+
+
+def _nemotron(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
+    for tensor in tensors:
+        if tensor.name.endswith(".ffn_latent_in.weight") and tensor.shape:
+            metadata.values.setdefault(f"{prefix}.moe_latent_size", tensor.shape[0])
+    if prefix == "nemotron_h_omni":
+        has_experts = metadata.get(f"{prefix}.expert_count", int)
+        _rename_architecture(metadata, prefix, "nemotron_h_moe" if has_experts else "nemotron_h")
+    return _renamed(tensors, {r"\.ffn_latent_in\.": ".ffn_latent_down.", r"\.ffn_latent_out\.": ".ffn_latent_up."})
+
+
+def _glm4_moe_lite(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
+    for key in ("key_length_mla", "value_length_mla"):  # which it gives as the latent's, and the usual keys as a head's
+        metadata.values.pop(f"{prefix}.attention.{key}", None)
+    metadata.values.setdefault(f"{prefix}.expert_gating_func", SIGMOID_GATING)
+    metadata.values[_PRE] = "glm4"
+    _rename_architecture(metadata, prefix, "deepseek2")
+    return tensors
+
+
+def _rename_architecture(metadata: Metadata, old: str, new: str) -> None:
+    values = metadata.values
+    for key in [key for key in values if key.startswith(f"{old}.")]:
+        values[new + key.removeprefix(old)] = values.pop(key)
+    values["general.architecture"] = new
 
 
 def _require(metadata: Metadata, key: str, only: object) -> None:
@@ -139,5 +187,14 @@ _DIALECTS: dict[str, Callable[[Metadata, str, Tensors], Tensors] | None] = {
     "qwen3moe": None,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
+    "qwen3next": _qwen35,
     "gptoss": _gpt_oss,
+    "gemma4": _gemma4,
+    "lfm2": _lfm2,
+    "lfm2moe": _lfm2,
+    "nemotron_h": _nemotron,
+    "nemotron_h_moe": _nemotron,
+    "nemotron_h_omni": _nemotron,
+    "glm4moelite": _glm4_moe_lite,
+    "deepseek2": None,
 }

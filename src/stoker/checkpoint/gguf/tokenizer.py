@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from stoker.checkpoint.gguf.encoder_vocabularies import (
@@ -73,6 +74,17 @@ _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _END_OF_TEXT = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+# Special in the model's own tokenizer. llama.cpp's converter gives them other types.
+_GEMMA4_MARKERS = {
+    "<eos>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
 EXTRAS_KEY = "stoker.tokenizer"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
@@ -111,9 +123,14 @@ def _space_marking(metadata: Metadata, vocab: dict[str, int], merges: Merges, pr
     return backend
 
 
+def _gemma4(metadata: Metadata, vocab: dict[str, int]) -> Pipeline:
+    return _space_marking(metadata, vocab, _merges(metadata, vocab), prefixed=False), True
+
+
 VOCABULARIES: dict[str, Callable[[Metadata, dict[str, int]], Pipeline]] = {
     "gpt2": _bpe,
     "llama": _sentencepiece,
+    "gemma4": _gemma4,
     "bert": wordpiece,
     "t5": unigram,
 }
@@ -137,9 +154,12 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
     template = metadata.get("tokenizer.chat_template", str)
     markers = _markers(template, (tokens[token_id] for token_id in ids.values() if token_id < len(tokens)))
     types[[i for i, token in enumerate(tokens) if token in markers and types[i] == _NORMAL]] = _CONTROL
+    if kind == "gemma4" and EXTRAS_KEY not in metadata.values:
+        types[[i for i, token in enumerate(tokens) if token in _GEMMA4_MARKERS]] = _CONTROL
+        metadata.values["tokenizer.ggml.add_bos_token"] = True  # which its first files deny, as llama.cpp knows
     extras = metadata.json(EXTRAS_KEY, Extras) or Extras(
         frozenset(i for i in np.flatnonzero(types == _CONTROL).tolist() if tokens[i] in _END_OF_TEXT),
-        {"lstrip": masks(tokens)} if encodes else {},
+        {"lstrip": masks(tokens)} if encodes else {"rstrip": _stripping(metadata, tokens, types)},
     )
     with library_errors(metadata.file.path):
         backend, add_bos = VOCABULARIES[kind](metadata, _vocab(metadata, tokens))
@@ -171,6 +191,14 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
             suppressed_ids=_listed(metadata, "tokenizer.ggml.suppress_tokens"),
             unused_ids=np.flatnonzero(types == _UNUSED).tolist(),
         )
+
+
+def _stripping(metadata: Metadata, tokens: list[str], types: NDArray[np.float64]) -> frozenset[int]:
+    """Phi-3's markers swallow the spaces after them, which no key says."""
+    if (metadata.values.get("general.architecture"), metadata.values["tokenizer.ggml.model"]) != ("phi3", "llama"):
+        return frozenset()
+    added = np.flatnonzero(np.isin(types, (_CONTROL, _USER_DEFINED))).tolist()
+    return frozenset(i for i in added if tokens[i] not in ("<s>", "<|endoftext|>"))
 
 
 def _listed(metadata: Metadata, key: str) -> list[int]:

@@ -33,6 +33,19 @@ class Values:
 
 
 @dataclass(frozen=True)
+class Folded:
+    """A small vector, which GGUF stores in as many rows as the setting says."""
+
+    setting: str
+
+    def to_gguf(self, weight: Weight, config: Config) -> Weight:
+        return Weight.from_floats(weight.name, weight.floats().reshape(config[self.setting], -1))
+
+    def from_gguf(self, weight: Weight, config: Config) -> Weight:
+        return Weight.from_floats(weight.name, weight.floats().ravel())
+
+
+@dataclass(frozen=True)
 class Regrouping:
     """After the first `skipped`, the rows form a grid of `shape`, whose middle two axes GGUF swaps."""
 

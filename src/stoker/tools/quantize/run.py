@@ -11,11 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.checkpoint.checkpoint import Checkpoint
-from stoker.checkpoint.gguf.architectures import architecture_for
-from stoker.checkpoint.gguf.config import ROPE_DIVISORS
-from stoker.checkpoint.gguf.encoders import encoder_for
 from stoker.checkpoint.gguf.model import open_gguf
-from stoker.checkpoint.gguf.schema import Architecture
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.quantize import Target, target_format
 from stoker.checkpoint.selection import files_of, own_projector
@@ -24,7 +20,6 @@ from stoker.checkpoint.weight import Weight
 from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError, ModelError
-from stoker.graph.ops.attention import Attention
 from stoker.graph.program import Op, Program, Projection, Reach, Value
 from stoker.graph.quantize import choose_formats, quantize_program, report_formats
 from stoker.llm.bundle import open_program
@@ -34,19 +29,17 @@ from stoker.models.settings import Settings
 from stoker.system.progress import Progress, no_progress
 from stoker.system.resources import available_memory, usable_cores
 from stoker.tools.corpus import read_chunks
+from stoker.tools.quantize.architecture import cut_as_stored, describe
 from stoker.tools.quantize.calibration import calibrate
 from stoker.tools.quantize.decisions import decision_entries
 from stoker.tools.quantize.encoders import as_stored, encoder_keys, require_same_pairs
 from stoker.tools.quantize.metadata import (
     PROBE,
-    architecture_keys,
     embedding_keys,
     general_keys,
-    resolved_settings,
-    rope_divisors,
 )
 from stoker.tools.quantize.projector import Projector, plan_projector
-from stoker.tools.quantize.tensors import Part, choose_encoding, gguf_tensors, takes_scale
+from stoker.tools.quantize.tensors import choose_encoding, takes_scale
 from stoker.tools.quantize.writer import Writer, atomic_file
 
 log = logging.getLogger("stoker")
@@ -85,6 +78,8 @@ def _same(a: Any, b: Any, context: int) -> bool:
     if a is None or b is None:
         return a is b
     match a:
+        case (Weight(), *_):  # a table, in any number of shards
+            return (sum(each.rows for each in a), a[0].columns) == (sum(each.rows for each in b), b[0].columns)
         case tuple():
             return len(a) == len(b) and all(_same(*pair, context) for pair in zip(a, b, strict=True))
         case Value():
@@ -120,7 +115,9 @@ def quantize_model(
         target = replace(target, calibrated=True)
         runs = read_chunks(calibration, tokenizer, min(_CALIBRATION_CONTEXT, program.context), chunks)
     try:
-        writer = _plan(text_model(checkpoint), program, tokenizer, target)
+        text = text_model(checkpoint)
+        text, program = cut_as_stored(text, program) if program.causal else (text, program)
+        writer = _plan(text, program, tokenizer, target)
         with atomic_file(output, writer.layout.size) as draft:
             writer.write_outline(draft)
             written = open_gguf(draft.path, "as GGUF")
@@ -174,19 +171,11 @@ def _check_output(output: Path, checkpoint: Checkpoint, calibration: Path | None
 
 def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target: Target) -> Writer:
     checkpoint = checkpoint if program.causal else as_stored(checkpoint, program)
-    config = Settings(checkpoint.config)
-    if (found := (architecture_for if program.causal else encoder_for)(config.values["model_type"])) is None:
-        raise ModelError(f"GGUF has no architecture for {config.values['model_type']}")
-    prefix, architecture = found
-    context = _context(program, prefix, architecture) if program.causal else config.integer("max_position_embeddings")
-    values = resolved_settings(config, architecture, context)
-    tokens = program.logits.width if program.causal else config.integer("vocab_size")
+    prefix, own_keys, tensors = describe(checkpoint, program)
+    tokens = program.logits.width if program.causal else Settings(checkpoint.config).integer("vocab_size")
     keys = general_keys(checkpoint, tokenizer, tokens, prefix, target)
     keys |= {} if program.causal else encoder_keys(checkpoint, program, prefix)
-    keys |= architecture_keys(prefix, architecture, config, values) | embedding_keys(checkpoint, prefix)
-    tensors = gguf_tensors(program, checkpoint.weights, architecture, values)
-    if (divisors := rope_divisors(config, values["head_dim"])) is not None:
-        tensors[ROPE_DIVISORS] = [Part(ROPE_DIVISORS, Weight.from_floats(ROPE_DIVISORS, divisors), slice(None))]
+    keys |= {f"{prefix}.{key}": value for key, value in own_keys.items()} | embedding_keys(checkpoint, prefix)
     head_keys, head_tensors = decision_entries(checkpoint, prefix)
     keys, tensors = keys | head_keys, tensors | head_tensors
     formats = choose_formats(program, target)
@@ -198,17 +187,6 @@ def _plan(checkpoint: Checkpoint, program: Program, tokenizer: Tokenizer, target
             "llama.cpp ignores the scales of %d NVFP4 tensors of %s, so they are rounded without.", bare, prefix
         )
     return Writer(keys, tensors, encodings)
-
-
-def _context(program: Program, prefix: str, architecture: Architecture) -> int:
-    """Where GGUF cannot state a sliding window, the model is still the same within it."""
-    if any(setting.name == "sliding_window" for setting in architecture.settings):
-        return program.context
-    windows = [op.reach.window for op in program.body if isinstance(op, Attention) and not op.reach.chunked]
-    context = min([program.context, *filter(None, windows)])
-    if context < program.context:
-        log.warning("GGUF's %s has no sliding window, so the context is cut to the window, %d tokens.", prefix, context)
-    return context
 
 
 def _to_calibrate(program: Program, target: Target, threads: int) -> Program:

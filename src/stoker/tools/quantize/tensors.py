@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.checkpoint.formats import FORMATS, GGUF_FORMATS, Format
-from stoker.checkpoint.gguf.schema import Architecture
+from stoker.checkpoint.gguf.schema import TABLE, Architecture
 from stoker.checkpoint.gguf.transforms import Config
 from stoker.checkpoint.quantize import nvfp4_scale, quantized
 from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.graph.ops.experts import Experts, Route
+from stoker.graph.ops.lookup import Lookup
+from stoker.graph.ops.products import HeadLinear
 from stoker.graph.program import Program, Projection, Weighted
 from stoker.graph.quantize import shrinks
 
@@ -33,14 +35,14 @@ class Part:
 
 
 Tensors = dict[str, Sequence[Part]]
-"""A stack of experts has a part for each. Any other tensor has one."""
+"""A stack of experts or heads has a part for each. Any other tensor has one."""
 
 
 def gguf_tensors(
     program: Program, weights: Mapping[str, Weight], architecture: Architecture, config: Config
 ) -> Tensors:
-    """Routers and experts come from the program, which has them alike however the checkpoint stores them."""
-    tensors = dict(_mixtures(program))
+    """Routers, stacks and tables come from the program, which has them alike however the checkpoint stores them."""
+    tensors = dict(_from_program(program))
     table = {ours: (theirs, tensor) for tensor in architecture.tensors for ours, theirs in tensor.names()}
     projections = program.projections()
     projected, tied = {each.name for each in projections}, projections[0].weight is projections[-1].weight
@@ -48,12 +50,20 @@ def gguf_tensors(
         if (known := table.get(_LAYER.sub("{}", name))) is None or (tied and name == "lm_head.weight"):
             continue
         pattern, tensor = known
-        if "_exps." in pattern:
+        module = name.removesuffix(".weight")
+        # Such as the keys of a layer that shares another's.
+        unused = program.causal and ".attn_" in pattern and len(weight.shape) > 1 and module not in projected
+        drafts = program.causal and _layer(name) >= config["num_hidden_layers"]
+        if is_stack(pattern) or pattern == TABLE or unused or drafts:
             continue
-        stored, module = tensor.to_gguf(weight, config), name.removesuffix(".weight")
+        stored = tensor.to_gguf(weight, config)
         columns = _order(weight)[np.argsort(_order(stored))] if module in projected else slice(None)
         tensors[pattern.format(_layer(name))] = [Part(module, stored, columns)]
     return dict(sorted(tensors.items(), key=lambda item: _layer(item[1][0].name)))
+
+
+def is_stack(name: str) -> bool:
+    return name.endswith(("_exps.weight", "_exps.bias", ".attn_k_b.weight", ".attn_v_b.weight"))
 
 
 def _layer(name: str) -> int:
@@ -64,14 +74,38 @@ def _order(weight: Weight) -> np.ndarray:
     return np.arange(weight.columns) if weight.column_order is None else weight.column_order
 
 
-def _mixtures(program: Program) -> Iterator[tuple[str, Sequence[Part]]]:
+def _from_program(program: Program) -> Iterator[tuple[str, Sequence[Part]]]:
     makers = {op.outputs[0]: op for op in program.body if isinstance(op, Weighted)}
     for op in program.body:
         if isinstance(op, Route):
-            yield from _stack("ffn_gate_inp", makers[op.inputs[0]].projections)
+            router = makers[op.inputs[0]].projections
+            yield from _stack("ffn_gate_inp", router)
+            if op.balance:
+                biases = Weight.from_floats(f"{router[0].name}.bias", op.balance.biases)
+                yield f"blk.{_layer(biases.name)}.exp_probs_b.bias", [Part(biases.name, biases, slice(None))]
         elif isinstance(op, Experts):
-            for index, part in enumerate(("gate", "up", "down")):
+            gated = op.projections[0].weight is not op.projections[1].weight
+            for index, part in list(enumerate(("gate", "up", "down")))[not gated :]:
                 yield from _stack(f"ffn_{part}_exps", op.projections[index::3])
+        elif isinstance(op, HeadLinear):
+            yield from _stack("attn_k_b" if op.projections[0].name.endswith("k_b_proj") else "attn_v_b", op.projections)
+        elif isinstance(op, Lookup):
+            yield TABLE, [Part(op.shards[0].name, _joined(op.shards), slice(None))]
+
+
+def _joined(shards: Sequence[Weight]) -> Weight:
+    if len(shards) == 1:
+        return shards[0]
+    starts = np.cumsum([0, *(shard.rows for shard in shards)]).tolist()
+
+    def read(start: int, stop: int) -> Bytes:
+        spans = (
+            (each, max(start - first, 0), min(stop - first, each.rows))
+            for each, first in zip(shards, starts, strict=False)
+        )
+        return _bytes(np.concatenate([each.float_rows(low, high) for each, low, high in spans if low < high]))
+
+    return Weight(shards[0].name, _F32, (starts[-1], shards[0].columns), read)
 
 
 def _stack(name: str, projections: Sequence[Projection]) -> Iterator[tuple[str, Sequence[Part]]]:

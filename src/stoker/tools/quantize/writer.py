@@ -19,7 +19,7 @@ from stoker.system.files import Draft, replacing, writing
 from stoker.system.progress import Progress
 from stoker.tools.quantize.calibration import Importance
 from stoker.tools.quantize.container import Keys, lay_out
-from stoker.tools.quantize.tensors import Encoding, Tensors
+from stoker.tools.quantize.tensors import Encoding, Tensors, is_stack
 
 Job = Callable[[], int]
 """Returns the bytes that it wrote."""
@@ -44,7 +44,7 @@ class Writer:
         self.described: dict[str, Weight] = {}
         for name, parts in tensors.items():
             first, encoding = parts[0].weight, encodings[name]
-            shape = (len(parts), *first.shape) if "_exps." in name else first.shape
+            shape = (len(parts), *first.shape) if is_stack(name) else first.shape
             self.described[name] = replace(first, format=encoding.format, shape=shape)
             if encoding.scaled:
                 self.described[_scale_name(name)] = Weight.from_floats(name, np.ones(len(parts)))
