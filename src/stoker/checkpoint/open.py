@@ -134,8 +134,9 @@ def _near_miss(model: str) -> str | None:
     typed, known = name.id if name else model, [*cached_ids(), *_models_beside(model)]
     if typed in known:
         return None
-    if close := difflib.get_close_matches(model, [each for each in stored if each != model], 1, 0.8):
-        return close[0]
+    spellings = {spelt: each for each in stored for spelt in (each, f"ollama:{each.removesuffix(':latest')}")}
+    if model not in spellings and (close := difflib.get_close_matches(model, spellings, 1, 0.8)):
+        return spellings[close[0]]
     alike = [each for each in sorted(known) if _likeness(os.path.basename(typed), os.path.basename(each)) >= 0.8]
     return max(alike, key=lambda each: _likeness(typed, each), default=None)
 

@@ -43,6 +43,7 @@ def test_each_way_to_name_a_model_of_ollama(store, model):
     assert [length_of(name) for name in stored_names()] == [4, 2, 1, 3]
     assert open_headers("tiny:1b").config["max_position_embeddings"] == 2
     assert "not in that program's store" in refusal(open_checkpoint, "ollama:tiny:2b")
+    assert "did you mean 'tiny:latest'?" in refusal(open_checkpoint, "ollama:tinny")
     assert state_of(store) == before
 
 
