@@ -132,6 +132,7 @@ void bind_plan(nb::module_& module) {
   bind_op(plan, "rms_norm", ops::rms_norm);
   bind_op(plan, "layer_norm", ops::layer_norm);
   bind_op(plan, "clip_length", ops::clip_length);
+  bind_op(plan, "clamp", ops::clamp);
   bind_op(plan, "scale", ops::scale);
   bind_op(plan, "activate", ops::activate);
   bind_op(plan, "add", ops::add);

@@ -52,6 +52,7 @@ Op low_rank(Buffer in, std::vector<std::optional<LowRank>> adapters, Buffer out)
 Op rms_norm(Buffer in, Vector weight, float epsilon, Buffer out);
 Op layer_norm(Buffer in, Vector weight, Vector bias, float epsilon, Buffer out);
 Op clip_length(Buffer in, int size, float limit, Buffer out);
+Op clamp(Buffer in, float least, float most, Buffer out);
 Op scale(Buffer in, Vector factors, Buffer out);
 Op activate(Buffer in, Gating activation, Buffer out);
 Op add(Buffer a, Buffer b, float b_scale, Buffer out);

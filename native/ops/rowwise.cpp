@@ -38,6 +38,16 @@ Op clip_length(Buffer in, int size, float limit, Buffer out) {
   };
 }
 
+Op clamp(Buffer in, float least, float most, Buffer out) {
+  require(same_shape(in, out), "a clamp does not fit its input");
+  return [=](const Step& step) {
+    step.each_row(step.rows(in), in.width, [&](int row) {
+      std::transform(in.row(row), in.row(row + 1), out.row(row),
+                     [=](float value) { return std::min(std::max(value, least), most); });
+    });
+  };
+}
+
 Op scale(Buffer in, Vector factors, Buffer out) {
   require(same_shape(in, out) && factors.size() == size_t(in.width), "each column needs one factor");
   return [=](const Step& step) {

@@ -105,7 +105,9 @@ class _Attention:
             k = ops.rope(decoder.norm(kv[0], module / "k_norm", size), angles, size)
             self._keys_and_values[reach] = k, decoder.bare_norm(kv[-1], size)
         q = ops.rope(decoder.norm(q, module / "q_norm", size), angles, size)
-        mixed = decoder.attend(q, *self._keys_and_values[reach], scale=1.0, reach=reach, causal=not reach.window)
+        # An image's tokens see one another in sliding layers only, but in the 12B in all.
+        causal = not reach.window and decoder.config.values["model_type"] != "gemma4_unified_text"
+        mixed = decoder.attend(q, *self._keys_and_values[reach], scale=1.0, reach=reach, causal=causal)
         return decoder.output(mixed, module)
 
     def _make_angles(self, reach: Reach, head_size: int, wanted: bool) -> Value:

@@ -2,7 +2,7 @@ import pytest
 
 import stoker
 from stoker.chat.images.encoder import Encoder
-from tests.chat.images.towers import SETTINGS, save_gemma, save_llama4, save_pixtral, save_qwen, save_smol
+from tests.chat.images.towers import SETTINGS, save_gemma, save_gemma4, save_llama4, save_pixtral, save_qwen, save_smol
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +28,21 @@ def pixtral(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama4(tmp_path_factory):
     return save_llama4(tmp_path_factory.mktemp("llama4"))
+
+
+@pytest.fixture(scope="session")
+def gemma4_e2b(tmp_path_factory):
+    return save_gemma4(tmp_path_factory.mktemp("gemma4"), "e2b")
+
+
+@pytest.fixture(scope="session")
+def gemma4_26b(tmp_path_factory):
+    return save_gemma4(tmp_path_factory.mktemp("gemma4"), "26b")
+
+
+@pytest.fixture(scope="session")
+def gemma4_12b(tmp_path_factory):
+    return save_gemma4(tmp_path_factory.mktemp("gemma4"), "12b")
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -24,7 +25,18 @@ from stoker.checkpoint.tower import stored_tower
 from stoker.config import Config
 from stoker.errors import ConfigError, RequestError
 from stoker.fleet.pipeline.preparing import validate
-from tests.chat.images.towers import SETTINGS, SMOLVLM, picture, question, save_llama4, save_qwen, save_smol
+from stoker.models.vision.gemma4 import Gemma4Images
+from stoker.tools.quantize.projector import plan_projector
+from tests.chat.images.towers import (
+    GEMMA4_SIZES,
+    SETTINGS,
+    SMOLVLM,
+    picture,
+    question,
+    save_llama4,
+    save_qwen,
+    save_smol,
+)
 from tests.checkpoint.stores.test_real_ollama import ollama
 from tests.support import llama_cpp
 from tests.tools.quantize.samples import convert
@@ -40,6 +52,8 @@ PUBLISHED = {
     "pixtral": ("pixtral", _SIGLIP | {"image_size": 80, "spatial_merge_size": 2}),
     "llama4": ("llama4", _SIGLIP | {"image_size": 24, "projector.scale_factor": 2}),
 }
+_UNIFIED = {"patch_ln1": "v.patch_norm.1", "patch_ln2": "v.patch_norm.2", "pos_norm": "v.patch_norm.3"}
+_UNIFIED |= {"patch_dense": "v.patch_embd", "pos_embedding": "v.position_embd"}
 _MERGER = {
     "mm.model.fc": "mm.model.fc",
     "visual.merger.norm": "v.post_ln",
@@ -116,7 +130,7 @@ def embeddings(checkpoint):
     outline = outline_tower(Config(model="m", max_image_tokens=112), checkpoint)
     assert not isinstance(outline, str), outline
     image, encoder = picture(64, 112), Encoder(outline)
-    layout = outline.tower.lay_out(*image.size, 112)
+    layout = outline.tower.lay_out(*image.size, 70 if isinstance(outline.tower, Gemma4Images) else 112)
     return np.concatenate([encoder.encode(piece, lambda: None) for piece in outline.tower.pieces(image, layout)])
 
 
@@ -166,6 +180,44 @@ def test_a_pair_answers_as_its_folder_does_at_the_same_quantisation(pairs, famil
     )
     logprobs = [[step.logprob for step in each.choices[0].logprobs] for each in (got, expected)]
     np.testing.assert_allclose(*logprobs, atol=0.05)
+
+
+def with_projector(oracle, path):
+    """Its text model, with only the settings that a GGUF file could have."""
+    source = open_checkpoint(str(oracle.folder))
+    text = {name: value for name, value in source.config["text_config"].items() if "bidirectional" not in name}
+    return replace(source, config=text, projector=path)
+
+
+def gemma4_tensors(oracle):
+    """As llama.cpp's converter changes them, and named by the `gguf` package's table where it has them."""
+    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 4), {}
+    for name, values in safetensors.numpy.load_file(oracle.folder / "model.safetensors").items():
+        name = name.replace("model.vision_tower.encoder.", "vision_model.model.").replace(".linear.", ".")
+        if name.endswith(("pos_embedding", "_table")):
+            name, values = f"{name}.weight", values.swapaxes(0, 1) if "pos_" in name else values
+        if "input_proj" in name:
+            values = values.reshape(-1, 2, 2, 3).transpose(0, 3, 1, 2)
+        if "patch_ln1" in name or "patch_dense.weight" in name:
+            values = values[..., np.arange(108).reshape(36, 3).T.ravel()]
+        roles = (".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max")
+        if found := re.fullmatch(r"model\.vision_embedder\.(\w+)(.*)", name):
+            tensors[_UNIFIED[found[1]] + found[2]] = values
+        elif "language_model" not in name and "lm_head" not in name:
+            tensors[table.get_name(name, roles)] = np.atleast_1d(values)
+    return tensors
+
+
+@pytest.mark.parametrize("size", GEMMA4_SIZES)
+def test_gemma4s_projectors(request, tmp_path, size):
+    oracle = request.getfixturevalue(f"gemma4_{size}")
+    source, expected = open_checkpoint(str(oracle.folder)), gemma4_tensors(oracle)
+    plan_projector(source).write(path := tmp_path / "mmproj.gguf")
+    written = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
+    assert written.keys() == expected.keys()
+    assert all(np.array_equal(written[name], expected[name]) for name in expected)
+    assert_same_tower(pair := with_projector(oracle, path), oracle)
+    assert outline_tower(Config(model="m"), pair).tower.bidirectional == (size != "e2b")
 
 
 def test_a_pair_is_quantised_again_with_its_projector(pairs, tmp_path):
@@ -288,11 +340,12 @@ def test_llama_cpp_runs_the_pair_and_encodes_as_we_do(pairs, tmp_path, family, e
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
-def test_the_tower_inside_a_file_that_ollama_converted_is_the_same_tower(pairs, tmp_path):
+def test_the_tower_inside_a_file_that_ollama_converted_is_the_same_tower(request, pairs, tmp_path):
     """It rounds the weights to F16. It knows some text models by their size, so ours stand in."""
     with ollama(tmp_path) as run:
-        for family in sorted(set(FAMILIES) - {"smol"}):
-            folder = shutil.copytree(pairs[family][0].folder, tmp_path / family)
+        for family in ("qwen", "gemma", "pixtral", "llama4", "gemma4_e2b", "gemma4_26b"):
+            oracle = pairs[family][0] if family in pairs else request.getfixturevalue(family)
+            folder = shutil.copytree(oracle.folder, tmp_path / family)
             if family == "gemma":  # as it is published
                 stored = safetensors.numpy.load_file(path := folder / "model.safetensors")
                 safetensors.numpy.save_file(
@@ -303,8 +356,10 @@ def test_the_tower_inside_a_file_that_ollama_converted_is_the_same_tower(pairs, 
             assert created.returncode == 0, (family, created.stderr[-300:])
             layers = json.loads(next(tmp_path.glob(f"models/manifests/*/*/{family}/*")).read_text())["layers"]
             blob = tmp_path / "models/blobs" / max(layers, key=lambda each: each["size"])["digest"].replace(":", "-")
-            checkpoint = open_gguf(pairs[family][1], "m", projector=blob)
-            expected = embeddings(open_checkpoint(str(pairs[family][0].folder)))
+            checkpoint = (
+                open_gguf(pairs[family][1], "m", projector=blob) if family in pairs else with_projector(oracle, blob)
+            )
+            expected = embeddings(open_checkpoint(str(oracle.folder)))
             np.testing.assert_allclose(embeddings(checkpoint), expected, atol=0.01 * expected.std(), err_msg=family)
 
 

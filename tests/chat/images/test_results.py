@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.pixtral.image_processing_pil_pixtral import (
     PixtralImageProcessorPil,
@@ -41,7 +42,7 @@ from tests.tiny import TEMPLATE
 SAMPLING = {"max_tokens": 6, "logprobs": 5, "seed": 0, "temperature": 1.0, "ignore_eos": True}
 SAMPLING["logit_bias"] = dict.fromkeys(range(256, 300), -100)  # transformers would want an image for its token
 UNLIMITED = 1 << 20
-FAMILIES = ["qwen", "smol", "gemma", "pixtral", "llama4"]
+FAMILIES = ["qwen", "smol", "gemma", "pixtral", "llama4", "gemma4_e2b", "gemma4_26b", "gemma4_12b"]
 
 
 def conversations():
@@ -52,6 +53,8 @@ def conversations():
 
 
 def assert_matches(oracle, **settings):
+    if oracle.model.config.model_type.startswith("gemma4"):
+        settings["max_num_batched_tokens"] = 70
     with stoker.LLM(oracle.folder, **SETTINGS | settings) as llm:
         errors = [oracle.worst_error(each, llm.chat(each, prompt_logprobs=0, **SAMPLING)) for each in conversations()]
         # Again in one batch, from the prefix cache.
@@ -179,6 +182,16 @@ def test_smolvlm_tile_counts_match_and_keep_within_a_limit():
         assert tower.lay_out(width, height, UNLIMITED).pieces == processor.get_number_of_image_patches(height, width)[0]
         assert all(tower.lay_out(width, height, most).pieces <= max(1, most // 64) for most in (1, 64, 200, 700))
     assert [tower.lay_out(800, 600, most).pieces for most in (64, 320, 640, 1088)] == [1, 5, 10, 13]
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_unified"])
+def test_gemma4_sizes_match_and_keep_within_a_limit(model_type):
+    tower = tower_like(model_type, {}, {})
+    for width, height in [*random_sizes(), (3000, 7), (1, 290), (48, 48)]:
+        for most, budget in ((UNLIMITED, 280), (70, 70)):
+            expected = get_aspect_ratio_preserving_size(height, width, 16, 9 * budget, 3)
+            assert tower.lay_out(width, height, most).sizes[0][::-1] == expected
+        assert all(1 <= tower.lay_out(width, height, most).piece_tokens <= most for most in (1, 7, 64))
 
 
 def test_pixtral_sizes_match_and_keep_within_a_limit():

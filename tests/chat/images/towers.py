@@ -13,6 +13,7 @@ import torch
 import transformers
 from PIL import Image
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.llama4.processing_llama4 import Llama4Processor
 from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
@@ -21,7 +22,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from stoker.checkpoint.open import open_checkpoint
 from stoker.checkpoint.tower import stored_tower
 from stoker.models.vision import tower_of
-from tests.models.families import SMALL
+from tests.models.families import GEMMA4_MOE, SMALL
 from tests.tiny import SHAPE, randomize, save_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -34,6 +35,16 @@ LLAMA4_TOKENS = [
     f"<|{name}|>" for name in ("image", "patch", "image_start", "image_end", "tile_x_separator", "tile_y_separator")
 ]
 TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "patch_size": 4}
+_GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 840}
+GEMMA4_SIZES = {
+    "e2b": ("gemma4", {}, _GEMMA4_TOWER | {"use_clipped_linears": True}),
+    "26b": ("gemma4", GEMMA4_MOE | {"use_bidirectional_attention": "vision"}, _GEMMA4_TOWER | {"standardize": True}),
+    "12b": (
+        "gemma4_unified",
+        {"sliding_window": 70},
+        {"mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 80},
+    ),
+}
 
 
 def template(image, *, takes_text=True):
@@ -103,7 +114,7 @@ class Oracle:
         prompt = inputs["input_ids"][0].tolist()
         assert result.prompt_token_ids == prompt
         inputs["input_ids"] = ids = torch.tensor([prompt + choice.token_ids[:-1]])
-        if "image_grid_thw" in inputs:
+        if "image_grid_thw" in inputs or "image_position_ids" in inputs:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         if isinstance(self.processor, transformers.Gemma3Processor):  # or it would mask images as it does text
             inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()
@@ -193,6 +204,34 @@ def save_llama4(folder, **text):
         return {"pixel_values": pixels.float()}, [
             Llama4Processor._prompt_split_image(None, each, 9) for each in canvases
         ]
+
+    return Oracle(folder, model, tokenizer, processor)
+
+
+def save_gemma4(folder, size):
+    """An image's 70 tokens are more than a page and, but in the 12B, more than the sliding window."""
+    tokenizer = _tokenizer(folder, ["<|image|>", "<|image>", "<image|>"], template("<|image|>"))
+    model_type, text, tower = GEMMA4_SIZES[size]
+    text = SHAPE | SMALL[f"{model_type}_text"] | text | {"pad_token_id": 5}
+    config = {
+        "text_config": text,
+        "vision_config": tower | {"patch_size": 2},
+        "image_token_id": tokenizer.vocab["<|image|>"],
+    }
+    model = _save_model(folder, model_type, config)
+    for name, buffer in model.named_buffers():  # bounds that are often reached, and the pooled values' statistics
+        if name.endswith(("_min", "_max", "std_bias", "std_scale")):
+            buffer.uniform_(0.3, 1.5).mul_(-1 if name.endswith("_min") else 1)
+    model.save_pretrained(folder)
+    # The 12B's own processor needs torchvision. It gives these same patches.
+    patch, pooling = (6, 1) if size == "12b" else (2, 3)
+    images = Gemma4ImageProcessorPil(patch_size=patch, pooling_kernel_size=pooling, max_soft_tokens=70)
+    images.save_pretrained(folder)
+
+    def processor(pictures):
+        inputs = dict(images(pictures, return_tensors="pt"))
+        counts = inputs.pop("num_soft_tokens_per_image")
+        return inputs, [f"<|image>{'<|image|>' * int(count)}<image|>" for count in counts]
 
     return Oracle(folder, model, tokenizer, processor)
 

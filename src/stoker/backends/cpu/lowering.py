@@ -29,6 +29,7 @@ from stoker.graph.ops.rowwise import (
     Activate,
     Add,
     Arrange,
+    Clamp,
     ClipLength,
     Dot,
     Gate,
@@ -150,6 +151,8 @@ class Segment:
                 plan.activate(x, Gating(op.activation, op.limit).native(), out)
             case Scale():
                 plan.scale(x, op.factors.tolist(), out)
+            case Clamp():
+                plan.clamp(x, op.least, op.most, out)
             case ClipLength():
                 plan.clip_length(x, op.size, op.limit, out)
             case Dot():

@@ -41,6 +41,7 @@ from stoker.graph.ops.rowwise import (
     Activate,
     Add,
     Arrange,
+    Clamp,
     ClipLength,
     Dot,
     Gate,
@@ -171,6 +172,8 @@ class Lowering:
             case Scale():
                 factors = constant(op.factors)
                 return lambda _, x: ((x * factors).to(x.dtype),)
+            case Clamp(least=least, most=most):
+                return lambda _, x: (x.clamp(least, most),)
             case ClipLength(size=size, limit=limit):
                 return lambda _, x: (rowwise.clip_length(x, size, limit),)
             case Dot(outputs=[out]):

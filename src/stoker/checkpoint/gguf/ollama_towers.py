@@ -73,6 +73,11 @@ def _gemma3(stored: Contents) -> Changes:
     }
 
 
+def _gemma4(stored: Contents) -> Changes:
+    """It has a second copy of the clamps' bounds."""
+    return {}, {name: each for name, each in stored.tensors.items() if name != "v.clamp_data"}
+
+
 def _llama4(stored: Contents) -> Changes:
     ratio = stored.metadata.get("clip.vision.pixel_shuffle_ratio", float) or 0.5
     return {"projector.scale_factor": round(1 / ratio)}, {**stored.tensors}
@@ -138,6 +143,7 @@ _DIALECTS = {
         },
         _gemma3,
     ),
+    "gemma4": _Dialect("gemma4v", {}, _gemma4),
     "llama4": _Dialect(
         "llama4",
         {

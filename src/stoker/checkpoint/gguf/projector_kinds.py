@@ -1,5 +1,6 @@
 """The kinds of projector: what each calls a vision tower's settings and tensors. The table reads both ways."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,8 +8,18 @@ from typing import Any
 
 from stoker.checkpoint.gguf.header import Metadata
 from stoker.checkpoint.gguf.schema import Tensor
-from stoker.checkpoint.gguf.transforms import PLUS_ONE, Transform, rotary_pairs
-from stoker.checkpoint.weight import Weight
+from stoker.checkpoint.gguf.transforms import (
+    PLUS_ONE,
+    SWAPPED_AXES,
+    Columns,
+    Config,
+    Regrouping,
+    Rows,
+    Transform,
+    Values,
+    rotary_pairs,
+)
+from stoker.checkpoint.weight import Floats, Weight
 
 _LAYER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 # In pixels, as Qwen3.5's own processor has them. Most files do not say.
@@ -119,6 +130,38 @@ def _gemma3(stored: Contents) -> Sections:
     return {"mm_tokens_per_image": side**2}, _siglip(stored), _HALVES | {"size": {"height": edge, "width": edge}}
 
 
+def _gemma4(stored: Contents, tower: dict[str, Any]) -> Sections:
+    """No key says whether an image's tokens see one another. They do in the sizes with no per-layer embeddings."""
+    attention = None if stored.text.get("hidden_size_per_layer_input") else "vision"
+    tower |= {"pooling_kernel_size": stored.size("projector.scale_factor", 3), "rms_norm_eps": stored.epsilon}
+    return {"text_config": {**stored.text, "use_bidirectional_attention": attention}}, tower, {"max_soft_tokens": 280}
+
+
+def _gemma4_tower(stored: Contents) -> Sections:
+    tower = {
+        "num_key_value_heads": stored.size("attention.head_count"),
+        "head_dim": stored.shape("v.blk.0.attn_q_norm")[0],
+        "position_embedding_size": math.prod(stored.shape("v.position_embd")[1:-1]),
+        "use_clipped_linears": "v.blk.0.attn_q.input_min" in stored.tensors,
+        "standardize": "v.std_bias" in stored.tensors,
+    }
+    return _gemma4(stored, _transformer(stored) | tower)
+
+
+def _gemma4_unified(stored: Contents) -> Sections:
+    places = math.prod(stored.shape("v.position_embd")[1:-1])
+    return _gemma4(stored, {"mm_embed_dim": stored.size("embedding_length"), "mm_posemb_size": places})
+
+
+def _channels_first(tower: Config) -> Regrouping:
+    return Regrouping((1, (tower.get("patch_size", 16) * tower.get("pooling_kernel_size", 3)) ** 2, 3, 1))
+
+
+def _as_kernel(matrix: Floats) -> Floats:
+    side = math.isqrt(matrix.shape[1] // 3)
+    return matrix.reshape(-1, side, side, 3).transpose(0, 3, 1, 2)
+
+
 def _llama4(stored: Contents) -> Sections:
     tower = {
         "image_size": (tile := stored.size("image_size")),
@@ -173,6 +216,24 @@ _PIXTRAL_BLOCK |= {
     "attention.o_proj": "attn_out",
     "ffn_norm": "ln2",
 }
+_GEMMA4_LINEARS = {f"self_attn.{ours}": theirs for ours, theirs in _ATTENTION.items()}
+_GEMMA4_LINEARS |= {f"mlp.{ours}": theirs for ours, theirs in _GATED.items()}
+_GEMMA4_BLOCK = {f"{ours}.linear": theirs for ours, theirs in _GEMMA4_LINEARS.items()} | {
+    "input_layernorm": "ln1",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "attn_post_norm",
+    "pre_feedforward_layernorm": "ln2",
+    "post_feedforward_layernorm": "ffn_post_norm",
+}
+_GEMMA4_BOUNDS = tuple(
+    Tensor(f"vision_tower.encoder.layers.{{}}.{ours}.{bound}", f"v.blk.{{}}.{theirs}.{bound}", whole=True)
+    for ours, theirs in _GEMMA4_LINEARS.items()
+    for bound in ("input_min", "input_max", "output_min", "output_max")
+)
+_GEMMA4_TEXTS = ("gemma4_text", "gemma4_unified_text")
+_GEMMA4_OUTPUT = Tensor("embed_vision.embedding_projection", "mm.input_projection")
+_KERNEL = Values(_as_kernel, lambda kernel: kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1))
 
 KINDS = {
     "gemma3": Kind(
@@ -186,6 +247,40 @@ KINDS = {
         _gemma3,
         ("mm.input_projection", -1),
         may_swap=True,
+    ),
+    "gemma4v": Kind(
+        ("gemma4",),
+        _GEMMA4_TEXTS,
+        (
+            Tensor("vision_tower.patch_embedder.input_proj", "v.patch_embd", (_KERNEL,)),
+            Tensor("vision_tower.patch_embedder.position_embedding_table", "v.position_embd.weight", whole=True),
+            Tensor("vision_tower.std_bias", "v.std_bias", whole=True),
+            Tensor("vision_tower.std_scale", "v.std_scale", whole=True),
+            _GEMMA4_OUTPUT,
+            *_blocks("vision_tower.encoder.layers", _GEMMA4_BLOCK),
+            *_GEMMA4_BOUNDS,
+        ),
+        _gemma4_tower,
+        ("mm.input_projection", 0),
+        activations={},
+    ),
+    "gemma4uv": Kind(
+        ("gemma4_unified",),
+        _GEMMA4_TEXTS,
+        (
+            Tensor("vision_embedder.patch_ln1", "v.patch_norm.1", (Rows(_channels_first),)),
+            Tensor(
+                "vision_embedder.patch_dense.weight", "v.patch_embd.weight", (Columns(_channels_first),), whole=True
+            ),
+            Tensor("vision_embedder.patch_dense.bias", "v.patch_embd.bias", whole=True),
+            Tensor("vision_embedder.patch_ln2", "v.patch_norm.2"),
+            Tensor("vision_embedder.pos_embedding", "v.position_embd.weight", (SWAPPED_AXES,), whole=True),
+            Tensor("vision_embedder.pos_norm", "v.patch_norm.3"),
+            _GEMMA4_OUTPUT,
+        ),
+        _gemma4_unified,
+        ("mm.input_projection", 0),
+        activations={},
     ),
     "idefics3": Kind(
         ("idefics3", "smolvlm"),

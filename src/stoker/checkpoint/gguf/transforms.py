@@ -86,6 +86,17 @@ class Columns:
         return _renumber_columns(weight, self.regrouping(config).order(weight, -1))
 
 
+class _SwappedAxes:
+    """The first two of three axes change places."""
+
+    def to_gguf(self, weight: Weight, config: Config) -> Weight:
+        first, second, columns = weight.shape
+        order = np.arange(weight.rows).reshape(first, second).T.ravel()
+        return replace(weight.take_rows(order), shape=(second, first, columns))
+
+    from_gguf = to_gguf
+
+
 def _inverse(order: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.argsort(order).astype(np.int32)
 
@@ -133,6 +144,7 @@ def _log_of_negated(rates: Floats) -> Floats:
         return np.asarray(np.log(-rates, dtype=np.float64), np.float32)
 
 
+SWAPPED_AXES = _SwappedAxes()
 PLUS_ONE = Values(lambda values: values + 1, lambda values: values - 1)
 # In float64, so that converting a GGUF file again gives the same rates.
 NEGATED_EXP = Values(lambda logs: -np.exp(logs, dtype=np.float64).astype(np.float32), _log_of_negated)

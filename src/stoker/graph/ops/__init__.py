@@ -15,6 +15,7 @@ from stoker.graph.ops.rowwise import (
     Activate,
     Add,
     Arrange,
+    Clamp,
     ClipLength,
     Dot,
     Gate,
@@ -61,6 +62,7 @@ class Ops:
     layer_norm = _recording(LayerNorm.of)
     activate = _recording(Activate.of)
     scale = _recording(Scale.of)
+    clamp = _recording(Clamp.of)
     clip_length = _recording(ClipLength.of)
     add = _recording(Add.of)
     gate = _recording(Gate.of)

@@ -80,6 +80,18 @@ class Scale(Elementwise):
 
 
 @dataclass(frozen=True, eq=False)
+class Clamp(Elementwise):
+    """min(max(x, least), most)"""
+
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, x: Value, least: float, most: float) -> Self:
+        return cls((x,), (x.like(),), least, most)
+
+
+@dataclass(frozen=True, eq=False)
 class ClipLength(Op):
     """Shortens each run of `size` values that is longer than `limit`."""
 

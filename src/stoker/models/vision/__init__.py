@@ -6,6 +6,7 @@ from stoker.checkpoint.checkpoint import StoredTower
 from stoker.errors import ModelError
 from stoker.models.settings import Settings
 from stoker.models.vision.gemma3 import Gemma3
+from stoker.models.vision.gemma4 import Gemma4, Gemma4Unified
 from stoker.models.vision.idefics3 import Idefics3
 from stoker.models.vision.llama4 import Llama4
 from stoker.models.vision.pixtral import Pixtral
@@ -14,6 +15,8 @@ from stoker.models.vision.tower import Tower
 
 TOWERS: dict[str, Callable[[Settings, Settings], Tower]] = {
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
     "llama4": Llama4,
     "mistral3": Pixtral,

@@ -2,7 +2,7 @@
 
 import math
 
-from stoker.checkpoint.weight import Floats, Weight
+from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.graph.program import Projection
@@ -26,7 +26,7 @@ class Gemma3(Tower):
     token = "<image_soft_token>"
     stand_in = "<pad>"  # many GGUF vocabularies end just before the image token
     in_template = _START
-    bidirectional = True
+    bidirectional = pools = True
 
     def __init__(self, config: Settings, processor: Settings) -> None:
         super().__init__(config, processor, BILINEAR)
@@ -50,10 +50,6 @@ class Gemma3(Tower):
 
     def largest_piece(self, most_tokens: int) -> int:
         return self._side**2
-
-    def merged(self, hidden: Floats) -> Floats:
-        means: Floats = hidden.reshape(-1, self.merge**2, hidden.shape[1]).mean(1)
-        return means
 
     def trace(self, root: Module) -> Traced:
         body, places = siglip(self.config, self.epsilon, root / "vision_tower")

@@ -68,6 +68,7 @@ class Tower(ABC):
     spatial = False
     bidirectional = False
     channels_last = False
+    pools = False
     epsilon: float  # of its norms
     patch: int
     merge: int
@@ -119,8 +120,9 @@ class Tower(ABC):
         return [pixels, _stretched(table, places)] if table.size else [pixels], places
 
     def merged(self, hidden: Floats) -> Floats:
-        """The merger's input: a row for each block of the body's rows."""
-        return hidden.reshape(len(hidden) // self.merge**2, -1)
+        """The merger's input: a row for each block of the body's rows, which is their mean if it `pools`."""
+        blocks = hidden.reshape(-1, self.merge**2, hidden.shape[1])
+        return blocks.mean(1) if self.pools else blocks.reshape(len(blocks), -1)
 
     def activation_bytes(self, most_tokens: int) -> int:
         """An upper bound, from the settings alone."""

@@ -20,6 +20,7 @@ from stoker.models.module import Module
 from stoker.models.rope import rope_settings
 from stoker.models.settings import Settings
 from stoker.models.vision import tower_of
+from stoker.models.vision.gemma4 import Gemma4Images
 from stoker.models.vision.idefics3 import Idefics3
 from stoker.models.vision.pixtral import Pixtral
 from stoker.models.vision.qwen3_5 import Qwen
@@ -68,7 +69,7 @@ def _activation(tower: Tower, kind: Kind) -> Keys:
     keys: Keys = {key: True for key, name in kind.activations.items() if GATINGS[name] == own}
     if kind.activations and not keys:
         raise ModelError("GGUF has no way to state its vision tower's hidden_act")
-    return keys
+    return keys or {"clip.use_gelu": True}
 
 
 def _settings(tower: Tower, places: int) -> Keys:
@@ -82,7 +83,16 @@ def _settings(tower: Tower, places: int) -> Keys:
         "image_std": tower.deviation,
         "attention.layer_norm_epsilon": tower.epsilon,
     }
-    _require(rope_settings(config), rope_theta=1e4)
+    _require(rope_settings(config), rope_theta=100 if isinstance(tower, Gemma4Images) else 1e4)
+    if isinstance(tower, Gemma4Images):
+        _require(config, hidden_activation="gelu_pytorch_tanh")
+        return keys | {
+            "block_count": config.values.get("num_hidden_layers", 0),
+            "attention.head_count": config.values.get("num_attention_heads", 0),
+            "image_size": 224,  # which llama.cpp needs, and does not use
+            "patch_size": config.integer("patch_size", 16),
+            "projector.scale_factor": config.integer("pooling_kernel_size", 3),
+        }
     if isinstance(tower, Qwen):
         _require(config, temporal_patch_size=2)
         return keys | {
