@@ -1,6 +1,8 @@
 """Prompts, pixels and logprobs against transformers."""
 
+import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -151,6 +153,14 @@ def test_mistrals_own_templates(tmp_path, name):
         for parts in (("What?", picture(40, 30)), (picture(9, 9), "And?"), ("A", picture(20, 9), picture(9, 20))):
             messages = [{"role": "system", "content": "Look."}, question(*parts)]
             assert oracle.worst_error(messages, llm.chat(messages, **SAMPLING)) < 1e-4
+
+
+def test_gemma4s_own_template(gemma4_e2b):
+    path, tokenizer = shared("data/templates/google-gemma-4-31B-it.jinja"), copy.deepcopy(gemma4_e2b.tokenizer)
+    tokenizer.chat_template, tokenizer.bos_token = path.read_text(), "<s>"
+    oracle, messages = replace(gemma4_e2b, tokenizer=tokenizer), [question("What is", picture(40, 30), "here?")]
+    with stoker.LLM(oracle.folder, chat_template=path, **SETTINGS) as llm:
+        assert oracle.worst_error(messages, llm.chat(messages, **SAMPLING)) < 1e-4
 
 
 def tower_like(model_type, vision, processor, **config):

@@ -95,16 +95,13 @@ class Gemma4(Gemma4Images):
         width, inner = config.integer("hidden_size"), config.integer("intermediate_size")
         pixels, places = ops.input(3 * self.patch**2), ops.input(width)
         x = ops.add(places, ops.linear(pixels, (tower / "patch_embedder.input_proj").projection(width, pixels.width)))
-        theta, gating = (
-            rope_settings(config).number("rope_theta", 100.0),
-            config.choice("hidden_activation", GATINGS, "gelu_pytorch_tanh"),
-        )
+        gating = config.choice("hidden_activation", GATINGS, "gelu_pytorch_tanh")
+        theta = rope_settings(config).number("rope_theta", 100.0)
         angles = grid_angles(ops, theta, config.integer("head_dim"), COLUMNS, ROWS)
         for index in range(config.integer("num_hidden_layers")):
             layer = tower / "encoder.layers" / index
-            mixed = self._attention(
-                ops, rms_norm(ops, x, layer / "input_layernorm", self.epsilon), angles, layer / "self_attn"
-            )
+            normed = rms_norm(ops, x, layer / "input_layernorm", self.epsilon)
+            mixed = self._attention(ops, normed, angles, layer / "self_attn")
             x = ops.add(x, rms_norm(ops, mixed, layer / "post_attention_layernorm", self.epsilon))
             normed = rms_norm(ops, x, layer / "pre_feedforward_layernorm", self.epsilon)
             gate, up = (self._linear(ops, normed, layer / "mlp" / name, inner) for name in ("gate_proj", "up_proj"))
@@ -117,12 +114,9 @@ class Gemma4(Gemma4Images):
         if config.flag("standardize", False):
             x = ops.add_positions(x, -tower.floats("std_bias", width)[None] / factors)
             factors = factors * tower.floats("std_scale", width)
-        table = tower.floats(
-            "patch_embedder.position_embedding_table", 2, config.integer("position_embedding_size"), width
-        )
-        return Traced(
-            body, self._project(ops, ops.scale(x, factors), root), table[:, : self._budget * self.merge].copy()
-        )
+        count = config.integer("position_embedding_size")
+        table = tower.floats("patch_embedder.position_embedding_table", 2, count, width)[:, : self._budget * self.merge]
+        return Traced(body, self._project(ops, ops.scale(x, factors), root), table.copy())
 
     def _attention(self, ops: Ops, x: Value, angles: Value, module: Module) -> Value:
         """Each half of a head has a rope of its own, so its quarters are reordered for one rope to serve."""
