@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import stoker
 from stoker.config import Config
+from stoker.engine.request import Media, Request, SamplingParams
 from stoker.engine.speculation import own_drafter
 from stoker.engine.speculation.own_drafter import BlockDrafter, OwnDrafter
+from stoker.engine.task import ChoiceState
 from stoker.errors import ModelError
 from stoker.graph.cache import CacheMap
 from stoker.llm import assembly
@@ -21,7 +24,7 @@ from stoker.models import mtp
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.planner import plan_model
 from tests.engine.fake import Eager
-from tests.models.drafters import Assistant, DFlash, Mtp
+from tests.models.drafters import Assistant, DFlash, Mtp, side_file
 from tests.models.gguf_files import save_gguf
 from tests.tiny import random_tokens
 
@@ -130,6 +133,27 @@ def test_a_dflash_drafter(tmp_path, guesses, monkeypatch, model_type, backend):
     assert backend == "torch" or replies == converse(tmp_path, draft="none")
 
 
+@pytest.mark.parametrize("kind", ["gemma4-assistant", "dflash"])
+def test_their_side_files_guess_as_their_folders_do(tmp_path, guesses, monkeypatch, kind):
+    def drafts(draft):
+        made = []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                ChoiceState,
+                "retract",
+                lambda choice, retract=ChoiceState.retract: made.append(retract(choice)) or made[-1],
+            )
+            with stoker.LLM(tmp_path, draft=str(draft), quant="Q5_K_M", **SETTINGS) as llm:
+                llm.generate(PROMPT, **SAMPLING)
+        return made
+
+    DFlash(tmp_path, "qwen3_5_text", makers=False) if kind == "dflash" else Assistant(tmp_path, "gemma4_text")
+    side = side_file(folder := tmp_path / kind.removeprefix("gemma4-"), kind)
+    assert sum(map(len, expected := drafts(folder))) > 20 and drafts(side) == expected
+    with pytest.raises(ModelError, match="holds only a drafter"):
+        stoker.LLM(side)
+
+
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
@@ -137,28 +161,35 @@ def qwen(tmp_path_factory):
 
 
 def as_gguf(reference, folder, *, layers=True, head=True):
-    """As llama.cpp's converter writes the head: as one more block, with 1 added to its norms."""
-    names = {
-        "self_attn.o_proj": "attn_output",
-        "input_layernorm": "attn_norm",
-        "post_attention_layernorm": "post_attention_norm",
-    }
-    names |= {f"self_attn.{each}_proj": f"attn_{each}" for each in "qkv"} | {
-        f"self_attn.{each}_norm": f"attn_{each}_norm" for each in "qk"
-    }
-    names |= {f"mlp.{each}_proj": f"ffn_{each}" for each in ("gate", "up", "down")}
-    names |= {"fc": "nextn.eh_proj", "norm": "nextn.shared_head_norm"}
-    names |= {"pre_fc_norm_embedding": "nextn.enorm", "pre_fc_norm_hidden": "nextn.hnorm"}
+    """As llama.cpp's converter writes the head: as one more block, with what the family adds to its norms."""
+    own, model_type = {}, reference.model.config.model_type
+    save_gguf(folder / "layer", model_type, edit=lambda _, tensors: own.update(tensors), model=reference.layer)
 
     def edit(keys, tensors):
         for name in [name for name in tensors if name.startswith("blk.") and not layers]:
             del tensors[name]
-        for name, tensor in reference.tensors.items() if head else ():
-            keys |= {"block_count": 5, "nextn_predict_layers": 1}
-            own = name.removeprefix("mtp.").removeprefix("layers.0.").removesuffix(".weight")
-            tensors[f"blk.4.{names[own]}.weight"] = tensor.numpy() + (tensor.ndim == 1)
+        if head:
+            block, offset = f"blk.{keys['block_count']}.", "qwen" in model_type
+            for key, value in keys.items():
+                keys[key] = [*value, max(value)] if isinstance(value, list) and "sections" not in key else value
+            keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+            for name, values in own.items():
+                if name.startswith("blk."):
+                    tensors[block + name.replace("1.attn_norm", "1.post_attention_norm")[6:]] = values
+            tensors[f"{block}nextn.shared_head_norm.weight"] = own["output_norm.weight"]
+            tensors[f"{block}nextn.eh_proj.weight"] = reference.fc.weight.detach().numpy()
+            for name, norm in zip(("enorm", "hnorm"), reference.norms, strict=True):
+                tensors[f"{block}nextn.{name}.weight"] = norm.weight.detach().numpy() + offset
 
-    return save_gguf(folder, "qwen3_5_text", edit=edit)
+    return save_gguf(folder, model_type, edit=edit, model=reference.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["glm4_moe", "glm4_moe_lite", "nemotron_h"])
+def test_other_families_heads_from_gguf(tmp_path, guesses, model_type):
+    reference = Mtp(tmp_path, model_type)
+    converse(as_gguf(reference, tmp_path / "gguf")[0])
+    assert_as_reference(guesses, reference)
 
 
 @pytest.mark.parametrize("where", ["inside", "beside", "named"])
@@ -192,6 +223,16 @@ def test_a_cut_head_with_quantised_weights_a_grammar_and_penalties(qwen, guesses
             replies.append(llm.generate(PROMPT, **SAMPLING | asked).choices[0].logprobs)
     assert replies[0] == replies[1]
     assert guesses and all(token < 80 for _, _, top in guesses for token, _ in top)
+
+
+def test_an_image_in_the_prompt(qwen, guesses):
+    image, replies = Media(3, np.random.default_rng(0).normal(size=(48, 96)).astype(np.float32), b"a", (6, 8)), []
+    for draft in (None, "none"):
+        with stoker.LLM(qwen[0], draft=draft, **SETTINGS) as llm:
+            events = SimpleQueue()
+            llm._model.engine.submit(Request("r", PROMPT, SamplingParams(**SAMPLING), media=[image]), events.put)
+            replies.append([event.logprob for event in [events.get(timeout=60) for _ in range(11)][1:]])
+    assert guesses and replies[0] == replies[1]
 
 
 def test_it_learns_how_often_the_head_is_right(qwen, monkeypatch):

@@ -3,7 +3,9 @@
 import copy
 import json
 import re
+from functools import reduce
 
+import gguf
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -121,3 +123,42 @@ class DFlash:
         last = self.drafter(block, torch.cat([states[1], states[3]], -1), masks).last_hidden_state[0, 1:]
         scale = getattr(self.model.config.get_text_config(), "output_multiplier", 1)
         return (self.model.lm_head(last) * scale).log_softmax(-1).numpy()
+
+
+def side_file(folder, kind):
+    """The assistant or DFlash drafter in `folder`, as llama.cpp's converter writes it."""
+    keys = {"block_count": 2, "feed_forward_length": 160, "attention.head_count": 6, "attention.sliding_window": 40}
+    keys |= {"attention.sliding_window_pattern": [True, False]}
+    names = {
+        "self_attn.o_proj": "attn_output",
+        "input_layernorm": "attn_norm",
+        "layer_scalar": "layer_output_scale.weight",
+    }
+    names |= {r"self_attn.(\w)_proj": r"attn_\1", r"self_attn.(\w_norm)": r"attn_\1", r"mlp.(\w+)_proj": r"ffn_\1"}
+    names |= {r"^(model.)?layers": "blk", r"^(model.)?norm": "output_norm", "model.embed_tokens": "token_embd"}
+    writer = gguf.GGUFWriter(path := folder / "side.gguf", kind)
+    if kind == "dflash":
+        keys |= {"embedding_length": 96, "attention.key_length": 16, "attention.head_count_kv": 2, "block_size": 5}
+        keys |= {"attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 5e5, "target_layers": [1, 3]}
+        names |= {
+            "post_attention_layernorm": "ffn_norm",
+            "encoder.fc": "fc",
+            "encoder.output_norm_enc": "enc.output_norm",
+        }
+        writer.add_mask_token_id(290)
+    else:
+        keys |= {"embedding_length": 64, "attention.key_length": 32, "attention.key_length_swa": 16}
+        keys |= {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
+        keys |= {"attention.head_count_kv": [2, 2], "nextn_predict_layers": 2, "embedding_length_out": 96}
+        names |= {"post_attention_layernorm": "post_attention_norm", "pre_feedforward_layernorm": "ffn_norm"}
+        names |= {"post_feedforward_layernorm": "post_ffw_norm", r"^(p\w+_projection)": r"nextn.\1"}
+        writer.add_tensor("rope_freqs.weight", torch.tensor([1.0] * 4 + [1e30] * 12).numpy())
+    for key, value in keys.items():
+        writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        writer.add_tensor(reduce(lambda name, pair: re.sub(*pair, name), names.items(), name), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -56,9 +56,9 @@ def with_usual_attention(model):
     return model
 
 
-def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=None, **changes):
+def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=None, model=None, **changes):
     """The file, and the model as transformers holds it. `edit` may change the keys and tensors first."""
-    model = save_tiny(folder, model_type, **_CONFIGS[model_type] | AS_IN_GGUF.get(model_type, {}) | changes)
+    model = model or save_tiny(folder, model_type, **_CONFIGS[model_type] | AS_IN_GGUF.get(model_type, {}) | changes)
     with_usual_attention(model).save_pretrained(folder)
     checkpoint = open_checkpoint(str(folder))
     name, keys, parts = describe(*cut_as_stored(text_model(checkpoint), trace(checkpoint)))

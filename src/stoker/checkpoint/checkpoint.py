@@ -76,7 +76,7 @@ class Checkpoint:
     @property
     def only_drafts(self) -> bool:
         """Whether it holds a drafter for another model, and no model of its own."""
-        first = {name for name in self.weights if ".layers.0." in name}
+        first = {name for name in self.weights if ".layers.0." in f".{name}"}
         return any(name in self.weights for name in _OF_DRAFTERS) or (
             bool(first) and all(map(OTHER_MODELS.match, first))
         )

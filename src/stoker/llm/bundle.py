@@ -214,6 +214,8 @@ def _open(config: Config, *, headers_only: bool = False, quiet: bool = False, ma
     else:
         opener = open_headers if headers_only else open_checkpoint
         checkpoint = opener(config.model, revision=revision, token=token, offline=offline)
+    if checkpoint.only_drafts:
+        raise model_error(checkpoint.name, "holds only a drafter; name its model, and pass this with --draft")
     return _traced(config, checkpoint, adapters, headers_only=headers_only, quiet=quiet)
 
 

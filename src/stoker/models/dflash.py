@@ -33,6 +33,7 @@ def trace_dflash(drafter: Checkpoint, checkpoint: Checkpoint, target: Program) -
     try:
         nested = given.section("dflash_config").values if "dflash_config" in given else {}
         config = Settings({**given.values, **nested, "vocab_size": table.rows, "tie_word_embeddings": False})
+        config = config.with_defaults(max_position_embeddings=target.context)
         program = _dflash(config, root, target, 1 / state_scale(checkpoint))
         root.refuse_unused()
     except ModelError as error:

@@ -35,7 +35,7 @@ def protocols(config: ServerConfig) -> list[Protocol]:
 
 
 def all_protocols(config: ServerConfig, ledger: RequestLedger) -> list[Protocol]:
-    return [*protocols(config), operations_protocol(ledger), probes.PROTOCOL, page.PROTOCOL]
+    return [*protocols(config), operations_protocol(config, ledger), probes.PROTOCOL, page.PROTOCOL]
 
 
 def create_app(pool: Pool, config: ServerConfig, *, on_loopback: bool) -> ASGIApp:

@@ -49,7 +49,7 @@ def translate_config(
     if any(name in stored for name in LONGROPE_DIVISORS.values()):
         config |= _longrope(file, int(rotated) // 2)
     else:
-        config["rope_scaling"] = _rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
+        config["rope_scaling"] = rope_scaling(metadata, f"{prefix}.rope", config["max_position_embeddings"])
     if config["model_type"] == "gpt_oss" and config["rope_scaling"]:
         config["rope_scaling"].setdefault("truncate", False)  # as it was trained, which few files say
     if strength := _positive(metadata, f"{prefix}.attention.temperature_scale"):
@@ -110,7 +110,7 @@ def _positive(metadata: Metadata, key: str, kind: type[int] | type[float] | type
     return value or None
 
 
-def _rope_scaling(metadata: Metadata, rope: str, context: int) -> dict[str, Any] | None:
+def rope_scaling(metadata: Metadata, rope: str, context: int) -> dict[str, Any] | None:
     kind = metadata.get_or(f"{rope}.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise metadata.file.error(f"has unsupported rope scaling {kind}; supported: none, linear, yarn")

@@ -15,6 +15,7 @@ from stoker.checkpoint.formats import COMPACT_FORMATS
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES, mtp_tensors
 from stoker.checkpoint.gguf.config import DRAFT_LAYERS, translate_config
 from stoker.checkpoint.gguf.decisions import decision_kind, take_decisions
+from stoker.checkpoint.gguf.drafters import DRAFTER_ARCHITECTURES, drafter_config
 from stoker.checkpoint.gguf.encoders import ENCODER_ARCHITECTURES, RANK, as_encoder, stored_encoder
 from stoker.checkpoint.gguf.header import Header, Metadata, read_header
 from stoker.checkpoint.gguf.keys import check_keys
@@ -137,7 +138,7 @@ def open_gguf(
     file = metadata.file
     prefix = metadata.require("general.architecture", str)
     kind = decision_kind(metadata, prefix)
-    if prefix not in (supported := ARCHITECTURES | ENCODER_ARCHITECTURES):
+    if prefix not in (supported := ARCHITECTURES | ENCODER_ARCHITECTURES) and prefix not in DRAFTER_ARCHITECTURES:
         raise file.error(f"has unsupported architecture {prefix}; {nearest_known(prefix, supported)}")
     stored: dict[str, Weight] = {}
     for header in headers:
@@ -147,6 +148,10 @@ def open_gguf(
     stored = hollow(stored) if headers_only else stored
     declared = take_decisions(metadata, prefix, kind, stored) if kind else None
     stored = _compacted(stored)
+    if prefix in DRAFTER_ARCHITECTURES:
+        architecture, config = drafter_config(metadata, prefix, stored)
+        weights = translate_weights(file, architecture, config, stored)
+        return Checkpoint(name, file.path, config, weights, {}, partial(load_gguf_tokenizer, metadata))
     encodes = prefix in ENCODER_ARCHITECTURES
     architecture = stored_encoder(metadata, prefix, stored) if encodes else ARCHITECTURES[prefix]
     if architecture.with_experts and metadata.get(f"{prefix}.expert_count", int):

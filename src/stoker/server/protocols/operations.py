@@ -8,6 +8,7 @@ from functools import partial
 from starlette.responses import Response
 
 import stoker
+from stoker.config import ServerConfig
 from stoker.engine.cache.store import cache_folder, erase
 from stoker.errors import EngineError, RequestError
 from stoker.server.guards import check_manager
@@ -21,13 +22,13 @@ from stoker.system.resources import resident_bytes
 from stoker.system.supervisor import trouble
 
 
-def operations_protocol(ledger: RequestLedger) -> Protocol:
+def operations_protocol(config: ServerConfig, ledger: RequestLedger) -> Protocol:
     return Protocol(
         [
             Route("GET", "/health", _health, "public"),
             Route("GET", "/metrics", partial(_metrics, ledger)),
             Route("GET", "/v1/stats", partial(_stats, ledger)),
-            Route("POST", "/v1/cache/flush", _flush, "control"),
+            Route("POST", "/v1/cache/flush", partial(_flush, config), "control"),
             Route("POST", "/v1/models/load", _load, "control"),
             Route("POST", "/v1/models/unload", _unload, "control"),
         ]
@@ -66,7 +67,7 @@ async def _stats(ledger: RequestLedger, call: Call) -> Json:
     }
 
 
-async def _flush(call: Call) -> Json:
+async def _flush(config: ServerConfig, call: Call) -> Json:
     entries = [_named(call)] if model_named_in(call.body) else call.pool.entries
     flushed = []
     for entry in entries:
@@ -75,7 +76,7 @@ async def _flush(call: Call) -> Json:
                 for engine in (await ready).engines:
                     await asyncio.to_thread(engine.flush_cache)
             flushed.append(entry.name)
-    if not any(entry.config.disk_cache for entry in entries):
+    if not any(each.disk_cache for each in (config, *(entry.config for entry in entries))):
         return {"flushed": flushed}
     await asyncio.to_thread(erase, cache_folder())
     return {"flushed": flushed, "disk_erased": True}
