@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.models.families import SMALL
+from tests.models.gguf_files import AS_IN_GGUF
 from tests.tiny import SHAPE, randomize, save_tiny
 
 ONE_LAYER = {
@@ -32,9 +33,9 @@ NAMES = {"qwen": _QWEN, "glm4": _GLM, "deep": _GLM, "nemo": _NEMOTRON}
 class Mtp:
     """As vLLM runs it: entry t pairs the state at t with token t + 1, and a further guess takes its own last state."""
 
-    def __init__(self, folder, model_type, model=None):
-        """Adds its tensors to those of `model` in `folder`, or saves a new one there."""
-        self.model = model or save_tiny(folder, model_type, **SMALL[model_type])
+    def __init__(self, folder, model_type):
+        """Saves a model with such a head in `folder`."""
+        self.model = save_tiny(folder, model_type, **SMALL[model_type] | AS_IN_GGUF.get(model_type, {}))
         own = ONE_LAYER[model_type[:4]] | ({"mlp_layer_types": ["sparse"]} if model_type == "glm4_moe_lite" else {})
         self.layer = randomize(save_tiny(folder / "layer", model_type, **SMALL[model_type] | own), seed=1)
         self.layer.save_pretrained(folder / "layer")
