@@ -45,7 +45,7 @@ def publish(tmp_path, monkeypatch):
             stored |= tensors or {}
 
         monkeypatch.setattr(gguf_files, "_add_tokenizer", add_tokenizer)
-        return gguf_files.save_gguf(tmp_path, "qwen3_5_text", edit=edit)
+        return gguf_files.save_gguf(tmp_path, "lfm2" if kind == "lfm2-d1" else "qwen3_5_text", edit=edit)
 
     return save
 

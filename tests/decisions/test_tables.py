@@ -108,3 +108,8 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
     path.write_text("text,label")
     with pytest.raises(ConfigError, match="is not xlsx"):
         labelled(path)
+
+
+def test_a_full_stop_or_another_way_to_write_a_number_makes_no_new_label(table):
+    path = table("text,label\na,fee\nb,fee.\nc,2\nd,2.0\ne,2e+00\nf,#N/A\ng,n/a\nh,1.1\ni,1.10\n")
+    assert [each["label"] for _, each in labelled(path)] == ["fee", "fee", "2", "2", "2", "n/a", "1.1", "1.10"]

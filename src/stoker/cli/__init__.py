@@ -1,6 +1,7 @@
 """The `stoker` command. Only the command that is asked for is imported, and it imports what it needs when it runs."""
 
 import importlib
+import io
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -95,6 +96,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack the letters of a label or a reply
     show_logs()
     try:
         app(prog_name="stoker")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from stoker.decisions.labelled import Example, read_example, read_labelled, request_body
@@ -18,7 +19,8 @@ from stoker.system.textfile import Json, parse_lines, read_text
 logger = logging.getLogger("stoker")
 
 _LABEL_COLUMNS = ("label", "labels", "category", "class", "intent")
-_WHOLE = re.compile(r"^([0-9]+)[.,]0$")  # as dataframes write a column of numbers that has blanks
+_WHOLE = re.compile(r"[0-9]+[.,]0|[1-9](\.[0-9]+)?e\+[0-9]{2}")  # as dataframes and spreadsheets write whole numbers
+_MISSING = ("NaN", "#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")  # where a formula failed
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def read_examples(path: Path, columns: Columns, known: Callable[[], Json] = dict
     rows = [row for row in table.rows if row.cells != table.header]  # joined files repeat it
     offered = read_question_file(columns.questions) if columns.questions else known()
     places = _label_columns(path, table, columns, offered)
+    for row, place in product(rows, places.values()):
+        row.cells[place] = "" if row.cells[place] in _MISSING else row.cells[place]
     whole = [row for row in rows if row.state is not None and any(row.cells[each] for each in places.values())]
     if not whole:
         raise ConfigError(f"{path} has no row with both a text and a label")
@@ -117,11 +121,17 @@ def _label_columns(path: Path, table: Table, columns: Columns, offered: Json) ->
     return found
 
 
+def _label(text: str) -> str:
+    """What two spellings of one label have in common."""
+    plain = folded(text).removesuffix(".") or "."
+    return f"{float(plain.replace(',', '.')):.15g}" if _WHOLE.fullmatch(plain) else plain
+
+
 def _spellings(values: Counter[str]) -> dict[str, list[str]]:
     """The commonest first."""
     groups = defaultdict(list)
     for value in sorted(values, key=lambda each: (-values[each], each)):
-        groups[folded(value)].append(value)
+        groups[_label(value)].append(value)
     return groups
 
 
@@ -135,17 +145,21 @@ def _choice_among(path: Path, column: str, values: Counter[str]) -> Json:
 def _labels(path: Path, question: Question, values: Counter[str]) -> Mapping[str, object]:
     """Each cell as a labelled line would give it. One that is no option stays as it is, to be refused by its line."""
     if mixed := [" = ".join(map(repr, each)) for each in _spellings(values).values() if len(each) > 1]:
-        logger.info("%s: labels that differ only in case or spaces are one label: %.500s", path, "; ".join(mixed))
-    plain = {each: each if each in question.keys else _WHOLE.sub(r"\1", each) for each in values}
+        logger.info(
+            "%s: labels that differ only in case, spaces or the like are one label: %.500s", path, "; ".join(mixed)
+        )
+    plain = {each: each if each in question.keys else _label(each) for each in values}
     if question.type == "score":
         levels = _by_spelling([(str(text), level) for level, text in enumerate(question.descriptions)])
-        by_text = all(folded(each) in levels for each in plain.values()) and set(plain.values()) - set(question.keys)
-        return {cell: levels[folded(each)] for cell, each in plain.items()} if by_text else plain
+        if all(_label(each) in levels for each in values) and set(plain.values()) - set(question.keys):
+            return {each: levels[_label(each)] for each in values}
+    if question.type != "choice":
+        return plain
     options = _by_spelling([(key, key) for key in question.keys])
-    return {cell: options.get(folded(cell)) or options.get(folded(each), each) for cell, each in plain.items()}
+    return {each: options.get(_label(each), each) for each in values}
 
 
 def _by_spelling(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
     """Without names that only case or spaces tell apart."""
-    counts = Counter(folded(name) for name, _ in pairs)
-    return {folded(name): value for name, value in pairs if counts[folded(name)] == 1}
+    counts = Counter(_label(name) for name, _ in pairs)
+    return {_label(name): value for name, value in pairs if counts[_label(name)] == 1}

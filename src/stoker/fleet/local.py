@@ -47,7 +47,7 @@ class Allotment:
 def allot(model: ModelOutline, machine: Hardware, budget: int, taken: Sequence[Allotment]) -> Allotment:
     """Raises ConfigError if it does not fit beside those that are `taken`."""
     room = budget - sum(each.ram for each in taken)
-    allowance = Allowance(model.config.kv_cache_memory or cache_for(model, model.program.context))
+    allowance = Allowance(model.config.kv_cache_memory or cache_for(model, model.program.context) or None)
     if machine.gpus:
         found = _on_gpus(model, allowance, replace(machine, ram=max(0, room)), taken)
     else:

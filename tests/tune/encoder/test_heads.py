@@ -170,7 +170,8 @@ def test_an_experiment_compares_it_with_a_language_model(encoder, base, tmp_path
     (tmp_path / "plan.toml").write_text(
         f"models = {json.dumps(models)}\n"
         'data = { train = "train.csv", test = "test.csv", label_column = "team" }\n'
-        "train = { steps = 1, dev_passes = 1 }\nsmoke = { steps = 0 }\ntargets = { accuracy = { at_least = 1 } }"
+        "smoke = { steps = 0 }\ntargets = { accuracy = { at_least = 1 } }\n"
+        f"train = {{ {'steps = 1, dev_passes = 1' * with_language_model} }}"
     )
     assert run("experiment", "plan.toml") == 0
     results = json.loads((tmp_path / "plan.run/results.json").read_text())

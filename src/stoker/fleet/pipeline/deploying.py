@@ -49,7 +49,8 @@ def _deployment(attempt: Attempt) -> Deployment:
     params = release.submission.generation_params
     request = params.max_input_tokens + params.best_of * (params.max_output_tokens + _PAGE_TOKENS)
     own = {"max_body_size": config.max_body_size, "keep_alive": -1, **attempt.shop.serve_settings}
-    context = own.pop("max_model_len", params.max_input_tokens + params.max_output_tokens + _SPARE_TOKENS)
+    needed = params.max_input_tokens + params.max_output_tokens + _SPARE_TOKENS
+    context = own.pop("max_model_len", needed if release.chats else release.model.context)
     own["max_model_len"] = min(context, release.model.context)
     if "kv_cache_memory" not in own:
         own.setdefault("kv_reserve_tokens", request * max(_LEAST_CACHED_REQUESTS, config.profile_batch_size))

@@ -173,6 +173,10 @@ def run_experiment(plan: ExperimentPlan, progress: Progress = no_progress) -> Js
     encoders = [name for name, each in plan.models.items() if is_encoder(each)]
     if len(encoders) < len(plan.models):
         require_extra()
+    elif (
+        plan.sweep or plan.chains or replace(plan.train, dev_share=None, allow_overlap=False, seed=0) != TuneSettings()
+    ):
+        raise ConfigError(f"{plan.path} has only encoders, which take [encoder], and not [train], [sweep] or [chains]")
     folders = {
         each.model: open_bundle(each, quiet=True).checkpoint.path
         if name in encoders
