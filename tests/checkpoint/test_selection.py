@@ -4,10 +4,12 @@ import logging
 
 import pytest
 
+from stoker.checkpoint.hub import Repository
 from stoker.checkpoint.hub_name import HubName, parse_hub_name
+from stoker.checkpoint.library import choose, list_library
 from stoker.checkpoint.open import locate, open_checkpoint, open_headers, pinned
 from stoker.checkpoint.selection import best_fitting, choose_gguf, drafter_for, projector_for
-from tests.checkpoint.builders import refusal, write_folder, write_gguf
+from tests.checkpoint.builders import floats, refusal, write_folder, write_gguf
 from tests.checkpoint.test_hub import hub  # noqa: F401
 
 SIDE_FILES = [
@@ -127,6 +129,7 @@ def test_the_choice_is_told_brings_its_side_files_and_holds_offline(hub, memory,
     with caplog.at_level(logging.INFO, "stoker"):
         assert open_checkpoint("acme/gguf").path.name == "m-Q4_K_M.gguf"
     assert "chose m-Q4_K_M.gguf" in caplog.text
+    assert hub.downloads.pop(0) == "m-F16.gguf"  # for its header, which here is most of it
     assert hub.downloads == files("m-Q4_K_M", "mmproj-F16", "MTP/mtp-m-Q4_K_M")
     assert open_checkpoint("acme/gguf").drafter.name == open_headers("acme/gguf").drafter.name == "mtp-m-Q4_K_M.gguf"
     assert open_checkpoint("https://huggingface.co/acme/gguf/blob/main/m-Q8_0.gguf").path.name == "m-Q8_0.gguf"
@@ -140,6 +143,19 @@ def test_a_plan_and_every_load_of_a_server_get_the_same_file(memory):
         for times in (8, 2):
             memory(times)
             assert open_checkpoint("acme/gguf").path.name == "m-Q8_0.gguf"
+
+
+def test_a_table_that_stays_on_disk_takes_no_memory(hub, tmp_path, monkeypatch):  # noqa: F811
+    table = {"per_layer_token_embd.weight": floats(4096, 32)}
+    for stem in ("m-Q4_K_M", "m-Q8_0"):
+        size = write_gguf(tmp_path / "quants" / f"{stem}.gguf", tensors=table).stat().st_size
+    hub.publish("acme/table", tmp_path / "quants")
+    for module in ("hub", "library"):
+        monkeypatch.setattr(f"stoker.checkpoint.{module}.memory_limit", lambda: size // 10)
+    repository = Repository("acme/table", "main", None)
+    assert repository.fetch(None, offline=False).name == "m-Q8_0.gguf"
+    repository.fetch("Q4_K_M", offline=False)
+    assert repository.fetch(None, offline=True).name == choose("acme/table", list_library()).file == "m-Q8_0.gguf"
 
 
 def test_a_near_miss_of_a_local_models_name(hub, tmp_path):  # noqa: F811

@@ -95,7 +95,7 @@ def test_experts_on_disk_and_offloaded(saved):
 
 def test_an_adapter_matches_peft(saved, tmp_path):
     if saved.name == "inkling2_loop_text":
-        pytest.skip("transformers renames its modules")
+        pytest.skip("transformers renames its modules, so test_published.py has it")
     products = (op for op in saved.program.body if not isinstance(op, Experts))
     names = {each.name for op in products for each in getattr(op, "projections", ()) if not each.sensitive}
     kinds = {name.rpartition(".")[2] for name in names} - {"embed_tokens", "k_b_proj", "v_b_proj"}

@@ -40,6 +40,23 @@ _TENSOR = re.compile(r"(?P<module>.+?)\.(?:(?P<part>lora_A|lora_B|base_layer)\.)
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone|llm)\.)*")
 _OUTSIDE_TEXT_MODEL = re.compile(r"(^|\.)(visual|vision_tower|vision_model|multi_modal_projector|connector|mtp)\.")
 _VOCABULARY = ("embed_tokens", "lm_head")
+_IN_LAYER = re.compile(r"(?<=\d\.)\D+$")
+# transformers renames Inkling's modules, and so PEFT does. Its maker's adapters have the checkpoint's names.
+_STORED_NAMES = {
+    "self_attn.q_proj.linear": "attn.wq_du",
+    "self_attn.o_proj.linear": "attn.wo_ud",
+    "self_attn.o_proj.gate_proj": "attn.gate_attn",
+    "self_attn.relative_position_bias.linear": "attn.wr_du",
+    "self_attn.sink_proj": "attn.attn_sink_proj",
+    **{f"self_attn.{each}_proj.linear": f"attn.w{each}_dv" for each in "kv"},
+    **{f"self_attn.{each}_proj.sconv.weight_proj": f"attn.{each}_sconv.weight_proj" for each in "kv"},
+    **{
+        f"{gate}_message_gate.{part}_proj": f"controllers.{stored_gate}.{stored_part}_weight"
+        for gate, stored_gate in (("q", "attn"), ("k", "k"), ("v", "v"), ("mlp", "mlp"))
+        for part, stored_part in (("down", "down"), ("message_gate", "gain"), ("forget_gate", "forget"))
+    },
+}
+_TRAINED_NAMES = {stored: trained for trained, stored in _STORED_NAMES.items()}
 
 
 class AdapterConfig:
@@ -130,7 +147,11 @@ class AdapterConfig:
 
 def place_of(module: str) -> str:
     """A module's name within the text model, which is the same whichever classes were wrapped around that."""
-    return _WRAPPERS.sub("", module, count=1)
+    return _renamed(_WRAPPERS.sub("", module, count=1), _STORED_NAMES)
+
+
+def _renamed(place: str, names: Mapping[str, str]) -> str:
+    return _IN_LAYER.sub(lambda name: names.get(name[0], name[0]), place)
 
 
 @dataclass(frozen=True)
@@ -171,7 +192,9 @@ class Adapter:
         known = next((each for each in self.updates if each not in _VOCABULARY), None)
         if known is None or place in _VOCABULARY or not self.config.names_its_targets:
             return False
-        return self.config.targets(self.updates[known].module.removesuffix(known) + place)
+        if not (module := self.updates[known].module).endswith(known):
+            known, place = _renamed(known, _TRAINED_NAMES), _renamed(place, _TRAINED_NAMES)
+        return self.config.targets(module.removesuffix(known) + place)
 
 
 def read_adapter(folder: Path, name: str) -> Adapter:

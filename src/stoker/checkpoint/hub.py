@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import File, model_error
 from stoker.checkpoint.gguf.header import read_header
+from stoker.checkpoint.gguf.residence import resident_share
 from stoker.checkpoint.hollow import decides_structure
 from stoker.checkpoint.hub_name import NoSuchModelError
 from stoker.checkpoint.safetensors import read_entries
@@ -81,7 +83,8 @@ class Repository:
             own_tokenizer = ["tokenizer.json"] if selection.POINTER_HEAD in names else []
             wanted = [name for name in (*selection.ADAPTER_FILES, *own_tokenizer) if name in names]
             return self._download(wanted, commit)
-        if gguf := selection.choose_gguf(names, quant, self.id, partial(_best, self.id, partial(self._sizes, commit))):
+        best = partial(_best, self.id, partial(self._sizes, commit), partial(self._resident_share, commit))
+        if gguf := selection.choose_gguf(names, quant, self.id, best):
             folder = self._download(selection.gguf_parts(gguf), commit)
             sides = {"images need": selection.projector_for, "speeds replies up": selection.drafter_for}
             for use, side in ((use, side) for use, find in sides.items() if (side := find(names, gguf))):
@@ -101,6 +104,15 @@ class Repository:
             return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         except Exception as error:
             raise self._failure(error) from error
+
+    def _resident_share(self, commit: str | None, models: list[str]) -> float:
+        """From the headers of one of them, which is a cached one if there is any."""
+        cached = self.root / "snapshots" / str(commit)
+        model = min(models, key=lambda name: not (cached / name).is_file())
+        with tempfile.TemporaryDirectory() as scratch, suppress(ModelError):  # the download will tell what is wrong
+            headers = RepositoryHeaders(self.id, self.revision, self.token, Path(scratch))
+            return resident_share(headers._download(selection.gguf_parts(model), commit) / model)
+        return 1.0
 
     def _remember(self, commit: str | None) -> None:
         """Only now that the snapshot is whole. The client would move the branch before it downloads anything."""
@@ -204,7 +216,8 @@ def model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Pat
     def sizes() -> dict[str, int]:
         return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
 
-    if gguf := selection.choose_gguf(names, quant, source, partial(_best, source, sizes)):
+    best = partial(_best, source, sizes, lambda models: resident_share(folder / models[0]))
+    if gguf := selection.choose_gguf(names, quant, source, best):
         if missing := set(selection.gguf_parts(gguf)) - set(names):
             raise model_error(source, f"lacks {min(missing)}")
         return folder / gguf
@@ -213,15 +226,18 @@ def model_in(folder: Path, quant: str | None, adapter: bool, source: str) -> Pat
     return folder
 
 
-def _best(source: str, list_sizes: Callable[[], Mapping[str, int]], models: list[str]) -> str | None:
+def _best(
+    source: str, list_sizes: Callable[[], Mapping[str, int]], resident: Callable[[list[str]], float], models: list[str]
+) -> str | None:
     """Of those whose parts are all there. It goes by all the memory, since what is free differs from load to load."""
     sizes, memory = list_sizes(), memory_limit()
     parts = {name: selection.gguf_parts(name) for name in models}
     whole = {name: sum(sizes[part] for part in each) for name, each in parts.items() if sizes.keys() >= set(each)}
-    if chosen := selection.best_fitting(whole, memory, source):
+    if whole and (chosen := selection.best_fitting(whole, memory, source, resident(list(whole)))):
         message = "%s: chose %s (%s) for this machine's %s of memory; add :QUANT for another"
         logger.info(message, source, chosen, human(whole[chosen]), human(memory))
-    return chosen
+        return chosen
+    return None
 
 
 def _describe(error: Exception) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from stoker.checkpoint import selection
+from stoker.checkpoint.gguf.residence import resident_share
 from stoker.checkpoint.hub_name import parse_hub_name
 from stoker.checkpoint.leases import InUseError, lease
 from stoker.checkpoint.recipes import Recipe, list_recipes, recipe_path
@@ -93,7 +94,8 @@ def choose(asked: str, models: Sequence[Listed], *, guess: bool = True) -> Liste
     files = {each.file: each for each in models if each.file and (each.repository or "").lower() == repository}
 
     def best(names: list[str]) -> str | None:
-        return selection.best_fitting({name: files[name].size for name in names}, memory_limit(), asked)
+        sizes, resident = {name: files[name].size for name in names}, resident_share(Path(files[names[0]].source))
+        return selection.best_fitting(sizes, memory_limit(), asked, resident)
 
     with suppress(ModelError):
         chosen = selection.choose_gguf(files, tag or None, asked, best if guess else lambda _: None)

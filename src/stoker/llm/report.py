@@ -6,6 +6,7 @@ from stoker import _native
 from stoker.chat.images.outline import TowerOutline
 from stoker.config import Config
 from stoker.config.schema import human
+from stoker.graph.ops.lookup import Lookup
 from stoker.llm.bundle import Bundle
 from stoker.planning.experts import ExpertSizes
 from stoker.planning.plan import Plan
@@ -50,6 +51,8 @@ def describe_plan(bundle: Bundle, plan: Plan) -> Lines:
     config, program = bundle.config, bundle.sized
     placement, memory = plan.placement, plan.placement.memory
     yield from _compute(config, plan)
+    if tables := sum(shard.nbytes for op in program.body if isinstance(op, Lookup) for shard in op.shards):
+        yield "Tables", f"{human(tables)} stay on disk, and a few rows are read for each token"
     experts, count = placement.experts, sum(ExpertSizes.of(program.body).counts)
     if experts.strategy != "resident":
         strategy = f"{experts.strategy} at first, then as steps measure" if experts.adaptive else experts.strategy

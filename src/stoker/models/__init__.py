@@ -92,6 +92,7 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
         config = config.with_defaults(num_local_experts=config.integer("num_experts"))
     aliased = {name: config.values[alias] for alias, name in family.aliases.items() if alias in config}
     config = Settings({**config.values, **aliased}).with_defaults(**family.defaults)
+    config.require(**family.fixed)
     if config.values["model_type"] in ENCODERS:
         weights = encoder_weights(checkpoint.weights, config)
         return replace(checkpoint, config=config.values, weights=weights, generates=False)

@@ -32,23 +32,25 @@ _BOOKKEEPING = """
     _* *_version transformers.js_config dtype *_dtype use_bfloat16 torchscript tf_legacy_loss return_dict*
     is_decoder output_attentions output_hidden_states output_router_logits output_scores output_past
     use_cache cache_implementation chunk_size_feed_forward label2id finetuning_task task_specific_params
-    tokenizer_class prefix is_llama_config unsloth_* *_token_id *_token_ids *_token_index
+    tokenizer_class prefix model_name is_llama_config unsloth_* *_token_id *_token_ids *_token_index
 """
 _TRAINING = """
     *dropout* initializer_* gradient_checkpointing pretraining_tp router_aux_loss_coef router_jitter_noise
     neftune_noise_alpha *_pdrop aux_loss_alpha seq_aux *_init_scale *_xavier_init rescale_prenorm_residual
-    time_step_min time_step_max time_step_floor
+    time_step_min time_step_max time_step_floor init_method
 """
 # The tensors say the same, and every one is checked.
 _TENSORS = """
     sinusoidal_pos_embds tie_weights_ tie_encoder_decoder pruned_heads cross_attention_hidden_size pooler_*
     directionality mtp_* rope_interleaved experts_per_token initial_context_length qk_layer_norms attn_output_gate
-    qkv_bias use_qk_norm shared_expert_intermediate_size num_mtp_* num_nextn_predict_layers
+    qkv_bias use_qk_norm shared_expert_intermediate_size num_mtp_* num_nextn_predict_layers mtp use_mtp
 """
 # For towers that are not run, or that their own section and the processor describe.
 _IMAGES = """
     mm_tokens_per_image *projector_* spatial_merge_size vision_feature_layer
     perceiver_config pixel_shuffle_factor use_resampler use_mrope language_model_only downsample_factor out_hidden_size
+    vision_soft_tokens_per_image do_image_splitting encoder_patch_size m??_image_tokens m??_tiles max_num_patches
+    max_pixels_tolerance tile_size use_image_special_tokens use_thumbnail
 """
 # Older releases of transformers saved these in every config. It takes them from generation_config.json.
 _GENERATION = """
@@ -75,7 +77,7 @@ def refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
 def unknown_keys(config: Mapping[str, Any], family: Family) -> Iterator[str]:
     """Of a text model's config or its wrapper's. A key that is null sets nothing."""
     known = {*_EVERY_MODEL.split(), *_WRAPPER.split(), *family.defaults, *family.keys, *_refused(family)}
-    known |= set(family.aliases)
+    known |= {*family.aliases, *family.fixed}
     known |= set(_DECODER.split() if family.causal else ())
     for key, value in config.items():
         if value is not None and key not in known and not any(fnmatchcase(key, each) for each in _HARMLESS):

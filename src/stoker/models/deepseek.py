@@ -21,7 +21,6 @@ _LATENT_EPSILON = 1e-6  # transformers does not give these norms the config's
 
 
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
-    config.require(moe_layer_freq=1)
     decoder = Decoder(ops, config, root)
     decoder = decoder.with_heads(decoder.heads, 1, config.integer("qk_rope_head_dim"))
     x, angles = decoder.embed(), decoder.angles()
@@ -96,7 +95,7 @@ def _head_matrices(
 
 
 _DEFAULTS = {"n_shared_experts": 1, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_nextn_predict_layers": 1}
-_KEYS = ("rope_interleave", "qk_head_dim", "mlp_layer_types", "moe_layer_freq", "ep_size", *ROUTER_KEYS)
+_KEYS = ("rope_interleave", "qk_head_dim", "mlp_layer_types", "auto_map", "ep_size", *ROUTER_KEYS)
 DEEPSEEK_V3 = Family(
     _model,
     shape(129280, 7168, 61, 128, 128, 4096)
@@ -106,6 +105,7 @@ DEEPSEEK_V3 = Family(
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
     _KEYS,
     aliases={"num_mtp_layers": "num_nextn_predict_layers"},
+    fixed={"moe_layer_freq": 1},
 )
 GLM4_MOE_LITE = Family(
     _model,
@@ -115,4 +115,5 @@ GLM4_MOE_LITE = Family(
     | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536, "first_k_dense_replace": 1}
     | {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5},
     _KEYS,
+    fixed=DEEPSEEK_V3.fixed,
 )

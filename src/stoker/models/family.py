@@ -14,8 +14,9 @@ from stoker.models.settings import Settings
 class Family:
     """`defaults` are those of transformers' config class, which a saved config may leave out.
 
-    `keys` are the other settings of its config class, beside those that every decoder has. `aliases` maps
-    the names that its configs may have for a setting to the usual one. `renames` does so for tensors, by patterns.
+    `keys` are its other settings, beside those that every decoder has. Of the `fixed` ones, stoker runs one value.
+    `aliases` maps the names that its configs may have for a setting to the usual one. `renames` does so for tensors,
+    by patterns.
     """
 
     build: Callable[[Ops, Settings, Module], Program]
@@ -24,6 +25,7 @@ class Family:
     causal: bool = True
     aliases: Mapping[str, str] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
 
 
 def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int | None, context: int) -> dict[str, Any]:

@@ -26,7 +26,6 @@ def _moe(ops: Ops, config: Settings, root: Module) -> Program:
 
 
 def _hybrid(ops: Ops, config: Settings, root: Module) -> Program:
-    config.require(hidden_act="silu", normalization_function="rmsnorm")
     size = config.integer("mamba_expand") * config.integer("hidden_size") // config.integer("mamba_n_heads")
     decoder = Decoder(ops, Settings({**config.values, "mamba_d_head": size}), root)
 
@@ -70,7 +69,7 @@ _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multip
 DENSE = Family(_dense, keys=_MULTIPLIERS)
 MOE = Family(_moe, keys=(*_MULTIPLIERS, "num_local_experts", "num_experts", "num_experts_per_tok"))
 _HYBRID_KEYS = """
-    layer_types position_embedding_type normalization_function mamba_d_head mamba_chunk_size mamba_conv_bias
+    layer_types position_embedding_type mamba_d_head mamba_chunk_size mamba_conv_bias
     mamba_proj_bias time_step_limit
 """
 HYBRID = Family(
@@ -81,4 +80,5 @@ HYBRID = Family(
     | {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2},
     (*MOE.keys, *_HYBRID_KEYS.split()),
     aliases={"layers_block_type": "layer_types"},
+    fixed={"hidden_act": "silu", "normalization_function": "rmsnorm"},
 )

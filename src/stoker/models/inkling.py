@@ -75,6 +75,9 @@ def _with_loop_settings(config: Settings) -> Settings:
         "gate_rank": "loop_gate_rank",
     }
     section = config.section("loop_config")
+    # is_varloop says that training varied the passes, and so that num_passes may be edited.
+    if others := section.values.keys() - {*names, "is_varloop"}:
+        raise ModelError(f"the config's loop_config sets {min(others)}, which is not supported")
     return Settings(
         {**config.values, **{ours: section.values[theirs] for theirs, ours in names.items() if theirs in section}}
     )
@@ -141,10 +144,8 @@ class _Layer:
             decoder.root / "model.layers" / index,
             index % config.integer("n_layers_per_attn_res_block") == 0,
         )
-        self._index, self._slides = (
-            index,
-            decoder.layer_type(index, _SLIDES, "hybrid_sliding" if (index + 1) % 6 else "hybrid"),
-        )
+        local = index in config.integers("local_layer_ids") if "local_layer_ids" in config else (index + 1) % 6
+        self._index, self._slides = index, decoder.layer_type(index, _SLIDES, "hybrid_sliding" if local else "hybrid")
         if self._slides:
             decoder = decoder.with_heads(
                 *(config.integer(f"swa_{name}") for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
@@ -289,7 +290,7 @@ def _family(width: int, layers: int, heads: int, more: dict[str, Any]) -> Family
             "final_logit_softcapping": 30.0,
         }
         | more,
-        ("layer_types", "scoring_func", "loop_config"),
+        ("layer_types", "local_layer_ids", "scoring_func", "loop_config"),
         aliases={
             "route_scale": "routed_scaling_factor",
             "sliding_window": "sliding_window_size",
@@ -298,6 +299,9 @@ def _family(width: int, layers: int, heads: int, more: dict[str, Any]) -> Family
             "intermediate_size": "moe_intermediate_size",
         },
         renames={r"^model\.embed\.": "model.embed_tokens.", r"^model\.unembed\.": "lm_head."},
+        fixed=dict.fromkeys(("use_value_norm_no_gamma", "attn_res_normalize_values", "use_gate_bias"), True)
+        | dict.fromkeys(("q_bias", "o_bias", "pre_norm_pre_affine", "final_norm_pre_affine"), False)
+        | {"n_shared_experts": 0},
     )
 
 

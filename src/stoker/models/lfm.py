@@ -26,6 +26,8 @@ _NORMS = Norms(("operator_norm", "ffn_norm"))
 
 def _lfm2(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
     decoder = Decoder(ops, config, root)
+    config.require(num_heads=decoder.heads, block_norm_eps=decoder.epsilon)  # older names, which configs keep
+    config.require(block_dim=decoder.width, conv_dim=decoder.width, conv_dim_out=decoder.width)
     x, angles = decoder.embed(), decoder.angles()
 
     def mix(x: Value, layer: Module, index: int) -> Value:
@@ -51,7 +53,7 @@ def _lfm2(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
 
 def _lfm3(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root)
-    x, angles = decoder.embed(), cache(lambda kind: decoder.angles(rope_settings(config, kind)))
+    x, angles = decoder.embed(), cache(lambda kind: decoder.angles(_proportional(rope_settings(config, kind))))
     reaches = {"conv": None, "full_attention": Reach(), "sliding_attention": Reach(config.integer("sliding_window"))}
 
     def mix(x: Value, layer: Module, index: int) -> Value:
@@ -77,6 +79,12 @@ def _lfm3(ops: Ops, config: Settings, root: Module) -> Program:
     return decoder.finish(
         decoder.stack(x, mix, lambda x, layer, _: decoder.mlp(x, layer / "feed_forward", parts=_MLP), norms=norms)
     )
+
+
+def _proportional(rope: Settings) -> Settings:
+    """Published configs say `default`, by which the maker's code means this. Only part of the pairs may turn."""
+    plain = rope.values["rope_type"] in (None, "default")
+    return Settings({**rope.values, "rope_type": "proportional"}) if plain else rope
 
 
 def _convolution(decoder: Decoder, x: Value, module: Module) -> Value:
@@ -114,22 +122,26 @@ def _family(build: Callable[[Ops, Settings, Module], Program], defaults: dict[st
     return Family(
         build,
         {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "tie_word_embeddings": True, "conv_L_cache": 3} | defaults,
-        ("layer_types", "conv_bias", *keys),
+        ("layer_types", "conv_bias", "auto_map", *keys),
         aliases={
             "norm_eps": "rms_norm_eps",
             "tie_embedding": "tie_word_embeddings",
             "block_ff_dim": "intermediate_size",
+            "theta": "rope_theta",
         },
         renames={r"^model\.embedding_norm\.": "model.norm.", r"\.self_attn\.gate_proj\.": ".self_attn.g_proj."},
+        fixed={"block_use_swiglu": True, "use_pos_enc": True},
     )
 
 
+_OLDER_NAMES = ("num_heads", "block_norm_eps", "block_dim", "conv_dim", "conv_dim_out")
 LFM2 = _family(
     partial(_lfm2, moe=False),
     shape(65536, 2560, 32, 32, 8, 128000)
     | {"intermediate_size": 12288, "block_multiple_of": 256, "block_ffn_dim_multiplier": 1.0},
     "block_auto_adjust_ff_dim",
     "full_attn_idxs",
+    *_OLDER_NAMES,
 )
 LFM2_MOE = _family(
     partial(_lfm2, moe=True),
@@ -138,6 +150,7 @@ LFM2_MOE = _family(
     | {"num_local_experts": 32, "num_experts_per_tok": 4},
     "num_experts",
     "use_expert_bias",
+    *_OLDER_NAMES,
     *ROUTER_KEYS,
 )
 LFM3 = _family(

@@ -1,16 +1,12 @@
 """Mamba2: a layer that mixes tokens through a decaying state of fixed size."""
 
-import math
-
 import numpy as np
 
 from stoker.errors import ModelError
 from stoker.graph.program import Gating, Value
 from stoker.models.decoder import Decoder, split
 from stoker.models.module import Module
-
-# As Python writes it in JSON, and as transformers does.
-_NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])
+from stoker.models.settings import Settings
 
 
 def mamba2(decoder: Decoder, x: Value, module: Module) -> Value:
@@ -22,8 +18,7 @@ def mamba2(decoder: Decoder, x: Value, module: Module) -> Value:
         raise ModelError(
             f"Mamba2's {heads} heads of {size} must be a multiple of 16 wide, and share {groups} even states equally"
         )
-    if "time_step_limit" in config and config.values["time_step_limit"] not in _NO_LIMITS:
-        raise ModelError("the config sets time_step_limit, which is not supported")
+    _refuse_time_step_limit(config)
     inner, keys, bias = heads * size, groups * state_size, config.flag("mamba_proj_bias", False)
 
     fused = (module / "in_proj").projection(2 * (inner + keys) + heads, width, bias=bias)
@@ -38,3 +33,13 @@ def mamba2(decoder: Decoder, x: Value, module: Module) -> Value:
     gated = ops.gate(z, ops.selective_scan(c, b, x, times, state_size, *terms), Gating("silu"))
     normed = decoder.grouped_norm(gated, module / "norm", inner // groups)
     return ops.linear(normed, (module / "out_proj").projection(width, inner, bias=bias))
+
+
+def _refuse_time_step_limit(config: Settings) -> None:
+    """JSON has no infinity, so configs spell it in several ways."""
+    match config.values.get("time_step_limit"):
+        case None | [0, {"__float__": "Infinity"}]:
+            return
+        case [0, float(most)] if most >= 1e38:
+            return
+    config.refuse("time_step_limit")

@@ -1,5 +1,6 @@
 """MiniMax-M2: experts in every layer, and norms that span all the heads of the queries or keys."""
 
+from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.graph.program import Program, Value
 from stoker.models.decoder import Decoder
@@ -14,8 +15,9 @@ from stoker.models.settings import Settings
 
 
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
-    config.require(use_qk_norm=True, qk_norm_type="per_layer", use_routing_bias=True, shared_intermediate_size=0)
-    config.refuse("sliding_window")
+    config.refuse("sliding_window", "attn_window_size")
+    if set(config.integers("attn_type_list")) - {1}:
+        raise ModelError("the config's attn_type_list must be 1, for full attention, in every layer")
     if "rotary_dim" in config:
         config = config.with_defaults(partial_rotary_factor=config.integer("rotary_dim") / config.integer("head_dim"))
     decoder = Decoder(ops, config, root)
@@ -37,6 +39,8 @@ def _model(ops: Ops, config: Settings, root: Module) -> Program:
     return decoder.finish(decoder.stack(x, mix, feed_forward))
 
 
+_KEYS = ("rotary_dim", "num_experts", "sliding_window", "attn_window_size", "attn_type_list", "auto_map")
+_OF_ABSENT_BLOCKS = ("mlp_intermediate_size", "shared_moe_mode", "layernorm_linear_attention_beta")
 MINIMAX_M2 = Family(
     _model,
     shape(200064, 3072, 62, 48, 8, 196608)
@@ -47,13 +51,7 @@ MINIMAX_M2 = Family(
         "num_local_experts": 256,
         "num_experts_per_tok": 8,
     },
-    (
-        "rotary_dim",
-        "num_experts",
-        "qk_norm_type",
-        "use_routing_bias",
-        "shared_intermediate_size",
-        "sliding_window",
-        *ROUTER_KEYS,
-    ),
+    (*_KEYS, *_OF_ABSENT_BLOCKS, *ROUTER_KEYS),
+    fixed={"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "shared_intermediate_size": 0}
+    | {"layernorm_full_attention_beta": 1, "layernorm_mlp_beta": 1},
 )

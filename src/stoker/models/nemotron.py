@@ -22,7 +22,7 @@ _PATTERN = {"M": "linear_attention", "*": "full_attention", "E": "moe", "-": "ml
 
 
 def _model(ops: Ops, config: Settings, root: Module) -> Program:
-    config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", n_shared_experts=1)
+    config.require(norm_eps=config.values["rms_norm_eps"])
     config.refuse("sliding_window")
     kinds = _layer_types(config)
     own = {
@@ -84,7 +84,7 @@ _BLOCKS: dict[str, Callable[[Decoder, Value, Module], Value]] = {
     "mlp": _mlp,
 }
 _KEYS = """
-    layers_block_type hybrid_override_pattern mlp_hidden_act mamba_hidden_act n_shared_experts sliding_window use_bias
+    layers_block_type hybrid_override_pattern sliding_window use_bias norm_eps auto_map time_step_rank
     mamba_proj_bias mamba_conv_bias moe_latent_size time_step_limit expand chunk_size use_mamba_kernels
     mamba_ssm_cache_dtype moe_shared_expert_overlap num_logits_to_keep residual_in_fp32
 """
@@ -98,6 +98,7 @@ NEMOTRON_H = Family(
     (*_KEYS.split(), *ROUTER_KEYS),
     aliases={
         "layer_norm_epsilon": "rms_norm_eps",
+        "attention_head_dim": "head_dim",
         "mamba_num_heads": "mamba_n_heads",
         "mamba_head_dim": "mamba_d_head",
         "n_groups": "mamba_n_groups",
@@ -107,4 +108,5 @@ NEMOTRON_H = Family(
         "mamba_dt_limit": "time_step_limit",
     },
     renames={r"^model\.embeddings?\.": "model.embed_tokens.", r"^model\.norm_f\.": "model.norm."},
+    fixed={"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "n_shared_experts": 1},
 )

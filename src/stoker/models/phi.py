@@ -31,5 +31,6 @@ PHI3 = Family(
     _model,
     shape(32064, 3072, 32, 32, None, 4096)
     | {"intermediate_size": 8192, "rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
-    ("sliding_window",),
+    ("sliding_window", "auto_map"),
+    fixed={"lm_head_bias": False, "full_attn_mod": 1, "interpolate_factor": 1},
 )

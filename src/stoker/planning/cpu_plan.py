@@ -87,7 +87,8 @@ def _sizes(config: Config, program: Program) -> tuple[CacheLayout, int, int]:
 
 
 def _stored_expert_bytes(program: Program) -> int:
-    return sum(each.weight.nbytes for op in expert_ops(program.body) for each in op.projections)
+    weights = {each.weight for op in expert_ops(program.body) for each in op.projections}  # an up may be a gate too
+    return sum(weight.nbytes for weight in weights)
 
 
 def _tiers(config: Config, experts: ExpertSizes) -> ExpertPlan:

@@ -216,6 +216,7 @@ SCHEMES = {
     "modelopt-fp8-block": Scheme(
         _modelopt("fp8_pb_wo"), partial(fp8, block=(128, 128), shape=lambda a, b: [a, 1, b, 1]), "F8_E4M3_B128"
     ),
+    "modelopt-mxfp8": Scheme(_modelopt("MXFP8"), partial(fp8, block=(1, 32), dtype=torch.uint8), "BF16"),
     "fp8-tensor": Scheme(
         {"quant_method": "fp8", "weight_block_size": None},
         partial(fp8, name="weight_scale_inv", dtype=torch.bfloat16, extra="activation_scale"),

@@ -38,7 +38,7 @@ def save_in_scheme(folder, scheme):
 def test_a_model_in_each_scheme(tmp_path, name):
     scheme = SCHEMES[name]
     errors = logprob_errors(tmp_path, save_in_scheme(tmp_path, scheme))
-    if scheme.format.startswith("F8"):
+    if scheme.format.startswith(("F8", "BF16")):
         assert errors.max() < 1e-4
     else:  # int8 activations; a weight that is read wrongly gives about 1
         assert errors.mean() < 0.04

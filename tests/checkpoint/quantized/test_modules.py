@@ -119,7 +119,11 @@ def amended(name, **changes):
         (amended("modelopt-nvfp4", quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ' is not supported; supported: NVFP4, W4A16"),
         (amended("modelopt-nvfp4", pre_quant_scale=True), "pre_quant_scale True"),
         (amended("modelopt-nvfp4", group_size=32), "group_size 32"),
-        (amended("modelopt-nvfp4", quantized_layers={"m": {"quant_algo": "MXFP8"}}), "quant_algo 'MXFP8'"),
+        (amended("modelopt-nvfp4", quantized_layers={"m": {"quant_algo": "MXFP6"}}), "quant_algo 'MXFP6'"),
+        (
+            amended("modelopt-nvfp4", quantized_layers={"m": {"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}}),
+            "'csf'",
+        ),
         (amended("compressed-nvfp4", transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "hadamard"),
         (amended("compressed-nvfp4", sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
         (amended("compressed-nvfp4", config_groups=[]), "config_groups must be an object"),

@@ -1,29 +1,40 @@
 """NVFP4 and MXFP4. Their codes are already in the order that the kernels read."""
 
-from stoker.checkpoint.formats import FORMATS, Format
-from stoker.checkpoint.quantized.parts import Parts, every_row, join_blocks, misshapen, require_whole_blocks
+import numpy as np
+
+from stoker.checkpoint.formats import FLOAT_FORMATS, FORMATS, Format
+from stoker.checkpoint.quantized.parts import E8M0_TYPES, Parts, every_row, join_blocks, misshapen, require_whole_blocks
 from stoker.checkpoint.weight import Bytes, Floats, Weight
 from stoker.errors import ModelError
 
 _NVFP4, _MXFP4 = FORMATS["NVFP4_PAIRS"], FORMATS["MXFP4_PAIRS"]
-_E8M0_TYPES = ("U8", "F8_E8M0")
 
 
 def modelopt_nvfp4(parts: Parts) -> Weight:
     return _nvfp4(parts, "weight", parts.take_tensor_scale("weight_scale_2"))
 
 
+def stacked_nvfp4(stack: str, parts: Parts) -> Weight:
+    """Inkling's experts. Each one's scale is its `amax` over a denominator that they share."""
+    codes = parts.take_stack(stack, "U8")
+    experts, rows, columns = *codes.shape[:2], 2 * codes.columns
+    require_whole_blocks(codes.name, columns, _NVFP4.block_size)
+    scales = parts.take(f"{stack}_scale", ["F8_E4M3"], experts, rows, columns // 16)
+    largest = parts.take(f"{stack}_amax", FLOAT_FORMATS, experts).floats()
+    each = largest / np.float32(parts.take_divisor(f"{stack}_outer_scale_denominator"))
+    if not np.isfinite(each).all():
+        raise ModelError(f"the tensor {codes.name}_amax has values that are not finite")
+    return _joined(codes.name, _NVFP4, (experts, rows, columns), codes, scales, each.repeat(rows))
+
+
 def compressed_fp4(parts: Parts) -> Weight:
     """As compressed-tensors stores them."""
-    if parts.peek("weight_scale").format.name in _E8M0_TYPES:
+    if parts.peek("weight_scale").format.name in E8M0_TYPES:
         codes = parts.take_matrix("weight_packed", "U8")
         require_whole_blocks(codes.name, 2 * codes.columns, _MXFP4.block_size)
-        scales = parts.take("weight_scale", _E8M0_TYPES, codes.rows, codes.columns // 16)
+        scales = parts.take("weight_scale", E8M0_TYPES, codes.rows, codes.columns // 16)
         return _joined(parts.name(), _MXFP4, (codes.rows, 2 * codes.columns), codes, scales)
-    divisor = parts.take_tensor_scale("weight_global_scale")
-    if not divisor:
-        raise ModelError(f"the tensor {parts.name('weight_global_scale')} is a divisor, but is zero")
-    return _nvfp4(parts, "weight_packed", 1 / divisor)
+    return _nvfp4(parts, "weight_packed", 1 / parts.take_divisor("weight_global_scale"))
 
 
 def stacked_mxfp4(projection: str, parts: Parts) -> Weight:
@@ -32,7 +43,7 @@ def stacked_mxfp4(projection: str, parts: Parts) -> Weight:
     if len(codes.shape) != 4 or codes.columns != 16:
         raise misshapen(codes, "[experts, rows, blocks, 16]")
     experts, rows, blocks, _ = codes.shape
-    scales = parts.take(f"{projection}_scales", _E8M0_TYPES, experts, rows, blocks)
+    scales = parts.take(f"{projection}_scales", E8M0_TYPES, experts, rows, blocks)
     return _joined(codes.name, _MXFP4, (experts, rows, blocks * _MXFP4.block_size), codes, scales)
 
 

@@ -1,19 +1,30 @@
 """One row for each `quant_method`: from its options, how its modules are joined."""
 
 import logging
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from stoker.checkpoint.checkpoint import OTHER_MODELS
 from stoker.checkpoint.formats import FLOAT_FORMATS
 from stoker.checkpoint.quantized import auto_round, compressed_tensors, int4
-from stoker.checkpoint.quantized.fp4 import modelopt_nvfp4, stacked_mxfp4
-from stoker.checkpoint.quantized.fp8 import fp8
+from stoker.checkpoint.quantized.fp4 import modelopt_nvfp4, stacked_mxfp4, stacked_nvfp4
+from stoker.checkpoint.quantized.fp8 import fp8, modelopt_fp8, mxfp8
 from stoker.checkpoint.quantized.parts import Joiners, Options, Parts
 from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
 
-_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_MODELOPT_ALGORITHMS = (
+    "NVFP4",
+    "W4A16_NVFP4",
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "FP8_BLOCK_SCALES",
+    "MXFP8",
+)
+_TABLE_SHARD = re.compile(r"(?P<table>.*)\.shard_\d+\.weight")
 log = logging.getLogger("stoker")
 # For kernels that round activations or the KV cache with scales fixed in advance. Ours do not.
 _UNUSED_SCALES = {"input_global_scale", "activation_scale", "k_bias", "v_bias"} | {
@@ -31,14 +42,20 @@ def _modelopt(options: Options) -> Joiners:
     for layer in layers:
         layer.choice("quant_algo", _MODELOPT_ALGORITHMS)
     for each in (options, *layers):
-        each.refuse("pre_quant_scale", "has_zero_point")
+        each.refuse("pre_quant_scale", "has_zero_point", "weight_scale_encoding")
         if "NVFP4" in str(each.get("quant_algo")).upper():
             each.choice("group_size", [16], 16)
-    return {("weight", "U8"): modelopt_nvfp4, ("weight", "F8_E4M3"): partial(fp8, [(128, 128)])}
+    return {("weight", "U8"): modelopt_nvfp4, ("weight", "F8_E4M3"): modelopt_fp8, **_inkling(options)}
+
+
+def _inkling(_: Options) -> Joiners:
+    """Only hf_quant_config.json names this method. The config.json beside it claims ModelOpt's NVFP4."""
+    joins = {"U8": stacked_nvfp4, "F8_E4M3": mxfp8}
+    return {(stack, type): partial(joins[type], stack) for stack in ("w13_weight", "w2_weight") for type in joins}
 
 
 def _fp8(options: Options) -> Joiners:
-    options.choice("fmt", ["e4m3"], "e4m3")
+    options.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     options.choice("expert_dtype", ["fp8"], "fp8")
     return {("weight", "F8_E4M3"): partial(fp8, [options.block("weight_block_size")])}
 
@@ -54,6 +71,7 @@ _METHODS: dict[str, Callable[[Options], Joiners]] = {
     "auto-round": auto_round.joiners,
     "fp8": _fp8,
     "gptq": int4.gptq_joiners,
+    "inkling2": _inkling,
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,
     "modelopt_mixed": _modelopt,
@@ -69,6 +87,7 @@ def joiners_for(settings: object) -> Joiners:
 
 def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weight]:
     """Empties `stored`. Other models' tensors are passed on as they are, since they are never read."""
+    _share_table_scales(stored)
     weights, unused = {}, 0
     for name in list(stored):
         module, _, part = name.rpartition(".")
@@ -93,6 +112,19 @@ def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weigh
     if unused:
         log.info("Scales   the checkpoint's %d activation and KV-cache scales are not used", unused)
     return weights
+
+
+def _share_table_scales(stored: dict[str, Weight]) -> None:
+    """A table in shards has one scale for the whole tensor, which becomes each shard's own."""
+    shards = [shard for name in stored if (shard := _TABLE_SHARD.fullmatch(name))]
+    for table in {shard["table"] for shard in shards}:
+        for ending in ("_scale", "_scale_2"):
+            if scale := stored.pop(f"{table}.weight{ending}", None):
+                names = (shard[0] + ending for shard in shards if shard["table"] == table)
+                for name in names:
+                    if name in stored:
+                        raise ModelError(f"the tensor {name} is stored beside {scale.name}, which scales every shard")
+                    stored[name] = replace(scale, name=name)
 
 
 def _stray(weight: Weight, joiners: Joiners) -> ModelError:

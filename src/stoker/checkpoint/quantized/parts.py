@@ -14,6 +14,7 @@ from stoker.errors import ModelError
 T = TypeVar("T")
 # The kernels' scales are F16. Times this, every BF16 from 2^-25 to 255 is one exactly.
 BF16_BOOST = 256
+E8M0_TYPES = ("U8", "F8_E8M0")
 
 
 class Parts:
@@ -48,6 +49,12 @@ class Parts:
             raise misshapen(weight, "a matrix")
         return weight
 
+    def take_stack(self, part: str, type: str) -> Weight:
+        weight = self.take(part, [type])
+        if len(weight.shape) != 3:
+            raise misshapen(weight, "a matrix for each expert")
+        return weight
+
     def take_tensor_scale(self, part: str) -> float:
         weight = self.take(part, FLOAT_FORMATS)
         if math.prod(weight.shape) != 1:
@@ -56,6 +63,11 @@ class Parts:
         if not math.isfinite(scale):
             raise ModelError(f"the tensor {weight.name} is {scale}, which is not a scale")
         return scale
+
+    def take_divisor(self, part: str) -> float:
+        if not (divisor := self.take_tensor_scale(part)):
+            raise ModelError(f"the tensor {self.name(part)} is a divisor, but is zero")
+        return divisor
 
 
 # By the last part of the name of the tensor that holds the codes, and its type.
