@@ -126,6 +126,7 @@ def test_a_plan_counts_each_matrix_once_and_no_table(tmp_path, model_type):
     assert ("stay on disk" in dict(describe_plan(bundle, plan)).get("Tables", "")) == bool(tables)
 
 
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 def test_an_adapter_for_inkling_has_the_names_of_transformers_or_of_the_checkpoint(tmp_path):
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     model = saved(base, "inkling2_loop_text")

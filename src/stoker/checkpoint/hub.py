@@ -233,11 +233,10 @@ def _best(
     sizes, memory = list_sizes(), memory_limit()
     parts = {name: selection.gguf_parts(name) for name in models}
     whole = {name: sum(sizes[part] for part in each) for name, each in parts.items() if sizes.keys() >= set(each)}
-    if whole and (chosen := selection.best_fitting(whole, memory, source, resident(list(whole)))):
+    if chosen := selection.best_fitting(whole, memory, source, partial(resident, list(whole))):
         message = "%s: chose %s (%s) for this machine's %s of memory; add :QUANT for another"
         logger.info(message, source, chosen, human(whole[chosen]), human(memory))
-        return chosen
-    return None
+    return chosen
 
 
 def _describe(error: Exception) -> str:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -94,7 +95,10 @@ def choose(asked: str, models: Sequence[Listed], *, guess: bool = True) -> Liste
     files = {each.file: each for each in models if each.file and (each.repository or "").lower() == repository}
 
     def best(names: list[str]) -> str | None:
-        sizes, resident = {name: files[name].size for name in names}, resident_share(Path(files[names[0]].source))
+        sizes, resident = (
+            {name: files[name].size for name in names},
+            partial(resident_share, Path(files[names[0]].source)),
+        )
         return selection.best_fitting(sizes, memory_limit(), asked, resident)
 
     with suppress(ModelError):

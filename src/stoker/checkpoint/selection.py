@@ -113,15 +113,18 @@ def gguf_tags(names: Collection[str]) -> dict[str, str]:
     return {_type(name) if _tagged(files, _type(name) or "/") == [name] else _stem(name): name for name in whole}
 
 
-def best_fitting(sizes: Mapping[str, int], memory: int, source: object, resident: float = 1.0) -> str | None:
+def best_fitting(
+    sizes: Mapping[str, int], memory: int, source: object, resident_share: Callable[[], float] = lambda: 1.0
+) -> str | None:
     """The best usual quantisation for that much memory, or None if these are not quantisations of one model.
 
-    Only the `resident` share of a file takes memory.
+    Only the `resident_share` of a file takes memory.
     Each file is ranked on its own, so a cache that holds the winner gives the same answer as the whole repository.
     """
     usual = [name for name in sizes if _type(name) in dict(_PREFERENCES)]
     if len({_words(name) for name in usual or sizes}) != 1:
         return None
+    resident = resident_share()
     for kind, share in _PREFERENCES:
         if fitting := [name for name in usual if _type(name) == kind and resident * sizes[name] <= share * memory]:
             return min(fitting, key=lambda name: (len(name), name))
