@@ -111,7 +111,7 @@ def _longrope(rope: Settings, frequencies: Floats) -> Rotary:
     factor = rope.number("factor", rope.integer("max_position_embeddings") / original)
     divisors = rope.numbers("short_factor" if _is_short(rope) else "long_factor", len(frequencies))
     scale = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
-    return Rotary(frequencies / np.array(divisors, np.float32), scale)
+    return Rotary(np.asarray(frequencies / np.array(divisors, np.float32), np.float32), scale)
 
 
 _SCALINGS: dict[str, Callable[[Settings, Floats], Rotary]] = {
