@@ -1,6 +1,10 @@
 import pytest
 
+from stoker.checkpoint.files import File
+from stoker.checkpoint.gguf.header import read_header
+from stoker.checkpoint.gguf.ollama import standardised
 from stoker.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS
+from stoker.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from stoker.checkpoint.open import open_checkpoint
 from tests.checkpoint.builders import TOKENS, refusal, vocab_vectors, write_gguf
 
@@ -13,6 +17,11 @@ def build(tmp_path):
         return open_checkpoint(str(path)).load_tokenizer()
 
     return load
+
+
+def from_keys(folder, keys):
+    path = write_gguf(folder / "m.gguf", architecture=keys.pop("general.architecture"), keys=keys)
+    return load_gguf_tokenizer(standardised(read_header(File(path))).metadata)
 
 
 def pieces(tokenizer, text, add_special_tokens=False):
@@ -83,7 +92,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(build, prefix, ex
     ("changes", "expected"),
     [
         ({"pre": "novel"}, "unsupported pre-tokenizer novel; supported: default, gpt-2"),
-        ({"model": "rwkv"}, "unsupported tokenizer rwkv; supported: gpt2, llama, bert, t5"),
+        ({"model": "rwkv"}, "unsupported tokenizer rwkv; supported: gpt2, llama, gemma4, bert, t5"),
         ({"merges": None}, "lacks tokenizer.ggml.merges"),
         ({"merges": ["x y"]}, "not in the vocabulary"),
         ({"token_type": [1]}, f"must hold {len(TOKENS)} numbers"),
@@ -146,3 +155,25 @@ def test_a_file_that_names_no_pre_tokenizer_gets_its_familys(build, tmp_path, ca
     assert "names no pre-tokenizer" not in caplog.text
     build(pre=None)
     assert "names no pre-tokenizer" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "llama"])
+def test_gemma_4_follows_its_merges_whatever_its_file_claims(tmp_path, kind):
+    """Ollama calls it `llama`, whose scores would join `bc`. The first files also deny BOS, and mistype markers."""
+    tokens = ["<bos>", "<turn|>", "<eos>", "<|tool_call>", "▁", "a", "b", "c", "ab", "bc", "▁ab", "<0x21>"]
+    keys = {"model": kind, "pre": "gemma4", "tokens": tokens, "token_type": [3, 3, 1, 4, *[1] * 7, 6]}
+    keys |= {"merges": ["a b", "▁ ab", "b c"], "scores": [float(token == "bc") for token in tokens]}
+    keys |= {"bos_token_id": 0, "eos_token_id": 1, "add_bos_token": False}
+    keys = {"general.architecture": "gemma4"} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tokenizer = from_keys(tmp_path, keys)
+    ids = tokenizer.encode("abc ab!", add_special_tokens=True)
+    assert [tokens[each] for each in ids] == ["<bos>", "ab", "c", "▁ab", "<0x21>"]
+    assert (tokenizer.stop_ids, tokenizer.special_ids["<|tool_call>"]) == ({1, 2}, 3)
+
+
+@pytest.mark.parametrize(("architecture", "expected"), [("phi3", [3, 5, 6]), ("llama", [3, 5, 4, 6])])
+def test_phi_3s_markers_swallow_the_spaces_after_them(tmp_path, architecture, expected):
+    keys = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "<|user|>", "\n", "▁", "a"], "scores": [0.0] * 7}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"token_type": [2, 3, 3, 3, 1, 1, 1]}).items()}
+    tokenizer = from_keys(tmp_path, keys | {"general.architecture": architecture})
+    assert tokenizer.encode("<|user|>\na", add_special_tokens=False) == expected

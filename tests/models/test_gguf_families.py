@@ -55,6 +55,30 @@ def with_layer_flags(keys, tensors):
     keys[key] = [bool((layer + 1) % period) for layer in range(keys["block_count"])]
 
 
+def with_whole_kv_b(keys, tensors):
+    """As DeepSeek's first files have it."""
+    for name in [name for name in tensors if ".attn_k_b." in name]:
+        heads = np.concatenate([tensors.pop(name).swapaxes(1, 2), tensors.pop(name.replace("k_b", "v_b"))], axis=1)
+        tensors[name.replace("k_b", "kv_b")] = heads.reshape(-1, heads.shape[2])
+    keys |= {key: keys.pop(f"{key}_mla") for key in ("attention.key_length", "attention.value_length")}
+    keys["attention.head_count_kv"] = keys["attention.head_count"]
+
+
+def with_whole_qkvz(keys, tensors):
+    """As Qwen3-Next's first files have it, by key head."""
+    for name in [name for name in tensors if ".attn_gate." in name]:
+        parts = [*np.split(tensors.pop(name.replace("gate", "qkv")), [64, 128]), tensors.pop(name)]
+        by_head = np.concatenate([part.reshape(2, -1, 96) for part in parts], axis=1)
+        tensors[name.replace("attn_gate", "ssm_in")] = by_head.reshape(-1, 96)
+
+
+def with_unread_keys_and_values(keys, tensors):
+    """As Gemma 4's published files have them, in the layers that share."""
+    shared = {name: values for name, values in tensors.items() if name.startswith(("blk.2.attn_k", "blk.2.attn_v"))}
+    tensors |= {name.replace("blk.2", "blk.5"): -values for name, values in shared.items()}
+    keys["attention.head_count_kv"] = 2
+
+
 def with_half_precision_gelu(model):
     """llama.cpp looks GELU up in a table of halves."""
     for module in model.modules():
@@ -84,6 +108,9 @@ def test_matches_the_model_that_was_converted(tmp_path, case):
         ("granite", with_lists),
         ("gemma3_text", with_layer_flags),
         ("qwen3_5_text", with_layer_flags),
+        pytest.param("deepseek_v3", with_whole_kv_b, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", with_whole_qkvz, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", with_unread_keys_and_values, marks=pytest.mark.slow),
     ],
 )
 def test_other_ways_to_store_a_model(tmp_path, model_type, edit):
@@ -124,8 +151,27 @@ def test_llama_cpp_reads_the_file_as_we_do(tmp_path, case):
         ("qwen3_5_text", {}, {"blk.0.ssm_out.weight": np.ones((96, 64), np.float32)}, "has shape [96, 64], unfit"),
         ("granite", {"attention.head_count_kv": [2, 0]}, {}, "head_count_kv differs from layer to layer"),
         ("mixtral", {}, {"blk.0.ffn_up_exps.scale": np.ones(3, np.float32)}, "has shape [3], not [8]"),
+        ("gemma4_text", {"attention.sliding_window_pattern": [True] * 6}, {}, "must end with a full layer"),
+        ("lfm2", {"attention.sliding_window": 30}, {}, "sets lfm2.attention.sliding_window"),
+        ("lfm2", {"attention.head_count_kv": [0, 2, 3]}, {}, "head_count_kv differs from layer to layer"),
+        ("lfm2", {"block_count": 2**30, "attention.head_count_kv": 2}, {}, "block_count must give from 1 to"),
+        ("glm4_moe_lite", {"expert_gating_func": 1}, {}, "sets deepseek2.expert_gating_func"),
+        ("glm4_moe_lite", {"expert_gating_func": 0}, {}, "its router is DeepSeek V2's"),
+        ("muse_glimmer_text", {}, {"blk.1.attn_q_norm.weight": np.ones(32, np.float32)}, "must all hold one number"),
     ],
 )
 def test_refusals(tmp_path, model_type, keys, tensors, message):
     path, _ = save_gguf(tmp_path, model_type, edit=lambda *file: (file[0].update(keys), file[1].update(tensors)))
     assert message in refusal(open_checkpoint, str(path))
+
+
+def test_deepseek_v3_has_its_groups_where_its_file_is_older_than_the_key(tmp_path):
+    def groups(count):
+        def edit(keys, _):
+            keys |= {"embedding_length": 7168, "expert_count": count}
+            del keys["expert_group_count"], keys["expert_group_used_count"]
+
+        config = open_checkpoint(str(save_gguf(tmp_path, "deepseek_v3", edit=edit)[0])).config
+        return config["n_group"], config["topk_group"]
+
+    assert (groups(256), groups(384)) == ((8, 4), (1, 1))  # the second is Kimi K2

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.checkpoint.open import open_checkpoint
 from tests.checkpoint.builders import TOKENS, floats, refusal, write_gguf
-from tests.models.gguf_files import save_gguf
+from tests.models.gguf_files import VARIANTS, save_gguf, slow_if
 from tests.tiny import assert_matches_transformers
 
 
@@ -52,17 +52,61 @@ def gpt_oss(keys, tensors):
         rename(tensors, old, new)
 
 
+def gemma4(keys, tensors):
+    rename(tensors, "ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+
+
+def lfm2(keys, tensors):
+    keys["feed_forward_length"] *= 3
+    rename(tensors, "token_embd_norm", "output_norm")
+
+
+def nemotron(keys, tensors):
+    del keys["moe_latent_size"], keys["rope.scaling.finetuned"]
+    rename(tensors, "latent_down", "latent_in")
+    rename(tensors, "latent_up", "latent_out")
+    for name, rows in tensors.items():
+        if name.startswith(("blk.2.attn_q", "blk.2.attn_k")):  # as in transformers
+            tensors[name] = rows.reshape(-1, 16, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def glm_lite(keys, tensors):
+    for key in ("attention.key_length", "attention.value_length"):
+        keys[key], keys[f"{key}_mla"] = keys[f"{key}_mla"], keys[key]
+    keys["attention.head_count_kv"] = keys["attention.head_count"]
+    del keys["expert_group_count"], keys["expert_group_used_count"]
+
+
+def qwen3next(keys, tensors):
+    keys["attention.head_count_kv"] = [0, 0, 0, keys["attention.head_count_kv"]]
+    keys["norm_top_k_prob"] = True
+    rename(tensors, "ssm_dt.bias", "ssm_dt")
+
+
 DIALECTS = {"qwen3_5_text": qwen35, "qwen3_5_moe_text": qwen35, "gemma3_text": gemma3, "ministral3": mistral3}
 DIALECTS |= {"llama4_text": llama4, "gpt_oss": gpt_oss}
 
 
-@pytest.mark.parametrize("model_type", DIALECTS)
+LATER = {
+    "gemma4_text": gemma4,
+    "lfm2": lfm2,
+    "nemotron_h": nemotron,
+    "glm4_moe_lite": glm_lite,
+    "qwen3_next": qwen3next,
+}
+DIALECTS |= LATER
+NAMES = {"gpt_oss": "gptoss", "nemotron_h": "nemotron_h_omni", "glm4_moe_lite": "glm4moelite"}
+CHANGES = dict(VARIANTS[name] for name in ("gemma4_moe", "nemotron_latent"))
+
+
+@pytest.mark.parametrize("model_type", slow_if(DIALECTS, LATER))
 def test_matches_the_model_that_was_converted(tmp_path, model_type):
     def edit(keys, tensors):
         with_tower(keys, tensors)
         DIALECTS[model_type](keys, tensors)
 
-    path, model = save_gguf(tmp_path, model_type, edit=edit, stored_as="gptoss" if model_type == "gpt_oss" else None)
+    changes = CHANGES.get(model_type, {})
+    path, model = save_gguf(tmp_path, model_type, edit=edit, stored_as=NAMES.get(model_type), **changes)
     checkpoint = open_checkpoint(str(path))
     assert (checkpoint.ignored_keys, checkpoint.projector) == ((), path)
     assert_matches_transformers(path, model)
@@ -81,6 +125,14 @@ def test_llama_3_gets_its_pre_tokenizer_and_every_listed_stop(tmp_path):
     tokenizer = open_checkpoint(str(write_gguf(tmp_path / "m", keys=keys))).load_tokenizer()
     assert tokenizer.encode("abc", add_special_tokens=False) == [TOKENS.index("abc")]  # no merge makes it
     assert 3 in tokenizer.stop_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", [nemotron, lambda *_: None])
+def test_nemotrons_queries_have_the_order_that_an_adapter_expects(tmp_path, edit):
+    path, model = save_gguf(tmp_path, "nemotron_h", edit=edit, **CHANGES["nemotron_h"])
+    queries = open_checkpoint(str(path)).weights["model.layers.2.mixer.q_proj.weight"]
+    np.testing.assert_array_equal(queries.floats(), model.model.layers[2].mixer.q_proj.weight.detach())
 
 
 def test_what_would_run_wrongly_is_refused(tmp_path):

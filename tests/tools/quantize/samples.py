@@ -38,7 +38,10 @@ def save_wide(folder, model_type="llama", **changes):
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if model_type == "phi3":
         settings["partial_rotary_factor"] = 0.375
-    model = save_tiny(folder, model_type, **settings | changes)
+    settings |= changes
+    if "top_k_experts" in settings:
+        settings["top_k_experts"] = settings["num_experts"]
+    model = save_tiny(folder, model_type, **settings)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= 0.4 if parameter.ndim > 1 else 1

@@ -48,6 +48,12 @@ def llama_quantizes_types(path, name):
         ("llama", {"num_hidden_layers": 80, "num_key_value_heads": 4, "intermediate_size": 32}),
         ("mixtral", {"num_local_experts": 8}),
         ("qwen3_5_moe_text", {"num_hidden_layers": 8, "layer_types": None}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 128}),
+        ("lfm2", {"num_hidden_layers": 9, "full_attn_idxs": [2, 4, 5, 8], "block_auto_adjust_ff_dim": False}),
+        ("nemotron_h", {"num_hidden_layers": 12, "hybrid_override_pattern": "M-*-M-M*-M*-"}),
+        ("granitemoehybrid", {}),
+        ("deepseek_v3", {}),
+        ("phi3", {}),
     ],
 )
 def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, family, changes):
@@ -57,7 +63,9 @@ def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, family,
     for name in MIXES:
         ours, theirs = planned_types(checkpoint, program, name), llama_quantizes_types(floats, name)
         gates = {tensor: "F32" for tensor in theirs if re.search("ssm_(alpha|beta)", tensor)}
-        assert ours == theirs | gates, name
+        # llama.cpp leaves this as its converter wrote it.
+        halves = {tensor: "F16" if name == "F16" else "BF16" for tensor in theirs if "per_layer_model_proj" in tensor}
+        assert ours == theirs | gates | halves, name
 
 
 @pytest.mark.slow

@@ -24,8 +24,8 @@ from tests.tiny import TEMPLATE
 from tests.tools.quantize.samples import convert, save_wide
 
 
-def rewritten(tokenizer, folder):
-    (folder / "vocab.gguf").write_bytes(lay_out(tokenizer_keys(tokenizer, tokenizer.vocab_size + 3), {}).header)
+def rewritten(tokenizer, folder, prefix=""):
+    (folder / "vocab.gguf").write_bytes(lay_out(tokenizer_keys(tokenizer, tokenizer.vocab_size + 3, prefix), {}).header)
     return load_gguf_tokenizer(read_header(File(folder / "vocab.gguf")).metadata)
 
 
@@ -52,6 +52,13 @@ def test_the_tokenizer_classes(tmp_path, model_type, declared, file, pre):
     source = load_folder_tokenizer(tmp_path)
     require_same_tokenizer(source, rewritten(source, tmp_path))
     assert tokenizer_keys(source, source.vocab_size)["tokenizer.ggml.pre"] == pre
+
+
+def test_gemma_4_keeps_its_merges(tmp_path):
+    write(tmp_path, sentencepiece(), {"model_type": "gemma4"}, {"tokenizer_class": "GemmaTokenizer"})
+    source = load_folder_tokenizer(tmp_path)
+    require_same_tokenizer(source, rewritten(source, tmp_path, "gemma4"))
+    assert read_header(File(tmp_path / "vocab.gguf")).metadata.values["tokenizer.ggml.model"] == "gemma4"
 
 
 def test_the_template_for_tools_survives(tmp_path):

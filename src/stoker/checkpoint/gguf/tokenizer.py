@@ -154,9 +154,8 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
     template = metadata.get("tokenizer.chat_template", str)
     markers = _markers(template, (tokens[token_id] for token_id in ids.values() if token_id < len(tokens)))
     types[[i for i, token in enumerate(tokens) if token in markers and types[i] == _NORMAL]] = _CONTROL
-    if kind == "gemma4" and EXTRAS_KEY not in metadata.values:
+    if converted_gemma4 := kind == "gemma4" and EXTRAS_KEY not in metadata.values:
         types[[i for i, token in enumerate(tokens) if token in _GEMMA4_MARKERS]] = _CONTROL
-        metadata.values["tokenizer.ggml.add_bos_token"] = True  # which its first files deny, as llama.cpp knows
     extras = metadata.json(EXTRAS_KEY, Extras) or Extras(
         frozenset(i for i in np.flatnonzero(types == _CONTROL).tolist() if tokens[i] in _END_OF_TEXT),
         {"lstrip": masks(tokens)} if encodes else {"rstrip": _stripping(metadata, tokens, types)},
@@ -173,7 +172,9 @@ def load_gguf_tokenizer(metadata: Metadata) -> Tokenizer:
                 for i in np.flatnonzero(np.isin(types, (_UNKNOWN, _CONTROL, _USER_DEFINED))).tolist()
             ]
         )
-        first = ["bos"] if metadata.get_or("tokenizer.ggml.add_bos_token", add_bos) and "bos" in ids else []
+        # Gemma 4's first files deny it, and llama.cpp overrules them too.
+        add_bos = converted_gemma4 or metadata.get_or("tokenizer.ggml.add_bos_token", add_bos)
+        first = ["bos"] if add_bos and "bos" in ids else []
         last = ["eos"] if metadata.get_or("tokenizer.ggml.add_eos_token", False) and "eos" in ids else []
         backend.post_processor = processors.TemplateProcessing(
             single=[*first, "$A", *last], special_tokens=[(role, ids[role]) for role in first + last]

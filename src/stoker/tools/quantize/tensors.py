@@ -21,8 +21,13 @@ _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=layer\.))[0-9]+(?=\.)")
 _F32, _NVFP4 = FORMATS["F32"], FORMATS["NVFP4"]
 # GGUF's format for the same values, and how many share a scale.
 _REPACKED = {"MXFP4_PAIRS": (FORMATS["MXFP4"], 32), "NVFP4_PAIRS": (_NVFP4, 16)}
-_EVERYWHERE = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
-_IN_ATTENTION = ("gemma3", "gpt-oss", "granite", "granitemoe", "llama4", "mistral3", "qwen2")
+# The matrices of a layer whose `.scale` llama.cpp applies.
+_SCALED = {
+    **dict.fromkeys(("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"), ""),
+    **dict.fromkeys(("gemma3", "gpt-oss", "granite", "granitemoe", "llama4", "mistral3", "qwen2"), "attn_"),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "attn_|ssm_|ffn_up|ffn_down"),
+    "gemma4": r"attn_|ffn_gate|ffn_up|ffn_down\.",  # that of the experts' down is the router's
+}
 
 
 @dataclass(frozen=True)
@@ -180,5 +185,4 @@ def _repacked(weight: Weight) -> Weight:
 
 
 def takes_scale(architecture: str, tensor: str) -> bool:
-    in_layers = architecture in _EVERYWHERE and tensor.startswith("blk.")
-    return in_layers or (architecture in _IN_ATTENTION and ".attn_" in tensor)
+    return architecture in _SCALED and bool(re.match(rf"blk\.[0-9]+\.({_SCALED[architecture]})", tensor))

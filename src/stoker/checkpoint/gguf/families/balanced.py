@@ -54,6 +54,9 @@ def _latent(file: ModelFile, config: dict[str, Any]) -> None:
     # Without the key it is DeepSeek V2's softmax, but in the first files of GLM-4.7-Flash.
     if not file.get_or("expert_gating_func", 0) and config["vocab_size"] != 154880:
         raise file.error("expert_gating_func", "is not set, so its router is DeepSeek V2's, which is not supported")
+    is_v3 = (config["hidden_size"], config["n_routed_experts"]) == (7168, 256)
+    if is_v3 and not file.get_or("expert_group_count", 0):  # most files of V3 and R1 are older than the key
+        config |= {"n_group": 8, "topk_group": 4}
     # Older files describe the expanded heads in the usual keys.
     keys, values = (file.size(f"{key}_mla", file.get_or(key, 0)) for key in (KEY_LENGTH, VALUE_LENGTH))
     config |= {"qk_nope_head_dim": keys - config["head_dim"], "v_head_dim": values}
