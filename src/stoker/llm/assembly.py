@@ -84,8 +84,11 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
         store, disk = open_store(bundle, plan, runner.layout)
         tokenizer = loading_tokenizer.result()
     limits = _limits(bundle, placement, runner)
-    if _native.instruction_sets()[0] == "portable" and any(stage.backend == "native" for stage in placement.stages):
-        log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
+    if any(stage.backend == "native" for stage in placement.stages):
+        if not _native.has_fastest_kernels():
+            log.warning("stoker was compiled without this processor's fastest kernels; install it again here for them.")
+        elif _native.instruction_sets()[0] == "portable":
+            log.warning("There are no tuned kernels for this processor, so the model will run slowly.")
     may_page = plan.hardware.pages_gpu_memory and not placement.on_cpu
     cache, speculator = new_cache(runner, placement, program, store), None
     if program.head and (guesses := config.guesses(native=placement.native)):
