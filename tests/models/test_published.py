@@ -14,12 +14,16 @@ from stoker.llm.report import describe_plan
 from stoker.models import ignored_keys, trace
 from stoker.planning.hardware import probe_host
 from stoker.planning.planner import plan_model
+from stoker.tune.base import Base
+from stoker.tune.learner import Learner
+from stoker.tune.settings import TuneSettings
 from tests.checkpoint.builders import refusal
 from tests.llm.adapters.test_results import assert_matches_peft
 from tests.lora import edit_config, edit_tensors, save_adapter
 from tests.models.families import SMALL
 from tests.models.test_keys import configure
-from tests.tiny import assert_matches_transformers, save_tiny
+from tests.tiny import assert_matches_transformers, oracle_logprobs, random_tokens, save_tiny
+from tests.tools.quantize.samples import convert
 
 LOOP = {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 16, "is_varloop": False}
 CODE = {"auto_map": {"AutoConfig": "configuration.Config"}}
@@ -77,6 +81,10 @@ def test_lfm3_calls_its_proportional_rope_default(tmp_path):
     ropes = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
     configure(tmp_path, rope_parameters={kind: rope | {"rope_type": "default"} for kind, rope in ropes.items()})
     assert_matches_transformers(tmp_path, model, threads=1)
+    assert_matches_transformers(convert(tmp_path, "f32", tmp_path / "model.gguf"), model, threads=1)
+    learner = Learner(Base.open(Config(model=str(tmp_path))), TuneSettings(), torch.device("cpu"), "float32")
+    tokens = random_tokens(40)
+    assert oracle_logprobs(learner.adapted, tokens) == pytest.approx(oracle_logprobs(model, tokens), abs=1e-5)
 
 
 def test_inkling_lists_its_sliding_layers_and_has_a_section_for_its_loop(tmp_path):

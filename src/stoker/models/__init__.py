@@ -1,6 +1,7 @@
 """One file a family, written against `graph/ops`."""
 
 from dataclasses import replace
+from typing import Any
 
 from stoker.checkpoint.checkpoint import Checkpoint, nearest_known
 from stoker.errors import ModelError
@@ -91,7 +92,7 @@ def text_model(checkpoint: Checkpoint) -> Checkpoint:
     if "num_experts" in config:  # transformers takes either name
         config = config.with_defaults(num_local_experts=config.integer("num_experts"))
     aliased = {name: config.values[alias] for alias, name in family.aliases.items() if alias in config}
-    config = Settings({**config.values, **aliased}).with_defaults(**family.defaults)
+    config = Settings({**config.values, **aliased, **family.corrections(config)}).with_defaults(**family.defaults)
     config.require(**family.fixed)
     if config.values["model_type"] in ENCODERS:
         weights = encoder_weights(checkpoint.weights, config)
@@ -127,6 +128,12 @@ def ignored_keys(checkpoint: Checkpoint) -> list[str]:
     family = text.choice("model_type", _MODEL_TYPES)
     unknown = (key for config in (checkpoint.config, text.values) for key in unknown_keys(config, family))
     return list(dict.fromkeys((*checkpoint.ignored_keys, *unknown)))
+
+
+def corrections(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The settings that transformers must be given, to compute what the model's maker does."""
+    text = text_settings(Settings(checkpoint.config))
+    return text.choice("model_type", _MODEL_TYPES).corrections(text)
 
 
 def read_classifier(checkpoint: Checkpoint, program: Program) -> Classifier | None:

@@ -16,7 +16,7 @@ class Family:
 
     `keys` are its other settings, beside those that every decoder has. Of the `fixed` ones, stoker runs one value.
     `aliases` maps the names that its configs may have for a setting to the usual one. `renames` does so for tensors,
-    by patterns.
+    by patterns. `corrections` gives the settings that its published configs have wrong.
     """
 
     build: Callable[[Ops, Settings, Module], Program]
@@ -26,6 +26,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    corrections: Callable[[Settings], dict[str, Any]] = lambda _: {}
 
 
 def shape(vocabulary: int, width: int, layers: int, heads: int, kv_heads: int | None, context: int) -> dict[str, Any]:

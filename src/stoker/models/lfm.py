@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -53,7 +54,7 @@ def _lfm2(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
 
 def _lfm3(ops: Ops, config: Settings, root: Module) -> Program:
     decoder = Decoder(ops, config, root)
-    x, angles = decoder.embed(), cache(lambda kind: decoder.angles(_proportional(rope_settings(config, kind))))
+    x, angles = decoder.embed(), cache(lambda kind: decoder.angles(rope_settings(config, kind)))
     reaches = {"conv": None, "full_attention": Reach(), "sliding_attention": Reach(config.integer("sliding_window"))}
 
     def mix(x: Value, layer: Module, index: int) -> Value:
@@ -81,10 +82,13 @@ def _lfm3(ops: Ops, config: Settings, root: Module) -> Program:
     )
 
 
-def _proportional(rope: Settings) -> Settings:
-    """Published configs say `default`, by which the maker's code means this. Only part of the pairs may turn."""
-    plain = rope.values["rope_type"] in (None, "default")
-    return Settings({**rope.values, "rope_type": "proportional"}) if plain else rope
+def _with_proportional_rope(config: Settings) -> dict[str, Any]:
+    """Published configs call it `default`. So does the maker's code, whereas transformers' would turn every pair."""
+    ropes = config.section("rope_parameters")
+    full = ropes.section("full_attention").values
+    if full.get("rope_type", "default") != "default" or "partial_rotary_factor" not in full:
+        return {}
+    return {"rope_parameters": {**ropes.values, "full_attention": {**full, "rope_type": "proportional"}}}
 
 
 def _convolution(decoder: Decoder, x: Value, module: Module) -> Value:
@@ -153,7 +157,7 @@ LFM2_MOE = _family(
     *_OLDER_NAMES,
     *ROUTER_KEYS,
 )
-LFM3 = _family(
+_LFM3 = _family(
     _lfm3,
     shape(128000, 2048, 24, 16, 4, 128000)
     | {
@@ -169,3 +173,4 @@ LFM3 = _family(
     "use_sandwich_norm",
     "use_attention_gate",
 )
+LFM3 = replace(_LFM3, corrections=_with_proportional_rope)

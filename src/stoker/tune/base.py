@@ -13,7 +13,7 @@ from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.llm.bundle import require_head
-from stoker.models import text_model, trace
+from stoker.models import corrections, text_model, trace
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Base:
     settings: dict[str, Any]
     tokenizer: Tokenizer
     template: ChatTemplate
+    corrections: dict[str, Any]  # of its config
 
     @classmethod
     def open(cls, config: Config) -> Self:
@@ -41,7 +42,9 @@ class Base:
         local = os.path.exists(os.path.expanduser(config.model))
         name, revision = (os.path.abspath(folder), None) if local else (config.model.partition("@")[0], folder.name)
         settings = dict(text_model(checkpoint).config)
-        return cls(name, revision, folder, settings, tokenizer, ChatTemplate.of(tokenizer, template))
+        return cls(
+            name, revision, folder, settings, tokenizer, ChatTemplate.of(tokenizer, template), corrections(checkpoint)
+        )
 
 
 def require_float_folder(checkpoint: Checkpoint) -> None:

@@ -35,7 +35,9 @@ class Learner:
     def __init__(self, base: Base, settings: TuneSettings, device: torch.device, dtype: str) -> None:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.device, self.dtype = device, _dtype(dtype, device)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(base.folder, dtype=self.dtype, device_map=device)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            base.folder, dtype=self.dtype, device_map=device, **base.corrections
+        )
         model.requires_grad_(False)
         self._backbone = model.model
         self._vocabulary: Tensor = model.get_output_embeddings().weight
