@@ -10,6 +10,8 @@ import stoker
 from stoker.checkpoint.decision_settings import read_decision_settings
 from stoker.config import Config
 from stoker.tune.merge import merge
+from tests.models.families import SMALL
+from tests.tiny import save_tiny
 from tests.tune.tasks import COLOURS, chat_line, colour_line, colours, events, read_lines, run, write_lines
 
 EXACT = {"kv_cache_dtype": "f32", "kv_cache_memory": 64 << 20, "threads": 1}
@@ -84,3 +86,27 @@ def test_chat_learns_to_reply_and_to_stop(base, tmp_path):
     with stoker.LLM(tmp_path / "out", **EXACT) as llm:
         replies = llm.chat([each["messages"][:1] for each in lines], temperature=0, max_tokens=8)
     assert [each.text.strip() for each in replies] == ["one", "two"]
+
+
+NEWER = "lfm3 lfm2_moe nemotron_h granitemoehybrid qwen3_next qwen4_exp_text glm4_moe minimax_m2 deepseek_v3 phi3"
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4_text",
+        "lfm2",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (*NEWER.split(), "muse_glimmer_text", "inkling2_loop_text")
+        ),
+    ],
+)
+def test_each_family_is_trained_as_it_is_served(tmp_path, family):
+    save_tiny(tmp_path / "base", family, **SMALL[family] | ({"sliding_window": 500} if "gemma" in family else {}))
+    train, dev = write_lines(tmp_path / "train.jsonl", colours(6)), write_lines(tmp_path / "dev.jsonl", colours(3, 6))
+    run(tmp_path / "base", train, tmp_path / "out", dev, steps=1)
+    expected = [each["probabilities"] for each in read_lines(tmp_path / "out/dev_answers.jsonl")]
+    with stoker.LLM(tmp_path / "out", **EXACT) as llm:
+        ours = [list(llm.decide(**each)["answers"]["hue"]["probabilities"].values()) for each in read_lines(dev)]
+    np.testing.assert_allclose(np.log(ours), np.log(expected), atol=1e-3, rtol=0)

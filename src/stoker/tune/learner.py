@@ -1,6 +1,7 @@
 """The base in transformers, with a LoRA adapter and perhaps a pointer head."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stoker.errors import ConfigError
+from stoker.graph.ops.experts import Experts
+from stoker.graph.ops.recurrent import SelectiveScan
+from stoker.graph.ops.rowwise import Activate
+from stoker.graph.program import Paged, Program, Recurrent
 from stoker.tune.base import Base
 from stoker.tune.settings import TuneSettings
 from stoker.tune.terms import Encoded, OptionLoss, Pack, Term, pack
@@ -24,8 +29,11 @@ from stoker.tune.terms import Encoded, OptionLoss, Pack, Term, pack
 HEAD_DIM = 256
 _TARGETS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "in_proj_qkvz", "in_proj_ba", "in_proj"),
+    *("w1", "w2", "w3", "qkv_proj", "gate_up_proj", "input_linear", "output_linear"),
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "linear"),
 }
+_TOWERS = re.compile(r".*(vision|visual|audio|projector|connector).*")
 _LOGIT_ROWS = 256  # at 250,000 words, a quarter of a gigabyte
 
 
@@ -35,19 +43,18 @@ class Learner:
     def __init__(self, base: Base, settings: TuneSettings, device: torch.device, dtype: str) -> None:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self.device, self.dtype = device, _dtype(dtype, device)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            base.folder, dtype=self.dtype, device_map=device, **base.corrections
-        )
+        model = _load(base, dtype=self.dtype, device_map=device)
         model.requires_grad_(False)
         self._backbone = model.model
         self._vocabulary: Tensor = model.get_output_embeddings().weight
-        self._logit_scale = 1 / float(base.settings.get("logits_scaling") or 1)
-        self.longest_in_tree = _longest_in_tree(self._backbone.config)
+        self._logit_scale = base.logit_scale
+        self._soft_cap = next((op.limit for op in base.program.head if isinstance(op, Activate)), None)
+        self.longest_in_tree = _longest_in_tree(base.program)
 
         pointer = settings.objective == "pointer"
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
-            self.adapted: Any = _adapt(self._backbone if pointer else model, settings, pointer)
+            self.adapted: Any = _adapt(self._backbone if pointer else model, base.program, settings, pointer)
             width = self._vocabulary.shape[1]
             self.head = nn.ModuleDict({name: nn.Linear(width, HEAD_DIM) for name in "qk" if pointer}).to(device)
         model.eval()  # no dropout, so a step depends on its lines alone
@@ -75,10 +82,14 @@ class Learner:
         return disable_input_dtype_casting(self.adapted)
 
     def token_logits(self, hidden: Tensor) -> Tensor:
-        return (hidden.to(self.dtype) @ self._vocabulary.T).float() * self._logit_scale
+        return self._finished((hidden.to(self.dtype) @ self._vocabulary.T).float())
 
     def label_logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        return self._vocabulary[ids].float() @ hidden[0].float() * self._logit_scale
+        return self._finished(self._vocabulary[ids].float() @ hidden[0].float())
+
+    def _finished(self, products: Tensor) -> Tensor:
+        logits = products * self._logit_scale
+        return (logits / self._soft_cap).tanh() * self._soft_cap if self._soft_cap else logits
 
     def pointer_logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.head["k"](hidden[:-1].float()) @ self.head["q"](hidden[-1].float())
@@ -99,13 +110,29 @@ class Learner:
         return torch.where(seen, 0, torch.finfo(self.dtype).min).to(self.dtype)[None, None]
 
 
-def _adapt(model: Any, settings: TuneSettings, bare: bool) -> Any:
-    linear = {name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+def _load(base: Base, **options: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(base.folder, **base.corrections)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and base.program.context > rope["original_max_position_embeddings"]:
+        rope["short_factor"] = rope["long_factor"]  # as it will be served
+    alone = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if alone else transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(base.folder, config=config, **options)
+
+
+def _adapt(model: Any, program: Program, settings: TuneSettings, bare: bool) -> Any:
+    modules = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+    has_mamba = any(isinstance(op, SelectiveScan) for op in program.body)
+    targets = _TARGETS - {"out_proj"} if has_mamba else _TARGETS  # which PEFT refuses there
+    paths = [name.split(".") for name in modules if not _TOWERS.fullmatch(name)]
+    # PEFT would take a bare `down_proj` to mean the routed experts' too.
+    parts = 2 if any(isinstance(op, Experts) for op in program.body) else 1
     config = peft.LoraConfig(
         task_type="FEATURE_EXTRACTION" if bare else "CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.lora_alpha or 2 * settings.rank,
-        target_modules=sorted(linear & _TARGETS),
+        target_modules=sorted({".".join(path[-parts:]) for path in paths if path[-1] in targets}),
+        exclude_modules=_TOWERS.pattern if any(map(_TOWERS.fullmatch, modules)) else None,
     )
     return peft.get_peft_model(model, config)
 
@@ -117,11 +144,11 @@ def _dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" or (name == "auto" and fast) else torch.float32
 
 
-def _longest_in_tree(config: Any) -> float:
+def _longest_in_tree(program: Program) -> float:
     """One mask serves all layers while no window is outgrown. A recurrent layer obeys no mask."""
-    if any(kind == "linear_attention" for kind in getattr(config, "layer_types", None) or ()):
+    if any(isinstance(op, Recurrent) for op in program.body):
         return 0
-    return min(getattr(config, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))
+    return min((op.reach.window or math.inf for op in program.body if isinstance(op, Paged)), default=math.inf)
 
 
 @dataclass(frozen=True)
