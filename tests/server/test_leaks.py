@@ -17,6 +17,7 @@ from stoker.checkpoint.windows import WINDOW
 from stoker.config import ServerConfig
 from stoker.server.http.connections import Connection
 from stoker.server.pool import Pool
+from stoker.server.protocols.openai.logprobs import token_name
 from tests.fleet.services import wait_for
 from tests.models.test_tokenizers import byte_level
 from tests.server.harness import PATIENCE, serving_pool
@@ -81,3 +82,7 @@ def test_a_long_text_is_tokenised_without_an_object_for_each_token(tokenizer):
     before = sys.getallocatedblocks()
     assert len(next(runs)) > WINDOW // 2
     assert sys.getallocatedblocks() - before < 1000
+
+
+def test_a_replys_logprobs_share_their_tokens_names(tokenizer):
+    assert all(token_name(tokenizer, token) is token_name(tokenizer, token) for token in range(tokenizer.vocab_size))

@@ -1,5 +1,6 @@
 """Logprobs in their three wire forms: chat's, the legacy arrays, and vLLM's `prompt_logprobs`."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,12 +21,15 @@ class PlacedToken(NamedTuple):
 
 
 def token_name(tokenizer: Tokenizer, token_id: int) -> str:
-    """A token's text or, for part of a character, its bytes, so that such tokens stay distinct."""
+    """A token's text or, for part of a character, its bytes, so that such tokens stay distinct.
+
+    It is interned, since a reply may have a million.
+    """
     data = tokenizer.token_bytes(token_id)
     try:
-        return data.decode()
+        return sys.intern(data.decode())
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return sys.intern("bytes:" + "".join(f"\\x{byte:02x}" for byte in data))
 
 
 def chat_logprobs(tokenizer: Tokenizer, logprobs: Iterable[Logprob]) -> Json:
