@@ -26,7 +26,7 @@ def test_the_tables_agree_with_the_gguf_library():
     assert TENSOR_TYPES.items() <= ({each.value: each.name for each in Type} | newer).items()
     codes = {name: code for code, name in gguf.MODEL_ARCH_NAMES.items()}
     for name, architecture in ARCHITECTURES.items():
-        if name in NEWER.values():
+        if name in NEWER.values() or not architecture.is_written:
             continue
         known = {gguf.TENSOR_NAMES[each].format(bid="{}") for each in gguf.MODEL_TENSORS[codes[name]]}
         known |= {"output", "blk.{}.ffn_gate_up_exps"}  # which llama.cpp loads for more than the library lists

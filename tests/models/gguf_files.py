@@ -67,8 +67,11 @@ def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=
     tensors = {tensor: values if is_stack(tensor) else values[0] for tensor, values in tensors.items()}
     name = stored_as or name
     edit(keys, tensors)
+    return write_model(folder / "model.gguf", name, keys, tensors), model
 
-    writer = gguf.GGUFWriter(folder / "model.gguf", name)
+
+def write_model(path, name, keys, tensors):
+    writer = gguf.GGUFWriter(path, name)
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         items = gguf.GGUFValueType.UINT64 if key in NGRAM_HASH.values() else None
@@ -80,7 +83,7 @@ def save_gguf(folder, model_type, *, edit=lambda keys, tensors: None, stored_as=
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return folder / "model.gguf", model
+    return path
 
 
 def _add_tokenizer(writer):

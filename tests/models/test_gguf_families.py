@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stoker.checkpoint.open import open_checkpoint
+from stoker.models import ignored_keys
 from tests.checkpoint.builders import refusal
 from tests.models.gguf_files import MODEL_TYPES, VARIANTS, llama_cpp_cases, save_gguf, slow_if
 from tests.support import llama_cpp
@@ -72,6 +73,16 @@ def with_whole_qkvz(keys, tensors):
         tensors[name.replace("attn_gate", "ssm_in")] = by_head.reshape(-1, 96)
 
 
+def with_merged_pairs(keys, tensors):
+    """As Flash-Next's newer files have them."""
+    pairs = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    pairs |= {f"hc_{block}_down_inject": (f"hc_{block}_down", f"hc_{block}_inject") for block in ("attn", "ffn")}
+    for merged, (first, second) in pairs.items():
+        for name in [name for name in tensors if f".{first}." in name]:
+            halves = [tensors.pop(name), tensors.pop(name.replace(first, second))]
+            tensors[name.replace(first, merged)] = np.concatenate(halves)
+
+
 def with_unread_keys_and_values(keys, tensors):
     """As Gemma 4's published files have them, in the layers that share."""
     shared = {name: values for name, values in tensors.items() if name.startswith(("blk.2.attn_k", "blk.2.attn_v"))}
@@ -98,7 +109,9 @@ CASES |= VARIANTS
 @pytest.mark.parametrize("case", slow_if(CASES, VARIANTS))
 def test_matches_the_model_that_was_converted(tmp_path, case):
     model_type, options = CASES[case]
-    assert_matches_transformers(*save_gguf(tmp_path, model_type, **options))
+    path, model = save_gguf(tmp_path, model_type, **options)
+    assert ignored_keys(open_checkpoint(str(path))) == []
+    assert_matches_transformers(path, model)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +123,7 @@ def test_matches_the_model_that_was_converted(tmp_path, case):
         ("qwen3_5_text", with_layer_flags),
         pytest.param("deepseek_v3", with_whole_kv_b, marks=pytest.mark.slow),
         pytest.param("qwen3_next", with_whole_qkvz, marks=pytest.mark.slow),
+        pytest.param("qwen4_exp_text", with_merged_pairs, marks=pytest.mark.slow),
         pytest.param("gemma4_text", with_unread_keys_and_values, marks=pytest.mark.slow),
     ],
 )

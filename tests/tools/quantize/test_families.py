@@ -46,7 +46,7 @@ LATER |= {"granitemoehybrid", "qwen3_next", "qwen4_exp_text", "minimax_m2", "dee
 
 def test_every_architecture_has_a_case():
     found = {architecture_for(kind, has_experts=each)[0] for kind, _ in CASES.values() for each in (False, True)}
-    assert found == ARCHITECTURES.keys()
+    assert found == {name for name, each in ARCHITECTURES.items() if each.is_written}
 
 
 @pytest.mark.parametrize("case", slow_if(CASES, LATER))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.checkpoint.gguf.families import balanced, delta_net, gemma4, lfm, mamba, muse_glimmer
+from stoker.checkpoint.gguf.families import balanced, delta_net, gemma4, inkling, lfm, mamba, muse_glimmer
 from stoker.checkpoint.gguf.families.blocks import (
     DECODER,
     DENSE,
@@ -144,6 +144,8 @@ ARCHITECTURES = {
     "minimax-m2": balanced.MINIMAX_M2,
     "deepseek2": balanced.DEEPSEEK2,
     "muse-glimmer": muse_glimmer.MUSE_GLIMMER,
+    "inkling2": inkling.PLAIN,
+    "inkling2_loop": inkling.LOOP,
 }
 
 
@@ -156,11 +158,11 @@ def mtp_tensors(architecture: Architecture) -> Tensors:
 
 
 def architecture_for(model_type: str, *, has_experts: bool = False) -> tuple[str, Architecture] | None:
-    """The GGUF architecture that stores a text model of this type, and its name. `has_experts` chooses among two."""
+    """What a text model of this type is written as, and its name. `has_experts` chooses between two."""
     found = [
         (name, architecture)
         for name, plain in ARCHITECTURES.items()
         for architecture in filter(None, (plain, plain.with_experts))
-        if model_type in (architecture.model_type, *architecture.also_stores)
+        if architecture.is_written and model_type in (architecture.model_type, *architecture.also_stores)
     ]
     return found[-1 if has_experts else 0] if found else None

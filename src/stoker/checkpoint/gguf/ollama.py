@@ -96,6 +96,9 @@ def _gemma3(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
 
 
 def _qwen35(metadata: Metadata, prefix: str, tensors: Tensors) -> Tensors:
+    if prefix == "qwen35moe" and any(".ssm_ba." in tensor.name for tensor in tensors):  # its name for an import of Next
+        _rename_architecture(metadata, prefix, prefix := "qwen3next")
+        metadata.values[_PRE] = "qwen2"
     _require(metadata, f"{prefix}.ssm.v_head_reordered", prefix != "qwen3next")
     key = f"{prefix}.attention.head_count_kv"
     if isinstance(listed := metadata.values.get(key), Array):  # with 0 for each DeltaNet layer

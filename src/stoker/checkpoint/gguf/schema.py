@@ -106,7 +106,7 @@ class ModelFile:
 
     def has(self, pattern: str) -> bool:
         """In any layer."""
-        return any(LAYER.sub("{}", name) == pattern for name in self.tensors if name.endswith(pattern.split("}")[-1]))
+        return any(LAYER.sub("{}", name) == pattern for name in self.tensors)
 
     def error(self, key: str, fault: str) -> ModelError:
         return self.metadata.file.error(f"{self.prefix}.{key} {fault}")
@@ -132,3 +132,4 @@ class Architecture:
     with_experts: "Architecture | None" = None
     also_stores: tuple[str, ...] = ()
     other_keys: tuple[str, ...] = ()
+    is_written: bool = True

@@ -42,7 +42,7 @@ def _architecture(checkpoint: Checkpoint, program: Program) -> tuple[str, Archit
     kind, has_experts = checkpoint.config["model_type"], any(isinstance(op, Experts) for op in program.body)
     if found := architecture_for(kind, has_experts=has_experts) if program.causal else encoder_for(kind):
         return found
-    raise ModelError(f"stoker knows no GGUF architecture for {kind}; serve the folder with --quant instead")
+    raise ModelError(f"stoker writes no GGUF architecture for {kind}; serve it with --quant instead")
 
 
 def cut_as_stored(checkpoint: Checkpoint, program: Program) -> tuple[Checkpoint, Program]:

@@ -33,14 +33,17 @@ EXPERT_WIDTH = Setting("moe_intermediate_size", "expert_feed_forward_length", in
 WINDOW = Setting("sliding_window", "attention.sliding_window", int)
 LOCAL_THETA = Setting("rope_local_base_freq", "rope.freq_base_swa", float, lambda _: 10000.0)
 SOFTCAP = Setting("final_logit_softcapping", "final_logit_softcapping", float, lambda _: 30.0, may_be_zero=True)
-BALANCED = (
+SIGMOID_EXPERTS = (
     Setting("n_routed_experts", "expert_count", int),
     EXPERTS[1],
     EXPERT_WIDTH,
+    Setting("routed_scaling_factor", "expert_weights_scale", float, lambda _: 1.0),
+)
+BALANCED = (
+    *SIGMOID_EXPERTS,
     Setting("n_shared_experts", "expert_shared_count", int, lambda _: 1),
     Setting("n_group", "expert_group_count", int, lambda _: 1),
     Setting("topk_group", "expert_group_used_count", int, lambda _: 1),
-    Setting("routed_scaling_factor", "expert_weights_scale", float, lambda _: 1.0),
     Setting("norm_topk_prob", "expert_weights_norm", bool, lambda _: False, may_be_zero=True),
 )
 LEADING_DENSE = Setting("first_k_dense_replace", "leading_dense_block_count", int, lambda _: 0, may_be_zero=True)

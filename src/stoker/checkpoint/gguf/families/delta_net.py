@@ -77,8 +77,33 @@ _MIXTURE = (
     fused_experts(),
     layer("mlp.shared_expert_gate", "ffn_gate_inp_shexp", _ONE_ROW),
 )
-QWEN35 = Architecture("qwen3_5_text", DENSE + _DELTA_NET, _BLOCKS + _TILED + mlp(), fixed_keys=_ROPE_AXES)
-QWEN35_MOE = Architecture("qwen3_5_moe_text", _SETTINGS, _BLOCKS + _TILED + _MIXTURE, fixed_keys=_ROPE_AXES)
+
+
+def _unmerged(file: ModelFile, config: dict[str, Any]) -> None:
+    """Newer files keep some pairs of matrices that read the same input as one."""
+    heads, streams = config["linear_num_value_heads"], config.get("hc_count", 0)
+    pairs = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate", heads * config["linear_value_head_dim"]),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", heads),
+        "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject", streams),
+        "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject", streams),
+    }
+    for name, whole in list(file.tensors.items()):
+        if name.endswith(".weight") and (merged := name.split(".")[-2]) in pairs:
+            first, second, rows = pairs[merged]
+            first, second = name.replace(merged, first), name.replace(merged, second)
+            if 0 < rows < whole.rows and file.tensors.keys().isdisjoint((first, second)):  # or it is refused by name
+                del file.tensors[name]
+                file.tensors[first] = whole.slice_rows(0, whole.rows - rows)
+                file.tensors[second] = whole.slice_rows(whole.rows - rows, rows)
+
+
+QWEN35 = Architecture(
+    "qwen3_5_text", DENSE + _DELTA_NET, _BLOCKS + _TILED + mlp(), complete=_unmerged, fixed_keys=_ROPE_AXES
+)
+QWEN35_MOE = Architecture(
+    "qwen3_5_moe_text", _SETTINGS, _BLOCKS + _TILED + _MIXTURE, complete=_unmerged, fixed_keys=_ROPE_AXES
+)
 
 
 def _from_qkvz(parts: slice) -> Cut:
@@ -123,7 +148,8 @@ NGRAM_HASH = {
 BLOCK_SIZES = "attention.compress_ratios"
 
 
-def _ngrams(file: ModelFile, config: dict[str, Any]) -> None:
+def _flash_next(file: ModelFile, config: dict[str, Any]) -> None:
+    _unmerged(file, config)
     if not len(listed := _integers(file, NGRAM_LAYERS)):
         return
     if len(listed) > 1:
@@ -195,6 +221,6 @@ QWEN4_EXP = replace(
         layer("ple.conv1d", "ple_conv1d", SQUEEZED),
     ),
     implied=lambda _: {"output_gate_type": "sigmoid", "indexer_kv_heads": 1},
-    complete=_ngrams,
+    complete=_flash_next,
     other_keys=(NGRAM_LAYERS, NGRAM_END, NGRAM_IMAGE, NGRAM_WIDTH, *NGRAM_SIZES.values(), *NGRAM_HASH.values()),
 )

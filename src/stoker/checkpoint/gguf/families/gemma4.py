@@ -47,7 +47,6 @@ def _complete(file: ModelFile, config: dict[str, Any]) -> None:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "attention_k_eq_v": f"blk.{slides.index(0)}.attn_v.weight" not in file.tensors,
         "vocab_size_per_layer_input": table and table.rows,
-        "use_bidirectional_attention": None if table else "vision",  # as in every published size
     }
 
 
