@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.open import open_checkpoint
-from stoker.models import ignored_keys
+from stoker.models import ignored_keys, trace
 from tests.checkpoint.builders import refusal
 from tests.models.gguf_files import MODEL_TYPES, VARIANTS, llama_cpp_cases, save_gguf, slow_if
 from tests.support import llama_cpp
-from tests.tiny import assert_matches_transformers, open_runner, oracle_logprobs, run_alone
+from tests.tiny import VOCAB, assert_matches_transformers, open_runner, oracle_logprobs, run_alone
 
 
 def with_scales(keys, tensors):
@@ -111,6 +112,7 @@ def test_matches_the_model_that_was_converted(tmp_path, case):
     model_type, options = CASES[case]
     path, model = save_gguf(tmp_path, model_type, **options)
     assert ignored_keys(open_checkpoint(str(path))) == []
+    assert trace(open_gguf(path, "outline", headers_only=True)).logits.width == VOCAB
     assert_matches_transformers(path, model)
 
 
@@ -189,3 +191,15 @@ def test_deepseek_v3_has_its_groups_where_its_file_is_older_than_the_key(tmp_pat
         return config["n_group"], config["topk_group"]
 
     assert (groups(256), groups(384)) == ((8, 4), (1, 1))  # the second is Kimi K2
+
+
+@pytest.mark.parametrize(("width", "model_type"), [(3840, "gemma4_unified_text"), (5376, "gemma4_text")])
+def test_gemma_4s_12b_is_known_by_its_width(tmp_path, width, model_type):
+    def edit(keys, _):
+        keys["embedding_length"] = width
+        del keys["stoker.unified"]
+
+    assert (
+        open_checkpoint(str(save_gguf(tmp_path, "gemma4_unified_text", edit=edit)[0])).config["model_type"]
+        == model_type
+    )

@@ -70,6 +70,7 @@ def _gemma4(model: Source) -> Additions:
     full, sliding = sizes[False], sizes.get(True, sizes[False])
     turning = rotary(rope_settings(model.config, "sliding_attention"), sliding)
     keys = model.kv_heads() | model.sliding_layers() | {blocks.MLP_WIDTH.key: _list(model.rows("mlp.up_proj"))}
+    keys[gemma4.UNIFIED] = model.config.values["model_type"] == "gemma4_unified_text"
     keys |= {gemma4.SLIDING_HEAD: sliding, "attention.value_length_swa": sliding}
     return Additions({"head_dim": full}, keys | {gemma4.SLIDING_ROPE: 2 * len(turning.frequencies)}, _plain_rope(full))
 

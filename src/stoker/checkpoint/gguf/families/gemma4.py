@@ -27,6 +27,7 @@ from stoker.checkpoint.gguf.families.blocks import (
 from stoker.checkpoint.gguf.schema import SLIDING_LAYERS, TABLE, Architecture, ModelFile, Setting, Tensor
 
 SLIDING_HEAD, SLIDING_ROPE = "attention.key_length_swa", "rope.dimension_count_swa"
+UNIFIED = "stoker.unified"  # llama.cpp has no key for it, so its files of the 12B are known by their width
 
 
 def _complete(file: ModelFile, config: dict[str, Any]) -> None:
@@ -34,6 +35,8 @@ def _complete(file: ModelFile, config: dict[str, Any]) -> None:
     if slides[-1]:
         raise file.error(SLIDING_LAYERS, "must end with a full layer")
     with_two_ropes(file, config, file.size(SLIDING_ROPE, size) / size)
+    if file.get_or(UNIFIED, config["hidden_size"] == 3840):  # its full layers treat images in another way
+        config["model_type"] = "gemma4_unified_text"
     widths, heads, table = file.each_layer(MLP_WIDTH.key), file.each_layer(KV_HEADS), file.tensors.get(TABLE)
     config |= {
         "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
@@ -75,7 +78,7 @@ _DENSE = Architecture(
     complete=_complete,
     refused_keys=UNSCALED_ROPE,
     also_stores=("gemma4_unified_text",),
-    other_keys=(KV_HEADS, MLP_WIDTH.key, SLIDING_LAYERS, SLIDING_HEAD, SLIDING_ROPE),
+    other_keys=(KV_HEADS, MLP_WIDTH.key, SLIDING_LAYERS, SLIDING_HEAD, SLIDING_ROPE, UNIFIED),
 )
 _MIXTURE = (
     *layers(
@@ -93,7 +96,12 @@ GEMMA4 = replace(
     _DENSE,
     with_experts=replace(
         _DENSE,
-        settings=(*_DENSE.settings, *EXPERTS, EXPERT_WIDTH),
+        settings=(
+            *_DENSE.settings,
+            replace(EXPERTS[0], name="num_experts"),
+            replace(EXPERTS[1], name="top_k_experts"),
+            EXPERT_WIDTH,
+        ),
         tensors=_DENSE.tensors + _MIXTURE,
         implied=lambda _: {"enable_moe_block": True},
     ),
