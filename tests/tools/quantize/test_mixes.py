@@ -54,6 +54,7 @@ def llama_quantizes_types(path, name):
         ("granitemoehybrid", {}),
         ("deepseek_v3", {}),
         ("phi3", {}),
+        *((family, {}) for family in ("lfm2_moe", "nemotron_h", "qwen3_next", "glm4_moe", "minimax_m2")),
     ],
 )
 def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, family, changes):
@@ -62,7 +63,7 @@ def test_each_tensor_has_the_type_that_llama_quantize_gives_it(tmp_path, family,
     checkpoint, program = open_program(Config(model=str(floats)))
     for name in MIXES:
         ours, theirs = planned_types(checkpoint, program, name), llama_quantizes_types(floats, name)
-        gates = {tensor: "F32" for tensor in theirs if re.search("ssm_(alpha|beta)", tensor)}
+        gates = {tensor: "F32" for tensor in theirs if re.search("ssm_(alpha|beta|ba)", tensor)}
         # llama.cpp leaves this as its converter wrote it.
         halves = {tensor: "F16" if name == "F16" else "BF16" for tensor in theirs if "per_layer_model_proj" in tensor}
         assert ours == theirs | gates | halves, name
