@@ -65,7 +65,8 @@ def test_a_new_environment_serves(request, source, clone, tmp_path, monkeypatch)
     files = run("git", "ls-files", cwd=clone / "src/stoker", capture_output=True, text=True, env={}).stdout.split()
     assert [name for name in files if not (installed / name).exists()] == []
 
-    (tmp_path / "train.jsonl").write_text('{"messages": [{"role": "assistant", "content": "Hi"}]}')
+    chat = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}'
+    (tmp_path / "train.jsonl").write_text(chat)
     for extra, arguments in {
         "tune": "tune model train.jsonl -o out",
         "fleet": "fleet serve --port 0",
