@@ -74,7 +74,8 @@ def find_head(learnt: Mapping[str, Json], name: str, question: Question) -> tupl
                 return id, [own.keys.index(key) for key in question.keys]
             if id == name:
                 raise _refusal(name, f"which for it is a {own.type} among exactly: {', '.join(_listed(own)):.2000}")
-    known = (f"{id!r} ({render(each.get('instructions'))!r:.80})" for id, each in learnt.items())
+    wordings = {id: render(each.get("instructions")) for id, each in learnt.items()}
+    known = (repr(id) + f" ({wording!r:.80})" * (wording not in ("", id)) for id, wording in wordings.items())
     raise _refusal(name, f"and answers only {', '.join(known):.2000}")
 
 

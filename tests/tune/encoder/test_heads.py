@@ -1,6 +1,7 @@
 import csv
 import json
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -100,6 +101,7 @@ def test_a_target_is_fitted_on_unseen_rows_and_marks_the_rest_for_review(tuned, 
     model = shutil.copytree(tuned, tmp_path / "model")
     run("calibrate", model, train, "--target-accuracy", 0.98, "-o", model / "decisions.json")
     assert "was tuned on 180 of the 240 lines" in caplog.text and "a question needs 149" in caplog.text
+    assert re.search(r"team \(60 lines, \d+ wrong\)", caplog.text)
     assert evaluate(capsys, model, train, "--limit", 9)["trusted"] == {"share": 0, "accuracy": None}
     run("calibrate", model, train, "--target-accuracy", 0.9, "-o", model / "decisions.json")
     assert evaluate(capsys, model, train, "--limit", 9)["trusted"] == {"share": 1, "accuracy": 1}
@@ -126,7 +128,9 @@ def test_the_report_lists_wrong_labels_and_confused_pairs(tuned, tmp_path, capsy
     assert sorted(each["line"] for each in summary["mistakes"]) == [3, 5]
     assert summary["confusions"] == [{"question": "team", "options": ["billing", "delivery"], "count": 2}]
     run("calibrate", tuned, test, "-o", "fit.json", "--report", "fit.html")
-    assert "2: 'billing' and 'delivery'" in capsys.readouterr().out
+    printed, first = capsys.readouterr().out, summary["mistakes"][0]
+    assert "2: 'billing' and 'delivery'" in printed
+    assert re.search(rf"line {first['line']}, 'team': .* for '{first['state'][:20]}", printed)
     assert "Most confused pairs" in (tmp_path / "fit.html").read_text()
 
 

@@ -93,10 +93,13 @@ def with_target(fitted: Calibration, accuracy: float) -> Calibration:
     }
     target = AccuracyTarget(accuracy, {id: each for id, each in found.items() if each is not None})
     if missed := [id for id in by_id if id not in target.thresholds]:
+        wrong = {id: sum(not each.final.prediction.correct for each in by_id[id]) for id in missed}
+        counted = (f"{id} ({len(by_id[id])} lines, {wrong[id]} wrong)" for id in missed)
         logger.warning(
             "no confidence is shown to give an accuracy of %g for %.200s, so every such answer will be marked for "
-            "review. Lower the target, or give more lines: even with no mistake, a question needs %d",
-            *(accuracy, ", ".join(missed), fewest_answers(accuracy)),
+            "review. Lower the target, or give more lines: a question needs %d if none is wrong, and more for each "
+            "that is",
+            *(accuracy, ", ".join(counted), fewest_answers(accuracy)),
         )
     outcomes = [replace(each, review=target.needs_review(each.id, each.confidence)) for each in fitted.trial.outcomes]
     return Calibration(

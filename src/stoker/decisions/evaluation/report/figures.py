@@ -73,7 +73,9 @@ def fitted_rows(settings: DecisionSettings) -> list[list[str]]:
 
 def findings(summary: Json) -> list[str]:
     """The first few of the report's lists."""
-    labels = [f"line {e['line']}: {e['label']!r}, answered {e['answer']!r}" for e in summary["mistakes"][:_FEW]]
+    # With its text, since a cell of several lines puts a spreadsheet's rows out of step with its file's lines.
+    mistake = "line {line}, {question!r}: {label!r}, answered {answer!r}, for {0!r}"
+    labels = [mistake.format(each["state"][:60], **each) for each in summary["mistakes"][:_FEW]]
     pairs = ["{count}: {options[0]!r} and {options[1]!r}".format_map(each) for each in summary["confusions"][:_FEW]]
     lists = {"Likeliest wrong labels": labels, "Most confused pairs": pairs}
     return ["\n  ".join((f"\n{title}", *lines)) for title, lines in lists.items() if lines]
