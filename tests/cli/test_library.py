@@ -162,8 +162,9 @@ def test_typing_with_history(published, tmp_path):
         os.close(ours)
         return seen[1:]
 
-    helped, unknown, edited, _, _, block = session("/help", "/nope", "ello\x01H", "/clear", '"""a', 'b"""', "/bye")
-    assert ("/clear" in helped, "is no command" in unknown) == (True, True)
+    typed = "/help", "/nope", "/set system a", "ello\x01H", "/clear", '"""a', 'b"""', "/bye"
+    helped, unknown, ollamas, edited, _, _, block = session(*typed)
+    assert ("/clear" in helped, "is no command" in unknown, "/set is no command" in ollamas) == (True, True, True)
     assert (answer(published / CHAT, "Hello") in edited, answer(published / CHAT, "a\nb") in block) == (True, True)
     assert (tmp_path / "STATE/stoker/chat").stat().st_mode & 0o077 == 0
     assert answer(published / CHAT, "Hello") in session("\x1b[A" * 5, "/bye")[0]
@@ -179,6 +180,21 @@ def test_the_shell_completes_commands_flags_and_models():
     assert completions("stoker pu") == ["pull"]
     assert completions("stoker serve --keep") == ["--keep-alive"]
     assert completions("stoker run acme/") == completions("stoker rm a") == [CHAT, EMBED]
+
+
+def test_no_unit_is_made_for_a_server_that_could_not_start(tmp_path):
+    for flag, cause in (("--prot", "No such option: --prot"), ("-ngl", "--device-map")):
+        done = CliRunner().invoke(app, ["service", flag, "3"])
+        assert (done.exit_code, done.stdout, cause in done.stderr) == (2, "", True)
+    for words in (("--port", "abc"), ("--config", tmp_path / "absent.toml")):
+        with pytest.raises(StokerError, match=r"abc|absent\.toml"):
+            run("service", *words)
+
+
+def test_run_suggests_a_model_for_a_misspelt_name():
+    pull(CHAT)
+    with pytest.raises(StokerError, match=f"did you mean '{CHAT}'"):
+        run("run", "acme/chatt", "Hi", "--threads", "1")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")

@@ -110,6 +110,24 @@ def test_what_cannot_be_pulled_made_or_deleted_is_refused_with_the_cause(client,
     assert listed(client) == [CHAT, EMBED, "theirs:latest"]
 
 
+def test_a_misspelt_name_gets_the_nearest_in_the_library(served, client):
+    pull(CHAT)
+    client.copy(CHAT, "me/mario")
+    for typed, meant in (("acme/chatt", CHAT), ("me/marioo", "me/mario")):
+        loading = error_of(served.http.post("/v1/models/load", json={"model": typed}), 404)["message"]
+        refusals = [refusal(action, typed) for action in (client.generate, client.show, client.pull, client.delete)]
+        assert [each for each in (loading, *refusals) if f"did you mean {meant!r}?" not in each] == []
+        assert "offline" not in loading
+
+
+def test_the_modelfile_has_the_settings_that_it_can_quote(client):
+    pull(CHAT)
+    client.create("a", from_=CHAT, system='Say "hi".\nBe brief.', parameters={"num_predict": 4, "stop": ["x\n"]})
+    client.create("b", from_=CHAT, system='a"""\nPARAMETER seed 1', parameters={"stop": ["x", '"']})
+    expected = 'FROM a\nPARAMETER num_predict 4\nPARAMETER stop """x\n"""\nSYSTEM """Say "hi".\nBe brief."""\n'
+    assert [client.show(each).modelfile for each in "ab"] == [expected, "FROM b\n"]
+
+
 def test_a_chat_starts_no_download_and_opens_no_path(served, library_hub, published, monkeypatch):
     monkeypatch.chdir(published)
     for name in (CHAT, str(published / CHAT), f"./{CHAT}", f"a={published / CHAT}"):
@@ -245,6 +263,7 @@ def test_each_model_has_the_settings_of_its_table(published, tmp_path, caplog):
         [models.misspelt]
     """)
     with served_library(file) as served:
+        assert "'misspelt' are unused" in caplog.text  # before any request
         ask = served.client.chat.completions.create
         assert [(each.id, each.max_model_len) for each in served.client.models.list()] == [("own", 2048), (CHAT, 512)]
         assert served.http.get("/api/tags").json()["models"][1]["details"]["quantization_level"] == "Q8_0"

@@ -17,9 +17,10 @@ from stoker.checkpoint.gguf.model import open_gguf
 from stoker.checkpoint.hub_name import NoSuchModelError, parse_hub_name
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.preset import Preset
-from stoker.checkpoint.recipes import find_recipe
+from stoker.checkpoint.recipes import find_recipe, list_recipes
 from stoker.checkpoint.selection import ADAPTER_CONFIG, CONFIG, choose_gguf, is_adapter, list_folder
 from stoker.checkpoint.stores.catalog import find_model, stored_names
+from stoker.checkpoint.stores.listing import Listing
 from stoker.checkpoint.stores.manifest import Manifest
 from stoker.config import Config
 from stoker.errors import ModelError
@@ -121,16 +122,19 @@ def _explaining_failure(source: str, suggest: bool = True) -> Iterator[None]:
     except OSError as error:
         raise model_error(error.filename or source, f"cannot be read: {error.strerror}") from error
     except NoSuchModelError as error:
-        if suggest and (meant := _near_miss(source)):
-            raise ModelError(f"{error}; did you mean {meant!r}?") from None
-        raise
+        raise with_near_miss(error, source) if suggest else error from None
+
+
+def with_near_miss(error: NoSuchModelError, model: str) -> NoSuchModelError:
+    meant = _near_miss(model)
+    return NoSuchModelError(f"{error}; did you mean {meant!r}?") if meant else error
 
 
 def _near_miss(model: str) -> str | None:
     """The model on this machine whose name is most like it. A shared owner or folder is not enough."""
     from stoker.checkpoint.hub import cached_ids
 
-    name, stored = parse_hub_name(model), stored_names()
+    name, stored = parse_hub_name(model), [*stored_names(), *(each.name for each in list_recipes(Listing()))]
     typed, known = name.id if name else model, [*cached_ids(), *_models_beside(model)]
     if typed in known:
         return None

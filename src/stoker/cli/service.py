@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from stoker.cli.options import GroupedCommand, with_settings
+from stoker.config import ServerConfig
 from stoker.errors import ConfigError
 
 # Those that say where the library is. A key or a token does not belong in a file that others may read.
@@ -41,6 +43,7 @@ def service(
         if (flag := word.partition("=")[0]) in _SECRETS:
             variable = f"STOKER_{flag[2:].replace('-', '_').upper()}"
             raise ConfigError(f"others could read {flag} in a unit; put {variable}=... in ~/.config/stoker/environment")
+    _check(arguments or [])
     # With -P, nothing is imported from the working folder.
     words = (_quoted(word).replace("$", "$$") for word in ("-P", "-m", "stoker", "serve", *(arguments or ())))
     variables = (f"Environment={_quoted(f'{name}={os.environ[name]}')}\n" for name in _CARRIED if name in os.environ)
@@ -48,6 +51,17 @@ def service(
         raise ConfigError(f"a unit cannot name the folder {folder!r}; run this in another")
     command = " ".join([_quoted(sys.executable), *words])
     print(_UNIT.format(command=command, folder=folder.replace("%", "%%"), variables="".join(variables)), end="")
+
+
+def _check(arguments: list[str]) -> None:
+    """As `stoker serve` would, since systemd would restart a server with a bad flag for ever."""
+
+    def settle(configs: list[ServerConfig]) -> None:
+        pass
+
+    parser = typer.Typer(rich_markup_mode=None, add_completion=False)
+    parser.command(cls=GroupedCommand)(with_settings(settle))
+    typer.main.get_command(parser).main(arguments, "stoker serve", standalone_mode=False)
 
 
 def _quoted(word: str) -> str:

@@ -11,6 +11,7 @@ from stoker.system.textfile import decode_text
 
 CLEAR = "/clear"
 _LEAVE, _BLOCK = ("/bye", "/exit"), '"""'
+_OLLAMAS = ("/set", "/show", "/load", "/save", "/list")  # its commands that take arguments
 _HISTORY_LINES = 1000
 _HELP = """\
 /clear         Start a new conversation
@@ -42,6 +43,8 @@ def typed_turns() -> Iterator[str]:
         while (text := _typed()) not in _LEAVE:
             if text in ("/help", "/?"):
                 print(_HELP, file=sys.stderr)
+            elif (word := text.partition(" ")[0]) in _OLLAMAS:
+                print(f"{word} is no command here; start with a flag such as --system, or see /help", file=sys.stderr)
             elif text.startswith("/") and text[1:].isalpha() and text != CLEAR:
                 print(f"{text} is no command; see /help", file=sys.stderr)
             elif text:

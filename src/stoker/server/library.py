@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.checkpoint import library
-from stoker.checkpoint.hub_name import HubName, parse_hub_name
+from stoker.checkpoint.hub_name import HubName, NoSuchModelError, parse_hub_name
 from stoker.checkpoint.leases import InUseError
 from stoker.checkpoint.library import Listed, choose, list_library
-from stoker.checkpoint.open import open_model_or_adapter
+from stoker.checkpoint.open import open_model_or_adapter, with_near_miss
 from stoker.checkpoint.recipes import find_recipe
 from stoker.checkpoint.selection import is_adapter, list_folder
 from stoker.config import Config, ServerConfig
@@ -20,7 +20,7 @@ from stoker.llm.bundle import open_bundle
 from stoker.planning.hardware import Hardware
 from stoker.planning.sharing import budget_of, share_on_demand, share_out
 from stoker.server.http.errors import HttpError
-from stoker.server.pool import Entry, Pool
+from stoker.server.pool import Entry, Pool, not_in_library
 
 if TYPE_CHECKING:
     from stoker.checkpoint.pull import Report
@@ -74,7 +74,10 @@ def pull(hub: HubName, config: Config, report: "Report") -> Path:
     def check(path: Path) -> None:
         open_bundle(Config(model=str(path)), headers_only=True)
 
-    path = Pull(hub.id, hub.revision, config.hf_token, report).run(hub.quant, config.offline, check)
+    try:
+        path = Pull(hub.id, hub.revision, config.hf_token, report).run(hub.quant, config.offline, check)
+    except NoSuchModelError as error:
+        raise with_near_miss(error, hub.id) from None
     if is_adapter(list_folder(path)):
         open_model_or_adapter(str(path), token=config.hf_token)  # which downloads its base
     return path
@@ -90,6 +93,8 @@ class Library:
         self._added: list[Entry] = []
         self._reported: set[str] = set()
         self._turn = asyncio.Lock()
+        if pool.is_library and config.models:  # a mistake in a table is told at the start, while the user looks
+            self._examined = self._scan()
 
     async def refresh(self) -> None:
         """Takes in what has been downloaded, made, changed or removed since, by this process or another."""
@@ -114,7 +119,7 @@ class Library:
     def named(self, asked: str, *, guess: bool = True) -> Listed:
         self.check_served()
         if not (listed := choose(asked, self.listing, guess=guess)):
-            raise HttpError(404, f"the model {asked!r:.200} was not found in the library", "model", "model_not_found")
+            raise not_in_library(asked, (each.name for each in self.listing))
         return listed
 
     async def add(self, model: str) -> Entry:
@@ -126,7 +131,8 @@ class Library:
             try:
                 entry = await asyncio.to_thread(self._open, model, pool.machine)
             except ModelError as error:
-                raise HttpError(404, f"{error}; `stoker pull` downloads a model", "model", "model_not_found") from None
+                cause = str(error).replace("offline mode is on", "only `stoker pull` downloads")
+                raise HttpError(404, cause, "model", "model_not_found") from None
             except ConfigError as error:
                 raise RequestError(str(error), "model") from None
             if same := [each for each in pool.entries if each.config == entry.config]:

@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -15,6 +15,7 @@ from stoker.checkpoint.library import Listed, choose
 from stoker.checkpoint.open import Pins
 from stoker.config import Config, ServerConfig
 from stoker.config.schema import human
+from stoker.config.sources import closest
 from stoker.engine.interface import Stats
 from stoker.errors import ConfigError, EngineError, RequestError, StokerError
 from stoker.llm.bundle import open_bundle
@@ -267,8 +268,7 @@ class Pool:
             if meant := next(matches, None):
                 return self.find(meant, aliases=False)
         if name not in owners and self.is_library:
-            message = f"the model {name!r:.200} was not found in the library; `stoker pull` downloads one"
-            raise HttpError(404, message, "model", "model_not_found")
+            raise not_in_library(name, owners)
         if name not in owners:
             raise unknown_model(name, owners, "; see --alias" if aliases else "")
         return owners[name], name
@@ -416,6 +416,12 @@ class Pool:
     async def _departure(self) -> None:
         self._request_left.clear()
         await self._request_left.wait()
+
+
+def not_in_library(name: str, names: Iterable[str]) -> HttpError:
+    advice = f"did you mean {meant!r}?" if (meant := closest(name[:200], names)) else "`stoker pull` downloads one"
+    message = f"the model {name!r:.200} was not found in the library; {advice}"
+    return HttpError(404, message, "model", "model_not_found")
 
 
 def _divide(entries: Sequence[Entry], machine: Hardware | None, asked: int | None) -> int:

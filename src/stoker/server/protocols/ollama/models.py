@@ -30,14 +30,13 @@ def shown(call: Call) -> Json:
 def details_of(entry: Entry, name: str) -> Json:
     facts, card = entry.facts, card_of(entry, name)
     preset, recipe = facts.preset or Preset(), entry.listed and entry.listed.recipe
-    params = {**preset.params, **facts.generation}
-    defaults = (f"{WIRE_NAMES.get(key, key).removeprefix('options.')} {value}" for key, value in params.items())
+    defaults = _parameters({**preset.params, **facts.generation})
     stops = (f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in preset.stops)
     return {
         **{key: card[key] for key in ("modified_at", "details", "capabilities")},
         **({"system": preset.system} if preset.system else {}),
         **({"license": "\n".join(recipe.license)} if recipe and recipe.license else {}),
-        "modelfile": f"FROM {entry.name if entry.listed else entry.config.model}\n",
+        "modelfile": _modelfile(entry.name if entry.listed else entry.config.model, preset),
         "parameters": "\n".join([f"num_ctx {entry.context}", *defaults, *stops]),
         "template": facts.chat_template or "",
         "model_info": {
@@ -47,6 +46,19 @@ def details_of(entry: Entry, name: str) -> Json:
             f"{facts.architecture}.context_length": entry.context,
         },
     }
+
+
+def _parameters(params: Json) -> list[str]:
+    return [f"{WIRE_NAMES.get(key, key).removeprefix('options.')} {value}" for key, value in params.items()]
+
+
+def _modelfile(source: str, preset: Preset) -> str:
+    """For the user to edit. A Modelfile has no escapes, so texts that it cannot quote are left to come with FROM."""
+    lines = [f"FROM {source}", *(f"PARAMETER {each}" for each in _parameters(dict(preset.params)))]
+    for command, texts in (("PARAMETER stop", preset.stops), ("SYSTEM", [preset.system])):
+        if all(text and '"""' not in f'{text}""' for text in texts):
+            lines += (f'{command} """{text}"""' for text in texts)
+    return "\n".join(lines) + "\n"
 
 
 def unloading(content: str, wording: Wording, body: Json) -> Route | None:
