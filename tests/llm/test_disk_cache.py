@@ -90,6 +90,14 @@ def test_a_server_beyond_loopback_has_none_by_default(monkeypatch):
     assert size_served(monkeypatch) is None
 
 
+@pytest.mark.parametrize(("has_model", "size", "lines"), [(False, 1 << 20, 1), (True, 1 << 20, 1), (False, 0, 0)])
+def test_one_line_at_the_start_says_where_it_is(folders, caplog, has_model, size, lines):
+    caplog.set_level("INFO", "stoker")
+    model = {"model": str(folders["dense"])} if has_model else {}
+    Pool.open(ServerConfig(**model, disk_cache=size, threads=1)).close()
+    assert caplog.text.count(f"of long prompts in {cache_folder()};") == lines
+
+
 def size_served(monkeypatch, **settings):
     def stop(config, progress):
         raise InterruptedError(config.disk_cache)

@@ -22,24 +22,31 @@ _ARITHMETIC = ("backends", "chat/images", "checkpoint", "engine", "graph", "mode
 
 def open_store(bundle: Bundle, plan: Plan, layout: CacheLayout) -> tuple[Store | None, str | None]:
     """The store, and a line that says where it is or why there is none."""
-    config, folder = bundle.config, cache_folder()
+    config = bundle.config
     if not config.disk_cache or not bundle.sized.head or not plan.placement.memory.idle_bytes:
         return None, None
     if plan.placement.ranks > 1:
         return None, "no cache on disk, since each rank holds only a part of it"
-    try:
-        make_private(folder)
-        size = size_bound(folder, config.disk_cache)
-    except OSError as error:
-        return None, f"no cache on disk, since {folder} cannot be used: {error.strerror}"
+    size, line = prepare_folder(config.disk_cache)
+    if size is None:
+        return None, line
     terms, draft = repr((_terms(bundle, plan), layout)), bundle.draft if plan.draft else None
     identities = [bundle.identity, *([draft.identity] if draft and isinstance(draft.sized, DrafterProgram) else [])]
 
     def key() -> str:
         return hashlib.sha256("".join([*(each.digest for each in identities), terms]).encode()).hexdigest()[:32]
 
-    line = f"up to {human(size)} of long prompts in {folder}; `stoker ctl flush` erases them"
-    return Store(folder, size, key), line
+    return Store(cache_folder(), size, key), line
+
+
+def prepare_folder(most: int) -> tuple[int | None, str]:
+    """The bytes that it may hold, if it can be used, and the line that says so."""
+    try:
+        make_private(folder := cache_folder())
+        size = size_bound(folder, most)
+    except OSError as error:
+        return None, f"no cache on disk, since {folder} cannot be used: {error.strerror}"
+    return size, f"up to {human(size)} of long prompts in {folder}; `stoker ctl flush` erases them"
 
 
 def _terms(bundle: Bundle, plan: Plan) -> list[object]:

@@ -19,6 +19,7 @@ from stoker.config.sources import closest
 from stoker.engine.interface import Stats
 from stoker.errors import ConfigError, EngineError, RequestError, StokerError
 from stoker.llm.bundle import open_bundle
+from stoker.llm.disk_cache import prepare_folder
 from stoker.llm.loading import load_model
 from stoker.llm.model import Model
 from stoker.planning.devices import find_hardware
@@ -216,6 +217,11 @@ class Pool:
             pool.budget = _divide(entries, pool.machine, config.memory_budget)
         for first in entries[:1]:
             first.adopt(first.load(progress=progress, machine=pool.machine))
+        # A model that generates says where its cache on disk is as it loads, which for the others comes much later.
+        if not (entries and (model := entries[0].model) and model.heads.generates):
+            later = [each.config for each in entries[1:]] if entries else [config]
+            if most := max((each.disk_cache or 0 for each in later), default=0):
+                logger.info("%-8s %s", "Disk", prepare_folder(most)[1])
         return pool
 
     def start(self) -> None:

@@ -33,10 +33,7 @@ class Draft:
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         """May be called from several threads at once."""
-        rest = memoryview(data)
-        while rest:
-            written = os.pwrite(self.descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
+        write_at(self.descriptor, offset, data)
 
 
 @contextmanager
@@ -135,6 +132,11 @@ def holding(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def open_private(path: Path) -> int:
+    """To read and write. If it is new, only its owner may."""
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
 def open_to_read(path: Path) -> int:
     return os.open(path, _READING)
 
@@ -165,3 +167,10 @@ def drop_from_cache(descriptor: int, offset: int, size: int) -> None:
 def read_at(descriptor: int, offset: int, into: memoryview) -> int:
     """Returns how many bytes came. May be called from several threads at once."""
     return os.preadv(descriptor, [into], offset)
+
+
+def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written

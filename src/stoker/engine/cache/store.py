@@ -17,7 +17,7 @@ from queue import SimpleQueue
 import numpy as np
 import platformdirs
 
-from stoker.system.files import lock, open_to_read, read_at, replacing, writing
+from stoker.system.files import lock, open_private, open_to_read, read_at, replacing, write_at, writing
 from stoker.system.memory import Bytes
 
 log = logging.getLogger("stoker")
@@ -162,7 +162,7 @@ class Store:
             ledger.held = _shrink(self.folder, room)
         ledger.written += size
         ledger.held += size
-        os.pwrite(ledger.descriptor, _LEDGER_FIELDS.pack(ledger.day, ledger.written, ledger.held), 0)
+        write_at(ledger.descriptor, 0, _LEDGER_FIELDS.pack(ledger.day, ledger.written, ledger.held))
         return True
 
     def _warn(self, text: str) -> None:
@@ -183,7 +183,7 @@ class _Ledger:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[_Ledger]:
-    descriptor, today = os.open(folder / _LEDGER, os.O_RDWR | os.O_CREAT, 0o600), int(time.time() // 86400)
+    descriptor, today = open_private(folder / _LEDGER), int(time.time() // 86400)
     try:
         lock(descriptor, wait=True)
         if len(stored := os.read(descriptor, _LEDGER_FIELDS.size)) == _LEDGER_FIELDS.size:
