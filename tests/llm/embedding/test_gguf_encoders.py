@@ -170,7 +170,7 @@ def test_case_is_kept_if_the_file_says_so_or_else_if_it_has_capitals(tmp_path, c
         ("bert", "bert.attention.causal", True, "sets bert.attention.causal"),
         ("bert", "bert.pooling_type", 4, "has no classification head"),
         ("bert", "bert.attention.max_alibi_bias", 8.0, "max_alibi_bias"),
-        ("modernbert", "modern-bert.decision.type", "laya", "sets modern-bert.decision.type"),
+        ("modernbert", "modern-bert.decision.type", "laya", "is a decision model of the kind 'laya'"),
         ("modernbert", "modern-bert.hidden_activation", "relu", "hidden_activation 'relu' is not supported"),
         ("modernbert", "modern-bert.classifier.pooling_type", 3, "classifier.pooling_type to 3"),
         ("modernbert", "modern-bert.rope.scaling.factor", 2.0, "rope.scaling.factor"),
