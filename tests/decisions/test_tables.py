@@ -1,12 +1,13 @@
 import json
 import logging
 
-import openpyxl
 import pytest
 
 from stoker.decisions.labelled_table import Columns, read_examples
+from stoker.decisions.tables import read_table
 from stoker.errors import ConfigError
 from tests.decisions.evaluation.samples import QUESTIONS
+from tests.decisions.workbooks import save_as_excel_does, workbook
 
 
 def labelled(path, columns=None, known=dict):
@@ -14,16 +15,6 @@ def labelled(path, columns=None, known=dict):
         (each.request.state, {id: each.request.questions[id].keys[gold.label] for id, gold in each.golds.items()})
         for each in read_examples(path, columns or Columns(), known)
     ]
-
-
-def workbook(path, **sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return path
 
 
 @pytest.fixture
@@ -98,6 +89,11 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
     assert [each.line for each in read_examples(path, Columns())] == [4, 5, 6]
 
 
+def test_a_workbooks_escapes_are_undone_once(tmp_path):
+    path = save_as_excel_does(tmp_path / "a.xlsx", ["text", "a_x005F_x0041_", "_xD83D__xDE00_ _x0007_"])
+    assert [row.state for row in read_table(path).rows] == ["a_x0041_", "\U0001f600 \a"]
+
+
 def test_one_of_several_sheets_must_be_named(tmp_path):
     path = workbook(tmp_path / "a.xlsx", may=[["text", "label"], ["a", "x"]], june=[["text", "label"], ["b", "y"]])
     with pytest.raises(ConfigError, match=r"sheets may, june; name one, as in .*a.xlsx:june"):
@@ -113,3 +109,9 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
 def test_a_full_stop_or_another_way_to_write_a_number_makes_no_new_label(table):
     path = table("text,label\na,fee\nb,fee.\nc,2\nd,2.0\ne,2e+00\nf,#N/A\ng,n/a\nh,1.1\ni,1.10\n")
     assert [each["label"] for _, each in labelled(path)] == ["fee", "fee", "2", "2", "2", "n/a", "1.1", "1.10"]
+
+
+def test_accents_stored_apart_and_a_label_in_capitals_change_nothing(table):
+    path = table("text,label\nOu\u0300,cafe\u0301\nb,caf\xe9\nc,FEE\nd,fee\n")
+    expected = [("O\xf9", "caf\xe9"), ("b", "caf\xe9"), ("c", "fee"), ("d", "fee")]
+    assert [(text, each["label"]) for text, each in labelled(path)] == expected

@@ -6,8 +6,12 @@ import transformers
 
 from stoker.checkpoint.folder_tokenizer import read_chat_templates
 from stoker.config import Config
+from stoker.decisions.labelled import read_example
+from stoker.decisions.trained_on import unseen, write_trained_on
 from stoker.errors import ConfigError, ModelError
 from stoker.tune.merge import merge
+from tests.checkpoint.mock_hub import mock_hub
+from tests.decisions.evaluation.samples import records
 from tests.lora import edit_config, save_adapter
 from tests.tiny import assert_matches_transformers, oracle_logprobs, random_tokens, save_tiny
 
@@ -30,6 +34,22 @@ def test_a_sharded_model_with_a_tied_head_merges_to_what_peft_computes(tmp_path)
     loaded, tokens = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), random_tokens(20)
     np.testing.assert_allclose(oracle_logprobs(loaded, tokens), oracle_logprobs(adapted, tokens), atol=1e-4, rtol=0)
     assert_matches_transformers(tmp_path / "merged", adapted, length=40, threads=1)
+
+
+def test_what_an_adapter_and_its_base_have_learnt_from_is_known_on_the_hub_and_once_merged(tmp_path, monkeypatch):
+    config, _ = adapter_for(save_tiny(tmp_path / "base"), tmp_path)
+    examples = [read_example(*each) for each in enumerate(records(3))]
+    write_trained_on(tmp_path / "base", examples[:1])
+    write_trained_on(tmp_path / "adapter", examples[1:2])
+    merge(config, tmp_path / "merged")
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.publish("org/adapter", tmp_path / "adapter")
+        beside = Config(model=str(tmp_path / "base"), lora=("a=org/adapter",))
+        for each in (config, Config(model="org/adapter"), beside, Config(model=str(tmp_path / "merged"))):
+            assert unseen(each, examples) == examples[2:]
+    (tmp_path / "adapter/trained_on.json").write_text('{"version": 2, "digests": []}')
+    with pytest.raises(ModelError, match="upgrade stoker"):
+        unseen(config, examples)
 
 
 def test_the_templates_are_the_adapters_or_else_the_bases(tmp_path):

@@ -67,6 +67,7 @@ class Checkpoint:
     preset: Preset | None = None  # what a store or the settings add
     decisions: str | None = None  # the text of a decisions.json that a GGUF file carries
     question_heads: str | None = None  # and that of a question_heads.json
+    trained_on: str | None = None  # and that of a trained_on.json
     declared_decisions: DeclaredDecisions | None = None  # how llama-server would ask a GGUF file
     embedding: Embedding | None = None  # what a GGUF file declares about its vectors
     ignored_keys: tuple[str, ...] = ()  # of a GGUF file or a generation config, which may have been meant to matter

@@ -15,11 +15,13 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 DECISION_SETTINGS = "decisions.json"
 POINTER_HEAD = "head.pt"
 QUESTION_HEADS = "question_heads.json"
+TRAINED_ON = "trained_on.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SIDE_FILES = (
     DECISION_SETTINGS,
     POINTER_HEAD,
     QUESTION_HEADS,
+    TRAINED_ON,
     CONFIG,
     MODELOPT_CONFIG,
     SHARD_INDEX,
@@ -38,7 +40,7 @@ SIDE_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (
-    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, DECISION_SETTINGS, POINTER_HEAD),
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, DECISION_SETTINGS, POINTER_HEAD, TRAINED_ON),
     *("tokenizer_config.json", "chat_template.jinja", "chat_template.json", TOOL_TEMPLATE),
 )
 

@@ -53,8 +53,7 @@ def calibrate(
     overrides = flags.overrides(thinking, None, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name)
     (columns := Columns(column or (), label_column or (), questions)).require_table(data)
-    unseen = held_out(config, data, read_examples(data, columns, lambda: asking.card.questions))
-    examples = sampled(unseen, limit, config.seed or 0)
+    labelled = read_examples(data, columns, lambda: asking.card.questions, show_progress)
     if report:
         flags.check_report(report, data)
     check_writable(output)
@@ -62,6 +61,7 @@ def calibrate(
         earlier = read_decision_settings(output) if output.exists() and output.stat().st_size else None
     except ConfigError as error:
         raise ConfigError(f"{error}. It is not replaced: choose another output") from None
+    examples = sampled(labelled if asking.is_remote else held_out(config, data, labelled), limit, config.seed or 0)
     fitted = calibration.calibrate(asking, data, examples, max_escalated, show_progress, target_accuracy)
     if earlier and earlier.layout != fitted.settings.layout:
         raise ConfigError(f"{output} is for a model with the layout {earlier.layout}; is MODEL the one that you tuned?")

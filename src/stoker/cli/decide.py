@@ -13,7 +13,9 @@ from stoker.config import Config
 def decide(
     config: Config,
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV or xlsx file, or requests, one a line.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where the answers go.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where the answers go: .jsonl, .csv or .xlsx.")
+    ],
     questions: flags.Questions = None,
     column: flags.Column = None,
     thinking: flags.Thinking = None,
@@ -26,7 +28,7 @@ def decide(
     api_key: flags.ApiKey = None,
 ) -> None:
     """Answer a file of typed questions. Run it again to resume. MODEL may be a server's URL."""
-    from stoker.decisions.evaluation.bulk.outputs import decide_file
+    from stoker.decisions.evaluation.bulk.run import decide_file
     from stoker.decisions.evaluation.decider import Asking
     from stoker.decisions.labelled_table import Columns
 

@@ -50,13 +50,14 @@ def eval(
     overrides = flags.overrides(thinking, thinking_threshold, thinking_budget, thinking_votes, orders, config.seed)
     asking = Asking(config, overrides, concurrency, model_name, api_key)
     (columns := Columns(column or (), label_column or (), questions)).require_table(data)
-    examples = sampled(read_examples(data, columns, lambda: asking.card.questions), limit, config.seed or 0)
-    if seen := len(examples) - len(unseen(config, examples)):
-        logging.getLogger("stoker").warning("the model was tuned on %d of these %d lines", seen, len(examples))
+    labelled = read_examples(data, columns, lambda: asking.card.questions, show_progress)
+    examples = sampled(labelled, limit, config.seed or 0)
     examples = with_options_shuffled(examples, config.seed or 0) if shuffle_options else examples
     if report := None if no_report else report or Path(f"{data.stem}.report.html"):
         flags.check_report(report, data)
     with closing(asking.open()) as decider:
+        if not asking.is_remote and (seen := len(examples) - len(unseen(config, examples))):
+            logging.getLogger("stoker").warning("the model was tuned on %d of these %d lines", seen, len(examples))
         summary = summarize(run_trial(asking, decider, data, examples, show_progress), bins)
     if as_json:
         print(json.dumps(summary, indent=2))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from stoker.config.sources import closest
 from stoker.decisions.metrics import TIER_WEIGHTS
 from stoker.decisions.questions import DecisionRequest, Question, read_request, render
 from stoker.errors import RequestError
+from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import Json, json_lines
 
 _NOTES = ("id", "src", "tier")
@@ -39,9 +41,9 @@ class Example:
     record: Mapping[str, Any]
 
 
-def read_labelled(path: Path) -> list[Example]:
+def read_labelled(path: Path, progress: Progress = no_progress) -> list[Example]:
     """Raises one ConfigError that names the bad lines."""
-    return json_lines(path, read_example)
+    return json_lines(path, read_example, progress)
 
 
 def read_example(line: int, record: Mapping[str, Any]) -> Example:
@@ -90,8 +92,8 @@ def fixed_questions(examples: Sequence[Example]) -> Json:
 
 
 def plain_state(example: Example) -> str:
-    """Equal for states that differ only in case or spaces."""
-    return " ".join(render(example.request.state).casefold().split())
+    """Equal for states that differ only in case, spaces or how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", render(example.request.state)).casefold().split())
 
 
 def _identities(example: Example) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from stoker.decisions.labelled import Example, read_example, read_labelled, request_body
 from stoker.decisions.questions import MOST_OPTIONS, Question, read_question, read_questions
-from stoker.decisions.tables import Row, Table, find_columns, folded, is_table, read_table
+from stoker.decisions.tables import Row, Table, composed, find_columns, folded, is_table, read_table
 from stoker.errors import ConfigError, RequestError
+from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import Json, parse_lines, read_text
 
 logger = logging.getLogger("stoker")
@@ -42,11 +44,13 @@ class Columns:
             raise ConfigError(f"{flag} is for a CSV or xlsx file; each line of {paths[0]} has its own questions")
 
 
-def read_examples(path: Path, columns: Columns, known: Callable[[], Json] = dict) -> list[Example]:
+def read_examples(
+    path: Path, columns: Columns, known: Callable[[], Json] = dict, progress: Progress = no_progress
+) -> list[Example]:
     """Of a table or of JSON lines. Without a file of questions, `known` gives those that the labels may answer."""
     if not columns.apply_to(path):
-        return read_labelled(path)
-    table = read_table(path, columns.texts)
+        return read_labelled(path, progress)
+    table = read_table(path, columns.texts, progress)
     rows = [row for row in table.rows if row.cells != table.header]  # joined files repeat it
     offered = read_question_file(columns.questions) if columns.questions else known()
     places = _label_columns(path, table, columns, offered)
@@ -69,7 +73,7 @@ def read_examples(path: Path, columns: Columns, known: Callable[[], Json] = dict
         return read_example(0, {"state": "", "questions": questions})
 
     def example(line: int, row: Row) -> Example:
-        like, state = labelled(*(row.cells[places[id]] for id in asked)), row.state or ""
+        like, state = labelled(*(row.cells[places[id]] for id in asked)), composed(row.state or "")
         return Example(line, replace(like.request, state=state), like.golds, {**like.record, "state": state})
 
     return parse_lines(path, ((row.line, row) for row in whole), example)
@@ -130,13 +134,13 @@ def _label(text: str) -> str:
 def _spellings(values: Counter[str]) -> dict[str, list[str]]:
     """The commonest first."""
     groups = defaultdict(list)
-    for value in sorted(values, key=lambda each: (-values[each], each)):
+    for value in sorted(values, key=lambda each: (-values[each], each.isupper(), each)):
         groups[_label(value)].append(value)
     return groups
 
 
 def _choice_among(path: Path, column: str, values: Counter[str]) -> Json:
-    names = [" ".join(each[0].split()) for _, each in sorted(_spellings(values).items())]
+    names = [" ".join(unicodedata.normalize("NFC", each[0]).split()) for _, each in sorted(_spellings(values).items())]
     if len(names) > MOST_OPTIONS:
         raise ConfigError(f"{path} has {len(names)} different labels under {column!r}, and the most is {MOST_OPTIONS}")
     return {"type": "choice", "instructions": column, "criteria": dict.fromkeys(names)}

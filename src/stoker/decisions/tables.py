@@ -4,23 +4,24 @@ import csv
 import logging
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.errors import ConfigError, RequestError
+from stoker.system.progress import Progress, no_progress
 from stoker.system.textfile import TextFile, each_parsed
+
+if TYPE_CHECKING:
+    from stoker.decisions.workbooks import Numbers
 
 logger = logging.getLogger("stoker")
 
-Cells = tuple[int, list[str]]
-"""A row, with the line on which it begins."""
+Cells = tuple[int, list[str], "Numbers | None"]
+"""The line on which a row begins, its cells and, in a workbook, those of them that are numbers."""
 
 SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _WORKBOOK = re.compile(r"(?is)(?P<file>.*\.xls[xm])(:(?P<sheet>[^/]+))?")
@@ -30,6 +31,8 @@ _DELIMITERS = "\x1f,;\t|"
 _HEADER_WITHIN, _SAMPLE = 20, 1000
 # 1,234 and 1.234 could be either kind of number, so they are no evidence.
 _DECIMAL = re.compile(r"[-+]?(?![1-9][0-9]{0,2}[.,][0-9]{3}$)[0-9]+([.,])[0-9]+")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)((?P<mark>[.,])(?P<places>[0-9]+))?")
+_MOST_DIGITS = 15  # that Excel keeps
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Row:
     line: int
     cells: list[str]
     state: str | dict[str, str] | None
+    stored_numbers: "Numbers | None"
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,17 @@ class Table:
     texts: list[int]
     dialect: Dialect
     rows: Iterator[Row]
+
+    def numbers(self, row: Row) -> "Numbers":
+        """In CSV, the cells beside the texts that a spreadsheet can show digit for digit, so not 007."""
+        if row.stored_numbers is not None:
+            return row.stored_numbers
+        found = {at: _PLAIN_NUMBER.fullmatch(cell) for at, cell in enumerate(row.cells) if at not in self.texts}
+        return {
+            at: (float(each[0].replace(",", ".")), "0." + "0" * len(each["places"]) if each["mark"] else "0")
+            for at, each in found.items()
+            if each and each["mark"] in (None, self.dialect.decimal) and sum(map(str.isdigit, each[0])) <= _MOST_DIGITS
+        }
 
 
 def is_table(path: Path) -> bool:
@@ -76,15 +91,22 @@ def folded(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("\u200b", "").split())
 
 
-def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
+def composed(state: str | dict[str, str]) -> str | dict[str, str]:
+    """With each accent joined to its letter, as models have mostly seen it. macOS may store them apart."""
+    if isinstance(state, str):
+        return unicodedata.normalize("NFC", state)
+    return {name: unicodedata.normalize("NFC", text) for name, text in state.items()}
+
+
+def read_table(path: Path, columns: Sequence[str] = (), progress: Progress = no_progress) -> Table:
     """The header is the first row that names the `columns`."""
     if named := _WORKBOOK.fullmatch(str(path)):
-        dialect, cells = Dialect(marked=True), _sheet_cells(Path(named["file"]), named["sheet"], columns)
+        dialect, cells = Dialect(marked=True), _sheet_cells(Path(named["file"]), named["sheet"], columns, progress)
     elif path.suffix.lower() in SPREADSHEETS:
         raise ConfigError(f"{path} is a kind of spreadsheet that cannot be read; save it as .xlsx or CSV")
     else:
-        dialect, cells = _csv_cells(path, columns)
-    start, header = next(cells)
+        dialect, cells = _csv_cells(path, columns, progress)
+    start, header, _ = next(cells)
     places = _places(header, columns)
     _require_distinct(path, header, places)
     if start > 1 + dialect.declared:
@@ -92,17 +114,19 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
     if not columns and len(header) > 1:
         logger.info("%s: the texts are those under %r; see --column", path, header[places[0]])
 
-    def row(line: int, cells: list[str]) -> Row:
+    def row(line: int, given: Cells) -> Row:
+        _, cells, numbers = given
         if len(cells) > len(header):
             advice = "name every column" if named else f"quote a text that has a {dialect.delimiter!r}"
             raise RequestError(f"{len(cells)} cells for {len(header)} columns; {advice}")
         cells = cells + [""] * (len(header) - len(cells))
-        state = {header[place]: cells[place] for place in places}
-        return Row(line, cells, None if not any(state.values()) else state if len(places) > 1 else cells[places[0]])
+        texts = {header[place]: cells[place] for place in places}
+        state = None if not any(texts.values()) else texts if len(places) > 1 else cells[places[0]]
+        return Row(line, cells, state, numbers)
 
     if not (second := next(cells, None)):
         raise ConfigError(f"{path} has no rows under its header")
-    return Table(header, places, dialect, each_parsed(path, chain([second], cells), row))
+    return Table(header, places, dialect, each_parsed(path, ((each[0], each) for each in chain([second], cells)), row))
 
 
 def find_columns(path: Path, header: list[str], names: Sequence[str], flag: str) -> list[int]:
@@ -142,9 +166,9 @@ def _find_header(path: Path, readings: Iterable[list[list[str]]], columns: Seque
     raise _no_column(path, " and ".join(columns) or " or ".join(_TEXT_COLUMNS), "--column", widest)
 
 
-def _csv_cells(path: Path, columns: Sequence[str]) -> tuple[Dialect, Iterator[Cells]]:
+def _csv_cells(path: Path, columns: Sequence[str], progress: Progress) -> tuple[Dialect, Iterator[Cells]]:
     csv.field_size_limit(2**31 - 1)
-    lines = iter(file := TextFile(path))
+    lines = iter(file := TextFile(path, progress=progress))
     top = list(islice(lines, _HEADER_WITHIN))
     readings = ([_cleaned(next(_reader([line.rstrip("\n")], each), [])) for each in _DELIMITERS] for line in top)
     index, way = _find_header(path, readings, columns)
@@ -155,7 +179,7 @@ def _csv_cells(path: Path, columns: Sequence[str]) -> tuple[Dialect, Iterator[Ce
         try:
             for cells in reader:
                 if cleaned := _cleaned(cells):
-                    yield line, cleaned
+                    yield line, cleaned, None
                 line = index + 1 + reader.line_num
         except csv.Error:
             raise ConfigError(
@@ -163,7 +187,7 @@ def _csv_cells(path: Path, columns: Sequence[str]) -> tuple[Dialect, Iterator[Ce
             ) from None
 
     sample = list(islice(rest := rows(), _SAMPLE))
-    marks = Counter(found[1] for _, cells in sample for cell in cells if (found := _DECIMAL.fullmatch(cell)))
+    marks = Counter(found[1] for _, cells, _ in sample for cell in cells if (found := _DECIMAL.fullmatch(cell)))
     # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
     decimal = max(",." if delimiter == ";" else ".,", key=marks.__getitem__)
     declared = top[0].strip().strip('"').lower().startswith("sep=")
@@ -174,30 +198,28 @@ def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> An
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _sheet_cells(path: Path, name: str | None, columns: Sequence[str]) -> Iterator[Cells]:
+def _sheet_cells(path: Path, name: str | None, columns: Sequence[str], progress: Progress) -> Iterator[Cells]:
     """From the header on, in the sheet of that `name`, or else the only visible one that has the `columns`."""
-    import openpyxl
+    from stoker.decisions.workbooks import open_sheets
 
-    warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which bear on no value
-    try:
-        with closing(openpyxl.load_workbook(path.expanduser(), read_only=True, data_only=True)) as book:
-            sheets = [each for each in book if (each.title == name if name else each.sheet_state == "visible")]
-            if not sheets:
-                raise ConfigError(f"{path} has no sheet named {name!r:.80}; it has {', '.join(book.sheetnames):.300}")
-            yield from _from_header(path, {each.title: _sheet_rows(each) for each in sheets}, columns)
-    except ConfigError:
-        raise
-    except Exception as error:  # the reader's errors have no common class
-        cause = error.strerror if isinstance(error, OSError) else None
-        raise ConfigError(f"cannot read {path}: {cause or 'it is damaged, has a password, or is not xlsx'}") from None
+    def rows(title: str, progress: Progress = no_progress) -> Iterator[Cells]:
+        found = sheets.rows(title, progress)
+        return ((line, cleaned, numbers) for line, cells, numbers in found if (cleaned := _cleaned(cells)))
+
+    with open_sheets(path, progress) as sheets:
+        if not (titles := [each for each in sheets.names if (each == name if name else each in sheets.visible)]):
+            raise ConfigError(f"{path} has no sheet named {name!r:.80}; it has {', '.join(sheets.names):.300}")
+        tops = {title: [cells for _, cells, _ in islice(rows(title), _HEADER_WITHIN)] for title in titles}
+        title, start = _find_sheet(path, tops, columns)
+        yield from islice(rows(title, progress), start, None)
 
 
-def _from_header(path: Path, sheets: dict[str, Iterator[Cells]], columns: Sequence[str]) -> Iterator[Cells]:
+def _find_sheet(path: Path, tops: dict[str, list[list[str]]], columns: Sequence[str]) -> tuple[str, int]:
+    """From the first rows of each. Gives its title, and the index of its header."""
     found, refusals = {}, []
-    for title, rows in sheets.items():
-        top = list(islice(rows, _HEADER_WITHIN))
+    for title, top in tops.items():
         try:
-            found[title] = chain(top[_find_header(path, ([cells] for _, cells in top), columns)[0] :], rows)
+            found[title] = _find_header(path, ([cells] for cells in top), columns)[0]
         except ConfigError as error:
             refusals.append((len(top), error))
     if len(found) > 1:
@@ -206,25 +228,7 @@ def _from_header(path: Path, sheets: dict[str, Iterator[Cells]], columns: Sequen
         )
     if not found:
         raise max(refusals, key=lambda each: each[0])[1]
-    return found.popitem()[1]
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Cells]:
-    from openpyxl.utils.escape import unescape
-
-    def text(value: object) -> str:
-        match value:
-            case float() if value.is_integer():
-                return str(int(value))
-            case bool():
-                return str(value).upper()
-            case datetime() if value.time() == time.min:
-                return str(value.date())
-        return "" if value is None else re.sub(r"\r\n?", "\n", unescape(str(value)))
-
-    sheet.reset_dimensions()  # some programs state too few rows
-    rows = enumerate(sheet.iter_rows(values_only=True), 1)
-    return ((line, cells) for line, values in rows if (cells := _cleaned(map(text, values))))
+    return found.popitem()
 
 
 def _cleaned(given: Iterable[str]) -> list[str]:

@@ -1,34 +1,61 @@
 """trained_on.json: digests of what a tuned model has learnt from, so that it is not judged on that."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
-from stoker.checkpoint.files import model_error, read_optional_json
+import msgspec
+
+from stoker.checkpoint.checkpoint import Checkpoint
+from stoker.checkpoint.files import File, model_error
+from stoker.checkpoint.open import open_adapter, open_model_or_adapter
+from stoker.checkpoint.selection import TRAINED_ON
 from stoker.config import Config
 from stoker.decisions.labelled import Example, plain_state
 from stoker.errors import ConfigError
 from stoker.system.textfile import write_text
 
-TRAINED_ON, _VERSION = "trained_on.json", 1
 logger = logging.getLogger("stoker")
 
 
-def write_trained_on(folder: Path, examples: Sequence[Example]) -> None:
-    digests = sorted({digest for each in examples for digest in _digests(each)})
-    write_text(folder / TRAINED_ON, json.dumps({"version": _VERSION, "digests": digests}))
+class _Record(msgspec.Struct):
+    version: Literal[1]
+    digests: list[str]
+
+
+def write_trained_on(folder: Path, examples: Sequence[Example], inherited: Iterable[str] = ()) -> None:
+    """`inherited` is what the weights had `learnt` before."""
+    if digests := sorted({*inherited, *(digest for each in examples for digest in _digests(each))}):
+        write_text(folder / TRAINED_ON, msgspec.json.encode(_Record(1, digests)).decode())
+
+
+def trained_on_text(source: Path, carried: str | None = None) -> str | None:
+    """Of a folder, or else what a GGUF file has `carried`."""
+    return File(path).text() if os.path.lexists(path := source / TRAINED_ON) else carried
+
+
+def learnt(checkpoint: Checkpoint, adapters: Iterable[Path] = ()) -> set[str]:
+    """The digests that a model and the folders of its adapters record."""
+    digests: set[str] = set()
+    for source, carried in ((checkpoint.path, checkpoint.trained_on), *((each, None) for each in adapters)):
+        if text := trained_on_text(source, carried):
+            try:
+                record = msgspec.json.decode(text, type=_Record)
+            except msgspec.DecodeError:
+                raise model_error(source, f"its {TRAINED_ON} is damaged or too new; upgrade stoker") from None
+            digests.update(record.digests)
+    return digests
 
 
 def unseen(config: Config, examples: Sequence[Example]) -> list[Example]:
-    """Those that the model's folder and its adapters' do not say were learnt from."""
-    seen: set[str] = set()
-    for folder in filter(Path.is_dir, (Path(each).expanduser() for each in (config.model, *config.adapters.values()))):
-        record = read_optional_json(folder / TRAINED_ON)
-        if record and (record.get("version") != _VERSION or not isinstance(record.get("digests"), list)):
-            raise model_error(folder / TRAINED_ON, f"is not of version {_VERSION}; upgrade stoker, or remove it")
-        seen.update(map(str, record.get("digests", ())))
+    """Those that neither the model nor its adapters have learnt from. They are downloaded if need be."""
+    token, offline = config.hf_token, config.offline
+    checkpoint, own = open_model_or_adapter(config.model, revision=config.revision, token=token, offline=offline)
+    adapters = own, *(open_adapter(each, token=token, offline=offline) for each in config.adapters.values())
+    seen = learnt(checkpoint, (each.folder for each in adapters if each))
     return [each for each in examples if not seen or seen.isdisjoint(_digests(each))]
 
 

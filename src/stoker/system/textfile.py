@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from stoker.errors import ConfigError, RequestError
 from stoker.system.files import write_bytes
+from stoker.system.progress import Progress, no_progress, reading
 
 Json = dict[str, Any]
 S = TypeVar("S")
@@ -26,14 +27,15 @@ class TextFile:
     byte-order mark. With `keep_bad_bytes`, bytes that are not UTF-8 come as lone surrogates, for the caller to report.
     """
 
-    def __init__(self, path: Path, *, keep_bad_bytes: bool = False) -> None:
-        self.path, self._keep_bad_bytes = path, keep_bad_bytes
+    def __init__(self, path: Path, *, keep_bad_bytes: bool = False, progress: Progress = no_progress) -> None:
+        self.path, self._keep_bad_bytes, self._progress = path, keep_bad_bytes, progress
         self.encoding, self.marked = "utf-8", False
 
     def __iter__(self) -> Iterator[str]:
         try:
-            with self.path.expanduser().open("rb") as file:
-                yield from self.lines(file)
+            path = self.path.expanduser()
+            with path.open("rb") as file, reading(file, path.stat().st_size, self._progress) as counted:
+                yield from self.lines(counted)
         except OSError as error:
             raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
 
@@ -69,13 +71,14 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def json_lines(path: Path, parse: Callable[[int, Json], T]) -> list[T]:
-    return list(each_json_line(path, parse))
+def json_lines(path: Path, parse: Callable[[int, Json], T], progress: Progress = no_progress) -> list[T]:
+    return list(each_json_line(path, parse, progress))
 
 
-def each_json_line(path: Path, parse: Callable[[int, Json], T]) -> Iterator[T]:
+def each_json_line(path: Path, parse: Callable[[int, Json], T], progress: Progress = no_progress) -> Iterator[T]:
     """Calls `parse` with each line's number and object, as `each_parsed` does. Blank lines are skipped."""
-    lines = ((number, text) for number, text in enumerate(map(str.strip, TextFile(path)), 1) if text)
+    texts = map(str.strip, TextFile(path, progress=progress))
+    lines = ((number, text) for number, text in enumerate(texts, 1) if text)
     if not (first := next(lines, None)):
         raise ConfigError(f"{path} is empty: it must have one JSON object on each line")
     if path.suffix.lower() in (".csv", ".tsv") and not first[1].startswith("{"):

@@ -115,7 +115,7 @@ def make_chains(
 ) -> ChainReport:
     """Finished lines gather in a draft beside `output`, from which the same call resumes."""
     settings, output = settings or ChainSettings(), output.expanduser()
-    data = source if isinstance(source, DataFile) else DataFile.read(source, "label", Columns())
+    data = source if isinstance(source, DataFile) else DataFile.read(source, "label", Columns(), progress=progress)
     check_distinct(output, data.path.expanduser())
     if output.exists() and not overwrite:
         raise ConfigError(f"{output} exists; choose another output, or pass --overwrite")

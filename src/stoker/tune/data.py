@@ -16,7 +16,7 @@ import numpy as np
 from stoker.decisions.labelled import Example, fixed_questions, overlap, plain_state, read_example
 from stoker.decisions.labelled_table import Columns, read_examples
 from stoker.errors import ConfigError
-from stoker.system.progress import Progress, tracked
+from stoker.system.progress import Progress, no_progress, tracked
 from stoker.system.textfile import Json, json_lines, parse_lines
 from stoker.tune.chats import Chat, chat_overlap, read_chat
 from stoker.tune.decisions import varying_questions
@@ -39,11 +39,18 @@ class DataFile:
     digest: str
 
     @classmethod
-    def read(cls, path: Path, objective: str, columns: Columns | None = None, known: Callable[[], Json] = dict) -> Self:
+    def read(
+        cls,
+        path: Path,
+        objective: str,
+        columns: Columns | None = None,
+        known: Callable[[], Json] = dict,
+        progress: Progress = no_progress,
+    ) -> Self:
         """`known` gives the questions that a table's labels may answer."""
         digest, chats = hashlib.sha256(), None if objective == "auto" else objective == "chat"
         if not chats and columns and columns.apply_to(path):
-            for each in (examples := read_examples(path, columns, known)):
+            for each in (examples := read_examples(path, columns, known, progress)):
                 digest.update(ascii(each.record).encode())
             return cls(path, examples, digest.hexdigest())
 
@@ -53,7 +60,7 @@ class DataFile:
             digest.update(ascii(record).encode())
             return (read_chat if chats else read_example)(line, record)
 
-        return cls(path, json_lines(path, parse), digest.hexdigest())
+        return cls(path, json_lines(path, parse, progress), digest.hexdigest())
 
     @property
     def has_chats(self) -> bool:
@@ -64,13 +71,15 @@ class DataFile:
         return replace(self, items=items, digest=digest.hexdigest())
 
 
-def read_files(paths: Mapping[str, Path], settings: TuneSettings, columns: Columns) -> dict[str, DataFile]:
+def read_files(
+    paths: Mapping[str, Path], settings: TuneSettings, columns: Columns, progress: Progress
+) -> dict[str, DataFile]:
     """`train`, and any others, which must be apart from it. A table among those is asked `train`'s questions."""
     columns.require_table(*paths.values())
-    train = DataFile.read(paths["train"], settings.objective, columns)
+    train = DataFile.read(paths["train"], settings.objective, columns, progress=progress)
     objective, known = "chat" if train.has_chats else "label", partial(fixed_questions, train.items)
     files = {
-        name: train if name == "train" else DataFile.read(path, objective, columns, known)
+        name: train if name == "train" else DataFile.read(path, objective, columns, known, progress)
         for name, path in paths.items()
     }
     check_apart(files.values(), settings)

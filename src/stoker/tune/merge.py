@@ -14,7 +14,7 @@ from stoker.checkpoint.files import model_error
 from stoker.checkpoint.open import locate_adapter, open_model_or_adapter
 from stoker.checkpoint.sentence import SENTENCE_FILES, module_files
 from stoker.config import Config
-from stoker.decisions.trained_on import TRAINED_ON
+from stoker.decisions.trained_on import learnt, write_trained_on
 from stoker.errors import ConfigError
 from stoker.graph.adapters import adapt_program
 from stoker.models import trace
@@ -66,6 +66,7 @@ def merge(
         untied = _write_weights(draft, base, adapter, _TYPES.get(dtype), progress)
         _write_settings(draft, base, _TYPES.get(dtype), untied)
         _write_readout(draft, locate_adapter(config.model, **access), adapter)
+        write_trained_on(draft, (), learnt(base, [adapter.folder]))
         _write_json(draft / _MARK, {"version": 1, "base": base.name, "adapter": config.model, "digest": adapter.digest})
     logger.info("Wrote %s", output)
 
@@ -137,7 +138,7 @@ def _write_settings(folder: Path, base: Checkpoint, dtype: str | None, untied: b
 def _write_readout(folder: Path, source: Path, adapter: Adapter) -> None:
     import torch
 
-    _copy(source, folder, (selection.DECISION_SETTINGS, TRAINED_ON))
+    _copy(source, folder, (selection.DECISION_SETTINGS,))
     if adapter.chat_template:
         (folder / "chat_template.jinja").write_text(adapter.chat_template, "utf-8")
         (folder / selection.TOOL_TEMPLATE).unlink(missing_ok=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 from stoker.checkpoint import selection
 from stoker.checkpoint.files import read_json
-from stoker.decisions.trained_on import TRAINED_ON
 from stoker.errors import ConfigError
 from stoker.system.files import holding, is_vacant, writing
 from stoker.system.textfile import json_lines, write_text
@@ -21,7 +20,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 # The heads and the config go first, so that a folder which is half cleared does not answer.
 _WRITTEN = (
     *(selection.QUESTION_HEADS, selection.ADAPTER_CONFIG, *selection.ADAPTER_FILES, *TOKENIZER_FILES),
-    *(METRICS, DEV_ANSWERS, CHECKPOINT, TRAINED_ON),
+    *(METRICS, DEV_ANSWERS, CHECKPOINT),
 )
 
 

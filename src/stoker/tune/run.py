@@ -50,7 +50,7 @@ def tune(
     if dev and settings.dev_share is not None:
         raise ConfigError("give --dev or --dev-share, not both")
     paths = {name: path for name, path in {"train": train, "dev": dev, "test": test}.items() if path}
-    files = read_files(paths, settings, columns or Columns())
+    files = read_files(paths, settings, columns or Columns(), progress)
     fitted_to(files["train"], settings)
     whole = dev or folder.began_without_dev
     train_file, dev_file = (files["train"], files.get("dev")) if whole else hold_out(files["train"], settings)

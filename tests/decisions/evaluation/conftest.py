@@ -1,3 +1,4 @@
+import csv
 import itertools
 import json
 import threading
@@ -5,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.decisions.evaluation.samples import records, write_lines
+from tests.decisions.evaluation.samples import QUESTIONS, TEXTS, records, write_lines
 from tests.tiny import save_tiny
 
 
@@ -19,6 +20,14 @@ def tiny(tmp_path_factory):
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return write_lines(tmp_path / "data.jsonl", records(6))
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
+    with (tmp_path / "in.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["+id", "Text"], *enumerate(TEXTS)])
+    return tmp_path / "in.csv", "--questions", tmp_path / "questions.json"
 
 
 class OtherServer(BaseHTTPRequestHandler):

@@ -9,6 +9,7 @@ QUESTIONS = {
     "odd": {"type": "noul", "instructions": "Odd?"},
     "size": {"type": "score", "criteria": ["small", "middle", "large"]},
 }
+TEXTS = ['Zoë said "no", twice; then\nleft', "=1+1", " \t@SUM(A1)", "-5.2", "\uff1d2"]
 
 
 def records(count):

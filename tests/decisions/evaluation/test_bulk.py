@@ -9,25 +9,17 @@ import pytest
 
 import stoker
 from stoker.config import Config
-from stoker.decisions.evaluation.bulk.outputs import decide_file
+from stoker.decisions.evaluation.bulk.run import decide_file
 from stoker.decisions.evaluation.card import Card
 from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.labelled import request_body
 from stoker.decisions.labelled_table import Columns
 from stoker.decisions.tables import read_table
 from stoker.errors import ConfigError, StokerError
-from tests.decisions.evaluation.samples import QUESTIONS, read_lines, records, run, write_lines
+from stoker.system import progress
+from tests.decisions.evaluation.samples import QUESTIONS, TEXTS, read_lines, records, run, write_lines
+from tests.decisions.workbooks import save_as_excel_does
 from tests.server.harness import NAME, serving
-
-TEXTS = ['Zoë said "no", twice; then\nleft', "=1+1", " \t@SUM(A1)", "-5.2", "\uff1d2"]
-
-
-@pytest.fixture
-def table(tmp_path):
-    (tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
-    with (tmp_path / "in.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([["+id", "Text"], *enumerate(TEXTS)])
-    return tmp_path / "in.csv", "--questions", tmp_path / "questions.json"
 
 
 def test_answers_are_those_of_the_python_api_in_the_inputs_order(tiny, data, tmp_path):
@@ -209,7 +201,8 @@ def test_the_output_is_written_as_the_input_was_and_keeps_blank_rows(other_serve
         assert output.read_bytes() == whole
 
 
-def test_memory_does_not_grow_with_the_file(table, monkeypatch):
+@pytest.mark.parametrize(("suffix", "slack"), [(".csv", 100_000), (".xlsx", 500_000)])  # the added texts are 4 MB
+def test_memory_does_not_grow_with_the_file(table, monkeypatch, suffix, slack):
     class Constant:
         check = close = lambda *_: None
 
@@ -217,9 +210,13 @@ def test_memory_does_not_grow_with_the_file(table, monkeypatch):
             return {"answers": {"odd": {"noul": 0.5}}}
 
     def peak(rows):
-        table[0].write_text("text\n" + "".join(f"{row} {'word ' * 400}\n" for row in range(rows)))
+        texts, source = ["text", *(f"{row} {'word ' * 400}" for row in range(rows))], table[0].with_suffix(suffix)
+        if suffix == ".csv":
+            source.write_text("\n".join(texts))
+        else:
+            save_as_excel_does(source, texts)
         tracemalloc.start()
-        decide_file(asking, table[0], table[0].with_name(f"{rows}.csv"), Columns(questions=table[-1]))
+        decide_file(asking, source, source.with_stem(str(rows)), Columns(questions=table[-1]))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -228,4 +225,25 @@ def test_memory_does_not_grow_with_the_file(table, monkeypatch):
     monkeypatch.setattr(Asking, "open", lambda _: Constant())
     monkeypatch.setattr(Asking, "card", Card())
     asking = Asking(Config(model="http://127.0.0.1"), concurrency=1)
-    assert peak(3000) < peak(1000) + 100_000
+    peak(1)  # for the imports
+    assert peak(3000) < peak(1000) + slack
+
+
+@pytest.mark.parametrize("command", ["decide", "eval", "calibrate", "tune"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_reading_a_large_file_shows_progress(tiny, tmp_path, monkeypatch, caplog, command, name):
+    monkeypatch.setattr(progress, "_MANY_BYTES", 1000)
+    monkeypatch.setattr(Asking, "card", Card({"odd": QUESTIONS["odd"]}))
+    caplog.set_level("INFO", "stoker")
+    lines = map(json.dumps, records(200)) if name == "a.jsonl" else ["text,odd", *["a" * 500 + ",true"] * 199]
+    (tmp_path / name).write_text("\n".join([*lines, "a,bad,line"]))
+    with pytest.raises(ConfigError, match="line 201"):
+        run(command, tiny, tmp_path / name, *["-o", tmp_path / "out"] * (command != "eval"))
+    shown = [each for each in caplog.messages if each.startswith("Reading: ")]
+    assert len(shown) > 5 and shown[-1] == "Reading: 100%"
+
+
+def test_accents_stored_apart_are_joined_for_the_model_and_kept_in_the_output(other_server, table, tmp_path):
+    table[0].write_text("text\nOu\u0300\n", "utf-8")
+    run("decide", other_server.url, *table, "-o", output := tmp_path / "out.csv")
+    assert other_server.seen[0][2]["state"] == "O\xf9" and "Ou\u0300" in output.read_text("utf-8")

@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import stoker
 from stoker.errors import ConfigError, ModelError
 from stoker.tune.encoder.linear import regress
+from tests.checkpoint.mock_hub import mock_hub
 from tests.decisions.evaluation.samples import run
 from tests.server.harness import serving
 from tests.tune.encoder.tickets import WORDS, save_encoder, write_tickets
@@ -119,6 +120,20 @@ def test_a_target_is_fitted_on_unseen_rows_and_marks_the_rest_for_review(tuned, 
     ]
     with stoker.LLM(model) as llm:
         assert llm.decide("cat " * 8, {"team": TEAM}, orders=2)["answers"]["team"]["review"]
+
+
+@pytest.mark.parametrize("form", ["second.gguf", "files:Q8_0", "org/folder", "org/files", "again"])
+def test_training_rows_are_left_out_in_every_form_of_the_model(tuned, train, tmp_path, monkeypatch, caplog, form):
+    (tmp_path / "files").mkdir()
+    run("quantize", tuned, "--to", "q8_0", "-o", "files/model-Q8_0.gguf")
+    run("quantize", "files/model-Q8_0.gguf", "--to", "q8_0", "-o", "second.gguf")
+    if form == "again":
+        run("tune", tuned, write_tickets(tmp_path / "more.csv", 30, start=240), *BOTH, "-o", form)
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.publish("org/folder", tuned)
+        hub.publish("org/files", tmp_path / "files")
+        run("calibrate", form, train, "--limit", 9, "-o", "fit.json")
+    assert "was tuned on 180 of the 240 lines" in caplog.text
 
 
 def test_the_report_lists_wrong_labels_and_confused_pairs(tuned, tmp_path, capsys):

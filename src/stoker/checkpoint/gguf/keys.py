@@ -13,7 +13,7 @@ Treatment = Literal["honoured", "harmless", "refused", "advice"]
 
 # Beside each architecture's own settings.
 _HONOURED = """
-    general.architecture general.alignment split.* stoker.decisions stoker.embedding stoker.tokenizer
+    general.architecture general.alignment split.* stoker.decisions stoker.embedding stoker.tokenizer stoker.trained_on
     general.sampling.temp general.sampling.top_k general.sampling.top_p general.sampling.min_p
     general.sampling.penalty_repeat
     stoker.question_heads stoker.pointer_delimiters decision.type decision.temperature.* decision.score_bias.*

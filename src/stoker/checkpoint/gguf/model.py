@@ -31,7 +31,7 @@ from stoker.checkpoint.weight import Weight
 from stoker.errors import ModelError
 
 _SERVER_BYTES = 128 << 20  # all but the weights, measured with a vocabulary of 128,000
-DECISIONS_KEY, QUESTION_HEADS_KEY = "stoker.decisions", "stoker.question_heads"
+DECISIONS_KEY, QUESTION_HEADS_KEY, TRAINED_ON_KEY = "stoker.decisions", "stoker.question_heads", "stoker.trained_on"
 EMBEDDING_KEY = "stoker.embedding"  # what llama.cpp has no keys for, as JSON
 POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 SAMPLING_KEYS = {
@@ -168,6 +168,7 @@ def open_gguf(
         load_tokenizer=partial(load_gguf_tokenizer, metadata),
         decisions=metadata.get(DECISIONS_KEY, str),
         question_heads=metadata.get(QUESTION_HEADS_KEY, str),
+        trained_on=metadata.get(TRAINED_ON_KEY, str),
         declared_decisions=declared,
         embedding=_embedding(metadata, f"{prefix}.pooling_type", encodes),
         ignored_keys=ignored_keys,

@@ -6,10 +6,11 @@ from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.decision_settings import QUESTION_TYPES
 from stoker.checkpoint.declared_decisions import DeclaredDecisions
 from stoker.checkpoint.gguf.decisions import DELIMITERS_KEY, HEAD_BIAS, HEAD_WEIGHT, TEMPLATE_KEY
-from stoker.checkpoint.gguf.model import QUESTION_HEADS_KEY
+from stoker.checkpoint.gguf.model import QUESTION_HEADS_KEY, TRAINED_ON_KEY
 from stoker.checkpoint.pointer_head import read_pointer_head
 from stoker.checkpoint.weight import Weight
 from stoker.decisions.pointer_prompt import KEV_DELIMITERS
+from stoker.decisions.trained_on import trained_on_text
 from stoker.llm.decision_heads import question_heads_text
 from stoker.tools.quantize.container import Keys
 from stoker.tools.quantize.tensors import Part, Tensors
@@ -26,7 +27,11 @@ _KEV_TEMPLATE = (
 
 
 def decision_entries(checkpoint: Checkpoint, prefix: str) -> tuple[Keys, Tensors]:
-    keys: Keys = {QUESTION_HEADS_KEY: text} if (text := question_heads_text(checkpoint)) else {}
+    carried = {
+        QUESTION_HEADS_KEY: question_heads_text(checkpoint),
+        TRAINED_ON_KEY: trained_on_text(checkpoint.path, checkpoint.trained_on),
+    }
+    keys: Keys = {key: text for key, text in carried.items() if text}
     declared = checkpoint.declared_decisions
     if head := read_pointer_head(checkpoint.path):
         temperatures = dict.fromkeys(map(str, QUESTION_TYPES), head.temperature)

@@ -15,7 +15,7 @@ from stoker.checkpoint.open import open_model_or_adapter
 from stoker.checkpoint.question_heads import write_question_heads
 from stoker.checkpoint.sentence import Pooling
 from stoker.config import Config
-from stoker.decisions.trained_on import write_trained_on
+from stoker.decisions.trained_on import learnt, write_trained_on
 from stoker.errors import ConfigError
 from stoker.llm.bundle import Bundle, open_bundle
 from stoker.models import trace
@@ -35,7 +35,7 @@ logger = logging.getLogger("stoker")
 
 _FOR_HEADS = ("dev_share", "allow_overlap", "seed", "tune_encoder")
 _FOR_WEIGHTS = ("learning_rate", "epochs", "steps", "minutes", "batch_size", "warmup", "weight_decay", "max_grad_norm")
-_NOT_INHERITED = (selection.DECISION_SETTINGS, selection.QUESTION_HEADS, selection.POINTER_HEAD)
+_NOT_INHERITED = (selection.DECISION_SETTINGS, selection.QUESTION_HEADS, selection.POINTER_HEAD, selection.TRAINED_ON)
 
 
 def is_encoder(config: Config) -> bool:
@@ -51,7 +51,7 @@ def tune_heads(
     """Whatever `output` held stays until the heads are ready."""
     began, bundle = time.monotonic(), open_bundle(config, quiet=True)
     pooling, source = _check(bundle, train, output, settings), bundle.checkpoint.path
-    questions = questions_of(train)
+    questions, inherited = questions_of(train), learnt(bundle.checkpoint)
     files = [(file, labels_of(file, questions)) for file in (train, dev) if file]
     require_contrast(*files[0])
     run = {"model": config.model, "base": bundle.identity.digest, "train": train.digest, "dev": dev and dev.digest}
@@ -77,7 +77,7 @@ def tune_heads(
                 fitted, source = tuned, scratch
         output.start(record := run | {"files": (names := _own_files(source))})
         _copy(source, output.folder, names)
-        write_trained_on(output.folder, train.items)
+        write_trained_on(output.folder, train.items, inherited)
         write_decision_settings(output.folder / selection.DECISION_SETTINGS, DecisionSettings())
         write_question_heads(output.folder / selection.QUESTION_HEADS, fitted.heads)
         tokens = sum(len(part) for parts in embedded[0].tokens for part in parts)

@@ -169,7 +169,7 @@ def _bearing_on_results(config: Config) -> list[object]:
 
 def run_experiment(plan: ExperimentPlan, progress: Progress = no_progress) -> Json:
     """Returns what it writes to results.json."""
-    files = _checked_files(plan)
+    files = _checked_files(plan, progress)
     encoders = [name for name, each in plan.models.items() if is_encoder(each)]
     if len(encoders) < len(plan.models):
         require_extra()
@@ -235,8 +235,8 @@ def _counts(report: Json, heading: str = "") -> Iterator[list[str]]:
             yield [title.capitalize(), f"{value:.3f}" if isinstance(value, float) else str(value)]
 
 
-def _checked_files(plan: ExperimentPlan) -> dict[str, DataFile]:
-    files = read_files(plan.data, replace(plan.train, objective="label"), plan.columns)
+def _checked_files(plan: ExperimentPlan, progress: Progress) -> dict[str, DataFile]:
+    files = read_files(plan.data, replace(plan.train, objective="label"), plan.columns, progress)
     if "dev" not in files:
         files["train"], dev = hold_out(files["train"], plan.train)
         if not dev:

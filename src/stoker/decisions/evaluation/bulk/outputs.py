@@ -1,39 +1,28 @@
 """A file's answers, as JSON lines or as CSV. Either file is also the record from which a run resumes."""
 
 import hashlib
-import logging
 import re
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from functools import partial
-from itertools import tee
 from operator import itemgetter
-from os.path import normpath
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from stoker.checkpoint.identity import find_identity
 from stoker.decisions.answers import confidence
 from stoker.decisions.evaluation.bulk.inputs import Inputs, Item
-from stoker.decisions.evaluation.decider import Asking
 from stoker.decisions.evaluation.trial import probabilities_of, thinking_of
-from stoker.decisions.labelled_table import Columns
 from stoker.decisions.questions import Question
-from stoker.decisions.tables import SPREADSHEETS, Dialect
+from stoker.decisions.tables import Dialect
 from stoker.errors import ConfigError
 from stoker.system.files import write_bytes
-from stoker.system.journal import Journal, check_distinct
-from stoker.system.progress import Progress, no_progress, tracked
+from stoker.system.journal import Journal
 from stoker.system.textfile import Json
 
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)*")
 _ROW_END = "\r\n"
-logger = logging.getLogger("stoker")
-_DECISIVE_FILES = ("*.safetensors", "*.gguf", "head.pt", "decisions.json")
 
 
 class Answers(Journal):
@@ -96,40 +85,49 @@ class AnswerLines(Answers):
         return self._objects(b'{"line":', "an answer")
 
 
-class AnswerRows(Answers):
-    """The input's columns, then those of each question, then the key. CRLF ends a row, and is found nowhere else."""
+class AnswerTable(Answers):
+    """The input's columns, then those of each question, then the key."""
 
     def __init__(self, path: Path, inputs: Inputs, *, remote: bool, thinking: bool, review: bool) -> None:
-        if not inputs.questions:
-            raise ConfigError(f"cannot write {path}: only a CSV or xlsx file is answered as CSV")
         self._thinking, self._review = thinking, review
         added = [f"{id}.{part}" for id, question in inputs.questions.items() for part in self._parts(question)]
         if taken := set(added) & set(inputs.header):
             raise ConfigError(f"the input already has a column named {min(taken)}; rename it, or the question")
-        self._names, self._dialect, self._begun = [*inputs.header, *added, "_key"], inputs.dialect, False
+        self._names = [*inputs.header, *added, "_key"]
         super().__init__(path, inputs, remote=remote)
 
-    def add(self, item: Item, response: Json) -> None:
-        cells = list(item.echo["row"])
+    def _added(self, item: Item, response: Json) -> list[str | float]:
+        cells: list[str | float] = []
         for id, question in self._inputs.questions.items():
             if response:
                 cells += self._cells(question, response["answers"][id])
             else:
                 cells += ["true" if part == "review" else "" for part in self._parts(question)]
-        row = _encoded([*cells, self._key(item, response)], self._dialect)
-        self._append((b"" if self._begun else self._header(self._dialect)) + row)
-        self._begun = True
+        return [*cells, self._key(item, response)]
 
     def _parts(self, question: Question) -> list[str]:
         parts = ["answer", *["review"] * self._review, "confidence", *(f"p.{key}" for key in question.keys)]
         return parts + ["score"] * (question.type == "score") + ["thinking_tokens"] * self._thinking
 
-    def _cells(self, question: Question, answer: Json) -> list[object]:
+    def _cells(self, question: Question, answer: Json) -> list[str | float]:
         p, thinking = probabilities_of(question, answer), thinking_of(answer)
         numbers = [confidence(question.type, p), *p.tolist()] + [float(p @ range(len(p)))] * (question.type == "score")
         review = ["true" if answer.get("review", True) else "false"] * self._review
         tokens = [thinking["tokens"] if thinking else 0] * self._thinking
         return [question.keys[p.argmax()], *review, *(round(each, 6) for each in numbers), *tokens]
+
+
+class AnswerRows(AnswerTable):
+    """CSV. CRLF ends a row, and is found nowhere else."""
+
+    def __init__(self, path: Path, inputs: Inputs, **options: bool) -> None:
+        self._dialect, self._begun = inputs.dialect, False
+        super().__init__(path, inputs, **options)
+
+    def add(self, item: Item, response: Json) -> None:
+        row = _encoded([*item.echo["row"], *self._added(item, response)], self._dialect)
+        self._append((b"" if self._begun else self._header(self._dialect)) + row)
+        self._begun = True
 
     def _header(self, dialect: Dialect) -> bytes:
         lead = "\ufeff" * dialect.marked + f"sep={dialect.delimiter}{_ROW_END}" * dialect.declared
@@ -176,66 +174,3 @@ def _inert(text: str) -> str:
     text = text.replace("\r", "\n")
     start = unicodedata.normalize("NFKC", text.lstrip()[:1])
     return f"'{text}" if start.startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
-
-
-def decide_file(asking: Asking, source: Path, output: Path, columns: Columns, progress: Progress = no_progress) -> None:
-    """Every file is checked before a model is loaded. Answers that `output` already holds are not asked for again."""
-    with closing(Inputs(source, columns, lambda: asking.card.questions)) as inputs:
-        check_distinct(output, source, columns.questions)
-        suffix, total = output.suffix.lower(), inputs.count()
-        if suffix in (*SPREADSHEETS, ".json"):
-            raise ConfigError(f"cannot write {output}: answers are written as .jsonl or .csv")
-        answerers = _answerers(asking)
-        for item in tracked(inputs.pending(), "Reading", total, progress):
-            inputs.name(item, answerers)
-        as_rows = suffix == ".csv" or (inputs.questions and suffix != ".jsonl")
-        thinking = asking.overrides.get("thinking") in ("always", "auto")
-        kind = partial(AnswerRows, thinking=thinking, review=asking.card.has_target) if as_rows else AnswerLines
-        with closing(kind(output, inputs, remote=asking.is_remote)) as answers:
-            if done := inputs.count("done"):
-                logger.info("Resuming: %d of %d are already done", done, total)
-            if done < total:
-                _answer(asking, source, inputs, answers, progress)
-            answers.finish()
-        if blank := inputs.count("blank"):
-            logger.warning("%d of the %d rows have no text, and are kept without an answer", blank, total)
-    logger.info("The answers to all %d are in %s", total - blank, output)
-
-
-def _answer(asking: Asking, source: Path, inputs: Inputs, answers: Answers, progress: Progress) -> None:
-    def requests(items: Iterable[Item]) -> Iterator[tuple[int, Json | None]]:
-        return ((each.line, each.body) for each in items)
-
-    count, marked = inputs.count("NOT done"), 0
-    with closing(asking.open()) as decider:
-        asking.check(decider, source, tracked(requests(inputs.pending()), "Checking", count, progress))
-        ahead, items = tee(inputs.pending())
-        with progress("Deciding", count) as advance:
-            for item, reply in zip(items, asking.replies(decider, source, requests(ahead)), strict=True):
-                answers.add(item, reply.response)
-                marked += any(each.get("review") for each in reply.response.get("answers", {}).values())
-                advance(1)
-    if asking.card.has_target:
-        logger.info("%d of these %d have an answer that is marked for review", marked, count)
-
-
-def _answerers(asking: Asking) -> list[object]:
-    """A model goes by its identity. One at another kind of server goes by its name, as all do in the keys of 0.1.0."""
-    config, how = asking.config, [asking.name, sorted(asking.overrides.items())]
-    files = config.model, *config.adapters.values(), config.decisions, config.chat_template
-    by_name = [
-        [normpath(config.model), config.revision, config.quant, config.dtype, config.kv_cache_dtype, config.lora],
-        how,
-        [_stamps(each) for each in files if each],
-    ]
-    if asking.is_remote:
-        identity = asking.card.identity
-        return [[identity, how], by_name] if identity else [by_name]
-    return [[find_identity(config), config.dtype, config.kv_cache_dtype, how], by_name]
-
-
-def _stamps(source: str) -> list[tuple[str, int, int]]:
-    """The sizes and times of local weights and calibration."""
-    path = Path(source).expanduser()
-    files = sorted(each for pattern in _DECISIVE_FILES for each in path.glob(pattern)) if path.is_dir() else [path]
-    return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files if each.is_file()]
