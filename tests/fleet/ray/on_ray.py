@@ -1,5 +1,6 @@
 """Replicas on real Ray clusters. test_ray.py runs this in a network namespace of its own."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -197,10 +199,22 @@ def test_the_fleet_deploys_there_and_survives_a_kill(cluster, tmp_path):
         wait_for(lambda: fleet.chat(name).is_success, "the deployment")
         assert fleet.chat(name).json()["choices"] == answer
         wait_for(lambda: len(replica_processes()) == 1, "the old replica to end")
+        check_an_outage_is_shown(fleet, name)
         fleet.command("teardown", name)
         assert fleet.settled(name)["status"] == "torndown"
         wait_for(lambda: not replica_processes(), "the replica to end")
         assert not os.listdir(os.path.expanduser("~/.cache/stoker/replicas"))
+
+
+def check_an_outage_is_shown(fleet, name):
+    [lock] = Path("~/.cache/stoker/replicas").expanduser().glob("*/lock")
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # which the next replica waits for
+        replica_processes()[0].kill()
+        wait_for(lambda: "no replica is running" in str(fleet.record(name)["outage"]), "the outage")
+        assert not fleet.record(name)["ready"] and fleet.chat(name).status_code == 503
+    wait_for(lambda: fleet.record(name)["outage"] is None, "a new replica")
+    assert fleet.chat(name).is_success
 
 
 def test_a_private_cluster_ends_with_its_server():

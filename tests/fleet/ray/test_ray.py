@@ -29,3 +29,29 @@ def test_on_real_clusters(tmp_path):
     inner = [sys.executable, "-m", "pytest", "--noconftest", "-sq", "--durations=0", "tests/fleet/ray/on_ray.py"]
     variables = {"TINY_MODEL": str(tmp_path / "tiny"), "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     subprocess.run([*ISOLATED, *inner], env=os.environ | variables, check=True)
+
+
+FAILED = "A replica failed to start with exception. Retrying. Error:\nTraceback (most recent call last):\n  File a.py\n"
+
+
+@pytest.mark.parametrize(
+    ("states", "message", "outage"),
+    [
+        ({"RUNNING": 1, "STARTING": 1}, "A replica's health check failed.", None),
+        ({"RECOVERING": 1}, "", None),
+        ({"STOPPING": 1, "STARTING": 1}, "A replica's health check failed.", "Ray is starting another"),
+        ({"STARTING": 1}, "has 1 replicas that have taken more than 30s to be scheduled.", "has no room for one"),
+        ({}, FAILED + "RuntimeError: stoker could not start: no memory\n", "a replica could not start: no memory"),
+        ({}, FAILED + "OSError: disk full\n", "a replica could not start: OSError: disk full"),
+    ],
+)
+def test_an_outage_is_having_no_replica_that_answers(states, message, outage):
+    from ray.serve import schema
+
+    from stoker.fleet.ray.application import outage_of
+
+    replicas = {schema.ReplicaState(state): count for state, count in states.items()}
+    deployment = schema.DeploymentStatusOverview("UNHEALTHY", "HEALTH_CHECK_FAILED", replicas, message)
+    found = outage_of(schema.ApplicationStatusOverview("UNHEALTHY", "", 0, {"Replica": deployment}))
+    assert found.endswith(outage) if outage else found is None
+    assert "removed from the cluster" in outage_of(None)

@@ -14,6 +14,7 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ApplicationStatusOverview
 from starlette.types import Message, Scope
 
 from stoker.config import ServerConfig
@@ -28,6 +29,7 @@ from stoker.system.resources import core_siblings
 CAUSE_MARK = "stoker could not start: "
 _outbox: ContextVar[Callable[[Message], None]] = ContextVar("outbox")
 _MOST_REQUESTS = 4096  # of one replica, whose engine does the queueing
+_SERVING = ("RUNNING", "RECOVERING", "UPDATING", "PENDING_MIGRATION")  # Ray's states of a replica that answers
 _SCALING = {"upscale_delay_s": 5, "downscale_delay_s": 300, "look_back_period_s": 15}
 
 
@@ -151,10 +153,9 @@ def wait_until_running(name: str, say: Say, check: Callable[[], None] = lambda: 
     """`check` may raise, to end the wait. What the replicas logged as they started is passed on."""
     told = ""
     while (application := serve.status().applications.get(name)) and application.status != "RUNNING":
-        news = " ".join(each.message for each in application.deployments.values()).strip() or application.message
+        news = _news(application)
         if application.status == "DEPLOY_FAILED":
-            cause = news.rpartition(CAUSE_MARK)[2].splitlines()[0] if CAUSE_MARK in news else news
-            raise StokerError(f"a replica could not start: {cause}")
+            raise StokerError(_failure_to_start(news))
         if news != told and "to be scheduled" in news:
             say({"level": 30, "text": " ".join(news.split()), "fields": {}})
         told = news
@@ -167,3 +168,27 @@ def wait_until_running(name: str, say: Say, check: Callable[[], None] = lambda: 
     for line in {line["text"]: line for line in lines}.values():
         say(line)
     return handle
+
+
+def outage_of(application: ApplicationStatusOverview | None) -> str | None:
+    """Why no replica answers, if none does."""
+    if not application:
+        return "its replicas were removed from the cluster"
+    states = (state for each in application.deployments.values() for state in each.replica_states)
+    if any(state in _SERVING for state in states):
+        return None
+    if "failed to start" in (news := _news(application)):
+        return _failure_to_start(news)
+    if "to be scheduled" in news:
+        return "no replica is running, and the cluster has no room for one"
+    return "no replica is running, and Ray is starting another"
+
+
+def _news(application: ApplicationStatusOverview) -> str:
+    return " ".join(each.message for each in application.deployments.values()).strip() or application.message
+
+
+def _failure_to_start(news: str) -> str:
+    """Ray's message ends with a traceback."""
+    cause = news.rpartition(CAUSE_MARK)[2].splitlines()[0] if CAUSE_MARK in news else news.strip().rpartition("\n")[2]
+    return f"a replica could not start: {cause}"
