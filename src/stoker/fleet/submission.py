@@ -26,7 +26,7 @@ _OUTCOMES = frozenset(
     gpu_counts platform cluster_name quality artifact stress_check latencies throughput_3p7s family_friendly_score
     family_friendly_standard_error safety num_wins num_battles win_ratio celo_rating ineligible_reason num_ties rating
     rating_low rating_high length_controlled_rating length_controlled_rating_low length_controlled_rating_high rank_best
-    rank_worst rating_group source self_judged""".split()  # noqa: SIM905
+    stages_to_come outage rank_worst rating_group source self_judged""".split()  # noqa: SIM905
 )
 _REPEATED = ("best_of", "max_input_tokens", "max_output_tokens")  # at a record's top level
 _CHAIVERSE_LIMITS = {"max_input_tokens": (256, 4096), "max_output_tokens": (1, 64)}
