@@ -51,7 +51,7 @@ def test_rope_positions_can_differ_from_places(tiny):
 def test_stale_pages_are_never_read(tiny):
     runner = tiny[1]
     expected = run(runner)
-    runner._pools[0].slots[:2] = 0xFF  # NaN
+    runner.pools[0].slots[:2] = 0xFF  # NaN
     assert np.array_equal(run(runner), expected)
 
 

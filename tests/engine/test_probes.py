@@ -118,8 +118,8 @@ def test_native_probes_have_the_bits_of_the_whole_head_whatever_their_company(tm
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_an_encoder_reads_each_text_whole_and_generates_nothing(tiny, monkeypatch, backend):
-    def as_encoder(checkpoint, trace=opening.trace):
-        traced = trace(checkpoint)
+    def as_encoder(*arguments, trace=opening.trace):
+        traced = trace(*arguments)
         return Program(traced.body, (), traced.hidden, traced.hidden, 64, causal=False)
 
     monkeypatch.setattr(opening, "trace", as_encoder)

@@ -25,7 +25,7 @@ HYBRID = "qwen3_5_moe_text"
 
 def fill_with_nan(runner):
     for stage in runner.stages:
-        for pool in stage._pools:
+        for pool in stage.pools:
             pool[:160] = 0xFF
 
 
