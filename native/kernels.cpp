@@ -6,12 +6,15 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace stoker {
 
 // A build may leave out any of these, whose address is then null: see CMakeLists.txt.
-[[gnu::weak]] extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels;
+[[gnu::weak]] extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels,
+    kNeonI8mmKernels;
 
 namespace {
 
@@ -27,8 +30,15 @@ std::vector<const Kernels*> detect() {
     found.push_back(&kAvx2Kernels);
   }
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeonKernels);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) found.push_back(&kNeonI8mmKernels);
+    found.push_back(&kNeonKernels);
+  }
 #elif defined(__aarch64__) && defined(__APPLE__)
+  int i8mm = 0;
+  size_t size = sizeof i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0);
+  if (i8mm) found.push_back(&kNeonI8mmKernels);
   found.push_back(&kNeonKernels);
 #endif
   found.push_back(&kPortableKernels);

@@ -81,15 +81,22 @@ struct DeltaRun {
 };
 constexpr int kDeltaColumns = 32, kScanColumns = 16;
 
-// Panels that are read side by side. With few tokens memory is the limit, and a core draws a fifth more from four
-// distant streams than from one.
+constexpr int kStreams = 4, kStreamedTokens = 8;
+
+// With few tokens memory is the limit, and processors differ in how they draw the most from it. No result depends on
+// this.
+struct Streams {
+  int count = kStreams;  // Of distant panels, read side by side.
+  int ahead = 1024;      // How many bytes on each is prefetched.
+};
+
 struct Panels {
   const uint8_t* first;
   size_t stride;
   int count, columns;
   const uint8_t* grid = nullptr;
+  int ahead = Streams().ahead;
 };
-constexpr int kStreams = 4, kStreamedTokens = 8;
 
 struct Kernels {
   const char* name;
@@ -118,7 +125,7 @@ struct Kernels {
   float (*exp)(const float* in, int size, float shift, float scale, float* out);
   // For measuring the machine's limits. Each returns how many multiply-adds it did, or bytes it read.
   int64_t (*float_peak)(int rounds), (*integer_peak)(int rounds);
-  int64_t (*stream)(const uint8_t* in, size_t bytes);
+  int64_t (*stream)(const uint8_t* in, size_t bytes, int streams);
 };
 
 // The instruction sets that were built and that this processor runs, fastest first.

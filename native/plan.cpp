@@ -9,6 +9,11 @@ void Plan::declare(const Buffer& buffer) {
   max_rows_[buffer.wanted] = std::min<size_t>(max_rows_[buffer.wanted], buffer.capacity);
 }
 
+void Plan::set_streams(int count, int ahead) {
+  require(count >= 1 && count <= kStreams && ahead >= 0, "the streams are out of range");
+  streams_ = {count, ahead};
+}
+
 void Plan::check(const Batch& batch) const {
   require(batch.tokens.size() <= max_rows_[0] && batch.wanted.size() <= max_rows_[1], "the batch is too large");
   int64_t rows = 0;
@@ -28,7 +33,7 @@ void Plan::run(const Batch& batch, int first, int last) {
   require(0 <= first && first <= last && size_t(last) <= ops_.size(), "no such operations");
   check(batch);
   const auto reserved = pool_->reserve();
-  const Step step = {batch, *pool_, kernels_, scratch_};
+  const Step step = {batch, *pool_, kernels_, scratch_, streams_};
   for (Entry& entry : std::span(ops_).subspan(first, last - first)) {
     const auto began = profiling_ ? Clock::now() : Clock::time_point();
     scratch_.reset();

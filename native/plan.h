@@ -15,6 +15,7 @@ class Plan {
   void declare(const Buffer& buffer);
   void add(std::string name, Op op) { ops_.push_back({std::move(name), std::move(op), 0}); }
   size_t size() const { return ops_.size(); }
+  void set_streams(int count, int ahead);
   // Operations [first, last), or to the end if `last` is negative.
   void run(const Batch& batch, int first = 0, int last = -1);
 
@@ -34,6 +35,7 @@ class Plan {
   const Kernels& kernels_;
   std::vector<Entry> ops_;
   Scratch scratch_;
+  Streams streams_;
   size_t max_rows_[2] = {SIZE_MAX, SIZE_MAX};
   bool profiling_ = false;
 };

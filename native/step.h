@@ -85,6 +85,7 @@ struct Step {
   ThreadPool& pool;
   const Kernels& kernels;
   Scratch& scratch;
+  Streams streams = {};
 
   int rows(const Buffer& buffer) const { return int(buffer.wanted ? batch.wanted.size() : batch.tokens.size()); }
 

@@ -23,14 +23,16 @@ void relax(int spins) {
 #endif
 }
 
-int checked(int threads) {
+int checked(int threads, int nodes) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
+  if (nodes < 1 || threads % nodes) throw std::invalid_argument("each node needs the same number of threads");
   return threads;
 }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : threads_(checked(threads)), shares_(new Share[threads]) {
+ThreadPool::ThreadPool(int threads, int nodes)
+    : threads_(checked(threads, nodes)), nodes_(nodes), shares_(new Share[threads]) {
   for (int self = 1; self < threads; self++) workers_.emplace_back([this, self] { work(self); });
 }
 

@@ -12,11 +12,12 @@ namespace stoker {
 
 class ThreadPool {
  public:
-  // The caller counts as one of the threads.
-  explicit ThreadPool(int threads);
+  // The caller counts as one of the threads. They are in equal runs, one for each node of memory.
+  explicit ThreadPool(int threads, int nodes = 1);
   ~ThreadPool();
 
   int threads() const { return threads_; }
+  int nodes() const { return nodes_; }
 
   // Keeps a worker, from 1, on these processors. False if the system will not.
   bool pin(int thread, const std::vector<int>& cpus);
@@ -46,7 +47,7 @@ class ThreadPool {
   void work(int self);
   uint64_t await_job(uint64_t seen);
 
-  const int threads_;
+  const int threads_, nodes_;
   const std::unique_ptr<Share[]> shares_;
   std::vector<std::thread> workers_;
   std::mutex caller_, sleep_;

@@ -18,12 +18,13 @@ double rate(ThreadPool& pool, int count, const Task& task) {
   return double(total) / std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
 }
 
-double read_bandwidth(ThreadPool& pool, const std::string& isa, Array<const uint8_t, 1> memory) {
+double read_bandwidth(ThreadPool& pool, const std::string& isa, Array<const uint8_t, 1> memory, int streams) {
+  if (streams < 1) throw std::invalid_argument("there must be a stream");
   const Kernels& kernels = find_kernels(isa);
   const int count = 16 * pool.threads();
   const size_t part = memory.size() / count / kVectorBytes * kVectorBytes;
   nb::gil_scoped_release released;
-  return rate(pool, count, [&](int index) { return kernels.stream(memory.data() + index * part, part); });
+  return rate(pool, count, [&](int index) { return kernels.stream(memory.data() + index * part, part, streams); });
 }
 
 std::pair<double, double> multiply_add_rates(ThreadPool& pool, const std::string& isa) {
@@ -35,7 +36,7 @@ std::pair<double, double> multiply_add_rates(ThreadPool& pool, const std::string
 }  // namespace
 
 void bind_limits(nb::module_& module) {
-  module.def("read_bandwidth", read_bandwidth, "pool"_a, "isa"_a, "memory"_a);
+  module.def("read_bandwidth", read_bandwidth, "pool"_a, "isa"_a, "memory"_a, "streams"_a = kStreams);
   module.def("multiply_add_rates", multiply_add_rates, "pool"_a, "isa"_a, WithoutGil());
 }
 

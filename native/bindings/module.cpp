@@ -20,7 +20,7 @@ NB_MODULE(_native, module) {
   });
   module.def("has_fastest_kernels", has_fastest_kernels);
   nb::class_<ThreadPool>(module, "ThreadPool")
-      .def(nb::init<int>())
+      .def(nb::init<int, int>(), "threads"_a, "nodes"_a = 1)
       .def_prop_ro("threads", &ThreadPool::threads)
       .def("pin", &ThreadPool::pin);
   bind_weights(module);

@@ -122,6 +122,7 @@ void bind_plan(nb::module_& module) {
       .def("run", run, "tokens"_a, "chunks"_a, "wanted"_a, "tables"_a, "snapshots"_a, "rope_positions"_a.none(),
            "first"_a = 0, "last"_a = -1)
       .def_prop_ro("size", [](const OwningPlan& self) { return self.size(); })
+      .def("set_streams", &Plan::set_streams)
       .def("take_profile", [](OwningPlan& self) { return self.take_profile(); }, WithoutGil());
   bind_op(plan, "embed", ops::embed);
   bind_op(plan, "token_ids", ops::token_ids);

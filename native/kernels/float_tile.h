@@ -63,7 +63,7 @@ __attribute__((noinline)) void float_tile(Panels panels, const void* const* inpu
         Floats sums[Tokens];
         UNROLL for (int t = 0; t < Tokens; t++) sums[t] = load(out + p * out_stride + t * kLanes);
         accumulate<L.element>(sums, own + L.header_bytes() + size_t(column) * kColumnBytes<L.element>,
-                              lesser(turn, count - column), rows, first + column, kPrefetchBytes, f8_scale_of<L>(own));
+                              lesser(turn, count - column), rows, first + column, panels.ahead, f8_scale_of<L>(own));
         UNROLL for (int t = 0; t < Tokens; t++) store(sums[t], out + p * out_stride + t * kLanes);
       }
   });

@@ -33,9 +33,16 @@ constexpr const int8_t* codebook_of() {
   return L.codebook == Codebook::kFp4 ? kFp4Codes : kNonLinearCodes;
 }
 
+template <int Step>
+INLINE Ints read_six_bits(const uint8_t* strip) {
+  const auto vector = [&](int i) INLINED { return load_ints(strip + (Step / 4 * 3 + i) * kVectorBytes); };
+  return (Step % 4 < 3 ? vector(Step % 4) : vector(0) >> 2 ^ vector(1) >> 4 ^ vector(2) >> 6) & 0x3f3f3f3f;
+}
+
 // Four columns of 16 rows, a byte each.
 template <Layout L, int Step>
 INLINE Ints read_codes(const uint8_t* strip) {
+  if constexpr (L.bits == 6) return read_six_bits<Step>(strip);
   constexpr int kLow = L.low_bits();
   Ints codes = read_plane<kLow, Step, L.bits == 1>(strip);
   if constexpr (L.bits > kLow) codes = codes | read_plane<L.bits - kLow, Step, kLow>(strip + kLow * kVectorBytes);
@@ -107,6 +114,14 @@ INLINE GroupScales read_scales(const uint8_t* header, int group) {
   // These formats store unbiased codes; the bias is only there to keep sums within 16 bits.
   if constexpr (L.offsets && L.bias != 0) out.offset = fma(out.scale, splat(L.bias), out.offset);
   return out;
+}
+
+// `sum` says which of the input's sums is this group's.
+template <Layout L>
+INLINE void add_group(Ints dots, const GroupScales& scales, const QuantizedStrip& input, int sum, float* sums) {
+  Floats total = fma(to_floats(dots), scales.scale * splat(input.scale), load(sums));
+  if constexpr (L.offsets) total = fma(scales.offset, splat(input.sums[sum]), total);
+  store(total, sums);
 }
 
 // Calls body(header, codes, first group in the block, strip index) for each strip.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/integer_panel.h"
+#include "kernels/paired_tile.h"
 
 namespace stoker {
 namespace {
@@ -19,48 +20,51 @@ constexpr int kWidenStrips = 32;
 // Adds one strip's products to `sums`.
 template <Layout L, int Tokens>
 INLINE void add_strip(const uint8_t* header, const uint8_t* codes, int group, const QuantizedStrip* const* rows,
-                      int strip, float* __restrict sums) {
+                      float* __restrict sums) {
   constexpr int kGroups = kStrip / L.group, kSteps = L.group / 4;
   repeat<kGroups>([&](auto part) INLINED {
     constexpr int kSum = kGroups == 1 ? 0 : 1 + part;
     isa::Dot<L.bias, L.wide> dots[Tokens][kParts];
     UNROLL for (int t = 0; t < Tokens; t++) {
-      UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(rows[t][strip], kSum);
+      UNROLL for (int i = 0; i < kParts; i++) dots[t][i].start(*rows[t], kSum);
     }
     repeat<kSteps>([&](auto within) INLINED {
       constexpr int kStep = decltype(part)::value * kSteps + within;
       const Ints weights = read_step<L, kStep>(header, codes, group);
       UNROLL for (int t = 0; t < Tokens; t++) {
-        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t][strip].values + 4 * kStep);
+        UNROLL for (int i = 0; i < kParts; i++) dots[t][i].add(weights.parts[i], rows[t]->values + 4 * kStep);
       }
     });
     const GroupScales scales = read_scales<L>(header, group + part);
-    UNROLL for (int t = 0; t < Tokens; t++) {
-      const QuantizedStrip& input = rows[t][strip];
-      Floats sum = fma(to_floats(EACH(dots[t][i].total())), scales.scale * splat(input.scale), load(sums + t * kLanes));
-      if constexpr (L.offsets) sum = fma(scales.offset, splat(input.sums[kSum]), sum);
-      store(sum, sums + t * kLanes);
-    }
+    UNROLL for (int t = 0; t < Tokens; t++)
+        add_group<L>(EACH(dots[t][i].total()), scales, *rows[t], kSum, sums + t * kLanes);
   });
 }
 
 template <Layout L, int Tokens>
 __attribute__((noinline)) void integer_tile(Panels panels, int first_strip, const void* const* inputs,
                                             float* __restrict sums, int sums_stride) {
-  constexpr bool kWidened = L.scales == Scales::kFloat;
   constexpr int kStripBytes = L.block_bytes() / (L.block / kStrip);
   const QuantizedStrip* rows[Tokens];
   UNROLL for (int t = 0; t < Tokens; t++) rows[t] = static_cast<const QuantizedStrip*>(inputs[t]) + first_strip;
 
   const auto add = [&](const uint8_t* header, const uint8_t* codes, int group, int strip) INLINED {
-    if constexpr (kWidened) return add_strip<L, Tokens>(header, codes, group, rows, strip, sums);
-    const uint8_t* ahead = panels.first + strip * kStripBytes + kPrefetchBytes;
-    float* out = sums;
-    _Pragma("GCC unroll 1") for (size_t p = 0, at = 0; p < size_t(panels.count); p++, at += panels.stride) {
-      UNROLL for (int line = 0; line < kStripBytes; line += 64) __builtin_prefetch(ahead + at + line);
-      add_strip<L, Tokens>(header + at, codes + at, group, rows, strip, out);
-      out += sums_stride;
+    if constexpr (L.scales == Scales::kFloat && kPairedTile) {
+      add_paired_strip<L, Tokens>(header, codes, rows, sums);
+    } else if constexpr (L.scales == Scales::kFloat) {
+      add_strip<L, Tokens>(header, codes, group, rows, sums);
+    } else {
+      const uint8_t* ahead = panels.first + strip * kStripBytes + panels.ahead;
+      float* out = sums;
+      _Pragma("GCC unroll 1") for (size_t p = 0, at = 0; p < size_t(panels.count); p++, at += panels.stride) {
+        UNROLL for (int line = 0; line < kStripBytes; line += 64) __builtin_prefetch(ahead + at + line);
+        // Or GCC would load the activations before this loop, and spill them all.
+        if constexpr (Tokens > 1) UNROLL for (int t = 0; t < Tokens; t++) rows[t] = anew(rows[t]);
+        add_strip<L, Tokens>(header + at, codes + at, group, rows, out);
+        out += sums_stride;
+      }
     }
+    UNROLL for (int t = 0; t < Tokens; t++) rows[t]++;
   };
   each_strip<L>(panels.first, panels.columns / kStrip, add);
 }
@@ -78,7 +82,7 @@ void grid_tile(const Panels& panels, const QuantizedStrip* inputs, float* __rest
       const uint8_t* panel = own.first + p * own.stride;
       const uint8_t* header = panel + block * L.block_bytes();
       UNROLL for (int line = 0; line < kStripBytes; line += 64)
-          __builtin_prefetch(panel + strip * kStripBytes + kPrefetchBytes + line);
+          __builtin_prefetch(panel + strip * kStripBytes + own.ahead + line);
       with_grid_codes<L>(header, place, own.grid, [&](auto read) INLINED {
         repeat<kGroups>([&](auto part) INLINED {
           isa::Dot<L.bias, L.wide> dots[kParts];
@@ -111,6 +115,7 @@ INLINE void multiply_widened(const uint8_t* panel, const uint8_t* grid, int stri
     const int run = lesser(kWidenStrips, strips - first_strip);
     const int run_bytes = int(L.panel_bytes(run * kStrip)), share = run_bytes * lesser(kWidenedTile, tokens) / tokens;
     widen<L>(panel, grid, run, wide);
+    if constexpr (kPairedTile) pair_steps<widened(L)>(wide, run);
     panel += run_bytes;
     const uint8_t* ahead = panel;
     in_tiles<kWidenedTile>(tokens, [&](auto size, int first) INLINED {

@@ -10,13 +10,6 @@ namespace {
 constexpr int kPeakSums = kParts == 1 ? 12 : 6;
 constexpr int kPeakSteps = 8;
 
-// The same pointer, though the compiler cannot tell, and so must do the work again.
-template <class T>
-INLINE const T* anew(const T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
-}
-
 template <class T>
 INLINE void keep(T value) {
   asm volatile("" : : "m"(value));
@@ -50,13 +43,15 @@ int64_t integer_peak(int rounds) {
   return int64_t(rounds) * kPeakSteps * kWidenedTile * kLanes * 4;
 }
 
-int64_t stream(const uint8_t* in, size_t bytes) {
-  const size_t part = bytes / kStreams / kVectorBytes * kVectorBytes;
+int64_t stream(const uint8_t* in, size_t bytes, int streams) {
+  constexpr size_t kTurn = 2 * kVectorBytes;
+  const size_t part = bytes / streams / kTurn * kTurn;
   Ints seen = {};
-  for (size_t at = 0; at < part; at += kVectorBytes)
-    UNROLL for (int i = 0; i < kStreams; i++) seen = seen | load_ints(in + i * part + at);
+  for (size_t at = 0; at < part; at += kTurn)
+    for (int i = 0; i < streams; i++)
+      seen = seen | load_ints(in + i * part + at) | load_ints(in + i * part + at + kVectorBytes);
   keep(seen);
-  return part * kStreams;
+  return part * streams;
 }
 
 }  // namespace

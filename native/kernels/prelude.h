@@ -16,7 +16,6 @@ namespace stoker {
 namespace {
 
 constexpr float kInfinity = __builtin_huge_valf();
-constexpr int kPrefetchBytes = 1024;
 
 template <class T>
 INLINE T read(const void* in) {
@@ -28,6 +27,13 @@ INLINE T read(const void* in) {
 template <class T>
 INLINE void write(void* out, T value) {
   std::memcpy(out, &value, sizeof value);
+}
+
+// The same pointer, though the compiler cannot tell, and so must do the work again.
+template <class T>
+INLINE const T* anew(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 template <class T>

@@ -18,22 +18,28 @@ using FourFloats = float __attribute__((vector_size(16)));
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
-// A matrix's panels are taken in bundles. Bundle b is panels b, b + bundles, b + 2 * bundles and so on, so that a
-// thread going from one to the next follows several long streams.
+// Each node of memory has an equal run of every matrix's panels, which backends/cpu/numa.py puts there. A run is taken
+// in bundles. Bundle b is its panels b, b + bundles, b + 2 * bundles and so on, so that a thread going from one to the
+// next follows several long streams.
 struct Tasks {
-  int end;  // Of this product's tasks, among all.
-  int bundles, bundles_each, per_token_block, tokens_each;
+  int end;  // Of this run's tasks, among all.
+  const Product* product;
+  int first_panel, panels, bundles, bundles_each, per_token_block, tokens_each;
 };
 
 struct Piece {
-  int panel, step, panels, first, tokens;
+  int panel, step, panels, first, tokens, ahead;
 };
 
 void sum_piece(const Kernels& kernels, const Product& product, const Weights& weights, const Piece& piece,
                float* __restrict sums) {
   const Matrix& matrix = *weights.matrix;
-  const Panels panels = {weights.panel(piece.panel), piece.step * matrix.panel_bytes(), piece.panels, matrix.columns,
-                         weights.grid()};
+  const Panels panels = {weights.panel(piece.panel),
+                         piece.step * matrix.panel_bytes(),
+                         piece.panels,
+                         matrix.columns,
+                         weights.grid(),
+                         piece.ahead};
   kernels.multiply[matrix.layout](panels, product.inputs.rows_for(matrix) + piece.first, piece.tokens, sums);
   const auto apply = [&](auto change) {
     float* sum = sums;
@@ -79,6 +85,25 @@ void run_piece(const Kernels& kernels, const Product& product, const Piece& piec
   }
 }
 
+// `company` is how many products share the phase.
+Tasks tasks_of(const Step& step, const Product& product, size_t company, int node, int first_task) {
+  const Matrix& matrix = *product.weights.matrix;
+  const int first = matrix.panels() * node / step.pool.nodes();
+  const int panels = matrix.panels() * (node + 1) / step.pool.nodes() - first;
+  const int blocks = divide_up(product.tokens, kTaskTokens);
+  const int tokens_each = blocks ? divide_up(divide_up(product.tokens, blocks), 4) * 4 : 4;
+  // The panels that make kTasksEach tasks for every thread.
+  const int64_t fair_share = int64_t(matrix.panels()) * company / (kTasksEach * step.pool.threads());
+  const int streams =
+      product.tokens <= kStreamedTokens ? int(std::clamp<int64_t>(fair_share, 1, step.streams.count)) : 1;
+  const int64_t panel_work = int64_t(kPanelRows) * matrix.columns * (tokens_each / 4) * (product.up.matrix ? 2 : 1);
+  const int bundles = divide_up(panels, streams);
+  const int bundles_each = int(std::max<int64_t>(1, std::min(kTaskWork / panel_work, fair_share) / streams));
+  const int per_token_block = divide_up(bundles, bundles_each);
+  const int end = first_task + divide_up(product.tokens, tokens_each) * per_token_block;
+  return {end, &product, first, panels, bundles, bundles_each, per_token_block, tokens_each};
+}
+
 }  // namespace
 
 Inputs prepare_inputs(const Step& step, const float* data, int rows, int width, bool quantize) {
@@ -96,33 +121,20 @@ Inputs prepare_inputs(const Step& step, const float* data, int rows, int width, 
 }
 
 void multiply(const Step& step, std::span<const Product> products) {
-  Tasks* tasks = step.scratch.take<Tasks>(products.size());
+  Tasks *const tasks = step.scratch.take<Tasks>(step.pool.nodes() * products.size()), *end = tasks;
   int count = 0;
-  for (size_t i = 0; i < products.size(); i++) {
-    const Product& product = products[i];
-    const Matrix& matrix = *product.weights.matrix;
-    const int blocks = divide_up(product.tokens, kTaskTokens);
-    const int tokens_each = blocks ? divide_up(divide_up(product.tokens, blocks), 4) * 4 : 4;
-    // The panels that make kTasksEach tasks for every thread.
-    const int64_t fair_share = int64_t(matrix.panels()) * products.size() / (kTasksEach * step.pool.threads());
-    const int streams = product.tokens <= kStreamedTokens ? int(std::clamp<int64_t>(fair_share, 1, kStreams)) : 1;
-    const int64_t panel_work = int64_t(kPanelRows) * matrix.columns * (tokens_each / 4) * (product.up.matrix ? 2 : 1);
-    const int bundles = divide_up(matrix.panels(), streams);
-    const int bundles_each = int(std::max<int64_t>(1, std::min(kTaskWork / panel_work, fair_share) / streams));
-    const int per_token_block = divide_up(bundles, bundles_each);
-    count += divide_up(product.tokens, tokens_each) * per_token_block;
-    tasks[i] = {count, bundles, bundles_each, per_token_block, tokens_each};
-  }
+  for (int node = 0; node < step.pool.nodes(); node++)
+    for (const Product& product : products)
+      count = (*end++ = tasks_of(step, product, products.size(), node, count)).end;
   step.pool.run(count, [&](int task) {
-    const Tasks* own = std::upper_bound(tasks, tasks + products.size(), task, [](int i, auto& t) { return i < t.end; });
-    const Product& product = products[own - tasks];
+    const Tasks* own = std::upper_bound(tasks, end, task, [](int i, auto& t) { return i < t.end; });
     if (own != tasks) task -= own[-1].end;
     const int first = task / own->per_token_block * own->tokens_each;
-    const int begin = task % own->per_token_block * own->bundles_each, panels = product.weights.matrix->panels();
+    const int begin = task % own->per_token_block * own->bundles_each;
     for (int bundle = begin; bundle < std::min(begin + own->bundles_each, own->bundles); bundle++)
-      run_piece(step.kernels, product,
-                {bundle, own->bundles, divide_up(panels - bundle, own->bundles), first,
-                 std::min(own->tokens_each, product.tokens - first)});
+      run_piece(step.kernels, *own->product,
+                {own->first_panel + bundle, own->bundles, divide_up(own->panels - bundle, own->bundles), first,
+                 std::min(own->tokens_each, own->product->tokens - first), step.streams.ahead});
   });
 }
 

@@ -4,7 +4,9 @@
 //   Float layouts:   [column][row]; the block-scaled one has 16 floats before each block.
 //   Integer layouts: blocks, each [fp16 field][row], [byte field][row], then one strip for every 32 columns.
 // A strip is bit planes of 64-byte vectors, [row][4 columns]. Step s of a strip is columns 4s to 4s + 3. In a plane of
-// b bits, each byte holds 8 / b consecutive steps, lowest first. 3, 5 and 6 bits take a low plane and a high one.
+// b bits, each byte holds 8 / b consecutive steps, lowest first. 3 and 5 bits take a low plane and a high one.
+// With 6 bits, three vectors a, b and c hold a step each in their bytes' low bits. Their high bits are chosen so that
+// a >> 2 ^ b >> 4 ^ c >> 6, on signed words, has a fourth step there, which is half the work of joining two planes.
 // A weight is scale * (code - bias) + offset. A lone bit stands for the code 0 or 2.
 //
 // In a layout of trits, a strip is one vector. Each byte is a fraction of 256, less a half, whose five digits in base

@@ -25,6 +25,19 @@ void pack_plane(const uint8_t* codes, int shift, uint8_t* lane) {
   }
 }
 
+// Each vector's high bits mend two bits of the fourth step, and disturb only those above them.
+void pack_six_bits(const uint8_t* codes, uint8_t* lane) {
+  for (int half = 0; half < 2; half++) {
+    int32_t steps[4];
+    std::memcpy(steps, codes + 16 * half, sizeof steps);
+    for (int i = 2; i >= 0; i--) {
+      const int32_t wrong = steps[0] >> 2 ^ steps[1] >> 4 ^ steps[2] >> 6 ^ steps[3];
+      steps[i] |= wrong << (2 + 2 * i) & 0xc0c0c0c0;
+      std::memcpy(lane + (3 * half + i) * kVectorBytes, steps + i, 4);
+    }
+  }
+}
+
 template <LayoutId Id>
 void pack_trits(const uint8_t* codes, int row, uint8_t* out) {
   constexpr Layout L = kLayouts[Id];
@@ -51,11 +64,13 @@ void pack_block(const uint16_t* halves, const uint8_t* bytes, const uint8_t* cod
     if constexpr (L.entry) {
       for (int i = 0; i < (strip < L.plain_strips ? 4 : L.bits); i++)
         std::memcpy(lane + i * kVectorBytes, codes + strip * kStrip + 4 * i, 4);
-      continue;
+    } else if constexpr (L.bits == 6) {
+      pack_six_bits(codes + strip * kStrip, lane);
+    } else {
+      pack_plane<L.low_bits()>(codes + strip * kStrip, 0, lane);
+      if constexpr (L.bits > L.low_bits())
+        pack_plane<L.bits - L.low_bits()>(codes + strip * kStrip, L.low_bits(), lane + L.low_bits() * kVectorBytes);
     }
-    pack_plane<L.low_bits()>(codes + strip * kStrip, 0, lane);
-    if constexpr (L.bits > L.low_bits())
-      pack_plane<L.bits - L.low_bits()>(codes + strip * kStrip, L.low_bits(), lane + L.low_bits() * kVectorBytes);
   }
 }
 

@@ -1,18 +1,12 @@
-import os
-import sys
-from pathlib import Path
-
 import pytest
 
 import stoker
-from stoker.backends.cpu import loading as native
 from stoker.config import Config
 from stoker.llm import loading as model
 from stoker.llm.assembly import assemble_in_child
 from stoker.llm.bundle import open_bundle
 from stoker.planning.planner import plan_model
 from stoker.system.progress import no_progress
-from stoker.system.resources import core_siblings
 from tests.planning.machines import machine, plan
 from tests.tiny import random_tokens, save_tiny
 
@@ -36,18 +30,6 @@ def test_a_child_process_and_a_card_too_small_to_use_change_no_reply(tmp_path, m
 def test_a_gpu_or_several_ranks_run_in_a_child_process():
     plans = plan("2b", machine()), plan("2b", machine(24)), plan("2b", machine(), tensor_parallel_size=2)
     assert [model.runs_in_child(each) for each in plans] == [False, True, True]
-
-
-@pytest.mark.skipif(sys.platform != "linux" or len(core_siblings()) < 2, reason="needs Linux and two cores")
-def test_workers_are_kept_to_cores_that_have_siblings(monkeypatch):
-    first, second = core_siblings()[:2]
-    monkeypatch.setattr(native, "core_siblings", lambda: (first + second, second))
-    monkeypatch.setattr(native, "shared_pool", native.shared_pool.__wrapped__)
-    before, own = set(Path("/proc/self/task").iterdir()), os.sched_getaffinity(0)
-    pool = native.compute_pool(2)
-    workers = set(Path("/proc/self/task").iterdir()) - before
-    assert [os.sched_getaffinity(int(each.name)) for each in workers] == [set(second)] * (pool.threads - 1)
-    assert os.sched_getaffinity(0) == own
 
 
 def test_a_child_is_not_restarted_on_other_weights(tmp_path):

@@ -92,6 +92,8 @@ void attention(const Kernels& kernels, int type, int head_size) {
     for (int i = 0; i < count; i++)
       queries.push_back(
           {&rows[i * head_size], 7 * i, 256 - 19 * i, reinterpret_cast<Partial*>(&partials[i * partial_floats])});
+    const std::vector<float> biases = floats(kSpanTokens);
+    if (count % 2) queries.back().biases = biases.data();
     kernels.attend[type](span, queries.data(), count);
     kernels.fold(*queries.front().out, *queries.back().out, head_size);
     absorb(partials);
@@ -103,25 +105,31 @@ void rowwise(const Kernels& kernels, int size) {
   std::vector<float> out(size);
   kernels.rms_norm(a.data(), b.data(), size, 1e-6f, out.data()), absorb(out);
   kernels.layer_norm(a.data(), b.data(), a.data(), size, 1e-6f, out.data()), absorb(out);
-  for (Activation activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kGelu, Activation::kRelu})
-    for (const float* in : {a.data(), b.data()}) kernels.activate(activation, in, size, out.data()), absorb(out);
-  for (int activation = 0; activation < 6; activation++)
-    kernels.gate(Activation(activation), 7, a.data(), b.data(), size, out.data()), absorb(out);
+  for (int activation = 0; activation <= int(Activation::kCappedSwiglu); activation++) {
+    const Gating gating = {Activation(activation), 7, 5};
+    for (const float* in : {a.data(), b.data()}) {
+      kernels.gate(gating, in, b.data(), size, out.data()), absorb(out);
+      if (gating.linear()) kernels.activate(gating, in, size, out.data()), absorb(out);
+    }
+  }
   const float largest = kernels.max(a.data(), size);
   absorb({largest, kernels.exp(a.data(), size, largest, 0.7f, out.data())}), absorb(out);
   const float *inputs[] = {a.data(), b.data()}, *taps[] = {b.data(), b.data()};
-  kernels.convolve(inputs, taps, 2, size, out.data()), absorb(out);
+  kernels.convolve(inputs, taps, 2, nullptr, true, size, out.data()), absorb(out);
+  kernels.convolve(inputs, taps, 2, b.data(), false, size, out.data()), absorb(out);
+  kernels.weighted_sum(inputs, b.data(), 2, size, out.data()), absorb(out);
+  absorb({kernels.dot(a.data(), b.data(), size)});
 }
 
-void delta_rule(const Kernels& kernels, int tokens) {
+void recurrences(const Kernels& kernels, int tokens) {
   constexpr int kKeySize = 24;
   const std::vector<float> queries = floats(tokens * kKeySize), keys = floats(tokens * kKeySize, 0.3f),
                            values = floats(tokens * kDeltaColumns), gates = floats(2 * tokens, 1);
   std::vector<float> out(values.size()), state = floats(kKeySize * kDeltaColumns);
-  kernels.delta_rule(
-      {queries.data(), keys.data(), values.data(), gates.data(), out.data(), kKeySize, kDeltaColumns, kKeySize, tokens},
-      state.data());
-  absorb(out), absorb(state);
+  const DeltaRun run = {queries.data(), keys.data(),   values.data(), gates.data(), out.data(),
+                        kKeySize,       kDeltaColumns, kKeySize,      tokens};
+  kernels.delta_rule(run, state.data()), absorb(out), absorb(state);
+  kernels.selective_scan(run, 0.7f, state.data()), absorb(out), absorb(state);
 }
 
 void check(const Kernels& kernels) {
@@ -130,7 +138,7 @@ void check(const Kernels& kernels) {
   for (int type = 0; type < kCacheTypes; type++)
     attention(kernels, type, 64), attention(kernels, type, 40), report(kernels, "attention" + std::to_string(type));
   rowwise(kernels, 5), rowwise(kernels, 64), rowwise(kernels, 203), report(kernels, "rowwise");
-  delta_rule(kernels, 1), delta_rule(kernels, 7), report(kernels, "delta_rule");
+  recurrences(kernels, 1), recurrences(kernels, 7), report(kernels, "recurrences");
 }
 
 }  // namespace

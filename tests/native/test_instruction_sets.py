@@ -68,8 +68,14 @@ def test_arm_chooses_neon_only_where_it_runs_and_matches_the_reference(tmp_path,
     if not shutil.which(ARM) or not shutil.which("qemu-aarch64"):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     plain = [HERE / "digests.cpp", NATIVE / "kernels.cpp", NATIVE / "isa/portable.cpp"]
-    program = build(ARM, tmp_path, dict.fromkeys(plain, ()) | {NATIVE / "isa/neon.cpp": ["-march=armv8.2-a+dotprod"]})
+    tuned = {
+        NATIVE / "isa/neon.cpp": ["-march=armv8.2-a+dotprod"],
+        NATIVE / "isa/neon_i8mm.cpp": ["-march=armv8.2-a+dotprod+i8mm"],
+    }
+    program = build(ARM, tmp_path, tuned | dict.fromkeys(plain, ()))
     reference = request.getfixturevalue("reference")
+    newest = digests("qemu-aarch64", "-cpu", "max", program)
+    assert list(newest.items()) == [("neon_i8mm", reference), ("neon", reference), ("portable", reference)]
     assert digests("qemu-aarch64", "-cpu", "neoverse-n1", program) == {"neon": reference, "portable": reference}
     assert digests("qemu-aarch64", "-cpu", "cortex-a53", program) == {"portable": reference}
 

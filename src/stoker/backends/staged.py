@@ -7,9 +7,10 @@ from functools import partial
 import torch
 
 from stoker import _native
-from stoker.backends.cpu.loading import compute_pool, report_experts
+from stoker.backends.cpu.loading import report_experts
 from stoker.backends.cpu.lowering import Resources
 from stoker.backends.cpu.runner import NativeRunner
+from stoker.backends.cpu.threads import compute_pool, spread_over_nodes
 from stoker.backends.experts.tiers import ExpertTiers
 from stoker.backends.pipeline import LogitsRunner, Pipeline, pools_of
 from stoker.backends.readying import capture_graphs, make_ready
@@ -205,6 +206,7 @@ class _Builder:
             for _, resources, _ in self._on_torch:
                 with resources.device.at_work():
                     resources.uploader.fill(self._pool.threads, advance)
+            spread_over_nodes(self._packer.unfilled, self._pool.threads)
             self._packer.fill(self._pool.threads, advance)
             self._tiers.load(advance)
         if self._tiers.host.disk:

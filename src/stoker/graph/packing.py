@@ -112,6 +112,7 @@ class Packer:
         self.arena = arena or Arena()
         self._placed: dict[tuple[Weight, int], tuple[_native.Matrix, Bytes]] = {}
         self._jobs: list[Callable[[], int]] = []
+        self.unfilled: list[Bytes] = []  # each matrix's memory
 
     def place(self, projection: Projection) -> tuple[_native.Matrix, Bytes]:
         key = projection.weight, id(projection.bias)
@@ -119,15 +120,17 @@ class Packer:
             matrix = matrix_of(projection)
             self._placed[key] = matrix, self.arena.take(matrix.nbytes)
             self._jobs += _jobs(projection, *self._placed[key])
+            self.unfilled.append(self._placed[key][1])
         return self._placed[key]
 
     def place_experts(self, experts: PackedExperts) -> Bytes:
         blobs = self.arena.take(experts.count * experts.blob_bytes, PAGE).reshape(experts.count, -1)
         self._jobs += (partial(experts.pack, index, blob) for index, blob in enumerate(blobs))
+        self.unfilled += (blob[at : at + matrix.nbytes] for blob in blobs for matrix, at in experts.parts)
         return blobs
 
     def fill(self, threads: int, advance: Callable[[int], None] = lambda _: None) -> None:
-        jobs, self._jobs, self._placed = self._jobs, [], {}
+        jobs, self._jobs, self._placed, self.unfilled = self._jobs, [], {}, []
         # Threads work far apart, or each would wait while the other's fault clears their common huge page.
         stride = -(-len(jobs) // threads) or 1
         order = sorted(range(len(jobs)), key=lambda index: index % stride)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 PAGE = mmap.PAGESIZE
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _BLOCK = 1 << 30
 _M_ARENA_MAX = -8
 
@@ -52,9 +52,9 @@ class Arena:
     def take(self, size: int, alignment: int = 64) -> Bytes:
         if size + alignment > len(self._left):
             block = np.frombuffer(
-                _map(max(size, min(_BLOCK, 4 * self.nbytes)) + 2 * _HUGE_PAGE, "MADV_HUGEPAGE"), np.uint8
+                _map(max(size, min(_BLOCK, 4 * self.nbytes)) + 2 * HUGE_PAGE, "MADV_HUGEPAGE"), np.uint8
             )
-            self._left = block[-block.ctypes.data % _HUGE_PAGE :]
+            self._left = block[-block.ctypes.data % HUGE_PAGE :]
         start = -self._left.ctypes.data % alignment
         taken, self._left = self._left[start : start + size], self._left[start + size :]
         self.nbytes += size

@@ -10,25 +10,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from stoker.system.processors import read_setting, working_cores
+
 _ROOT = Path("/")
 _MOST_FILES = 1 << 15
 WINDOWS = sys.platform == "win32"
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def core_siblings(root: Path = _ROOT) -> tuple[tuple[int, ...], ...]:
-    """The CPUs within the affinity mask, by physical core."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores: dict[str | int, list[int]] = {}
-    for cpu in sorted(cpus):
-        siblings = read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(siblings or cpu, []).append(cpu)
-    return tuple(map(tuple, cores.values()))
-
-
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores within the affinity mask and any cgroup's quota. Sibling threads share their vector units."""
-    limits = [len(core_siblings(root))]
+    """Working cores within any cgroup's quota. Sibling threads share their vector units."""
+    limits = [len(working_cores(root))]
     for folder in _cgroups(root, "cpu"):
         quota = read_setting(folder / "cpu.max").split() or [
             read_setting(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")
@@ -78,11 +70,6 @@ def raise_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def processor_name() -> str:
-    _, found, rest = read_setting(_ROOT / "proc/cpuinfo").partition("model name")
-    return rest.partition("\n")[0].strip("\t: ") if found else platform.processor()
-
-
 def resident_bytes() -> int | None:
     pages = read_setting(_ROOT / "proc/self/statm").split()
     return int(pages[1]) * mmap.PAGESIZE if pages else None
@@ -113,10 +100,3 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _fields(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, read_setting(path).splitlines())}
-
-
-def read_setting(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from stoker import _native
-from stoker.backends.cpu.runner import shared_pool
+from stoker.backends.cpu.threads import shared_pool
 from stoker.backends.experts.link import DeviceLink
 from stoker.backends.experts.tiers import ExpertTiers
 from stoker.backends.torch.reference import ReferenceKernels

@@ -7,7 +7,8 @@ import numpy as np
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources, Segment
-from stoker.backends.cpu.runner import run_head, shared_pool
+from stoker.backends.cpu.runner import run_head
+from stoker.backends.cpu.threads import shared_pool
 from stoker.checkpoint.weight import Bytes, Floats
 from stoker.graph.cache import CacheMap
 from stoker.graph.ops.products import Linear, LowRank

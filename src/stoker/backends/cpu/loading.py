@@ -4,7 +4,8 @@ import logging
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources
-from stoker.backends.cpu.runner import NativeRunner, shared_pool
+from stoker.backends.cpu.runner import NativeRunner
+from stoker.backends.cpu.threads import compute_pool, spread_over_nodes
 from stoker.backends.experts.host import HostExperts
 from stoker.backends.runner import Lender
 from stoker.config import Config
@@ -15,16 +16,8 @@ from stoker.graph.packing import Packer
 from stoker.graph.program import Program
 from stoker.planning.plan import Placement
 from stoker.system.progress import Progress, no_progress
-from stoker.system.resources import core_siblings, usable_cores
 
 log = logging.getLogger("stoker")
-
-
-def compute_pool(threads: int | None) -> _native.ThreadPool:
-    """Given a thread for every core, each is kept to its own, or two might share a core's vector units."""
-    threads, cores = threads or usable_cores(), core_siblings()
-    pinned = threads == len(cores) and any(len(cpus) > 1 for cpus in cores)
-    return shared_pool(threads, cores) if pinned else shared_pool(threads)
 
 
 def load_native(
@@ -47,6 +40,7 @@ def load_native(
     except (ValueError, ModelError) as error:
         raise ModelError(f"{config.model}: {error}") from None
     with progress("Loading weights", packer.arena.nbytes) as advance:
+        spread_over_nodes(packer.unfilled, pool.threads)
         packer.fill(pool.threads, advance)
     report_experts(config, experts)
     return runner

@@ -1,13 +1,14 @@
 """Runs batches on the CPU: one native call for the body, then the head and sampling on a few rows at a time."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker import _native
 from stoker.backends.cpu.lowering import Resources, Segment
+from stoker.backends.cpu.streams import Streams, StreamTrial
 from stoker.backends.runner import NO_PAGE, Batch, Chunk, Penalties, Reading, Readout, Sampling
 from stoker.checkpoint.weight import Floats
 from stoker.graph.joining import unfuse_mixed_orders
@@ -78,15 +79,6 @@ def _add(logits: Floats, terms: Mapping[int, float]) -> None:
     logits[np.fromiter(terms, np.intp, len(terms))] += np.fromiter(terms.values(), np.float32, len(terms))
 
 
-@cache
-def shared_pool(threads: int, cores: tuple[tuple[int, ...], ...] = ()) -> _native.ThreadPool:
-    """Each of `cores` is a physical core's CPUs, for one thread. The first thread is the caller's, and stays free."""
-    pool = _native.ThreadPool(threads)
-    for thread, cpus in enumerate(cores[1:threads], 1):
-        pool.pin(thread, cpus)
-    return pool
-
-
 def head_rows(program: Program) -> int:
     return min(64, max(8, _LOGITS_BYTES // (4 * program.logits.width)))
 
@@ -106,8 +98,24 @@ class NativeRunner:
         self._embedded, self._hidden = self._body.arrays[embedded], self._body.arrays[hidden]
         self._head_input, self._logits = self._head.arrays[hidden], self._head.arrays[logits]
         self._sampler = Sampler(resources.pool, resources.isa, processed_logprobs)
+        self._trial = StreamTrial()
 
     def step(self, batch: Batch) -> list[Reading]:
+        streams = self._trial.candidate
+        if not streams or [len(chunk.tokens) for chunk in batch.chunks] != [1] or not batch.readouts:
+            return self._step(batch)
+        self._set_streams(streams)
+        began = time.perf_counter()
+        readings = self._step(batch)
+        self._trial.record(time.perf_counter() - began)
+        self._set_streams(self._trial.best)
+        return readings
+
+    def _set_streams(self, streams: Streams) -> None:
+        for segment in (self._body, self._head):
+            segment.plan.set_streams(*streams)
+
+    def _step(self, batch: Batch) -> list[Reading]:
         readings: list[Reading] = []
         rows = batch.rows
         wanted = self._forward(batch.chunks, rows)

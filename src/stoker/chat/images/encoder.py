@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.backends.cpu.loading import compute_pool
 from stoker.backends.cpu.rows import NativeRows
+from stoker.backends.cpu.threads import compute_pool
 from stoker.chat.images.outline import TowerOutline, state_of_files, tower_dtype
 from stoker.checkpoint.tower import reopen_tower
 from stoker.checkpoint.weight import Bytes, Floats

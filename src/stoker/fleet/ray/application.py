@@ -24,7 +24,7 @@ from stoker.fleet.ray.front import Say
 from stoker.fleet.ray.router import PrefixRouter
 from stoker.server.app import create_app
 from stoker.server.pool import Pool
-from stoker.system.resources import core_siblings
+from stoker.system.processors import core_siblings
 
 CAUSE_MARK = "stoker could not start: "
 _outbox: ContextVar[Callable[[Message], None]] = ContextVar("outbox")

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from stoker import _native
-from stoker.backends.cpu.loading import compute_pool
+from stoker.backends.cpu.threads import compute_pool
 from stoker.backends.experts.cpu import CpuExperts
 from stoker.checkpoint.files import File, uncached_reads
 from stoker.checkpoint.hub import download_folder

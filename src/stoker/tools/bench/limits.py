@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker import _native
-from stoker.backends.cpu.loading import compute_pool
+from stoker.backends.cpu.threads import compute_pool
 from stoker.graph.ops.experts import Experts
 from stoker.graph.packing import PackedExperts
 from stoker.system.memory import PAGE, Arena
@@ -33,7 +33,7 @@ def measure_limits(threads: int | None = None) -> MachineLimits:
     """On the threads that a model would get. Each is the best of a few passes, since noise only slows."""
     pool, isa, memory = compute_pool(threads), _native.instruction_sets()[0], Arena().take(uncached_bytes())
     memory[:] = 1  # unwritten pages are all one page of zeros
-    read = max(_native.read_bandwidth(pool, isa, memory) for _ in range(_PASSES))
+    read = max(_native.read_bandwidth(pool, isa, memory, streams) for _ in range(_PASSES) for streams in (1, 2, 4))
     floats, integers = zip(*(_native.multiply_add_rates(pool, isa) for _ in range(_PASSES)), strict=True)
     return MachineLimits(read, max(floats), max(integers))
 

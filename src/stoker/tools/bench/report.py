@@ -11,7 +11,8 @@ from typing import Literal
 import msgspec
 
 from stoker.errors import ConfigError
-from stoker.system.resources import processor_name, usable_cores
+from stoker.system.processors import processor_name
+from stoker.system.resources import usable_cores
 from stoker.system.textfile import read_text, write_text
 
 VERSION = 1

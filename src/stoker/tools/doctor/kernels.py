@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from stoker import _native
-from stoker.backends.cpu.runner import Sampler, shared_pool
+from stoker.backends.cpu.runner import Sampler
+from stoker.backends.cpu.threads import shared_pool
 from stoker.backends.experts.check import check_cache_kernels
 from stoker.backends.experts.link import open_link
 from stoker.backends.runner import History, Penalties, Readout, Sampling

@@ -12,7 +12,7 @@ from stoker import _native
 from stoker.config.schema import human
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.torch_build import TorchBuild, reinstall_advice, why_unusable
-from stoker.system.resources import core_siblings, read_setting
+from stoker.system.processors import read_setting, working_cores
 from stoker.tools.doctor.finding import Finding, Status
 
 _LITTLE_DISK = 5 << 30
@@ -37,7 +37,7 @@ def host_findings(machine: Hardware, downloads: Path, root: Path) -> Iterator[Fi
 
 
 def _processor(machine: Hardware, root: Path) -> Finding:
-    isa, visible = _native.instruction_sets()[0], len(core_siblings(root))
+    isa, visible = _native.instruction_sets()[0], len(working_cores(root))
     text = f"{machine.cores} physical core{'s' * (machine.cores > 1)} allowed, with {isa} kernels"
     if isa == "portable":
         cure = "Tuned kernels need AVX2 or NEON. In a virtual machine, pass the host's processor type through."

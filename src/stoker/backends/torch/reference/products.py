@@ -98,6 +98,9 @@ def _codes(layout: MatrixLayout, body: Tensor) -> Tensor:
     vectors = _vectors(body, layout.bits)
     if layout.bits == 8:
         return vectors.contiguous().view(torch.int8)
+    if layout.bits == 6:
+        a, b, c = vectors.contiguous().view(torch.int32).unflatten(-2, (2, 3)).unbind(-2)
+        return torch.stack([a, b, c, a >> 2 ^ b >> 4 ^ c >> 6], -2).flatten(-3, -2).view(torch.uint8) & 63
     low = layout.low_bits
     codes = _plane(vectors[..., :low, :], low)
     if layout.bits > low:

@@ -164,7 +164,8 @@ def _integers(panels, column, mask, L: tl.constexpr):
     strip = header + L.header_bytes // 16 + column % L.block // 32 * (4 * L.bits)
     first_step = column % 32 // 4
     step, byte = tl.arange(0, 32 // LOW)[None, :, None] // 4, tl.arange(0, 32 // LOW)[None, :, None] % 4
-    words = _read(panels, strip + first_step // (8 // LOW) * 4, mask, tl.int32)
+    vector = first_step // 4 * 3 if L.bits == 6 else first_step // (8 // LOW)
+    words = _read(panels, strip + vector * 4, mask, tl.int32)
     scale, offset = _scales(panels, header, column % L.block // L.group, mask, L)
     if L.codebook == "fp4":
         values = _fp4_values(words, step, byte)
@@ -185,6 +186,12 @@ def _integers(panels, column, mask, L: tl.constexpr):
         values = _small_float(tl.where(step < 5, early, late)) - BIAS
     elif LOW == 1:
         values = _code_values(words, 8 * byte + step, 1, 0) * 2 - BIAS
+    elif L.bits == 6:
+        second = _read(panels, strip + vector * 4 + 4, mask, tl.int32)
+        third = _read(panels, strip + vector * 4 + 8, mask, tl.int32)
+        even = tl.where(first_step % 4 == 0, words, third)
+        odd = tl.where(first_step % 4 == 0, second, words >> 2 ^ second >> 4 ^ third >> 6)
+        values = _code_values(tl.where(step == 0, even, odd), 8 * byte, 6, BIAS)
     elif HIGH == 0:
         values = _code_values(words, 8 * byte + LOW * step, LOW, BIAS)
     else:
