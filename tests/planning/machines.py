@@ -33,7 +33,8 @@ def machine(*vram, ram=64, capability=(8, 9), **fields):
 
 
 def plan(name, hardware, draft=None, **settings):
-    return plan_model(ModelOutline(Config(model=name, **settings), program(name), draft and program(draft)), hardware)
+    config = Config(model=name, draft=draft, **settings)
+    return plan_model(ModelOutline(config, program(name), draft and program(draft)), hardware)
 
 
 def layers(result):

@@ -120,7 +120,7 @@ class Config:
         int | None,
         About(
             "The most disk space for long prefixes, which then outlive a restart. "
-            "Default: 4GiB for a server on loopback with no key, and otherwise 0.",
+            "Default: 4GiB for a server on loopback with no key or replicas, and otherwise 0.",
             Group.CACHE,
             least=0,
             size=True,
