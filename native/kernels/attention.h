@@ -68,7 +68,8 @@ INLINE void score_keys(const uint8_t* page, int key, int head_size, const float*
 }
 
 // Turns scores [first, last), whole vectors, into weights.
-INLINE void weigh(const SpanQuery& query, float scale, int first, int last, float* scores) {
+__attribute__((noinline)) void weigh(const SpanQuery& query, float scale, int first, int last,
+                                     float* __restrict scores) {
   Floats largest = splat(-kInfinity), sum = splat(0);
   for (int key = first; key < last; key += kLanes) {
     Floats lanes = load(scores + key) * scale;
@@ -80,7 +81,7 @@ INLINE void weigh(const SpanQuery& query, float scale, int first, int last, floa
   }
   const float shift = query.out->max = max_lanes(largest);
   for (int key = first; key < last; key += kLanes) {
-    const Floats weights = exp(load(scores + key) - shift);
+    const Floats weights = exp<false>(load(scores + key) - shift);
     store(weights, scores + key);
     sum = sum + weights;
   }

@@ -127,9 +127,15 @@ INLINE Ints round_times(Floats x, float factor) {
 INLINE float int8_scale(float largest, float sum) { return largest / 127.f + sum * 0.f; }
 INLINE float int8_inverse(float largest) { return largest > 1e-30f ? 127.f / largest : 0.f; }
 
+// GCC clamps to a constant that it knows with a comparison and a blend, in place of one instruction.
+constexpr float kExpLimits[] = {-88.f, 88.f};
+
 // Within 2 units in the last place. Exactly 1 at 0, exactly 0 below -87.7, and NaN stays NaN.
+template <bool MayBePositive = true>
 INLINE Floats exp(Floats x) {
-  x = min(splat(88.f), max(splat(-88.f), x));
+  const float* limits = anew(kExpLimits);
+  x = max(splat(limits[0]), x);
+  if constexpr (MayBePositive) x = min(splat(limits[1]), x);
   const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder + 127)), power = shifted - (kRounder + 127);
   const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
   Floats series = fma(splat(1.3948581e-3f), rest, splat(8.3751259e-3f));
@@ -137,7 +143,7 @@ INLINE Floats exp(Floats x) {
   series = fma(series, rest, splat(0.16666415f));
   series = fma(series, rest, splat(0.5f));
   series = fma(series, rest, splat(1.f));
-  return fma(series, rest, splat(1.f)) * as_floats((as_ints(shifted) & 0xff) << 23);
+  return fma(series, rest, splat(1.f)) * as_floats(as_ints(shifted) << 23);
 }
 
 INLINE Floats sigmoid(Floats x) { return splat(1.f) / (exp(splat(0.f) - x) + 1.f); }
