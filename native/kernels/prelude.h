@@ -56,17 +56,13 @@ INLINE void repeat(Body body) {
       INLINED { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 
-// Covers `count` items with calls of body(Constant<size>, first), in tiles of at most Most. The last two are evened
-// out, since a small tile has too few sums to hide their latency.
+// Covers `count` items with calls of body(Constant<size>, first), in tiles of at most Most.
 template <int Most, class Body>
 INLINE void in_tiles(int count, Body body) {
-  for (int first = 0, size; first < count; first += size) {
-    const int left = count - first;
-    size = left <= Most ? left : lesser(Most, (left + 1) / 2);
+  for (int first = 0; first < count; first += Most)
     repeat<Most>([&](auto less) INLINED {
-      if (size == Most - less) body(Constant<Most - less>{}, first);
+      if (lesser(count - first, Most) == Most - less) body(Constant<Most - less>{}, first);
     });
-  }
 }
 
 }  // namespace
