@@ -35,8 +35,17 @@ def answered(page, served, text):
     expect(button(page, "Send")).to_be_visible()
 
 
-def test_a_reload_during_a_reply_loses_nothing(page, served):
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_reload_during_a_reply_loses_nothing(page, served, commits):
     send(page, "One")
+    if not commits:  # as when the page is gone before the browser has taken the write
+        page.evaluate("""() => {
+            const put = IDBObjectStore.prototype.put;
+            IDBObjectStore.prototype.put = function (value, key) {
+                if (!value.reply?.content) return put.call(this, value, key);
+                this.transaction.addEventListener("complete", (event) => event.stopImmediatePropagation());
+            };
+        }""")
     write(served, "so far", finish=None)
     expect(page.locator(".answer")).to_have_text("so far")
     page.keyboard.type("A draft")

@@ -18,7 +18,7 @@ const opened = new Promise((resolve) => {
 
 const partsOf = (id) => IDBKeyRange.bound([id], [id, []]);
 
-/** Commits before it returns, so that a write outlives a page that is closing. */
+/** Commits before it returns, so that a write has the best chance to outlive a page that is closing. */
 async function write(change) {
   if (!database) await opened;
   const transaction = database.transaction(STORES, "readwrite");
@@ -38,6 +38,7 @@ export const newChat = (id = newId()) => ({ id, draft: "", attached: [], turns: 
 export const listChats = async () => (await read("chats")).sort((a, b) => b.updated - a.updated);
 
 export async function loadChat(id) {
+  await recovered;
   const [[head], [attached = []], questions, replies] = await Promise.all(STORES.map((name) => read(name, partsOf(id))));
   const byTurn = new Map(replies.map(({ turn, reply }) => [turn, reply]));
   return { id, draft: head?.draft ?? "", attached, turns: questions.map((turn) => ({ ...turn, reply: byTurn.get(turn.id) })) };
@@ -61,7 +62,22 @@ export const saveChat = (chat, { attached = false, added = [], removed = [] } = 
     for (const turn of removed) for (const store of [stores.questions, stores.replies]) store.delete([id, turn.id]);
   });
 
-export const saveReply = (chat, turn, reply) => write((stores) => putReply(stores, chat, turn, reply));
+// A reload may still drop the last write, so until it ends a reply is also in the tab's storage, which never waits.
+const inFlight = stored("sessionStorage", "replies", []);
+const writing = new Set();
+
+export async function saveReply(chat, turn, reply) {
+  const entry = [{ id: chat.id }, { id: turn.id }, reply];
+  inFlight.write([...writing.add(entry)]);
+  try {
+    await write((stores) => putReply(stores, ...entry));
+  } finally {
+    writing.delete(entry);
+    inFlight.write([...writing]);
+  }
+}
+
+const recovered = Promise.allSettled(inFlight.read().map((entry) => saveReply(...entry)));
 
 export const deleteChat = (id) => write((stores) => STORES.forEach((name) => stores[name].delete(partsOf(id))));
 
