@@ -39,7 +39,7 @@ REQUESTS = [
     ({"temperature": 0, "logprobs": 3}, None),
     ({"top_k": 4, "n": 3, "logprobs": 0, "prompt_logprobs": 0}, None),
     ({"temperature": 0, "presence_penalty": 0.4, "frequency_penalty": -0.6, "repetition_penalty": 1.3}, None),
-    ({"logit_bias": {64: 9, 65: 8, 257: 7, 299: 7}, "min_tokens": 9, "stop": "bbb", "n": 2}, None),
+    ({"logit_bias": {64: 9, 65: 8, 257: 7, 289: 7}, "min_tokens": 9, "stop": "bbb", "n": 2}, None),
     ({"json_schema": SCHEMA, "n": 2}, None),
     ({"regex": "(ab|c){9}", "thinking_budget": 6, "n": 4}, Reasoning("<a>", "</a>")),
     ({"regex": "[ab]+", "thinking_budget": 9, "stop": "aaa", "ignore_eos": True}, Reasoning("<", "<s>.", True)),

@@ -1,7 +1,11 @@
 """Whole models as a card runs them, with its check, warm-up and graphs, against the native back end."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from stoker.backends.runner import Batch, Readout
 from stoker.planning.hardware import probe
@@ -13,8 +17,18 @@ from tests.backends.experts.rig import sizes_of
 from tests.backends.torch.staging import Traffic, mixed_traffic, open_on
 from tests.backends.torch.test_runner import HYBRID
 from tests.models.families import SMALL
+from tests.tiny import random_tokens
 
 slow = pytest.mark.slow
+# With random weights, these amplify rounding so much that transformers itself is off by 27 and 120 units of it.
+ILL_CONDITIONED = ("gemma4_unified_text", "inkling2_loop_text")
+
+
+def error_of_transformers(folder, dtype):
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, folder, attn_implementation="eager")
+    with torch.no_grad():
+        exact, rounded = (load(dtype=each)(torch.tensor([random_tokens(100)])).logits[0] for each in ("float32", dtype))
+    return float(((rounded.float() - exact).std(1) / exact.std(1)).median())
 
 
 @slow
@@ -27,7 +41,7 @@ def test_graphs_in_half_precision(card, small, caplog, record_property, family, 
     runner = open_on(card, folder, dtype=dtype, step_tokens=160, settings={"kv_cache_dtype": "f16"})
     error = float(np.median((mixed_traffic(runner) - expected).std(1) / expected.std(1)))
     record_property("error", error)
-    assert error < 2**-bits * 16
+    assert error < (1.25 * error_of_transformers(folder, dtype) if family in ILL_CONDITIONED else 2**-bits * 16)
     in_graphs = not family.startswith(("inkling", "qwen4"))  # their attention has no Triton kernel
     assert bool(runner.stages[0].graph_shapes) == (not caplog.messages) == in_graphs
 

@@ -325,7 +325,8 @@ def test_a_real_model_decides_chats_and_is_listed_under_its_alias(llm, tmp_path)
         fleet.promote("smol_v1", "production")
         assert ok(http.post("/v1/systemone", json=asked | {"model": "jev-latest"}))["model"] == "smol_v1"
         identity = ok(http.get("/v1/systemone/identity?model=jev-latest"))
-        assert identity == {"model": "smol_v1", "identity": llm._model.identity.digest}
+        untuned = {"questions": {}, "target_accuracy": None}
+        assert identity == {"model": "smol_v1", "identity": llm._model.identity.digest} | untuned
 
         history = [{"sender": "You", "message": "Ships, seas and 海 " * 50 + "What is the capital of France?"}]
         reply = ok(http.post("/models/kev-latest/chat", json={"memory": "A guide. " * 50, "chat_history": history}))
