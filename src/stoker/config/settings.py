@@ -48,7 +48,8 @@ class Config:
         str | None, About("A Jinja file to use in place of the model's chat template.", Group.MODEL)
     ] = None
     threads: Annotated[
-        int | None, About("Compute threads. Default: the physical cores allowed.", Group.DEVICES, least=1)
+        int | None,
+        About("Compute threads. Default: the physical cores allowed, but for very slow ones.", Group.DEVICES, least=1),
     ] = None
     max_model_len: Annotated[
         int | None,

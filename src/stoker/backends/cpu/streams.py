@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Streams(NamedTuple):
-    count: int  # of distant panels that a thread reads side by side
+    panels: int  # distant ones, which a thread reads side by side
     ahead: int  # bytes to prefetch on each; 0 leaves it to the processor
 
 
