@@ -24,7 +24,7 @@ from stoker.models import mtp
 from stoker.planning.hardware import Gpu, Hardware
 from stoker.planning.planner import plan_model
 from tests.engine.fake import Eager
-from tests.models.drafters import Assistant, DFlash, Mtp, side_file
+from tests.models.drafters import Assistant, DFlash, save_mtp, side_file
 from tests.models.gguf_files import save_gguf
 from tests.tiny import random_tokens
 
@@ -82,11 +82,12 @@ def slow(*values):
 FAMILIES = [("qwen3_5_text", "native"), ("glm4_moe", "native"), ("nemotron_h", "native"), ("qwen3_5_text", "torch")]
 FAMILIES += [slow(each, "native") for each in ("qwen3_5_moe_text", "qwen3_next", "glm4_moe_lite", "deepseek_v3")]
 FAMILIES += [slow(each, "torch") for each in ("glm4_moe_lite", "qwen3_5_moe_text")]
+FAMILIES += [("qwen4_exp_text", "native"), slow("qwen4_exp_text", "torch")]
 
 
 @pytest.mark.parametrize(("model_type", "backend"), FAMILIES)
 def test_an_mtp_head(tmp_path, guesses, model_type, backend):
-    reference = Mtp(tmp_path, model_type)
+    reference = save_mtp(tmp_path, model_type)
     replies = converse(tmp_path, backend=backend, draft=None if backend == "native" else "auto")
     assert_as_reference(guesses, reference)
     assert backend == "torch" or replies == converse(tmp_path, draft="none")
@@ -157,7 +158,19 @@ def test_their_side_files_guess_as_their_folders_do(tmp_path, guesses, monkeypat
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
-    return folder, Mtp(folder, "qwen3_5_text")
+    return folder, save_mtp(folder, "qwen3_5_text")
+
+
+@pytest.fixture(scope="module")
+def flash_next(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flash_next")
+    return folder, save_mtp(folder, "qwen4_exp_text")
+
+
+@pytest.fixture(params=["qwen", slow("flash_next")])
+def either(request):
+    """A head that reads the hidden state, or one that reads several streams."""
+    return request.getfixturevalue(request.param)
 
 
 def as_gguf(reference, folder, *, layers=True, head=True):
@@ -171,12 +184,15 @@ def as_gguf(reference, folder, *, layers=True, head=True):
         if head:
             block, offset = f"blk.{keys['block_count']}.", "qwen" in model_type
             for key, value in keys.items():
-                keys[key] = [*value, max(value)] if isinstance(value, list) and "sections" not in key else value
+                by_layer = isinstance(value, list) and "sections" not in key and not key.startswith("ple.")
+                keys[key] = [*value, max(value)] if by_layer else value
             keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
             for name, values in own.items():
                 if name.startswith("blk."):
                     tensors[block + name.replace("1.attn_norm", "1.post_attention_norm")[6:]] = values
-            tensors[f"{block}nextn.shared_head_norm.weight"] = own["output_norm.weight"]
+                elif name.startswith("output_"):
+                    name = name.replace("output_norm", "shared_head_norm").replace("output_hc", "hc_head")
+                    tensors[f"{block}nextn.{name}"] = values
             tensors[f"{block}nextn.eh_proj.weight"] = reference.fc.weight.detach().numpy()
             for name, norm in zip(("enorm", "hnorm"), reference.norms, strict=True):
                 tensors[f"{block}nextn.{name}.weight"] = norm.weight.detach().numpy() + offset
@@ -187,26 +203,26 @@ def as_gguf(reference, folder, *, layers=True, head=True):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["glm4_moe", "glm4_moe_lite", "nemotron_h"])
 def test_other_families_heads_from_gguf(tmp_path, guesses, model_type):
-    reference = Mtp(tmp_path, model_type)
+    reference = save_mtp(tmp_path, model_type)
     converse(as_gguf(reference, tmp_path / "gguf")[0])
     assert_as_reference(guesses, reference)
 
 
 @pytest.mark.parametrize("where", ["inside", "beside", "named"])
-def test_from_gguf(qwen, tmp_path, guesses, where):
-    path, _ = as_gguf(qwen[1], tmp_path / "a", head=where == "inside")
+def test_from_gguf(either, tmp_path, guesses, where):
+    path, _ = as_gguf(either[1], tmp_path / "a", head=where == "inside")
     path, side = path.rename(tmp_path / "Tiny-1B-F32.gguf"), None
     if where != "inside":
-        side = as_gguf(qwen[1], tmp_path / "b", layers=False)[0]
+        side = as_gguf(either[1], tmp_path / "b", layers=False)[0]
         side = side.rename(tmp_path / "mtp-Tiny-1B-Q8_0.gguf") if where == "beside" else side
     converse(path, draft=str(side) if where == "named" else None)
-    assert_as_reference(guesses, qwen[1])
+    assert_as_reference(guesses, either[1])
 
 
-def test_its_entries_come_back_from_the_disk(qwen, guesses):
+def test_its_entries_come_back_from_the_disk(either, guesses):
     prompt, drafts = random_tokens(1100), []
     for cached in (0, 1024):
-        with stoker.LLM(qwen[0], disk_cache="1GiB", **SETTINGS) as llm:
+        with stoker.LLM(either[0], disk_cache="1GiB", **SETTINGS) as llm:
             assert llm.generate(prompt, **SAMPLING).cached_tokens == cached
         drafts.append(guesses[:])
         guesses.clear()
@@ -214,21 +230,21 @@ def test_its_entries_come_back_from_the_disk(qwen, guesses):
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "Q4_K_M"])
-def test_a_cut_head_with_quantised_weights_a_grammar_and_penalties(qwen, guesses, monkeypatch, quant):
+def test_a_cut_head_with_quantised_weights_a_grammar_and_penalties(either, guesses, monkeypatch, quant):
     monkeypatch.setattr(mtp, "_LEAST_VOCABULARY", 80)
     asked = {"regex": "[a-z]{6}[0-9]{6}é", "presence_penalty": 1, "logit_bias": {70: 2, 280: 1}, "max_tokens": 20}
     replies = []
     for draft in (None, "none"):
-        with stoker.LLM(qwen[0], quant=quant, draft=draft, **SETTINGS) as llm:
+        with stoker.LLM(either[0], quant=quant, draft=draft, **SETTINGS) as llm:
             replies.append(llm.generate(PROMPT, **SAMPLING | asked).choices[0].logprobs)
     assert replies[0] == replies[1]
     assert guesses and all(token < 80 for _, _, top in guesses for token, _ in top)
 
 
-def test_an_image_in_the_prompt(qwen, guesses):
+def test_an_image_in_the_prompt(either, guesses):
     image, replies = Media(3, np.random.default_rng(0).normal(size=(48, 96)).astype(np.float32), b"a", (6, 8)), []
     for draft in (None, "none"):
-        with stoker.LLM(qwen[0], draft=draft, **SETTINGS) as llm:
+        with stoker.LLM(either[0], draft=draft, **SETTINGS) as llm:
             events = SimpleQueue()
             llm._model.engine.submit(Request("r", PROMPT, SamplingParams(**SAMPLING), media=[image]), events.put)
             replies.append([event.logprob for event in [events.get(timeout=60) for _ in range(11)][1:]])
@@ -246,20 +262,26 @@ def test_it_learns_how_often_the_head_is_right(qwen, monkeypatch):
             assert least < made[0].chances(None, 1)[0] < most
 
 
+def states_of(path, **settings):
+    with stoker.LLM(path, **SETTINGS | settings) as llm:
+        return np.asarray(llm.embed(["some words"])).tolist()
+
+
 BREAKS = {
-    "a missing tensor": lambda tensors: tensors.pop("mtp.fc.weight"),
-    "another shape": lambda tensors: tensors.update({"mtp.norm.weight": torch.ones(3)}),
-    "not finite": lambda tensors: tensors["mtp.fc.weight"].fill_(torch.nan),
+    "a missing tensor": lambda tensors: tensors.pop("mtp.layers.0.self_attn.k_proj.weight"),
+    "another shape": lambda tensors: tensors.update({"mtp.pre_fc_norm_hidden.weight": torch.ones(3)}),
+    "not finite": lambda tensors: tensors["mtp.layers.0.self_attn.k_proj.weight"].fill_(torch.nan),
 }
 
 
 @pytest.mark.parametrize("fault", BREAKS)
-def test_a_model_starts_without_a_head_that_is_broken(qwen, tmp_path, caplog, fault):
-    shutil.copytree(qwen[0], tmp_path, dirs_exist_ok=True)
-    BREAKS[fault](tensors := load_file(qwen[0] / "model.safetensors"))
+def test_a_model_starts_without_a_head_that_is_broken(either, tmp_path, caplog, fault):
+    shutil.copytree(either[0], tmp_path, dirs_exist_ok=True)
+    BREAKS[fault](tensors := load_file(either[0] / "model.safetensors"))
     save_file(tensors, tmp_path / "model.safetensors")
-    assert converse(tmp_path) == converse(qwen[0], draft="none")
+    assert converse(tmp_path) == converse(either[0], draft="none")
     assert "own drafter is not used" in caplog.text
+    assert states_of(tmp_path) == states_of(either[0]) == states_of(either[0], draft="none")
 
 
 def test_a_damaged_side_file_stops_only_a_start_that_names_it(qwen, tmp_path, caplog):
@@ -279,14 +301,15 @@ def test_replies_go_on_when_the_models_file_is_overwritten(qwen, tmp_path, guess
     assert caplog.text.count("will guess badly") == 1
 
 
-def test_the_plan_gives_nothing_up_for_a_drafter_that_was_not_named(qwen):
+def test_the_plan_gives_nothing_up_for_a_drafter_that_was_not_named(either):
     def planned(ram=32 << 30, gpus=(), **settings):
-        outline = open_bundle(Config(model=str(qwen[0]), max_model_len=2048, **settings)).outline
+        outline = open_bundle(Config(model=str(either[0]), max_model_len=2048, **settings)).outline
         return plan_model(outline, Hardware(ram, ram, 2, gpus))
 
     card = (Gpu("cuda:0", 8 << 30, 8 << 30),)
     assert planned().draft and planned(gpus=card, draft="auto").draft
     assert not any(each.draft for each in (planned(gpus=card), planned(backend="torch"), planned(draft="ngram")))
-    least = CacheMap(open_bundle(Config(model=str(qwen[0]))).sized).layout.peak_bytes(2048, 512)
+    least = CacheMap(open_bundle(Config(model=str(either[0]))).sized).layout.peak_bytes(2048, 512)
     assert not planned(kv_cache_memory=least).draft
+    assert planned(gpus=card).budgets == planned(gpus=card, draft="none").budgets
     assert planned(kv_cache_memory=3 * least).placement.memory.cache_bytes == 3 * least

@@ -63,6 +63,52 @@ class Mtp:
         return results
 
 
+class StreamsMtp:
+    """Flash-Next's, as llama.cpp runs it where the head has no block size: a norm for each stream, and no indexer."""
+
+    def __init__(self, folder, model_type):
+        own = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "ple_layer_ids": [], "indexer_budget": 256}
+        self.model, width = save_tiny(folder, model_type, **SMALL[model_type]), SHAPE["hidden_size"]
+        self.layer = randomize(save_tiny(folder / "layer", model_type, **SMALL[model_type] | own), seed=1)
+        self.layer.save_pretrained(folder / "layer")
+        norm = type(self.model.base_model.hyper_connection_mixer.hc_norm)
+        self.norms = [randomize(norm(width), 2), randomize(norm(4 * width, group_size=width), 3)]
+        self.fc = randomize(torch.nn.Linear(2 * width, width, bias=False))
+        tensors = load_file(folder / "model.safetensors")
+        for name, norm, half in zip(("embedding", "hidden"), self.norms, self.fc.weight.data.chunk(2, 1), strict=True):
+            tensors |= {f"mtp.pre_fc_norm_{name}.weight": norm.weight.data, f"mtp.fc_{name}.weight": half.contiguous()}
+        for name, tensor in load_file(folder / "layer/model.safetensors").items():
+            if found := re.search(r"(layers\.0|hyper_connection_mixer)\..*", name):
+                tensors[f"mtp.{found[0]}"] = tensor
+        save_file(tensors, folder / "model.safetensors")
+
+    @torch.no_grad()
+    def logprobs(self, tokens, guesses):
+        """Of the token after `tokens`, and after each of `guesses`."""
+        states, results = self._run(self.model, input_ids=torch.tensor([tokens[:-1]]))[0], []
+        for count in range(len(guesses) + 1):
+            embedded = self.model.get_input_embeddings()(torch.tensor([tokens[1:] + guesses[:count]]))
+            each = (torch.cat([self.norms[0](embedded), stream], -1) for stream in self.norms[1](states).chunk(4, -1))
+            mixed = torch.cat([*map(self.fc, each)], -1)
+            with self.layer.base_model.layers[0].register_forward_pre_hook(lambda *_, mixed=mixed: mixed):
+                streams, last = self._run(self.layer, inputs_embeds=embedded)
+            states = torch.cat([states, streams[:, -1:]], 1)
+            results.append(self.model.lm_head(last)[0, -1].log_softmax(-1).numpy())
+        return results
+
+    @staticmethod
+    def _run(model, **given):
+        """What its last mixer takes, and gives."""
+        seen = []
+        with model.base_model.hyper_connection_mixer.register_forward_hook(lambda _, x, y: seen.extend((*x, y))):
+            model.base_model(**given, use_cache=False)
+        return seen
+
+
+def save_mtp(folder, model_type):
+    return (StreamsMtp if model_type == "qwen4_exp_text" else Mtp)(folder, model_type)
+
+
 class Assistant:
     """Saves a Gemma 4 in `folder`, and its assistant in `folder / "assistant"`."""
 

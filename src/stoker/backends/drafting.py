@@ -127,6 +127,7 @@ class MtpRunner(SharingRunner):
     """The drafter's entry for a token pairs that with the hidden state before it. The first token has none.
 
     So a page depends on no token beyond it, and is forked, evicted and saved like any other.
+    The target must be that of `DrafterProgram.exposing`.
     """
 
     def __init__(self, target: Runner, memory: MemoryPlan, parts: DrafterParts) -> None:
@@ -138,8 +139,8 @@ class MtpRunner(SharingRunner):
         own = replace(placement.memory, context=2 * self._shift, pool_slots=(slots[self._group],))
         shifted = hiding_keys_before(program, self._shift + 1)
         self._drafter = build_runner(config, shifted, replace(placement, memory=own), progress)
-        self._target, self._embeddings = target, _Embeddings(program)
-        self._carry = _Carry(whole, program.table.columns, slots)
+        self._target, self._embeddings, self._width = target, _Embeddings(program), program.state_width
+        self._carry = _Carry(whole, self._width, slots)
         self.vocab_size, self.draft_vocab_size = target.vocab_size, self._drafter.vocab_size
         shares = (cast(LogitsRunner, target), self._drafter, self._carry)
         pools = range(len(slots)), [self._group], [self._carry.pool]
@@ -148,7 +149,7 @@ class MtpRunner(SharingRunner):
     def step(self, batch: Batch) -> list[Reading]:
         ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
         readings, states = self._step_target(batch, self._embeddings.width)
-        earlier = np.roll(states, 1, axis=0)
+        earlier = np.roll(states := states[:, : self._width], 1, axis=0)
         for chunk, start, end in zip(batch.chunks, [0, *ends], ends, strict=False):
             earlier[start] = self._carry.before(chunk) if chunk.position else 0
             self._carry.keep(chunk, states[start:end])
@@ -162,7 +163,7 @@ class MtpRunner(SharingRunner):
     def guess(self, batch: Batch, states: Floats, depth: int) -> list[Reading]:
         """Its entries lie past what the target has computed, where the step that checks them will write over them."""
         readings = self._drafter.step(own := replace(batch, chunks=self._own_chunks(batch.chunks, states)))
-        batch.states = own.states
+        batch.states = cast(Floats, own.states)[:, : self._width]
         return readings
 
     def _own_chunks(self, chunks: Sequence[Chunk], earlier: Floats) -> list[Chunk]:
@@ -276,8 +277,25 @@ def _with_stand_in(table: Sequence[int]) -> Sequence[int]:
     return [*table[: gone - 1], table[gone], *table[gone:]] if gone else table
 
 
+class UndraftedRunner:
+    """A target that exposes more than its hidden state of `width`, for a drafter that then failed to load."""
+
+    def __init__(self, target: Runner, width: int) -> None:
+        self._target, self._width = target, width
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+    def step(self, batch: Batch) -> list[Reading]:
+        readings = self._target.step(batch)
+        batch.states = None if batch.states is None else batch.states[:, -self._width :]
+        return readings
+
+
 def with_drafter(target: Runner, program: Program, placement: Placement, parts: DrafterParts) -> Runner:
     """`program` and `placement` are the target's."""
+    if parts.program.streams > 1 and placement.ranks > 1:
+        raise ModelError("a drafter that reads several residual streams cannot be combined with tensor_parallel_size")
     if parts.program.has_cache:
         return (BlockRunner if isinstance(parts.program, BlockProgram) else MtpRunner)(target, placement.memory, parts)
     return cast(Runner, AssistantRunner(target, program, placement, parts))

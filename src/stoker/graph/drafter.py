@@ -19,10 +19,16 @@ class DrafterProgram(Program):
     """A row's embedding is a token's row of `table`, beside the target's hidden state at the token before it.
 
     Its logits are for the next token, and the start of its hidden state stands for the target's in the next guess.
+    If it reads several `streams`, those are the target's residual streams before they are mixed.
     """
 
     table: Weight
     table_scale: float = 1.0
+    streams: int = 1
+
+    @property
+    def state_width(self) -> int:
+        return self.streams * self.table.columns
 
     @property
     def has_cache(self) -> bool:
@@ -33,11 +39,11 @@ class DrafterProgram(Program):
         """The target's cache with its share, where `own` is the cache that it would have alone."""
         if not self.has_cache:
             return target
-        return joined_layout([target, within(target, own), carry_layout(target, self.table.columns)])
+        return joined_layout([target, within(target, own), carry_layout(target, self.state_width)])
 
     def exposing(self, target: Program) -> Program:
         """The target, with all that the drafter reads in its hidden state."""
-        return target
+        return with_streams(target) if self.streams > 1 else target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +82,11 @@ def with_more_state(program: Program, ops: Sequence[Op], *values: Value) -> Prog
     joined, first = Arrange.of(*values, program.hidden), sum(value.width for value in values)
     own = Arrange(joined.outputs, (program.hidden,), first + np.arange(program.hidden.width))
     return replace(program, body=(*program.body, *ops, joined), hidden=joined.outputs[0], head=(own, *program.head))
+
+
+def with_streams(program: Program) -> Program:
+    """Its hidden state starts with what its last layer gives."""
+    return with_more_state(program, (), *next(op for op in reversed(program.body) if isinstance(op, EndLayer)).inputs)
 
 
 def within(target: CacheLayout, own: CacheLayout) -> CacheLayout:

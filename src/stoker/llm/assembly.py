@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from stoker import _native
 from stoker.backends.cpu.chosen_logits import ChosenLogits
-from stoker.backends.drafting import DrafterParts, SharingRunner, with_drafter
+from stoker.backends.drafting import DrafterParts, SharingRunner, UndraftedRunner, with_drafter
 from stoker.backends.runner import AsyncRunner, Runner, SlotBytes
 from stoker.backends.runners import build_runner
 from stoker.checkpoint.identity import Identity
@@ -80,6 +80,8 @@ def assemble(bundle: Bundle, plan: Plan, progress: Progress = no_progress) -> tu
                     raise
                 log.warning("The model's own drafter is not used: %s", error)
                 draft, plan = None, replace(plan, draft=None)
+                if own.streams > 1 and placement.ranks == 1:
+                    runner = cast(Runner, UndraftedRunner(runner, program.hidden.width))
         model = _draft_model(apart, plan.draft, progress) if apart and plan.draft else None
         store, disk = open_store(bundle, plan, runner.layout)
         tokenizer = loading_tokenizer.result()

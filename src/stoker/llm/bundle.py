@@ -25,7 +25,6 @@ from stoker.checkpoint.tokenizer import Tokenizer
 from stoker.config import Config
 from stoker.errors import ConfigError, ModelError
 from stoker.graph.adapters import adapt_program
-from stoker.graph.drafter import DrafterProgram
 from stoker.graph.program import Program
 from stoker.graph.quantize import quantize_program
 from stoker.llm.decision_heads import DecisionHead, read_decision_heads
@@ -66,8 +65,7 @@ class Bundle:
     @property
     def outline(self) -> ModelOutline:
         draft, reward = self.draft.sized if self.draft else None, self.reward.outline if self.reward else None
-        program = draft.exposing(self.sized) if isinstance(draft, DrafterProgram) else self.sized
-        return ModelOutline(self.config, program, draft, reserved_for(self.tower), reward)
+        return ModelOutline(self.config, self.sized, draft, reserved_for(self.tower), reward)
 
     @property
     def paths(self) -> list[Path]:

@@ -8,21 +8,20 @@ import numpy as np
 
 from stoker.checkpoint.checkpoint import Checkpoint
 from stoker.checkpoint.weight import Weight
-from stoker.graph.drafter import DrafterProgram, only_keys_for_all
+from stoker.graph.drafter import DrafterProgram, only_keys_for_all, with_streams
 from stoker.graph.ops import Ops
 from stoker.graph.ops.products import Linear
 from stoker.graph.ops.rowwise import Arrange, RmsNorm
 from stoker.graph.pipeline import entrance
 from stoker.graph.program import Cost, Program, StepLoad
-from stoker.models import FAMILIES, text_model
+from stoker.models import FAMILIES, qwen4, text_model
 from stoker.models.module import Module
 from stoker.models.settings import Settings
 from stoker.models.wrappers import renamed
 
 # The families that have one, and what their norms add to their weights.
-NORM_OFFSETS = dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), 1.0) | dict.fromkeys(
-    ("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h"), 0.0
-)
+NORM_OFFSETS = dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"), 1.0)
+NORM_OFFSETS |= dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite", "nemotron_h"), 0.0)
 # The head as a whole model, in each family's settings. Nemotron counts the two blocks as two layers.
 _ONE_LAYER = {
     "num_hidden_layers": 1,
@@ -53,6 +52,9 @@ def trace_mtp(checkpoint: Checkpoint, target: Program, side: Checkpoint | None =
         return None
     shared = {name: each for name, each in text.weights.items() if name.startswith(("model.embed_tokens.", "lm_head."))}
     config, root = Settings({**text.config, **_ONE_LAYER}), Module(own | shared)
+    if text.config["model_type"] == "qwen4_exp_text":
+        head = with_streams(only_keys_for_all(qwen4.mtp_head(Ops(), config, root)))
+        return replace(as_drafter(head, target), streams=config.integer("hc_count"))
     layer = config.choice("model_type", FAMILIES).build(Ops(), config, root)
     (stream,), epsilon = layer.body[0].outputs, config.number("rms_norm_eps", 1e-6)
     given = stream.like(), stream.like()

@@ -12,6 +12,7 @@ from stoker._native import PAGE_TOKENS
 from stoker.errors import ModelError
 from stoker.graph.ops import Ops
 from stoker.graph.ops.lookup import NgramHash
+from stoker.graph.pipeline import entrance
 from stoker.graph.program import Gating, Program, Projection, Value
 from stoker.models.decoder import SIGMOID, Decoder, split
 from stoker.models.delta_net import delta_net
@@ -42,11 +43,42 @@ def _model(ops: Ops, config: Settings, root: Module, *, moe: bool) -> Program:
             mix = partial(delta_net, decoder, module=layer / "linear_attn", gating=gating)
         else:
             mix = partial(_sparse_attention, decoder, module=layer / "self_attn", angles=angles)
-        streams = decoder.narrow(_through(decoder, streams, layer / "attn_hyper_connection", mix), index)
-        feed_forward = partial(partial(mixture, decoder) if moe else decoder.mlp, module=layer / "mlp")
-        streams = _through(decoder, streams, layer / "mlp_hyper_connection", feed_forward)
-        ops.end_layer(streams)
+        streams = _layer(decoder, streams, index, mix, moe=moe)
     return decoder.head(_read(decoder, streams, root / "model.hyper_connection_mixer")[0])
+
+
+def mtp_head(ops: Ops, config: Settings, root: Module) -> Program:
+    """Flash-Next's. Each of the model's streams is normed by itself, and projected together with the next token.
+
+    It attends to every token. That is exact up to the indexer's budget, and later can change only its guesses.
+    """
+    decoder = Decoder(ops, config, root, norm_offset=1.0)
+    width, count = decoder.width, config.integer("hc_count", least=2)
+    token, state = Value(width), Value(count * width)
+    for op in entrance((token, state)):
+        ops.record(op)
+    angles, token = image_angles(decoder), decoder.norm(token, root / "pre_fc_norm_embedding")
+    state = decoder.grouped_norm(state, root / "pre_fc_norm_hidden", width)
+    each = [ops.arrange(state, order=columns) for columns in np.arange(state.width).reshape(count, width)]
+    if "fc.weight" in root:  # as in GGUF
+        both = (root / "fc").projection(width, 2 * width)
+        streams = ops.arrange(*(ops.linear(ops.arrange(token, stream), both) for stream in each))
+    else:
+        of_token, of_stream = ((root / name).projection(width, width) for name in ("fc_embedding", "fc_hidden"))
+        streams = ops.arrange(*(ops.linear(stream, of_stream) for stream in each))
+        streams = ops.add(streams, ops.repeated(ops.linear(token, of_token), count))
+    mix = partial(
+        gated_attention, decoder, module=root / "model.layers.0.self_attn", angles=angles, attend=decoder.attend
+    )
+    return decoder.head(_read(decoder, _layer(decoder, streams, 0, mix, moe=True), root / "hyper_connection_mixer")[0])
+
+
+def _layer(decoder: Decoder, streams: Value, index: int, mix: Callable[[Value], Value], *, moe: bool) -> Value:
+    layer = decoder.root / "model.layers" / index
+    streams = decoder.narrow(_through(decoder, streams, layer / "attn_hyper_connection", mix), index)
+    feed_forward = partial(partial(mixture, decoder) if moe else decoder.mlp, module=layer / "mlp")
+    decoder.ops.end_layer(streams := _through(decoder, streams, layer / "mlp_hyper_connection", feed_forward))
+    return streams
 
 
 def _read(decoder: Decoder, streams: Value, module: Module, *more: Projection) -> tuple[Value, ...]:

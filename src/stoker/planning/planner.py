@@ -12,6 +12,7 @@ from stoker.config import Config
 from stoker.config.schema import human
 from stoker.errors import ConfigError
 from stoker.graph.cache import CacheMap
+from stoker.graph.drafter import DrafterProgram
 from stoker.graph.program import Program
 from stoker.planning.cpu_plan import plan_cpu
 from stoker.planning.devices import idle_flags, map_layers
@@ -41,7 +42,8 @@ def _plan(model: ModelOutline, hardware: Hardware, allowance: Allowance) -> Plan
     config = _settings(model, allowance)
     reward = _plan_reward(model.reward, config, hardware) if model.reward else None
     left = _without(hardware, reward.taken_apart) if reward else hardware
-    place = partial(_place_ranks if config.tensor_parallel_size > 1 else _place, config, model.program, model.draft)
+    program = model.draft.exposing(model.program) if isinstance(model.draft, DrafterProgram) else model.program
+    place = partial(_place_ranks if config.tensor_parallel_size > 1 else _place, config, program, model.draft)
     plan = _around_tower(model.vision, place, left, allowance.images) if model.vision else place(left)
     return replace(plan, hardware=hardware, reward=reward)
 

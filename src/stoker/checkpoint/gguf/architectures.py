@@ -154,7 +154,8 @@ def mtp_tensors(architecture: Architecture) -> Tensors:
     stored = next((each.transforms for each in architecture.tensors if each.gguf_name == "output_norm"), ())
     norms = {"enorm": "enorm", "hnorm": "hnorm", "shared_head.norm": "shared_head_norm"}
     own = (layer(name, f"nextn.{gguf_name}", *stored) for name, gguf_name in norms.items())
-    return layer("second_norm", "post_attention_norm"), layer("eh_proj", "nextn.eh_proj"), *own, *architecture.tensors
+    usual = layer("second_norm", "post_attention_norm"), layer("eh_proj", "nextn.eh_proj"), *own
+    return *usual, *architecture.tensors, *architecture.own_mtp
 
 
 def architecture_for(model_type: str, *, has_experts: bool = False) -> tuple[str, Architecture] | None:

@@ -120,6 +120,7 @@ class Architecture:
     `complete` adds those that only its lists and tensors tell, and may move tensors.
     `fixed_keys` are needed by llama.cpp, and always written so. `refused_keys` ask for what we do not compute,
     but at the values listed. `other_keys` are honoured by code of its own.
+    `own_mtp` are the tensors of its MTP layer that other architectures lack, or store otherwise.
     """
 
     model_type: str
@@ -133,3 +134,4 @@ class Architecture:
     also_stores: tuple[str, ...] = ()
     other_keys: tuple[str, ...] = ()
     is_written: bool = True
+    own_mtp: tuple[Tensor, ...] = ()

@@ -223,4 +223,8 @@ QWEN4_EXP = replace(
     implied=lambda _: {"output_gate_type": "sigmoid", "indexer_kv_heads": 1},
     complete=_flash_next,
     other_keys=(NGRAM_LAYERS, NGRAM_END, NGRAM_IMAGE, NGRAM_WIDTH, *NGRAM_SIZES.values(), *NGRAM_HASH.values()),
+    own_mtp=(
+        *(layer(each, f"nextn.{each}", PLUS_ONE, _FLAT) for each in ("enorm", "hnorm")),
+        *_mixer("model.hyper_connection_mixer", "blk.{}.nextn.hc_head"),
+    ),
 )
