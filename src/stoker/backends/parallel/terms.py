@@ -10,6 +10,7 @@ import stoker
 from stoker.backends.parallel.messages import Terms
 from stoker.config import Config
 from stoker.graph.cache import CacheLayout
+from stoker.graph.ops.lookup import Lookup
 from stoker.graph.ops.products import LowRank
 from stoker.graph.program import Program, Weighted
 from stoker.planning.memory_plan import MemoryPlan
@@ -90,6 +91,8 @@ def _fingerprint(program: Program) -> str:
         for value in (getattr(op, field.name) for field in fields(op) if field.name not in _UNHASHED):
             if isinstance(op, Weighted) and value is op.projections:
                 digest.update(repr([(each.weight.shape, each.weight.format.name) for each in value]).encode())
+            elif isinstance(op, Lookup) and value is op.shards:
+                digest.update(repr([(each.shape, each.format.name) for each in value]).encode())
             elif isinstance(op, LowRank):
                 sampled += op.adapter_matrices
             elif isinstance(value, np.ndarray):
