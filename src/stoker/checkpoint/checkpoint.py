@@ -18,11 +18,8 @@ from stoker.checkpoint.weight import Weight
 VISION = re.compile(
     r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector|embed_vision|vision_embedder|vision_adapter|vision_projection)\."
 )
-OTHER_MODELS = re.compile(
-    rf"{VISION.pattern}"
-    r"|^(model\.)?(audio_tower|embed_audio|audio)\."
-    r"|^(model\.)?mtp\."  # heads that draft further tokens
-)
+MTP = re.compile(r"^(model\.)?mtp\.")  # heads that draft further tokens
+OTHER_MODELS = re.compile(rf"{VISION.pattern}|{MTP.pattern}|^(model\.)?(audio_tower|embed_audio|audio)\.")
 _OF_DRAFTERS = ("pre_projection.weight", "hidden_norm.weight", "encoder.output_norm_enc.weight")
 _IS_VALID: dict[str, Callable[[float], bool]] = {
     "temperature": lambda value: 0 <= value < math.inf,

@@ -12,6 +12,7 @@ from transformers.core_model_loading import Inkling2LoopDequantizeExperts
 
 from stoker.checkpoint.open import open_checkpoint, open_headers
 from stoker.models import trace
+from stoker.models.mtp import trace_mtp
 from tests.checkpoint.builders import refusal
 from tests.checkpoint.quantized.schemes import F8, SCHEMES, assert_same_values, random_bytes, save, under
 from tests.checkpoint.quantized.test_models import config_of
@@ -116,6 +117,30 @@ def test_the_shards_of_flash_nexts_table_share_a_scale(tmp_path, table, shared):
     layers = {"mtp.layers.0.mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}}
     mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     export.check(BLOCK.settings if table == "modelopt-fp8" else mixed, exact=True)
+
+
+@pytest.mark.parametrize("name", ["fp8-block-f32", "modelopt-nvfp4"])
+def test_a_quantised_mtp_head_has_its_scales_or_is_refused_alone(tmp_path, name):
+    def head(folder):
+        return trace_mtp(checkpoint := open_checkpoint(folder), trace(checkpoint))
+
+    export, scheme = Export(tmp_path, "qwen4_exp_text"), SCHEMES[name]
+    for key, tensor in list(export.stored.items()):
+        if found := re.search(r"(layers\.1|hyper_connection_mixer)\..*", key):
+            export.stored["mtp." + found[0].replace("layers.1", "layers.0")] = tensor.clone()
+    for part, width in (("embedding", 128), ("hidden", 512)):
+        export.stored[f"mtp.fc_{part}.weight"] = torch.randn(128, 128)
+        export.stored[f"mtp.pre_fc_norm_{part}.weight"] = torch.randn(width)
+    export.quantize(scheme)
+    ours = head(save(tmp_path, export.stored, scheme.settings, export.config))
+    theirs = head(save(tmp_path / "decoded", export.decoded, None, export.config))
+    assert scheme.format in ours.weight_bytes()
+    for one, other in zip(ours.projections(), theirs.projections(), strict=True):
+        assert_same_values(one.weight.floats(), torch.from_numpy(other.weight.floats()))
+
+    unscaled = {key: each for key, each in export.stored.items() if not re.match(r"mtp.*o_proj.weight_scale", key)}
+    trace(open_checkpoint(folder := save(tmp_path, unscaled, scheme.settings, export.config)))
+    assert "is missing" in refusal(head, folder)
 
 
 def test_granites_stacked_fp8_experts(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from stoker.checkpoint.checkpoint import OTHER_MODELS
+from stoker.checkpoint.checkpoint import MTP, OTHER_MODELS
 from stoker.checkpoint.formats import FLOAT_FORMATS
 from stoker.checkpoint.quantized import auto_round, compressed_tensors, int4
 from stoker.checkpoint.quantized.fp4 import modelopt_nvfp4, stacked_mxfp4, stacked_nvfp4
@@ -86,16 +86,28 @@ def joiners_for(settings: object) -> Joiners:
 
 
 def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weight]:
-    """Empties `stored`. Other models' tensors are passed on as they are, since they are never read."""
+    """Empties `stored`. Other models' tensors are passed on as they are, but for an MTP head's."""
+    head = {name: stored.pop(name) for name in list(stored) if MTP.match(name)}
+    others = {name: stored.pop(name) for name in list(stored) if OTHER_MODELS.match(name)}
+    weights, unused = _join(stored, joiners)
+    if unused:
+        log.info("Scales   the checkpoint's %d activation and KV-cache scales are not used", unused)
+    try:
+        head, _ = _join(dict(head), joiners)
+    except ModelError:  # the model is whole without it, and its codes must not pass for values
+        head = {name: weight for name, weight in head.items() if weight.format.name in FLOAT_FORMATS}
+    return weights | others | head
+
+
+def _join(stored: dict[str, Weight], joiners: Joiners) -> tuple[dict[str, Weight], int]:
+    """Also counts the scales that are not used."""
     _share_table_scales(stored)
     weights, unused = {}, 0
     for name in list(stored):
         module, _, part = name.rpartition(".")
         if name not in stored:
             continue
-        if OTHER_MODELS.match(name):
-            weights[name] = stored.pop(name)
-        elif module.endswith("embeddings") and part in ("position_ids", "token_type_ids"):  # BERT's constants
+        if module.endswith("embeddings") and part in ("position_ids", "token_type_ids"):  # BERT's constants
             del stored[name]
         elif joiners and part in _UNUSED_SCALES:
             del stored[name]
@@ -109,9 +121,7 @@ def join_modules(stored: dict[str, Weight], joiners: Joiners) -> dict[str, Weigh
         weight = weights[name] = stored.pop(name)
         if weight.format.name not in FLOAT_FORMATS and not name.endswith(_HASH_CONSTANTS):
             raise _stray(weight, joiners)
-    if unused:
-        log.info("Scales   the checkpoint's %d activation and KV-cache scales are not used", unused)
-    return weights
+    return weights, unused
 
 
 def _share_table_scales(stored: dict[str, Weight]) -> None:
