@@ -38,7 +38,7 @@ JOBS = {
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, tiny_server(Path(folder)) as (address, server):
+    with tempfile.TemporaryDirectory() as folder, tiny_server(Path(folder), "--disk-cache=0") as (address, server):
         process = psutil.Process(server.pid)
 
         def cost(path, body, count):

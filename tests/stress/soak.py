@@ -5,6 +5,7 @@ python -m tests.stress.soak [--minutes 20] [--clients 64] [--seed 0]
 
 import argparse
 import json
+import os
 import random
 import re
 import signal
@@ -265,6 +266,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder  # not the user's cache on disk
         findings = Soak(Path(folder), 60 * options.minutes, seed=options.seed, clients=options.clients).run()
     if findings.stats:
         report(findings)
