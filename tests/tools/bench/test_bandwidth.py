@@ -56,7 +56,6 @@ def test_contending_works_really_run_at_once():
     assert len(calls) == 4
 
 
-def test_limits(monkeypatch):
-    monkeypatch.setattr(limits, "_PASSES", 1)
-    assert np.isfinite(rates := list(vars(limits.measure_limits(1)).values())).all()
+def test_limits():
+    assert np.isfinite(rates := list(vars(limits.LimitsGauge(1).read()).values())).all()
     assert min(rates) > 0

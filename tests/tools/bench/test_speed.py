@@ -7,9 +7,11 @@ from typer.testing import CliRunner
 from stoker.cli import app
 from stoker.config import Config
 from stoker.errors import ConfigError
+from stoker.graph.program import Cost
 from stoker.llm.bundle import open_program
+from stoker.tools.bench.limits import MachineLimits
 from stoker.tools.bench.report import read_report
-from stoker.tools.bench.speed import Grid, measure_speed, step_work
+from stoker.tools.bench.speed import Grid, measure_speed, shares_of_limits, step_work
 from tests.models.families import SMALL
 from tests.tiny import oracle_logprobs, random_tokens, save_tiny
 
@@ -36,6 +38,12 @@ def test_the_command_prints_and_saves_every_case(hybrid, tmp_path):
         assert case.name in done.stdout and len(case.metrics["speed"].rounds) == 2
         assert case.details["memory_share"] > 0 and case.details["multiply_add_share"] > 0
         assert {"delta_rule", "attention", "experts", "head", "scheduling"} <= set(case.profile)
+
+
+def test_each_round_is_judged_by_the_limits_beside_it():
+    readings = [MachineLimits(read, 10, 100) for read in (80, 40, 30, 40)]
+    shares = shares_of_limits(Cost(read_bytes=20, float_macs=1, integer_macs=10), [0.5, 1, 1], readings)
+    assert shares == pytest.approx({"memory_share": 0.5, "multiply_add_share": 0.2})
 
 
 def test_a_depth_beyond_the_context_is_refused(hybrid):

@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from stoker.system.resources import available_memory
 Transfer = Callable[[], int]
 """Does a little, and returns how many bytes that was."""
 
-_PASSES = 5
 _STREAM_BYTES = 1 << 30
 
 
@@ -28,14 +28,22 @@ class MachineLimits:
     float_macs_per_s: float
     integer_macs_per_s: float  # int8 activations against 4-bit weights
 
+    @classmethod
+    def combined(cls, how: Callable[[Sequence[float]], float], readings: Iterable[Self]) -> Self:
+        return cls(*map(how, zip(*map(astuple, readings), strict=True)))
 
-def measure_limits(threads: int | None = None) -> MachineLimits:
-    """On the threads that a model would get. Each is the best of a few passes, since noise only slows."""
-    pool, isa, memory = compute_pool(threads), _native.instruction_sets()[0], Arena().take(uncached_bytes())
-    memory[:] = 1  # unwritten pages are all one page of zeros
-    read = max(_native.read_bandwidth(pool, isa, memory, streams) for _ in range(_PASSES) for streams in (1, 2, 4))
-    floats, integers = zip(*(_native.multiply_add_rates(pool, isa) for _ in range(_PASSES)), strict=True)
-    return MachineLimits(read, max(floats), max(integers))
+
+class LimitsGauge:
+    """Reads the limits on the threads that a model would get. On a shared host they change within seconds."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._pool, self._isa = compute_pool(threads), _native.instruction_sets()[0]
+        self._memory = Arena().take(uncached_bytes())
+        self._memory[:] = 1  # unwritten pages are all one page of zeros
+
+    def read(self) -> MachineLimits:
+        read = max(_native.read_bandwidth(self._pool, self._isa, self._memory, streams) for streams in (1, 2, 4))
+        return MachineLimits(read, *_native.multiply_add_rates(self._pool, self._isa))
 
 
 def uncached_bytes() -> int:

@@ -3,10 +3,12 @@
 import random
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from queue import SimpleQueue
+from statistics import median
 
 import stoker
 from stoker import _native
@@ -21,7 +23,7 @@ from stoker.llm.bundle import open_program
 from stoker.llm.loading import load_model
 from stoker.planning.devices import find_hardware
 from stoker.system.progress import Progress, no_progress
-from stoker.tools.bench.limits import MachineLimits, measure_limits
+from stoker.tools.bench.limits import LimitsGauge, MachineLimits
 from stoker.tools.bench.report import Case, Facts, Metric, Report, this_machine
 
 _CACHED_VALUE_BYTES = {"f32": 4, "f16": 2, "q8": 1}
@@ -60,8 +62,8 @@ def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress
         native = runner if isinstance(runner, NativeRunner) else None
         if profile and not native:
             raise ConfigError("--profile needs the native back end, in one process; add --device cpu")
-        limits = measure_limits(config.threads) if native else None
-        timer, cases = _Timer(engine, native if profile else None), []
+        timer = _Timer(engine, native if profile else None, LimitsGauge(config.threads) if native else None)
+        cases, limits = [], []
         with progress("Measuring", len(grid.depths) * (1 + len(grid.batches))) as advance:
             for depth in grid.depths:
                 timer.set_depth(depth)
@@ -73,11 +75,13 @@ def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress
                     else:
                         case = timer.prefill(grid.prefill_tokens, grid.rounds)
                         tokens, middle = grid.prefill_tokens, depth
-                    if limits:
+                    if timer.limits:
                         work = step_work(
                             program, config.kv_cache_dtype, tokens=tokens, sequences=batch or 1, depth=middle
                         )
-                        case.details |= _shares(work, tokens * (batch or 1) / case.metrics["speed"].median, limits)
+                        seconds = [tokens * (batch or 1) / rate for rate in case.metrics["speed"].rounds]
+                        case.details |= shares_of_limits(work, seconds, timer.limits)
+                        limits += timer.limits
                     cases.append(case)
                     advance(1)
     gpus = ", ".join(gpu.name for gpu in find_hardware(config).gpus)
@@ -86,7 +90,7 @@ def measure_speed(config: Config, grid: Grid, *, profile: bool = False, progress
         machine=this_machine() | {"gpus": gpus or None},
         workload={"model": config.model, "prefill_tokens": grid.prefill_tokens, "decode_tokens": grid.decode_tokens},
         subject=_subject(config, bool(native)),
-        limits=vars(limits) if limits else {},
+        limits=vars(MachineLimits.combined(median, limits)) if limits else {},
         cases=cases,
     )
 
@@ -96,19 +100,24 @@ def _subject(config: Config, native: bool) -> Facts:
     return {"stoker": stoker.__version__, "kernels": _native.instruction_sets()[0] if native else "torch", **settings}
 
 
-def _shares(work: Cost, seconds: float, limits: MachineLimits) -> dict[str, float]:
-    multiplying = work.integer_macs / limits.integer_macs_per_s + work.float_macs / limits.float_macs_per_s
+def shares_of_limits(work: Cost, seconds: Sequence[float], readings: Sequence[MachineLimits]) -> dict[str, float]:
+    """Each round is judged by the higher of the readings before and after it, since noise only slows."""
+    rounds = list(zip(seconds, (MachineLimits.combined(max, pair) for pair in pairwise(readings)), strict=True))
     return {
-        "memory_share": work.read_bytes / limits.read_bytes_per_s / seconds,
-        "multiply_add_share": multiplying / seconds,
+        "memory_share": median(work.read_bytes / most.read_bytes_per_s / took for took, most in rounds),
+        "multiply_add_share": median(
+            (work.integer_macs / most.integer_macs_per_s + work.float_macs / most.float_macs_per_s) / took
+            for took, most in rounds
+        ),
     }
 
 
 class _Timer:
     """Runs random tokens after a cached context. With a `profiled` runner, it also finds where the time goes."""
 
-    def __init__(self, engine: AnyEngine, profiled: NativeRunner | None) -> None:
-        self._engine, self._profiled = engine, profiled
+    def __init__(self, engine: AnyEngine, profiled: NativeRunner | None, gauge: LimitsGauge | None) -> None:
+        self._engine, self._profiled, self._gauge = engine, profiled, gauge
+        self.limits: list[MachineLimits] = []  # before and after each round of the latest case
         self._random = random.Random(0)
         self._context: list[int] = []
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -119,20 +128,26 @@ class _Timer:
         self._run(1, SamplingParams(max_tokens=1))
 
     def prefill(self, tokens: int, rounds: int) -> Case:
-        self._seconds.clear()
-        rates = []
-        for _ in range(rounds):
+        def rate() -> float:
             prefilled, _ = self._run(tokens, SamplingParams(max_tokens=1))
-            rates.append((len(self._context) + tokens - prefilled.cached_tokens) / prefilled.prefill_seconds)
-        return self._case(f"prefill at depth {len(self._context)}", rates, tokens)
+            return (len(self._context) + tokens - prefilled.cached_tokens) / prefilled.prefill_seconds
+
+        return self._case(f"prefill at depth {len(self._context)}", rate, rounds, tokens)
 
     def decode(self, batch: int, tokens: int, rounds: int) -> Case:
-        self._seconds.clear()
-        params = SamplingParams(max_tokens=tokens + 1, n=batch, temperature=1.0, ignore_eos=True)
-        rates = [batch * tokens / self._run(1, params)[1].decode_seconds for _ in range(rounds)]
-        return self._case(f"decode at depth {len(self._context)}, batch {batch}", rates, batch * (tokens + 1))
+        def rate() -> float:
+            params = SamplingParams(max_tokens=tokens + 1, n=batch, temperature=1.0, ignore_eos=True)
+            return batch * tokens / self._run(1, params)[1].decode_seconds
 
-    def _case(self, name: str, rates: list[float], tokens: int) -> Case:
+        return self._case(f"decode at depth {len(self._context)}, batch {batch}", rate, rounds, batch * (tokens + 1))
+
+    def _case(self, name: str, rate: Callable[[], float], rounds: int, tokens: int) -> Case:
+        self._seconds.clear()
+        rates, self.limits = [], [self._gauge.read()] if self._gauge else []
+        for _ in range(rounds):
+            rates.append(rate())
+            if self._gauge:
+                self.limits.append(self._gauge.read())
         slowest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
         each_token = {op: seconds / (tokens * len(rates)) for op, seconds in slowest_first}
         return Case(name, {"speed": Metric("tokens/s", "higher", rates)}, profile=each_token)
