@@ -18,6 +18,14 @@ using FourFloats = float __attribute__((vector_size(16)));
 
 int divide_up(int count, int size) { return (count + size - 1) / size; }
 
+void prefetch_to_write(const float* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" ::"m"(*address));  // For the baseline, the builtin would only read.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // Each node of memory has an equal run of every matrix's panels, which backends/cpu/numa.py puts there. A run is taken
 // in bundles. Bundle b is its panels b, b + bundles, b + 2 * bundles and so on, so that a thread going from one to the
 // next follows several long streams.
@@ -65,13 +73,17 @@ void sum_piece(const Kernels& kernels, const Product& product, const Weights& we
 
 void run_piece(const Kernels& kernels, const Product& product, const Piece& piece) {
   alignas(64) float sums[kTaskTokens * kPanelRows], ups[kTaskTokens * kPanelRows];
+  const size_t rows = product.weights.matrix->rows, stride = product.out_stride ? product.out_stride : rows;
+  // Another core last read these lines, and claiming the next task would wait until they are ours.
+  if (piece.tokens == 1)
+    for (int p = 0; p < piece.panels; p++)
+      prefetch_to_write(product.out + piece.first * stride + size_t(piece.panel + p * piece.step) * kPanelRows);
   sum_piece(kernels, product, product.weights, piece, sums);
   if (product.up.matrix) {
     const bool gates_itself = product.up.memory == product.weights.memory;
     if (!gates_itself) sum_piece(kernels, product, product.up, piece, ups);
     kernels.gate(product.gating, sums, gates_itself ? sums : ups, piece.panels * piece.tokens * kPanelRows, sums);
   }
-  const size_t rows = product.weights.matrix->rows, stride = product.out_stride ? product.out_stride : rows;
   const float* sum = sums;
   for (int p = 0; p < piece.panels; p++) {
     const size_t row = size_t(piece.panel + p * piece.step) * kPanelRows, left = rows - row;
