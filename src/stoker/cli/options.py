@@ -34,7 +34,8 @@ class GroupedCommand(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *Group)}
-        place = {name: index for index, name in enumerate((*_COMMON, "help"))}
+        helping: Any = self.get_help_option(ctx)  # its name differs between versions of click
+        place = {name: index for index, name in enumerate((*_COMMON, helping.name))}
         parameters: list[Any] = sorted(self.get_params(ctx), key=lambda each: place.get(each.name or "", -1))
         for each in parameters:
             names, text = each.get_help_record(ctx)
