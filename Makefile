@@ -64,8 +64,9 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/.built
 
+# By name, which the installed stoker satisfies. By path, pip would compile the kernels again.
 .venv/.dev-slow: .venv/.dev
-	$(BIN)/pip install --quiet --editable '.[dev,dev-slow]'
+	$(BIN)/pip install --quiet --only-binary stoker 'stoker[dev,dev-slow]'
 	@touch $@
 
 # Its C++ kernels are hardly used, so they are built for a short compile.
